@@ -1,0 +1,1 @@
+"""Devices and dtypes: the hardware as frozen data."""

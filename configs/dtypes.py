@@ -1,0 +1,95 @@
+"""Element types and their many spellings."""
+
+from __future__ import annotations
+
+from enum import StrEnum
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ascendsim.configs.errors import InputError, unknown
+
+
+class DType(StrEnum):
+    """An element type. `kind` is f (float), i (signed), u (unsigned) or b (bool)."""
+
+    size_bytes: int
+    kind: str
+    numpy_name: str
+
+    FP32 = "fp32", 4, "f", "float32"
+    FP16 = "fp16", 2, "f", "float16"
+    BF16 = "bf16", 2, "f", "bfloat16"
+    INT8 = "int8", 1, "i", "int8"
+    UINT8 = "uint8", 1, "u", "uint8"
+    INT16 = "int16", 2, "i", "int16"
+    UINT16 = "uint16", 2, "u", "uint16"
+    INT32 = "int32", 4, "i", "int32"
+    UINT32 = "uint32", 4, "u", "uint32"
+    INT64 = "int64", 8, "i", "int64"
+    UINT64 = "uint64", 8, "u", "uint64"
+    BOOL = "bool", 1, "b", "bool"
+
+    def __new__(cls, name: str, size_bytes: int, kind: str, numpy_name: str) -> DType:
+        member = str.__new__(cls, name)
+        member._value_ = name
+        member.size_bytes, member.kind, member.numpy_name = size_bytes, kind, numpy_name
+        return member
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+    @cached_property
+    def numpy(self) -> np.dtype[Any]:
+        if self is DType.BF16:
+            import ml_dtypes  # Slow to import, and a run on specs never gets here.
+
+            bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+            return bfloat16
+        return np.dtype(self.numpy_name)
+
+    @cached_property
+    def lanes(self) -> DType:
+        """The type whose instructions move this one: sign and truth make no difference."""
+        return self if self.kind == "f" else parse_dtype(f"int{8 * self.size_bytes}")
+
+    @cached_property
+    def limits(self) -> tuple[float, float]:
+        """The lowest and the highest finite value."""
+        if self is DType.BOOL:
+            return 0, 1
+        if self is DType.BF16:
+            highest = (2 - 2.0**-7) * 2.0**127
+            return -highest, highest
+        if self.kind == "f":
+            return float(np.finfo(self.numpy).min), float(np.finfo(self.numpy).max)
+        return np.iinfo(self.numpy).min, np.iinfo(self.numpy).max
+
+
+_SPELLINGS = {
+    **{dtype.value: dtype for dtype in DType},
+    **{dtype.numpy_name: dtype for dtype in DType},
+    "half": DType.FP16,
+    "float": DType.FP32,
+    "f16": DType.FP16,
+    "f32": DType.FP32,
+}
+
+
+def parse_dtype(given: object) -> DType:
+    """The dtype for one of our names, a NumPy or torch type, or PyPTO's DT_ spelling."""
+    if isinstance(given, DType):
+        return given
+    name = given.name if isinstance(given, np.dtype) else getattr(given, "__name__", str(given))
+    name = name.strip().lower().rpartition(".")[2].removeprefix("dt_")
+    if name in _SPELLINGS:
+        return _SPELLINGS[name]
+    if name in ("float64", "fp64", "double"):
+        raise InputError("Ascend cores have no float64. Use fp32, as in x.astype('float32').")
+    raise unknown("dtype", name, _SPELLINGS, f"Choose from: {', '.join(DType)}.")
+
+
+def dtypes(names: str) -> tuple[DType, ...]:
+    """The dtypes in a list separated by spaces."""
+    return tuple(_SPELLINGS[name] for name in names.split())

@@ -1,0 +1,169 @@
+"""Finds device files, follows their `extends` chains and validates the result."""
+
+from __future__ import annotations
+
+import os
+import tomllib
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from ascendsim.configs.errors import InputError, excerpt, unknown
+from ascendsim.configs.files import read_text
+from ascendsim.configs.model import SCHEMA_VERSION, Device
+
+DeviceLike = str | os.PathLike[str] | Device
+
+MAX_FILE_BYTES = 1 << 20
+MAX_CHAIN_FILES = 32
+_MAX_KEY_DEPTH = 8
+_HERE = Path(__file__).parent
+
+# A figure's dotted key, with its value and where the value came from.
+Figures = dict[str, tuple[object, dict[str, object]]]
+
+
+@cache
+def products() -> dict[str, str]:
+    """Each product's name, with the chip that stands for it."""
+    return tomllib.loads((_HERE / "products.toml").read_text("utf-8"))
+
+
+@cache
+def chip_names() -> tuple[str, ...]:
+    return tuple(sorted(path.stem for path in (_HERE / "chips").glob("*.toml")))
+
+
+def load_device(given: DeviceLike) -> Device:
+    """The device for a product, a SKU in any letter case, a file, or a Device."""
+    if isinstance(given, Device):
+        return given
+    if not isinstance(given, str | os.PathLike):
+        raise InputError(f"a device is a name, a file or a Device, not {excerpt(given)}.")
+    source = _resolve(os.fspath(given), Path())
+    if isinstance(source, str):
+        return _built_in(source)
+    return _validated(_user_file(source, ()), str(source))
+
+
+def published_device(name: str) -> Device:
+    """A built-in chip with its published figures only: nothing in it is fitted."""
+    chip = load_device(name).name
+    return _validated(_chip_figures(chip), chip)
+
+
+def with_figures(device: Device, changes: Mapping[str, float], source: str) -> Device:
+    """A copy of `device` with some figures changed, by dotted key."""
+    figures = _flatten(device.model_dump(exclude={"provenance"}), "", {})
+    for key, origin in device.provenance.items():
+        figures[key] = figures[key][0], origin.model_dump()
+    figures |= _flatten(changes, "", {"grade": "user", "source": source})
+    return _validated(figures, source)
+
+
+def _resolve(name: str, folder: Path) -> str | Path:
+    """A built-in chip's name, or the path of a user's file."""
+    chips = {chip.lower(): chip for chip in chip_names()}
+    short = {chip.rpartition("_")[2]: spelt for chip, spelt in chips.items()}
+    key = name.strip().lower().removeprefix("ascend").removeprefix("atlas").strip(" _-")
+    if chip := products().get(key) or chips.get(key) or short.get(key):
+        return chip
+    path = folder / os.path.expanduser(name)
+    if path.suffix or os.path.isfile(path):
+        return path
+    hint = "`ascendsim devices` lists them; a file of your own ends in .toml."
+    raise unknown("device", name, [*products(), *chip_names()], hint)
+
+
+@cache
+def _built_in(chip: str) -> Device:
+    return _validated(_chip_figures(chip), chip)
+
+
+def _chip_figures(chip: str) -> Figures:
+    table = _parse(_HERE / "chips" / f"{chip}.toml")
+    base = _parse(_HERE / "architectures" / f"{table.pop('extends')}.toml")
+    return _flatten(base, "", {}) | _flatten({"name": chip, **table}, "", {})
+
+
+def _user_file(path: Path, chain: tuple[str, ...]) -> Figures:
+    table = _parse(path)
+    if os.path.realpath(path) in chain:
+        raise InputError(f"{path} extends itself. End the chain at a built-in chip, such as a2.")
+    if len(chain) >= MAX_CHAIN_FILES:
+        raise InputError(f"{path}: more than {MAX_CHAIN_FILES} files extend one another.")
+    parent = table.pop("extends", None)
+    if not isinstance(parent, str):
+        raise InputError(f'{path} must start from another device. Add a first line extends = "a2".')
+    source = _resolve(parent, path.parent)
+    chain = (*chain, os.path.realpath(path))
+    base = _chip_figures(source) if isinstance(source, str) else _user_file(source, chain)
+    own = _flatten({"name": path.stem, **table}, "", {"grade": "user", "source": path.name})
+    for key in own:
+        if key not in base and not key.startswith("vector.instructions."):
+            raise _unknown_key(key, base, str(path))
+    return base | own
+
+
+def _unknown_key(key: str, known: Figures, where: str) -> InputError:
+    # The commonest slip is the right name under the wrong [table].
+    moved = [other for other in known if other.rpartition(".")[2] == key.rpartition(".")[2].lower()]
+    hint = "`ascendsim devices NAME` lists every key."
+    if moved:
+        return InputError(f"{where}: unknown key {key!r}. Did you mean {moved[0]!r}? {hint}")
+    return InputError(f"{where}: {unknown('key', key, known, hint)}")
+
+
+def _parse(path: Path) -> dict[str, Any]:
+    try:
+        table = tomllib.loads(read_text(path, MAX_FILE_BYTES))
+    except InputError:
+        raise
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid TOML: {error}.") from error
+    version = table.pop("schema_version", SCHEMA_VERSION)
+    if version != SCHEMA_VERSION:
+        raise InputError(
+            f"{path} has schema_version {excerpt(version)}, and this release reads "
+            f"{SCHEMA_VERSION}. Upgrade ascendsim, or correct the line."
+        )
+    return table
+
+
+def _flatten(table: Mapping[str, Any], prefix: str, origin: dict[str, object]) -> Figures:
+    """`grade` and `source` hold for all that lies in their table; {value = ...} is one figure."""
+    if prefix.count(".") > _MAX_KEY_DEPTH:
+        raise InputError(f"the key {excerpt(prefix)} is nested deeper than any device figure.")
+    origin = origin | {key: table[key] for key in ("grade", "source") if key in table}
+    figures: Figures = {}
+    for key, value in table.items():
+        if isinstance(value, dict):
+            figures |= _flatten(value, f"{prefix}{key}.", origin)
+        elif key not in ("grade", "source"):
+            figures[prefix[:-1] if key == "value" and prefix else prefix + key] = value, origin
+    return figures
+
+
+def _validated(figures: Figures, where: str) -> Device:
+    nested: dict[str, Any] = {"provenance": {}}
+    for key, (value, origin) in figures.items():
+        *tables, leaf = key.split(".")
+        table = nested
+        for name in tables:
+            table = table.setdefault(name, {})
+            if not isinstance(table, dict):
+                raise InputError(f"{where}: {key} treats the figure {name} as a table.")
+        table[leaf] = int(value) if isinstance(value, float) and value.is_integer() else value
+        if not isinstance(value, str):
+            nested["provenance"][key] = origin
+    try:
+        return Device.model_validate(nested)
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = ".".join(str(part) for part in first["loc"] if part not in ("[key]", "provenance"))
+        shown = "" if isinstance(first["input"], dict) else f" = {excerpt(first['input'])}"
+        reason = first["msg"].removeprefix("Value error, ").replace("Input", "it")
+        raise InputError(f"{where}: {key}{shown} is refused: {reason}.") from error

@@ -1,0 +1,202 @@
+"""What a device is. Every figure's meaning is stated here, and its value in a TOML file."""
+
+from __future__ import annotations
+
+from typing import Annotated, Literal, Self, cast
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from ascendsim.configs.dtypes import DType
+
+SCHEMA_VERSION = 1
+
+Architecture = Literal["2201", "3510"]
+Grade = Literal["spec", "measured", "vendor-model", "derived", "assumed", "fitted", "user"]
+Lanes = Literal["fp32", "fp16", "bf16", "int8", "int16", "int32", "int64"]
+CubeRate = Literal["fp16", "bf16", "fp32", "hf32", "int8"]
+VectorInstruction = Literal[
+    "add", "mul", "max", "adds", "muls", "maxs", "abs", "madd",
+    "exp", "ln", "sqrt", "div", "div_precise",
+    "and", "not", "xor", "shift", "cmp", "cmps", "sel",
+    "dup", "copy", "cvt", "brcb", "row_expand", "gather", "transpose", "sort",
+    "row_sum", "row_max", "column",
+]  # fmt: skip
+
+Cores = Annotated[int, Field(ge=1, le=1024)]
+OnChipBytes = Annotated[int, Field(ge=1024, le=1 << 28)]
+Bytes = Annotated[int, Field(ge=1, le=1 << 50)]
+Rate = Annotated[float, Field(ge=1e-3, le=1e9)]
+Amount = Annotated[float, Field(ge=0, le=1e9)]
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
+
+
+class Provenance(Frozen):
+    grade: Grade
+    source: str
+
+
+class Memory(Frozen):
+    """Capacities. All but L2 and HBM are per core."""
+
+    ub_bytes: OnChipBytes
+    ub_hidden_bytes: Annotated[int, Field(ge=0)]  # Physical, but not offered to PyPTO.
+    ub_contested_bytes: Annotated[int, Field(ge=0)]  # Offered, but CANN may keep it for itself.
+    l1_bytes: OnChipBytes
+    l0a_bytes: OnChipBytes
+    l0b_bytes: OnChipBytes
+    l0c_bytes: OnChipBytes
+    bias_table_bytes: Bytes
+    scale_table_bytes: Bytes
+    l2_bytes: Bytes
+    hbm_bytes: Bytes
+    block_bytes: Annotated[int, Field(ge=8, le=512)]  # Rows in UB and L1 are padded to this.
+
+    @property
+    def ub_usable_bytes(self) -> int:
+        return self.ub_bytes - self.ub_hidden_bytes
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.ub_usable_bytes < 1024:
+            raise ValueError("ub_bytes must exceed ub_hidden_bytes by 1024 or more")
+        if self.block_bytes & (self.block_bytes - 1):
+            raise ValueError("block_bytes must be a power of two")
+        return self
+
+
+class Bandwidth(Frozen):
+    """What all cores share. Sustained rates are shares of a peak, so they follow a changed peak."""
+
+    hbm_peak_gb_s: Rate
+    hbm_efficiency: Annotated[float, Field(ge=0.01, le=1.7)]
+    hbm_write_cost: Rate  # HBM time of a written byte, in read bytes.
+    l2_peak_gb_s: Rate
+    l2_read_efficiency: Annotated[float, Field(ge=0.01, le=1.7)]
+    l2_write_efficiency: Annotated[float, Field(ge=0.01, le=1.7)]
+
+
+class Cache(Frozen):
+    """How much of L2 is of use."""
+
+    full_hit_share: Annotated[float, Field(ge=0.01, le=0.99)]  # Reuse within this always hits.
+    write_back_share: Share  # Traffic of this share of L2 passes before writes are evicted.
+    in_model_hit_share: Share  # Of activations that fit, the part a previous kernel left in L2.
+
+
+class Path(Frozen):
+    """One core's transfers to or from global memory."""
+
+    bytes_per_cycle: Rate
+    l2_latency_ns: Amount
+    burst_overhead_bytes: Amount
+    l2_cost: Rate  # L2 time of a byte on this path, in bytes on the vector core's path.
+
+
+class LoadPath(Path):
+    same_address_cost: Rate  # A further factor on L2 time where cores read the same data at once.
+
+
+class Transfer(Frozen):
+    ub_load: LoadPath
+    ub_store: Path
+    l1_load: LoadPath
+    l0c_store: Path
+    core_hbm_gb_s: Rate  # The most that one vector core draws from HBM.
+    cube_core_hbm_gb_s: Rate
+    miss_latency_ns: Amount  # On top of the L2 latency.
+    nd_to_nz_latency_ns: Amount
+    hidden_latency_share: Share  # How much of the latency passes while a transfer is queued.
+    issue_cycles: Rate  # The least that a transfer holds its pipe.
+    padded_row_cycles: Amount  # Per row that must be padded to a block on its way.
+    request_bytes: Bytes  # A burst is rounded up to this.
+    line_bytes: Bytes
+    misaligned_burst_bytes: Amount  # What a burst pays for straddling one more line.
+
+
+class InstructionCost(Frozen):
+    startup_cycles: Amount
+    repeat_cycles: dict[Lanes, Rate]  # A dtype that is absent is widened or emulated.
+
+
+class Vector(Frozen):
+    operands_in: Literal["ub", "registers"]
+    width_bytes: Annotated[int, Field(ge=8, le=1 << 16)]
+    barrier_cycles: Amount  # After each instruction, or each function on a register unit.
+    partial_repeat_cycles: Amount  # For masking a row that does not fill its last repeat.
+    row_cycles: Amount  # Loop overhead for each row of a tile.
+    ub_access_cycles: Amount  # Per register loaded or stored.
+    issue_efficiency: Annotated[float, Field(ge=0.05, le=1)]
+    emulation_factor: Rate  # Cost of a dtype with no instruction, against the 32-bit one.
+    scalar_element_ns: Rate
+    instructions: dict[VectorInstruction, InstructionCost]
+
+    def cost(self, instruction: str) -> InstructionCost | None:
+        return self.instructions.get(cast(VectorInstruction, instruction))
+
+    def has(self, instruction: str, dtype: DType) -> bool:
+        cost = self.cost(instruction)
+        return cost is not None and dtype.lanes in cost.repeat_cycles
+
+
+class Cube(Frozen):
+    macs_per_cycle: dict[CubeRate, Rate]
+    fractal_rows: Annotated[int, Field(ge=1, le=256)]
+    hf32_mantissa_bits: Annotated[int, Field(ge=1, le=22)]
+    startup_cycles: Amount
+    l0a_bytes_per_cycle: Rate
+    l0b_bytes_per_cycle: Rate
+    table_bytes_per_cycle: Rate  # L1 to the bias and scale tables.
+    l0_issue_cycles: Amount
+    l0_latency_cycles: Amount
+
+    def rate(self, name: str) -> float:
+        return self.macs_per_cycle[cast(CubeRate, name)]
+
+
+class Launch(Frozen):
+    base_us: Amount
+    per_core_us: Amount  # For each core after the first.
+    barrier_us: Amount  # Between two stages of one kernel.
+
+
+class Device(Frozen):
+    """One chip, or one die of an A3 package."""
+
+    name: str
+    product: str
+    architecture: Architecture
+    cube_cores: Cores
+    vector_cores: Cores
+    clock_mhz: Annotated[float, Field(ge=1, le=1e5)]
+    memory: Memory
+    bandwidth: Bandwidth
+    cache: Cache
+    transfer: Transfer
+    vector: Vector
+    cube: Cube
+    launch: Launch
+    provenance: dict[str, Provenance] = Field(repr=False)  # By dotted key.
+
+    def figures(self) -> dict[str, float]:
+        """Every number, by dotted key."""
+        return _numbers(self.model_dump(exclude={"provenance"}), "")
+
+    def bytes_per_cycle(self, gb_s: float) -> float:
+        return gb_s * 1e3 / self.clock_mhz
+
+    def cycles(self, ns: float) -> float:
+        return ns * self.clock_mhz / 1e3
+
+
+def _numbers(table: dict[str, object], prefix: str) -> dict[str, float]:
+    found: dict[str, float] = {}
+    for key, value in table.items():
+        if isinstance(value, dict):
+            found |= _numbers(value, f"{prefix}{key}.")
+        elif isinstance(value, int | float):
+            found[prefix + key] = value
+    return found
