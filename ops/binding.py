@@ -1,0 +1,90 @@
+"""Turns what a user passes into a Call."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
+
+from ascendsim.configs.errors import InputError, excerpt, unknown
+from ascendsim.ops.op import Argument, Call, Op
+from ascendsim.ops.options import Options
+from ascendsim.ops.program import Array
+from ascendsim.ops.tensors import Spec, spec
+
+OPTION_NAMES = tuple(option.name for option in fields(Options))
+
+
+def signature(op: Op) -> str:
+    operands = [f"{name}=None" if name in op.optional else name for name in op.operands]
+    keywords = [
+        name if keyword.required else f"{name}={keyword.default!r}"
+        for name, keyword in op.keywords.items()
+    ]
+    return f"{op.name}({', '.join(operands + keywords)})"
+
+
+def make_call(op: Op, *arguments: Argument, **keywords: Any) -> Call:
+    """A call from arguments that are already parsed."""
+    defaults = {name: keyword.default for name, keyword in op.keywords.items()}
+    return Call(op, arguments + (None,) * (len(op.operands) - len(arguments)), defaults | keywords)
+
+
+def bind(
+    op: Op, positional: Sequence[Any], named: Mapping[str, Any]
+) -> tuple[Call, list[Array] | None]:
+    """The call, and its tensors' values if every one of them has values."""
+    names = (*op.operands, *op.keywords)
+    usage = f"The call is {signature(op)}."
+    extra = positional[len(op.operands) :]
+    if len(positional) > len(names) or any(isinstance(x, Spec | np.ndarray) for x in extra):
+        raise InputError(f"{op.name} was given {len(positional)} operands. {usage}")
+    given = dict(zip(names, positional, strict=False))
+    for name, value in named.items():
+        if name not in names:
+            known = (*names, "device", "tile", "cube_tile", *OPTION_NAMES)
+            raise unknown("keyword", name, known, usage)
+        if name in given:
+            raise InputError(f"{op.name} was given {name} twice. {usage}")
+        given[name] = value
+
+    needed = [name for name in op.operands if name not in op.optional]
+    needed += [name for name, keyword in op.keywords.items() if keyword.required]
+    if missing := [name for name in needed if given.get(name) is None]:
+        raise InputError(f"{op.name} needs {' and '.join(missing)}. {usage}")
+
+    keywords = {
+        name: keyword.parse(name, given[name])
+        for name, keyword in op.keywords.items()
+        if given.get(name) is not None
+    }
+    values = [_operand(op, name, given.get(name)) for name in op.operands]
+    arguments = [spec(v.shape, v.dtype) if isinstance(v, np.ndarray) else v for v in values]
+    if op.operands and not any(isinstance(argument, Spec) for argument in arguments):
+        raise InputError(f"{op.name} needs a tensor among its operands. {usage}")
+    arrays = [value for value in values if isinstance(value, np.ndarray)]
+    has_values = not any(isinstance(value, Spec) for value in values)
+    return make_call(op, *arguments, **keywords), arrays if has_values else None
+
+
+def _operand(op: Op, name: str, given: Any) -> Argument | Array:
+    if given is None or isinstance(given, Spec):
+        return given
+    if isinstance(given, np.generic) and given.dtype.kind in "fiubV":
+        given = given.item()
+    if isinstance(given, int | float):
+        if name not in op.scalars:
+            raise InputError(
+                f"{op.name}'s {name} must be a tensor, not the number {excerpt(given)}. "
+                "Give an array or a spec, such as 1024:fp16."
+            )
+        if isinstance(given, int) and given.bit_length() > 128:
+            raise InputError(f"no dtype can hold {excerpt(given)}. Use a smaller scalar.")
+        return given + 0 if isinstance(given, bool) else given
+    if hasattr(given, "__array__") and not isinstance(given, np.ma.MaskedArray):
+        return np.asarray(given)
+    raise InputError(
+        f"{op.name}'s {name} must be a plain NumPy array, a spec or a number, not {excerpt(given)}."
+    )

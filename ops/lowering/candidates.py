@@ -1,0 +1,105 @@
+"""Vector tiles worth trying: each fills whole waves of cores with long bursts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from math import prod
+
+from ascendsim.ops.lowering.tiling import clip
+from ascendsim.ops.lowering.vector import VectorKernel
+from ascendsim.ops.tensors import Shape, ceil_div, round_up
+
+SMALLEST_USEFUL_TILE_BYTES = 2048
+
+
+def element_bytes(kernel: VectorKernel) -> int:
+    """The size of the narrowest type that moves along the last axis."""
+    views = [v.view for v in kernel.fused.values if v.view] + [v for _, v in kernel.fused.stores]
+    along = [view for view in views if view.shape[-1] == kernel.space[-1]] or views
+    return min(view.dtype.size_bytes for view in along)
+
+
+def cut_into(kernel: VectorKernel, tiles: int, columns: int | None = None) -> Shape:
+    """The most even tile that gives at most `tiles`. Reduced and inner axes are cut last."""
+    space, last = kernel.space, len(kernel.space) - 1
+    tile = list(space)
+    if columns is not None:
+        tile[last] = min(columns, space[last])
+        tiles = max(1, tiles // ceil_div(space[last], columns))
+    for axis in sorted(range(last), key=lambda axis: axis in kernel.reduced):
+        tile[axis] = ceil_div(space[axis], min(tiles, space[axis]))
+        tiles = max(1, tiles // space[axis])
+    size, device = element_bytes(kernel), kernel.device
+    extent = ceil_div(tile[last], tiles)
+    whole_lines = extent < space[last] and extent * size > device.transfer.line_bytes
+    unit_bytes = device.transfer.line_bytes if whole_lines else device.memory.block_bytes
+    tile[last] = round_up(extent, max(1, unit_bytes // size))
+    return tuple(tile)
+
+
+def column_choices(kernel: VectorKernel) -> list[int | None]:
+    """Narrow tiles pay only if an outer axis is reduced, or the tensors disagree on the order."""
+    views = [v.view for v in kernel.fused.values if v.view] + [v for _, v in kernel.fused.stores]
+    last = len(kernel.space) - 1
+    if all(axis == last for axis in kernel.reduced) and all(v.strides[-1] < 2 for v in views):
+        return [None]
+    line = kernel.device.transfer.line_bytes // element_bytes(kernel)
+    widths = (4 * line, line, line // 2, line // 4)
+    return [None, *(width for width in widths if 0 < width < kernel.space[-1])]
+
+
+def _tile_counts(fewest: int, cores: int) -> Iterator[int]:
+    shares = (0, 1 / 24, 1 / 12, 1 / 6, 1 / 3, 1 / 2, 3 / 4)
+    yield from sorted({n for share in shares if (n := max(1, round(cores * share))) >= fewest})
+    waves = ceil_div(fewest, cores)
+    while True:
+        yield waves * cores
+        waves += 1 + waves // 8
+
+
+def vector_candidates(
+    kernel: VectorKernel, cores: int, buffers: int | None, legal: Callable[[Shape], bool]
+) -> list[Shape]:
+    """From the largest tile that fits down to small ones; empty if no tile is legal."""
+    total_bytes = prod(kernel.space) * element_bytes(kernel)
+    found: dict[Shape, None] = {}
+    for columns in column_choices(kernel):
+        taken = doubled = 0
+        for tiles in _tile_counts(ceil_div(total_bytes, kernel.capacity_bytes), cores):
+            if tiles > 2 * prod(kernel.space) + cores or (doubled and tiles > 8 * doubled):
+                break
+            if taken and total_bytes < tiles * SMALLEST_USEFUL_TILE_BYTES:
+                break
+            if tiles > cores and doubled and tiles < 1.9 * taken:
+                continue
+            tile = cut_into(kernel, tiles, columns)
+            fit = kernel.fit(tile, buffers)
+            if fit.ub_bytes > kernel.capacity_bytes:
+                continue
+            roomy = fit.slots == (buffers or 2)
+            if (roomy or not taken or tiles <= cores) and legal(tile):
+                found[tile], taken = None, tiles
+                doubled = doubled or (max(tiles, cores) if roomy else 0)
+    return list(found)
+
+
+def default_tile(kernel: VectorKernel, cores: int, buffers: int | None) -> Shape:
+    """A fair tile, chosen without simulating: the largest that is roomy and keeps cores busy."""
+    columns = column_choices(kernel)[-3:][0]
+    total_bytes = prod(kernel.space) * element_bytes(kernel)
+    useful = min(cores, ceil_div(total_bytes, 8 * SMALLEST_USEFUL_TILE_BYTES))
+    for tiles in _tile_counts(max(useful, ceil_div(total_bytes, kernel.capacity_bytes)), cores):
+        tile = cut_into(kernel, tiles, columns)
+        fits = kernel.layout(tile, buffers or 2).ub_bytes <= kernel.capacity_bytes
+        if fits or tiles > 2 * prod(kernel.space):
+            break
+    return tile
+
+
+def halved(kernel: VectorKernel, tile: Shape) -> Shape | None:
+    """`tile` with its outermost axis halved, reduced axes last; None if it is one element."""
+    tile = clip(tile, kernel.space)
+    for axis in sorted(range(len(tile)), key=lambda axis: axis in kernel.reduced):
+        if tile[axis] > 1:
+            return (*tile[:axis], ceil_div(tile[axis], 2), *tile[axis + 1 :])
+    return None

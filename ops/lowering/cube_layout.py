@@ -1,0 +1,149 @@
+"""A matmul as the cube sees it, and how a cube tile is held in L1 and L0."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from ascendsim.configs.dtypes import DType
+from ascendsim.configs.errors import InputError
+from ascendsim.configs.model import Device
+from ascendsim.ops.graph import Node
+from ascendsim.ops.options import CubeTile
+from ascendsim.ops.tensors import Scalar, Shape, View, ceil_div, round_up
+
+ACCUMULATOR_BYTES = 4
+SCALE_BYTES = 8  # The fixpipe keeps each scale in a 64-bit word.
+
+
+@dataclass(frozen=True, slots=True)
+class Product:
+    """The views are laid over the space (k, batch..., m, n)."""
+
+    space: Shape
+    a: View
+    b: View
+    c: View
+    bias: View | None
+    scale: View | Scalar | None
+    rate: str
+    relu: bool
+    split_k: int
+    source: str
+
+    @property
+    def dtype(self) -> DType:
+        return self.a.dtype
+
+    @property
+    def accumulator(self) -> DType:
+        return DType.FP32 if self.dtype.kind == "f" else DType.INT32
+
+    @staticmethod
+    def of(node: Node) -> Product:
+        a, b, bias, scale, _ = node.call.arguments
+        assert isinstance(a, View) and isinstance(b, View)  # noqa: PT018
+        keywords, rank = node.call.keywords, len(node.space) + 1
+        a = (a.swapped(-1, -2) if keywords["a_trans"] else a).padded(rank).swapped(0, -1)
+        b = (b.swapped(-1, -2) if keywords["b_trans"] else b).padded(rank).swapped(0, -2)
+        return Product(
+            (a.shape[0], *node.space), a, b, node.outputs[0].padded(rank),
+            bias.padded(rank) if isinstance(bias, View) else None,
+            scale.padded(rank) if isinstance(scale, View) else scale,  # type: ignore[arg-type]
+            "hf32" if keywords["hf32"] else a.dtype, keywords["relu"], keywords["split_k"],
+            node.source,
+        )  # fmt: skip
+
+
+def fractal(dtype: DType, device: Device) -> int:
+    """What every extent is rounded up to in L1 and L0."""
+    return max(device.cube.fractal_rows, device.memory.block_bytes // dtype.size_bytes)
+
+
+@dataclass(frozen=True, slots=True)
+class CubeLayout:
+    """One multiply is m x k x n. A core accumulates a block of C, a panel of K at a time."""
+
+    m: int
+    k: int
+    n: int
+    block_m: int
+    panel_k: int
+    block_n: int
+    unit: int
+    element_bytes: int
+
+    def _padded(self, first: int, second: int, size: int) -> int:
+        return round_up(first, self.unit) * round_up(second, self.unit) * size
+
+    def sizes(self, product: Product) -> dict[str, dict[str, int]]:
+        """The bytes of each buffer, by memory."""
+        size, columns = self.element_bytes, round_up(self.block_n, self.unit)
+        sizes = {
+            "L1": {
+                "A": self._padded(self.block_m, self.panel_k, size),
+                "B": self._padded(self.block_n, self.panel_k, size),
+            },
+            "L0A": {"A": self._padded(self.m, self.k, size)},
+            "L0B": {"B": self._padded(self.n, self.k, size)},
+            "L0C": {"C": self._padded(self.block_m, self.block_n, ACCUMULATOR_BYTES)},
+        }
+        if product.bias is not None:
+            sizes["L1"]["bias"] = columns * ACCUMULATOR_BYTES
+            sizes["BT"] = {"bias": columns * ACCUMULATOR_BYTES}
+        if isinstance(product.scale, View):
+            sizes["L1"]["scale"] = columns * SCALE_BYTES
+            sizes["FB"] = {"scale": columns * SCALE_BYTES}
+        return sizes
+
+    def overflowing(self, product: Product, device: Device) -> list[str]:
+        room = capacities(device)
+        return [
+            name for name, held in self.sizes(product).items() if sum(held.values()) > room[name]
+        ]
+
+
+def capacities(device: Device) -> dict[str, int]:
+    memory = device.memory
+    return {
+        "L1": memory.l1_bytes,
+        "L0A": memory.l0a_bytes,
+        "L0B": memory.l0b_bytes,
+        "L0C": memory.l0c_bytes,
+        "BT": memory.bias_table_bytes,
+        "FB": memory.scale_table_bytes,
+    }
+
+
+def layout_of(product: Product, tile: CubeTile, device: Device, blocks: bool) -> CubeLayout:
+    """The tile clipped to the matrices. Without `blocks`, mL1 and nL1 count for nothing."""
+    k, *_, m, n = product.space
+    return CubeLayout(
+        min(tile.m[0], m), min(tile.k[0], k), min(tile.n[0], n),
+        min(tile.m[blocks], m), min(tile.k[1], k), min(tile.n[blocks], n),
+        fractal(product.dtype, device), product.dtype.size_bytes,
+    )  # fmt: skip
+
+
+def shrunk_to_fit(layout: CubeLayout, product: Product, device: Device) -> CubeLayout:
+    """Gives up sharing between blocks first, then the panel's depth, then the L0 tile."""
+
+    def fewer(extent: int, step: int) -> int:
+        return max(1, ceil_div(extent, step) // 2) * step
+
+    while over := layout.overflowing(product, device):
+        m, k, n, unit = layout.m, layout.k, layout.n, layout.unit
+        if layout.block_m > m and layout.block_m * n >= layout.block_n * m:
+            layout = replace(layout, block_m=fewer(layout.block_m, m))
+        elif layout.block_n > n:
+            layout = replace(layout, block_n=fewer(layout.block_n, n))
+        elif over == ["L1"] and layout.panel_k > k:
+            layout = replace(layout, panel_k=fewer(layout.panel_k, k))
+        elif n > unit and over[-1] != "L0A":
+            layout = replace(layout, n=fewer(n, unit), block_n=fewer(n, unit))
+        elif k > unit and over[-1] in ("L1", "L0A", "L0B"):
+            layout = replace(layout, k=fewer(k, unit), panel_k=fewer(k, unit))
+        elif m > unit:
+            layout = replace(layout, m=fewer(m, unit), block_m=fewer(m, unit))
+        else:
+            raise InputError(f"no cube tile fits this device's {over[0]}. Give it a larger one.")
+    return layout

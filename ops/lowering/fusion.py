@@ -1,0 +1,188 @@
+"""Groups neighbouring vector nodes, so that what passes between them stays on the core."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from math import prod
+
+from ascendsim.configs.model import Device
+from ascendsim.ops.graph import Node
+from ascendsim.ops.lowering.values import Emitter, Value
+from ascendsim.ops.tensors import Shape, View, pad_rank
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Fused:
+    """One group as load, compute, store, for a tile of any size."""
+
+    space: Shape
+    reduced: Shape
+    values: tuple[Value, ...]
+    stores: tuple[tuple[Value, View], ...]
+
+    @staticmethod
+    def of(
+        space: Shape, reduced: Shape, values: Sequence[Value], stores: Iterable[tuple[Value, View]]
+    ) -> Fused:
+        """Keeps only the values that a store needs."""
+        kept = tuple(stores)
+        live = {value for value, _ in kept}
+        for value in reversed(values):
+            if value in live:
+                live.update(value.operands)
+        return Fused(space, reduced, tuple(value for value in values if value in live), kept)
+
+    def depths(self) -> dict[Value, int]:
+        """How many rounds of reductions each value waits for."""
+        depth: dict[Value, int] = {}
+        for value in self.values:
+            depth[value] = max((depth[x] for x in value.operands), default=0) + bool(value.reducer)
+        return depth
+
+
+@dataclass(slots=True)
+class Group:
+    nodes: list[Node] = field(default_factory=list)
+    space: Shape = (1,)
+    reduced_from_end: Shape = ()  # Counted from the last axis, since the rank may still grow.
+    settled: bool = False  # The space can no longer grow.
+    read: dict[int, set[View]] = field(default_factory=dict)
+    written: dict[int, View] = field(default_factory=dict)
+
+    def admit(self, node: Node, overwrites: bool) -> bool:
+        """Takes `node` in if one tile of the group can compute its share of it alone."""
+        rank = max(len(self.space), len(node.space))
+        ours, theirs = pad_rank(self.space, rank), pad_rank(node.space, rank)
+        reduced = tuple(axis - len(node.space) for axis in node.reduced)
+        # Run again for every tile that stretches it, a reduction or an overwrite would be wrong.
+        must_span = bool(reduced) or overwrites
+        if self.nodes:
+            grows = ours != theirs and _within(ours, theirs) and not self.settled
+            if not (grows or ours == theirs or (_within(theirs, ours) and not must_span)):
+                return False
+            if reduced and self.reduced_from_end not in ((), reduced):
+                return False
+            if node.tile != self.nodes[0].tile or not self._sees_own_tile(node, rank):
+                return False
+        self.nodes.append(node)
+        self.space = tuple(map(max, ours, theirs))
+        self.reduced_from_end = reduced or self.reduced_from_end
+        self.settled |= must_span
+        for view in node.inputs:
+            self.read.setdefault(view.storage, set()).add(view)
+        self.written.update((view.storage, view) for view in stored_views(node))
+        return True
+
+    def _sees_own_tile(self, node: Node, rank: int) -> bool:
+        """Whether no tile would touch an element that another tile writes."""
+        for view in (*node.inputs, *stored_views(node)):
+            written = self.written.get(view.storage)
+            if written is not None and written.padded(rank) != view.padded(rank):
+                return False
+        return all(
+            read.padded(rank) == view.padded(rank)
+            for view in stored_views(node)
+            for read in self.read.get(view.storage, ())
+        )
+
+
+def _within(inner: Shape, outer: Shape) -> bool:
+    return all(a in (1, b) for a, b in zip(inner, outer, strict=True))
+
+
+def stored_views(node: Node) -> list[View]:
+    """The node's outputs, with any axes that it dropped put back."""
+    views = list(node.outputs)
+    for number, view in enumerate(views):
+        if len(view.shape) < len(node.space):
+            kept = tuple(1 if a in node.reduced else n for a, n in enumerate(node.space))
+            views[number] = view.reshaped(kept) or view
+    return views
+
+
+def group_nodes(nodes: Sequence[Node], existing: Collection[int]) -> list[list[Node]]:
+    """`existing` are the storages that hold data before the first node runs."""
+    groups, touched = [Group()], set(existing)
+    for node in nodes:
+        overwrites = any(view.storage in touched for view in node.outputs)
+        touched.update(view.storage for view in node.outputs)
+        if node.call.op.unit == "cube":
+            groups += [Group([node]), Group()]
+        elif not groups[-1].admit(node, overwrites):
+            groups.append(Group())
+            groups[-1].admit(node, overwrites)
+    return [group.nodes for group in groups if group.nodes]
+
+
+def fuse(
+    nodes: Sequence[Node], needed: Collection[int], device: Device, runtime: str, rank: int = 1
+) -> Fused:
+    """Runs the nodes' recipes. Only the storages in `needed` are stored."""
+    rank = max(rank, *(len(node.space) for node in nodes))
+    space = tuple(map(max, zip(*(pad_rank(node.space, rank) for node in nodes), strict=True)))
+    reduced = next(
+        (tuple(a + rank - len(n.space) for a in n.reduced) for n in nodes if n.reduced), ()
+    )
+    emit = Emitter(device, runtime, space, reduced)
+    held: dict[View, Value] = {}
+    stores: dict[View, Value] = {}
+    for node in nodes:
+        call, emit.source = node.call, node.source
+        operands: list[object] = []
+        for name, argument in zip(call.op.operands, call.arguments, strict=True):
+            if isinstance(argument, View):
+                view = argument.padded(rank)
+                if view not in held:
+                    held[view] = emit.load(view, name)
+                operands.append(held[view])
+            else:
+                operands.append(argument)
+        assert call.op.recipe is not None, "composites are expanded when the graph is built"
+        result = call.op.recipe(emit, call, *operands)
+        results = result if isinstance(result, tuple) else (result,)
+        for value, view in zip(results, stored_views(node), strict=True):
+            held[view.padded(rank)] = value
+            if view.storage in needed:
+                stores[view.padded(rank)] = value
+    return Fused.of(space, reduced, emit.values, [(v, view) for view, v in stores.items()])
+
+
+def merge_axes(fused: Fused) -> Fused:
+    """The same work with neighbouring axes merged wherever every tensor allows it."""
+    views = [v.view for v in fused.values if v.view] + [view for _, view in fused.stores]
+    runs: list[list[int]] = []
+    for axis in (a for a, extent in enumerate(fused.space) if extent != 1):
+        before = runs[-1][-1] if runs else None
+        if (
+            before is not None
+            and (before in fused.reduced) == (axis in fused.reduced)
+            and all((v.shape[before] == 1) == (v.shape[axis] == 1) for v in fused.values)
+            and all(v.strides[before] == v.strides[axis] * v.shape[axis] for v in views)
+        ):
+            runs[-1].append(axis)
+        else:
+            runs.append([axis])
+    runs = runs or [[len(fused.space) - 1]]
+
+    def merged(shape: Shape) -> Shape:
+        return tuple(prod(shape[axis] for axis in run) for run in runs)
+
+    def merged_view(view: View) -> View:
+        strides = tuple(view.strides[run[-1]] for run in runs)
+        return replace(view, shape=merged(view.shape), strides=strides)
+
+    twins: dict[Value, Value] = {}
+    for value in fused.values:
+        twins[value] = replace(
+            value,
+            shape=merged(value.shape),
+            inputs=tuple(twins[x] if isinstance(x, Value) else x for x in value.inputs),
+            view=value.view and merged_view(value.view),
+        )
+    return Fused(
+        merged(fused.space),
+        tuple(number for number, run in enumerate(runs) if run[0] in fused.reduced),
+        tuple(twins.values()),
+        tuple((twins[value], merged_view(view)) for value, view in fused.stores),
+    )

@@ -1,0 +1,221 @@
+"""Lowers a whole graph. What does not depend on the tile is done once."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import pairwise
+from math import prod
+
+from ascendsim.configs.errors import InputError
+from ascendsim.configs.model import Device
+from ascendsim.ops.graph import Graph, Node
+from ascendsim.ops.lowering.candidates import cut_into, default_tile, halved
+from ascendsim.ops.lowering.cube import CubeWriter
+from ascendsim.ops.lowering.cube_candidates import cube_candidates
+from ascendsim.ops.lowering.cube_layout import Product, layout_of, shrunk_to_fit
+from ascendsim.ops.lowering.fusion import Fused, fuse, group_nodes, merge_axes
+from ascendsim.ops.lowering.splitting import can_split, chunk_of, k_chunk_of, split, sum_of_parts
+from ascendsim.ops.lowering.vector import Fit, VectorKernel
+from ascendsim.ops.options import CubeTile, Options, Tile
+from ascendsim.ops.program import Program, Stage
+from ascendsim.ops.tensors import Shape, Spec, View, ceil_div, dense_strides
+
+
+@dataclass(slots=True)
+class Draft:
+    """A program under way."""
+
+    storage_bytes: list[int]
+    stages: list[Stage] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def allocate(self, spec: Spec) -> View:
+        self.storage_bytes.append(spec.size_bytes)
+        storage = len(self.storage_bytes) - 1
+        return View(spec.shape, spec.dtype, spec.format, storage, dense_strides(spec.shape))
+
+
+class Plan:
+    """With `merge`, neighbouring axes are merged first, as a library kernel does."""
+
+    def __init__(self, graph: Graph, device: Device, options: Options, merge: bool) -> None:
+        self.graph, self.device, self.options, self.merge = graph, device, options, merge
+        self.groups: list[range] = []
+        for nodes in group_nodes(graph.nodes, {view.storage for view in graph.inputs}):
+            start = self.groups[-1].stop if self.groups else 0
+            self.groups.append(range(start, start + len(nodes)))
+        self._kernels: dict[range, VectorKernel] = {}
+        self._last_read = {v.storage: n for n, node in enumerate(graph.nodes) for v in node.inputs}
+        self._last_read |= {view.storage: len(graph.nodes) for view in graph.outputs}
+
+    @cached_property
+    def main(self) -> range:
+        """The group that the caller's tile is for: the one on the cube, or else the largest."""
+
+        def weight(group: range) -> tuple[bool, int]:
+            nodes = self._nodes(group)
+            return nodes[0].call.op.unit == "cube", max(prod(node.space) for node in nodes)
+
+        return max(self.groups, key=weight)
+
+    @property
+    def on_cube(self) -> bool:
+        return self.graph.nodes[self.main.start].call.op.unit == "cube"
+
+    @property
+    def vector_cores(self) -> int:
+        asked = None if self.on_cube else self.options.cores
+        return asked or self.device.vector_cores
+
+    @property
+    def cube_cores(self) -> int:
+        return self.options.cores or self.device.cube_cores
+
+    def kernel(self, group: range) -> VectorKernel:
+        if group not in self._kernels:
+            fused = self._fuse(group)
+            self._kernels[group] = self._kernel_of(merge_axes(fused) if self.merge else fused)
+        return self._kernels[group]
+
+    def fitted(self, kernel: VectorKernel, tile: Shape) -> Shape:
+        """`tile` with the kernel's rank. A longer one is read from the front, as PyPTO does, and
+        a shorter one stands for that many contiguous elements."""
+        if len(tile) >= len(kernel.space):
+            return tile[: len(kernel.space)]
+        return cut_into(kernel, ceil_div(prod(kernel.space), prod(tile)))
+
+    def lower(self, tile: Tile | None = None) -> Program:
+        """`tile` is for the main group. The others take their nodes' own, or a default."""
+        draft = Draft(list(self.graph.storage_bytes))
+        for group in self.groups:
+            node = self.graph.nodes[group.start]
+            chosen = tile if node.tile is None and group == self.main else node.tile
+            if node.call.op.unit == "cube":
+                self._lower_cube(group, chosen if isinstance(chosen, CubeTile) else None, draft)
+            elif group.start - 1 not in self._epilogues:
+                self._lower_vector(group, None if isinstance(chosen, CubeTile) else chosen, draft)
+        return Program(
+            tuple(draft.stages),
+            tuple(draft.storage_bytes),
+            self.graph.inputs,
+            self.graph.outputs,
+            tuple(dict.fromkeys(draft.notes)),
+        )
+
+    def _nodes(self, group: range) -> tuple[Node, ...]:
+        return self.graph.nodes[group.start : group.stop]
+
+    def _fuse(self, group: range, rank: int = 1) -> Fused:
+        needed = {storage for storage, n in self._last_read.items() if n >= group.stop}
+        return fuse(self._nodes(group), needed, self.device, self.options.runtime, rank)
+
+    @cached_property
+    def _epilogues(self) -> dict[int, VectorKernel]:
+        """By matmul node, the elementwise group after it that can take its blocks as they come."""
+        found = {}
+        for before, group in pairwise(self.groups):
+            node, nodes = self.graph.nodes[before.start], self._nodes(group)
+            if node.call.op.unit != "cube" or nodes[0].call.op.unit == "cube":
+                continue
+            result = node.outputs[0]
+            fused = self._fuse(group, len(node.space) + 1)
+            read = {v.view for v in fused.values if v.view and v.view.storage == result.storage}
+            if (
+                read == {result.padded(len(fused.space))}
+                and fused.space == (1, *node.space)
+                and self._last_read[result.storage] < group.stop
+                and not (fused.reduced or node.call.keywords["split_k"])
+                and not {v.storage for _, v in fused.stores} & {v.storage for v in node.inputs}
+            ):
+                found[before.start] = self._kernel_of(fused)
+        return found
+
+    def _lower_cube(self, group: range, tile: CubeTile | None, draft: Draft) -> None:
+        product, device = Product.of(self.graph.nodes[group.start]), self.device
+        cores, buffers = self.cube_cores, self.options.buffers
+        tile = tile or cube_candidates(product, cores, device, 1)[0]
+        asked = layout_of(product, tile, device, blocks=self.options.runtime == "static")
+        layout = shrunk_to_fit(asked, product, device)
+        if layout != asked:
+            draft.notes.append(
+                f"The tile overflows {asked.overflowing(product, device)[0]} as one block, so it "
+                f"is subdivided into blocks of {layout.block_m} x {layout.block_n}, with kL1 = "
+                f"{layout.panel_k}."
+            )
+        k_chunk = k_chunk_of(product, layout, cores, self.options.runtime)
+        result = product.c
+        if k_chunk is not None:
+            parts = (ceil_div(product.space[0], k_chunk), *result.shape[1:])
+            product = replace(product, c=draft.allocate(Spec(parts, product.accumulator)))
+        writer = CubeWriter(product, layout, device, buffers, self._epilogues.get(group.start))
+        draft.stages.append(writer.stage(cores, k_chunk))
+        if writer.single:
+            draft.notes.append(f"Single buffers in {', '.join(writer.single)}: two do not fit.")
+        if k_chunk is not None:
+            total = sum_of_parts(product.c, result, device)
+            self._lower_whole_rows(self._kernel_of(merge_axes(total)), draft)
+            draft.notes.append(
+                f"K is split in {product.c.shape[0]}; the parts are added through GM."
+            )
+
+    def _lower_whole_rows(self, kernel: VectorKernel, draft: Draft) -> None:
+        fit = kernel.fit(default_tile(kernel, self.vector_cores, None), self.options.buffers)
+        draft.stages.append(kernel.stage(self._subdivided(kernel, fit, draft), self.vector_cores))
+
+    def _kernel_of(self, fused: Fused) -> VectorKernel:
+        memory = self.device.memory
+        capacity_bytes = memory.ub_bytes if self.options.force else memory.ub_usable_bytes
+        return VectorKernel(fused, self.device, capacity_bytes)
+
+    def _lower_vector(self, group: range, asked: Shape | None, draft: Draft) -> None:
+        kernel, cores, buffers = self.kernel(group), self.vector_cores, self.options.buffers
+        if not kernel.fused.stores:
+            return
+        tile = self.fitted(kernel, asked) if asked else default_tile(kernel, cores, buffers)
+        fit = kernel.fit(tile, buffers)
+        if fit.ub_bytes > kernel.capacity_bytes and len(group) > 1 and not self.merge:
+            middle = group.start + len(group) // 2
+            draft.notes.append(
+                f"The fused ops need {fit.ub_bytes:,} B of UB for this tile, so intermediates "
+                "spill through GM. A smaller tile would keep them on the core."
+            )
+            self._lower_vector(range(group.start, middle), tile, draft)
+            self._lower_vector(range(middle, group.stop), tile, draft)
+            return
+        fit = self._subdivided(kernel, fit, draft)
+        chunk = chunk_of(kernel.fused, fit.tile, cores) if can_split(kernel.fused) else None
+        if chunk is not None:
+            partial, final = map(self._kernel_of, split(kernel.fused, chunk, draft.allocate))
+            draft.stages.append(partial.stage(partial.fit(fit.tile, buffers), cores, chunk))
+            self._lower_whole_rows(final, draft)
+            draft.notes.append(
+                "The reduced axis is split over cores; their partial results meet through GM."
+            )
+            return
+        stage = kernel.stage(fit, cores)
+        draft.stages.append(stage)
+        in_passes = sum(block.looped for block in fit.schedule.blocks)
+        if in_passes > 1:
+            draft.notes.append(
+                f"A row spans several tiles, so it spills: it is read from GM {in_passes} times."
+            )
+        if fit.slots < (buffers or 2) and (stage.tiles > cores or in_passes):
+            draft.notes.append("Single buffers: UB has no room for two of this tile.")
+
+    def _subdivided(self, kernel: VectorKernel, fit: Fit, draft: Draft) -> Fit:
+        first = fit
+        while fit.ub_bytes > kernel.capacity_bytes:
+            tile = halved(kernel, fit.tile)
+            if tile is None:
+                raise InputError(
+                    f"even a tile of one element needs {fit.ub_bytes:,} B, and UB has "
+                    f"{kernel.capacity_bytes:,}. Use a device with a larger UB."
+                )
+            fit = kernel.fit(tile, self.options.buffers)
+        if fit is not first:
+            draft.notes.append(
+                f"The tile's buffers need {first.ub_bytes:,} B of UB, so it is subdivided "
+                f"into {fit.tile}."
+            )
+        return fit

@@ -1,0 +1,213 @@
+"""Orders a fused group's instructions and gives each a buffer, for a tile of any size."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import pairwise
+from math import ceil
+from typing import Literal
+
+from ascendsim.ops.lowering.fusion import Fused
+from ascendsim.ops.lowering.values import Value
+from ascendsim.ops.program import Constant
+from ascendsim.ops.tensors import Shape, View, round_up
+
+Kind = Literal["load", "map", "reduce", "clear", "accumulate", "store"]
+
+
+@dataclass(slots=True, eq=False)
+class Action:
+    """An instruction that has no tile yet."""
+
+    kind: Kind
+    value: Value
+    reads: tuple[Action | Constant, ...] = ()
+    into: Action | None = None  # The accumulator.
+    view: View | None = None
+    function: int = 0  # Neighbours with one number can share a register loop.
+    starts_function: bool = True
+    buffer: int = -1
+
+    @property
+    def shape(self) -> Shape:
+        """An accumulator is a whole tile: tiles are combined first and reduced last."""
+        whole = self.kind in ("clear", "accumulate")
+        return self.value.operands[0].shape if whole else self.value.shape
+
+    @property
+    def sources(self) -> list[Action]:
+        return [read for read in (*self.reads, self.into) if isinstance(read, Action)]
+
+
+@dataclass(slots=True, eq=False)
+class Block:
+    actions: list[Action] = field(default_factory=list)
+    looped: bool = False  # A pass over the tiles of the reduced axes.
+
+
+@dataclass(slots=True, eq=False)
+class Place:
+    """A buffer that has no size yet."""
+
+    name: str
+    shape: Shape
+    element_bytes: float
+    memory: str = "UB"
+    streamed: bool = False  # A transfer fills or drains it, so a second slot buys overlap.
+    shared: bool = False  # Every tile reads the same data from it.
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Schedule:
+    blocks: tuple[Block, ...]
+    places: tuple[Place, ...]
+
+
+def plane(span: Shape, tile: Shape) -> tuple[int, int]:
+    """Rows and columns in UB of a tile of a value. Trailing axes that it lacks cost no padding."""
+    rows = columns = 1
+    for whole, extent in zip(span, tile, strict=True):
+        if whole != 1:
+            rows, columns = rows * columns, extent
+    return rows, columns
+
+
+def place_bytes(place: Place, tile: Shape, block_bytes: int) -> int:
+    rows, columns = plane(place.shape, tile)
+    return rows * round_up(ceil(columns * place.element_bytes), block_bytes)
+
+
+def schedule(
+    fused: Fused, *, in_passes: bool, cut: tuple[bool, ...], tight: bool, registers: bool
+) -> Schedule:
+    """`cut` marks the axes that take several tiles; `tight` lets results overwrite inputs."""
+    blocks = _passes(fused) if in_passes else [_block(fused.values, fused.stores, {})]
+    for block in blocks:
+        for before, action in pairwise(block.actions):
+            if before.kind == "map" and action.kind in ("map", "reduce", "accumulate"):
+                action.starts_function = _runs_over(action) != before.shape
+    for before, action in pairwise(action for block in blocks for action in block.actions):
+        action.function = before.function + action.starts_function
+    return Schedule(tuple(blocks), _assign_places(blocks, cut, tight, registers))
+
+
+def _runs_over(action: Action) -> Shape:
+    return action.value.operands[0].shape if action.kind == "reduce" else action.shape
+
+
+def _block(
+    values: Iterable[Value], stores: Iterable[tuple[Value, View]], done: dict[Value, Action]
+) -> Block:
+    """Loads first and stores last, so that the transfers of neighbouring tiles overlap."""
+    block = Block()
+    for value in sorted(values, key=lambda value: value.view is None):
+        kind: Kind = "load" if value.view else "reduce" if value.reducer else "map"
+        reads = tuple(done[x] if isinstance(x, Value) else x for x in value.inputs)
+        done[value] = Action(kind, value, reads, view=value.view)
+        block.actions.append(done[value])
+    block.actions += [Action("store", value, (done[value],), view=view) for value, view in stores]
+    return block
+
+
+def _passes(fused: Fused) -> list[Block]:
+    """For rows that span several tiles: one pass for each round of reductions, and one to store.
+
+    A pass loads its inputs again and recomputes, which moves fewer bytes than spilling would.
+    """
+    depth = fused.depths()
+
+    def along(value: Value) -> bool:
+        return any(value.shape[axis] != 1 for axis in fused.reduced)
+
+    blocks, rows, last = [], dict[Value, Action](), max(depth.values())
+    for level in range(last + 1):
+        stores = [(value, view) for value, view in fused.stores if level == last]
+        values = [v for v in fused.values if depth[v] == level and not along(v) and v not in rows]
+        blocks.append(_block(values, [s for s in stores if not along(s[0])], rows))
+
+        reductions = [v for v in fused.values if v.reducer and depth[v] == level + 1]
+        stores = [store for store in stores if along(store[0])]
+        wanted = {value for value, _ in stores} | {v.operands[0] for v in reductions}
+        for value in reversed(fused.values):
+            if value in wanted and along(value):
+                wanted.update(value.operands)
+        done = dict(rows)
+        sweep = _block([v for v in fused.values if v in wanted and along(v)], stores, done)
+        sweep.looped, finish = True, Block()
+        for value in reductions:
+            clear = Action("clear", value)
+            blocks[-1].actions.append(clear)
+            sweep.actions.append(Action("accumulate", value, (done[value.operands[0]],), clear))
+            rows[value] = Action("reduce", value, (clear,))
+            finish.actions.append(rows[value])
+        blocks += [sweep, finish]
+    return [block for block in blocks if block.actions]
+
+
+def _assign_places(
+    blocks: list[Block], cut: tuple[bool, ...], tight: bool, registers: bool
+) -> tuple[Place, ...]:
+    """Linear scan: a result takes the place of a dead one of its shape."""
+    actions = [action for block in blocks for action in block.actions]
+    readers: dict[Action, list[Action]] = {action: [] for action in actions}
+    dies_at: dict[Action, Action] = {}
+    for block in blocks:
+        inside = set(block.actions) if block.looped else None
+        for action in block.actions:
+            for source in action.sources:
+                readers[source].append(action)
+                outlives = inside is not None and source not in inside
+                dies_at[source] = block.actions[-1] if outlives else action
+    dying: dict[Action, list[Action]] = {}
+    for source, action in dies_at.items():
+        dying.setdefault(action, []).append(source)
+
+    places: list[Place] = []
+    loaded: dict[Value, int] = {}
+    idle: list[int] = []
+    for action in actions:
+        dead = [source.buffer for source in dying.get(action, ())]
+        dead = [b for b in dead if _reusable(places[b], tight)]
+        size = action.value.dtype.size_bytes
+        stored = any(reader.kind == "store" for reader in readers[action])
+        place = Place("output" if stored else action.value.name, action.shape, size)
+        if action.kind == "load":
+            place.name = action.value.name
+            place.shared = not any(n != 1 and c for n, c in zip(action.shape, cut, strict=True))
+            place.shared &= any(cut)
+            place.streamed = not place.shared
+            action.buffer = loaded.setdefault(action.value, len(places))
+        elif action.into is not None:
+            action.buffer = action.into.buffer
+        elif action.kind != "store":
+            local = all(reader.function == action.function for reader in readers[action])
+            place.streamed = stored
+            if registers and local and not stored:
+                place.memory = "REG"
+            # Only an elementwise result of the same width can overwrite its own input.
+            free = idle + [b for b in dead if places[b].element_bytes == size]
+            if action.kind == "clear":  # The next pass loads into its input's place again.
+                free = [b for b in free if b not in loaded.values()]
+            fitting = (
+                b
+                for b in free
+                if places[b].shape == place.shape and places[b].element_bytes >= size
+            )
+            reuses = place.memory == "UB" and (tight or not stored)
+            action.buffer = next(fitting, len(places)) if reuses else len(places)
+        if action.buffer == len(places):
+            places.append(place)
+        idle = [b for b in idle + dead if b != action.buffer]
+
+    if not registers:
+        routines = [action for action in actions if action.value.scratch_tiles]
+        if routines:
+            shape = tuple(map(max, zip(*(action.shape for action in routines), strict=True)))
+            most = max(a.value.scratch_tiles * a.value.costs[0][1].size_bytes for a in routines)
+            places.append(Place("scratch", shape, most))
+    return tuple(places)
+
+
+def _reusable(place: Place, tight: bool) -> bool:
+    return place.memory == "UB" and not place.shared and (tight or not place.streamed)

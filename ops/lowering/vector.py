@@ -1,0 +1,204 @@
+"""Instantiates a fused group's schedule for one tile, as a stage on the vector cores."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+from ascendsim.configs.model import Device
+from ascendsim.ops.lowering.fusion import Fused
+from ascendsim.ops.lowering.reduction import (
+    combining_instruction,
+    identity,
+    reduce_tile,
+    reduction_work,
+)
+from ascendsim.ops.lowering.schedule import Action, Schedule, place_bytes, plane, schedule
+from ascendsim.ops.lowering.tiling import Arena, clip, flags, sweep, tile_classes
+from ascendsim.ops.lowering.values import Costs, parse_mix
+from ascendsim.ops.program import (
+    Body,
+    Constant,
+    Coordinate,
+    Instruction,
+    Operand,
+    Region,
+    Source,
+    Stage,
+    VectorWork,
+)
+from ascendsim.ops.tensors import Shape, View, with_extent
+
+
+@dataclass(frozen=True, slots=True)
+class Fit:
+    """How a tile is held in UB."""
+
+    tile: Shape
+    schedule: Schedule
+    slots: int
+    ub_bytes: int
+
+
+class VectorKernel:
+    """A fused group on one device. It serves many tiles, and keeps what they share."""
+
+    def __init__(self, fused: Fused, device: Device, capacity_bytes: int) -> None:
+        self.fused, self.device, self.capacity_bytes = fused, device, capacity_bytes
+        self.space, self.reduced = fused.space, fused.reduced
+        self._schedules: dict[tuple[object, ...], Schedule] = {}
+
+    def layout(self, tile: Shape, slots: int, tight: bool = False, in_passes: bool = False) -> Fit:
+        tile = clip(tile, self.space)
+        cut = tuple(extent < whole for extent, whole in zip(tile, self.space, strict=True))
+        in_passes = in_passes or any(cut[axis] for axis in self.reduced)
+        key = (in_passes, cut, tight)
+        if key not in self._schedules:
+            registers = self.device.vector.operands_in == "registers"
+            self._schedules[key] = schedule(
+                self.fused, in_passes=in_passes, cut=cut, tight=tight, registers=registers
+            )
+        block_bytes = self.device.memory.block_bytes
+        ub_bytes = sum(
+            place_bytes(place, tile, block_bytes) * (slots if place.streamed else 1)
+            for place in self._schedules[key].places
+            if place.memory == "UB"
+        )
+        return Fit(tile, self._schedules[key], slots, ub_bytes)
+
+    def fit(self, tile: Shape, buffers: int | None = None) -> Fit:
+        """The roomiest layout that UB holds, or else the smallest, which the caller must refuse."""
+        for slots, tight in ((2, False), (1, False), (1, True))[buffers == 1 :]:
+            fit = self.layout(tile, slots, tight)
+            if fit.ub_bytes <= self.capacity_bytes:
+                break
+        return fit
+
+    def stage(self, fit: Fit, cores: int, chunk: Shape | None = None) -> Stage:
+        """A core takes whole rows, or with `chunk` that much of them, for a partial result."""
+        whole = tuple(
+            self.space[a] if a in self.reduced else extent for a, extent in enumerate(fit.tile)
+        )
+        arena = Arena()
+        writer = BodyWriter(self, fit, arena, chunk=chunk)
+        classes = tile_classes(self.space, chunk or whole, writer.body)
+        return Stage(
+            "vector", cores, chunk or whole, tuple(arena.buffers), classes, writer.prologue()
+        )
+
+
+class BodyWriter:
+    """Allocates a schedule's buffers and writes its instructions for each class of tile."""
+
+    def __init__(
+        self,
+        kernel: VectorKernel,
+        fit: Fit,
+        arena: Arena,
+        *,
+        chunk: Shape | None = None,
+        helper: int = 0,
+        piped: tuple[View, Operand] | None = None,
+    ) -> None:
+        """`piped` is a tensor that arrives through a workspace, and not from its storage."""
+        self.piped = piped
+        self.device, self.reduced, self.fit = kernel.device, kernel.reduced, fit
+        self.helper, self.first_buffer = helper, len(arena.buffers)
+        self.per = chunk and tuple(n if a in self.reduced else 1 for a, n in enumerate(chunk))
+        self.places = fit.schedule.places
+        for place in self.places:
+            size_bytes = place_bytes(place, fit.tile, self.device.memory.block_bytes)
+            slots = fit.slots if place.streamed else 1
+            arena.allocate(place.name, place.memory, size_bytes, slots, helper)
+        self.actions = [action for block in fit.schedule.blocks for action in block.actions]
+        self.shared = [True] * self.first_buffer + [False] * len(self.places)
+        for action in self.actions:
+            if action.kind in ("load", "store"):
+                moved = action.sources[0] if action.kind == "store" else action
+                self.shared[self.first_buffer + moved.buffer] = True
+
+    def prologue(self) -> tuple[Instruction, ...]:
+        loads = {a.buffer: a for a in self.actions if self._hoisted(a)}
+        return tuple(self.instruction(load, self.fit.tile) for load in loads.values())
+
+    def body(self, shape: Shape) -> Body:
+        body: Body = ()
+        for block in self.fit.schedule.blocks:
+            actions = [action for action in block.actions if not self._hoisted(action)]
+            if block.looped:
+                body += self._pass(actions, shape, self.reduced)
+            else:
+                body += self._pass(actions, clip(shape, self.fit.tile), ())
+        return body
+
+    def _hoisted(self, action: Action) -> bool:
+        return action.kind == "load" and self.places[action.buffer].shared and not self.helper
+
+    def _pass(self, actions: list[Action], shape: Shape, axes: Shape) -> Body:
+        if not axes:
+            return tuple(self.instruction(action, shape) for action in actions)
+        axis = axes[0]
+
+        def piece(extent: int) -> Body:
+            return self._pass(actions, with_extent(shape, axis, extent), axes[1:])
+
+        return sweep(axis, shape[axis], self.fit.tile[axis], piece, batchable=True)
+
+    def _operand(self, action: Action, tile: Shape) -> Operand:
+        frame = clip(self.fit.tile, action.shape) if action.kind == "clear" else None
+        buffer = self.first_buffer + action.buffer
+        return Operand(buffer, action.value.dtype, clip(tile, action.shape), frame)
+
+    def instruction(self, action: Action, tile: Shape) -> Instruction:
+        value, kind = action.value, action.kind
+        reads: tuple[Source, ...] = tuple(
+            self._operand(read, tile) if isinstance(read, Action) else read for read in action.reads
+        )
+        name, pipe, kernel, combine = value.name, "VECTOR", value.kernel, None
+        write: Operand | Region = self._operand(action.into or action, tile)
+        work: tuple[VectorWork, ...] = ()
+        if action.view is not None:
+            shape = clip(tile, value.shape)
+            if kind == "load":
+                name, pipe, reads = f"load {name}", "MTE2", (Region(action.view, shape),)
+                if self.piped and action.view == self.piped[0]:
+                    reads = (replace(self.piped[1], shape=shape),)
+            else:
+                name, pipe, kernel = "store", "MTE3", None
+                write = Region(action.view, shape, self.per)
+        elif value.reducer is None:
+            work = self._work(action, tile, value.costs)
+            if value.counts:
+                axis = value.shape.index(max(value.shape))
+                zero = Constant(0, value.dtype, value.dtype)
+                reads = (Coordinate(axis, tile[axis]) if value.shape[axis] > 1 else zero,)
+        elif kind == "clear":
+            name, reads = "clear", (identity(value.reducer, value.dtype),)
+            work = self._work(action, tile, ((parse_mix("dup"), value.dtype),))
+        elif kind == "accumulate":
+            name, combine = f"{name} of tiles", value.reducer
+            mix = parse_mix(combining_instruction(combine))
+            work = self._work(action, tile, ((mix, value.dtype),))
+        else:
+            kernel = partial(reduce_tile, value.reducer, self.reduced)
+            shape = clip(tile, value.operands[0].shape)
+            work = reduction_work(value.reducer, value.dtype, shape, self.reduced, self.device)
+        waits = flags(reads, write, self.shared)
+        return Instruction(
+            name, pipe, reads, write, kernel, combine, work, waits, self.helper, value.source
+        )
+
+    def _work(self, action: Action, tile: Shape, costs: Costs) -> tuple[VectorWork, ...]:
+        rows, columns = plane(action.shape, tile)
+        in_ub = [
+            x
+            for x in (*action.sources, action)
+            if self.places[x.buffer].memory == "UB" and x.shape[-1] == action.shape[-1]
+        ]
+        return tuple(
+            VectorWork(
+                mix, dtype, rows, columns, rows if mix[0][0] == "row_expand" else 1,
+                len(in_ub) * (not number), action.starts_function and not number,
+            )
+            for number, (mix, dtype) in enumerate(costs)
+        )  # fmt: skip

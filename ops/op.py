@@ -1,0 +1,162 @@
+"""The declaration of an op, and one call of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from ascendsim.configs.dtypes import DType, dtypes
+from ascendsim.configs.errors import SimError, unknown
+from ascendsim.configs.model import Architecture, Device
+from ascendsim.ops.tensors import Scalar, Shape, Spec
+
+if TYPE_CHECKING:
+    from ascendsim.ops.footprint import Footprint, Term
+
+Argument = Spec | Scalar | None
+DTypeTable = Mapping[Architecture, tuple[DType, ...]]
+
+
+class MeaninglessCallError(SimError):
+    """A call whose result has no shape, under any rules."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class Keyword(NamedTuple):
+    default: Any
+    parse: Callable[[str, Any], Any]  # Takes the keyword's name and value; may raise InputError.
+    required: bool = False
+
+
+class Objection(NamedTuple):
+    """What one op's own rule has against a call. See `Rule` for `level` and `basis`."""
+
+    code: str
+    message: str
+    level: Literal["error", "warning"] = "error"
+    basis: Literal["compiler", "docs"] = "docs"
+    binding: bool = False  # It holds under `force` too.
+
+
+class Geometry(NamedTuple):
+    outputs: tuple[Spec, ...]
+    space: Shape  # The shape that the TileShape cuts up.
+    reduced: tuple[int, ...] = ()  # Axes of `space` along which tiles meet.
+
+
+def everywhere(names: str, also_3510: str = "") -> DTypeTable:
+    """The dtypes of all products, and those that the 950 adds."""
+    return {"2201": dtypes(names), "3510": dtypes(f"{names} {also_3510}")}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Page:
+    """What PyPTO's documents allow."""
+
+    dtypes: DTypeTable
+    tolerated: tuple[DType, ...] = ()  # Not on the page, but PyPTO's source handles them.
+    rank: tuple[int, int] = (1, 4)
+    equal_ranks: bool = False
+    single_axis_broadcast: bool = False
+    founding: bool = False  # Each rule of this page is an error, never a warning.
+    ub_bytes: Callable[[Call, Shape, Device], tuple[int, str]] | None = None  # Below UB; how.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Compiler:
+    """What PyPTO 0.2.0's compiler does."""
+
+    footprint: Callable[[Footprint], list[list[Term]]]  # What each of its instructions holds.
+    rank: tuple[int, int] = (1, 4)
+    dtypes: tuple[DType, ...] | None = None  # None: it hardly checks.
+    mixes_dtypes: bool = False
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Op:
+    """All that the simulator knows of one op. It has a `recipe`, or it `expand`s into others."""
+
+    name: str
+    family: str
+    operands: tuple[str, ...]
+    geometry: Callable[[Call], Geometry]
+    page: Page
+    compiler: Compiler | None = None
+    optional: tuple[str, ...] = ()  # Operands that may be left out.
+    scalars: tuple[str, ...] = ()  # Operands that may be Python numbers.
+    uniform: tuple[str, ...] = ()  # Operands that share one dtype; the first names the call's.
+    kinds: str = "fiub"  # The kinds of dtype on which the op means anything.
+    keywords: Mapping[str, Keyword] = field(default_factory=dict)
+    objections: Callable[[Call, Device], Iterable[Objection]] | None = None
+    recipe: Callable[..., Any] | None = None  # (emitter, call, *values) -> value or values
+    expand: Callable[..., Any] | None = None  # (builder, *views, **keywords) -> view or views
+    unit: Literal["vector", "cube"] = "vector"
+    listed: bool = True
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return find_op, (self.name,)
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    op: Op
+    arguments: tuple[Argument, ...]  # One for each of op.operands.
+    keywords: Mapping[str, Any]  # Parsed, with defaults filled in.
+
+    @property
+    def tensors(self) -> list[Spec]:
+        return [argument for argument in self.arguments if isinstance(argument, Spec)]
+
+    @property
+    def uniform(self) -> list[Argument]:
+        pairs = zip(self.op.operands, self.arguments, strict=True)
+        return [argument for name, argument in pairs if name in self.op.uniform]
+
+    @property
+    def dtype(self) -> DType:
+        """The dtype that the op's page lists."""
+        for argument in self.uniform if self.op.uniform else self.arguments:
+            if isinstance(argument, Spec):
+                return argument.dtype
+        dtype: DType = self.keywords.get("dtype") or DType.FP32
+        return dtype
+
+    @property
+    def scalar(self) -> Scalar | None:
+        return next((a for a in self.arguments if isinstance(a, int | float)), None)
+
+    def __str__(self) -> str:
+        parts = [
+            f"{name}={argument}" if name in self.op.optional else str(argument)
+            for name, argument in zip(self.op.operands, self.arguments, strict=True)
+            if argument is not None
+        ]
+        for name, value in self.keywords.items():
+            if value != self.op.keywords[name].default:
+                single = isinstance(value, tuple) and len(value) == 1
+                parts.append(f"{name}={value[0] if single else value}")
+        return f"{self.op.name}({', '.join(parts)})"
+
+
+REGISTRY: dict[str, Op] = {}
+
+
+def declare(op: Op) -> Op:
+    REGISTRY[op.name] = op
+    return op
+
+
+def op_names() -> list[str]:
+    """The name of every op that can be simulated."""
+    return sorted(name for name, op in REGISTRY.items() if op.listed)
+
+
+def find_op(name: object) -> Op:
+    key = str(name).strip().lower().removeprefix("pypto.")
+    if key not in REGISTRY:
+        raise unknown("op", name, op_names(), "`ascendsim ops` lists them.")
+    return REGISTRY[key]

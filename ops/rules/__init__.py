@@ -1,0 +1,1 @@
+"""PyPTO's rules, as small named items apart from execution."""

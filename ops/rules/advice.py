@@ -1,0 +1,143 @@
+"""Advice on tiles that are legal, but slow or risky."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import NamedTuple
+
+from ascendsim.configs.model import Device
+from ascendsim.ops.bursts import Bursts, bursts
+from ascendsim.ops.options import Options
+from ascendsim.ops.program import Region, Stage, walk
+from ascendsim.ops.rules.rule import HARDWARE, TILING_GUIDE, RuleSet
+from ascendsim.ops.tensors import ceil_div
+
+MAX_COMPILED_TILES = 18_000
+_WORTH_A_CORE_BYTES = 32 * 1024  # With less to move, launching a core costs more than it saves.
+
+
+class Lowered(NamedTuple):
+    stage: Stage  # The one that the tile is for.
+    tiles: int  # As PyPTO counts them.
+    inputs: int
+    compiler_ub_bytes: int
+    device: Device
+    options: Options
+
+    @property
+    def transfers(self) -> list[tuple[Region, int]]:
+        """The transfers of the commonest class of tile, with how often a tile makes each."""
+        commonest = max(self.stage.classes, key=lambda c: c.tiles * prod(c.shape))
+        return [
+            (region, times)
+            for instruction, times in walk(commonest.body)
+            for region in (*instruction.reads, instruction.write)
+            if isinstance(region, Region)
+        ]
+
+    @property
+    def tile_bytes(self) -> int:
+        return sum(times * _bytes(region) for region, times in self.transfers)
+
+    def cut_bursts(self) -> list[Bursts]:
+        """Of transfers that matter and that a wider tile would lengthen."""
+        total = self.tile_bytes
+        return [
+            bursts(region, self.device)
+            for region, times in self.transfers
+            if region.shape != region.view.shape and 5 * times * _bytes(region) >= total
+        ]
+
+
+def _bytes(region: Region) -> int:
+    return prod(region.shape) * region.view.dtype.size_bytes
+
+
+ADVICE = RuleSet[Lowered]("Advice")
+
+
+@ADVICE.rule("single_buffer", "warning", "advice", HARDWARE)
+def room_to_double_buffer(at: Lowered) -> str | None:
+    """There is room for two of each streamed buffer, so that transfers overlap compute."""
+    streams = at.stage.tiles > at.stage.cores or any(times > 1 for _, times in at.transfers)
+    if at.options.buffers == 1 or not streams:
+        return None
+    for memory in ("UB",) if at.stage.unit == "vector" else ("L1", "L0A", "L0B"):
+        if all(len(b.addresses) == 1 for b in at.stage.buffers if b.memory == memory):
+            return (
+                f"{memory} has no room to double buffer this tile, so transfers and compute take "
+                "turns. Try half the tile."
+            )
+    return None
+
+
+@ADVICE.rule("short_burst", "warning", "advice", HARDWARE)
+def long_bursts(at: Lowered) -> str | None:
+    """Contiguous runs in global memory are at least half a 512-byte line."""
+    line_bytes = at.device.transfer.line_bytes
+    shortest = min((burst.run_bytes for burst in at.cut_bursts()), default=line_bytes)
+    if 2 * shortest >= line_bytes:
+        return None
+    return (
+        f"Transfers move runs of only {shortest} B, and each run costs extra. "
+        f"Widen the innermost extent to {line_bytes} B or more."
+    )
+
+
+@ADVICE.rule("misaligned_burst", "warning", "advice", HARDWARE)
+def aligned_bursts(at: Lowered) -> str | None:
+    """Runs do not straddle lines so often that it costs a tenth more."""
+    transfer = at.device.transfer
+    for burst in at.cut_bursts():
+        extra = burst.straddling * transfer.misaligned_burst_bytes / burst.run_bytes
+        if extra > 0.1 and 2 * burst.run_bytes >= transfer.line_bytes:
+            return (
+                f"Runs of {burst.run_bytes:,} B straddle {transfer.line_bytes} B lines, which "
+                f"costs about {extra:.0%} more. Take whole rows, or align rows and tile to a line."
+            )
+    return None
+
+
+@ADVICE.rule("idle_cores", "warning", "advice", HARDWARE)
+def every_core_has_a_tile(at: Lowered) -> str | None:
+    """Tiles large enough to share out leave no more than a fifth of the cores idle."""
+    tiles, cores = at.stage.tiles, at.stage.cores
+    if tiles >= 0.8 * cores or at.tile_bytes < 2 * _WORTH_A_CORE_BYTES:
+        return None
+    return f"Only {tiles} of {cores} {at.stage.unit} cores get a tile. Use a smaller one."
+
+
+@ADVICE.rule("uneven_wave", "warning", "advice", HARDWARE)
+def even_waves(at: Lowered) -> str | None:
+    """The last wave of tiles does not waste more than a fifth of the cores' time."""
+    tiles, cores = at.stage.tiles, at.stage.cores
+    waves = ceil_div(tiles, cores)
+    if waves < 2 or tiles >= 0.8 * waves * cores:
+        return None
+    return (
+        f"{tiles} tiles on {cores} cores leave {waves * cores - tiles} idle in the last of "
+        f"{waves} waves. Aim for a multiple of {cores} tiles."
+    )
+
+
+@ADVICE.rule("tile_count", "warning", "advice", TILING_GUIDE)
+def few_enough_tiles(at: Lowered) -> str | None:
+    """Tiles x (1 + inputs) stays below 18,000, or PyPTO's compile may hang."""
+    if at.tiles * (1 + at.inputs) < MAX_COMPILED_TILES:
+        return None
+    return (
+        f"{at.tiles:,} tiles x (1 + {at.inputs} inputs) reaches {MAX_COMPILED_TILES:,}, so "
+        "PyPTO's compile may hang. Use a larger tile, or a pypto.loop over views."
+    )
+
+
+@ADVICE.rule("ub_reserved", "warning", "advice", "Ascend C guide")
+def clear_of_reserved_ub(at: Lowered) -> str | None:
+    """The footprint stays out of the top 8 KiB of UB, which CANN may keep for itself."""
+    memory = at.device.memory
+    if at.compiler_ub_bytes <= memory.ub_usable_bytes - memory.ub_contested_bytes:
+        return None
+    return (
+        f"The tile takes {at.compiler_ub_bytes:,} of UB's {memory.ub_usable_bytes:,} B, and CANN "
+        f"may keep the top {memory.ub_contested_bytes:,} for itself. Shrink it a little."
+    )

@@ -1,0 +1,69 @@
+"""What a rule is, and what it reports."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Generic, Literal, TypeVar
+
+Level = Literal["error", "warning"]
+Basis = Literal["compiler", "docs", "advice"]
+Subject = TypeVar("Subject")
+
+COMPILER = "PyPTO 0.2.0, observed"
+OP_PAGE = "the op's page"
+TILING_GUIDE = "PyPTO's tiling guide"
+HARDWARE = "the hardware"
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    """`basis` is compiler (what PyPTO 0.2.0 does), docs, or advice (legal, but slow or risky)."""
+
+    code: str
+    level: Level
+    basis: Basis
+    message: str
+    rule: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Rule(Generic[Subject]):
+    name: str
+    code: str
+    level: Level
+    basis: Basis
+    source: str
+    summary: str
+    broken: Callable[[Subject], str | None]  # The message, if the subject breaks the rule.
+    binding: bool  # It holds under `force` too.
+
+
+class RuleSet(Generic[Subject]):
+    def __init__(self, title: str) -> None:
+        self.title = title
+        self.rules: list[Rule[Subject]] = []
+
+    def rule(
+        self, code: str, level: Level, basis: Basis, source: str, *, binding: bool = False
+    ) -> Callable[[Callable[[Subject], str | None]], Rule[Subject]]:
+        """Makes a rule of a function: its name is the rule's, and its docstring the summary."""
+
+        def register(broken: Callable[[Subject], str | None]) -> Rule[Subject]:
+            summary = " ".join((broken.__doc__ or "").split())
+            rule = Rule(broken.__name__, code, level, basis, source, summary, broken, binding)
+            self.rules.append(rule)
+            return rule
+
+        return register
+
+    def apply(self, subject: Subject, force: bool, founding: bool = False) -> Iterator[Finding]:
+        """With `founding`, what the op's own page states is an error and never a warning."""
+        for rule in self.rules:
+            if (rule.binding or not force) and (message := rule.broken(subject)):
+                level: Level = "error" if founding and rule.source == OP_PAGE else rule.level
+                yield Finding(rule.code, level, rule.basis, message, rule.name)
+
+
+def has_error(findings: Iterable[Finding]) -> bool:
+    return any(finding.level == "error" for finding in findings)
