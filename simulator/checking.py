@@ -1,0 +1,56 @@
+"""A problem and a tile as a Check: every finding at once, and a tile that passes."""
+
+from __future__ import annotations
+
+from itertools import accumulate
+
+from ascendsim.ops.options import Tile
+from ascendsim.ops.problem import Problem
+from ascendsim.ops.rules.rule import has_error
+from ascendsim.simulator.records import BufferUse, Check, MemoryUse
+from ascendsim.simulator.summary import plain_tile, request_fields
+
+# The only target that PyPTO 0.2.0 compiles for, and so the only one with real verdicts.
+_OBSERVED_ARCHITECTURE = "2201"
+
+
+def passes(problem: Problem, tile: Tile | None) -> bool:
+    findings = problem.call_findings + problem.tile_findings(tile)
+    if tile is None or has_error(findings):
+        return False
+    return not problem.options.strict or not (
+        findings or problem.advice(tile, problem.program(tile))
+    )
+
+
+def judge(problem: Problem, tile: Tile | None) -> Check:
+    findings = problem.call_findings + problem.tile_findings(tile)
+    if tile is not None and not has_error(findings):
+        findings += problem.advice(tile, problem.program(tile))
+    suggestion = problem.suggestion(tile)
+    if suggestion is not None and problem.options.strict:  # It should draw no advice either.
+        options = [suggestion, *problem.candidates()]
+        suggestion = next((option for option in options if passes(problem, option)), suggestion)
+    memory = {}
+    for name, (capacity_bytes, terms) in problem.compiler_footprint(tile).items():
+        starts = accumulate((term.size_bytes for term in terms), initial=0)
+        buffers = tuple(
+            BufferUse(term.name, term.size_bytes, (start,))
+            for term, start in zip(terms, starts, strict=False)
+        )
+        memory[name] = MemoryUse(sum(b.size_bytes for b in buffers), capacity_bytes, buffers)
+    notes = []
+    if problem.device.architecture != _OBSERVED_ARCHITECTURE and not problem.options.force:
+        notes.append(
+            f"No compiler verdicts exist for {problem.device.product}: the rules observed on A2 "
+            "are applied to its capacities."
+        )
+    return Check(
+        **request_fields(problem, tile),
+        ok=not (findings if problem.options.strict else has_error(findings)),
+        compiles=all(finding.basis != "compiler" for finding in findings),
+        findings=tuple(sorted(findings, key=lambda finding: finding.level)),
+        suggestion=plain_tile(suggestion),
+        memory=memory,
+        notes=tuple(notes),
+    )
