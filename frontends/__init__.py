@@ -1,0 +1,30 @@
+"""ascendsim: a cycle and memory simulator for Huawei Ascend NPUs.
+
+These names, with `ascendsim.paddle` and `ascendsim.pypto`, are the public interface.
+"""
+
+from ascendsim.api import check, compare, profile, simulate, sweep, tune
+from ascendsim.configs.errors import InputError, SimError
+from ascendsim.configs.loader import load_device as device
+from ascendsim.configs.model import Device
+from ascendsim.ops.op import op_names
+from ascendsim.ops.tensors import spec
+from ascendsim.reports.result import Result, RuleError, Verdict
+
+__all__ = [
+    "Device",
+    "InputError",
+    "Result",
+    "RuleError",
+    "SimError",
+    "Verdict",
+    "check",
+    "compare",
+    "device",
+    "op_names",
+    "profile",
+    "simulate",
+    "spec",
+    "sweep",
+    "tune",
+]

@@ -1,0 +1,256 @@
+"""The three jobs: simulate an op, validate or tune its tile, and compare products."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from ascendsim.configs.errors import InputError, excerpt, unknown
+from ascendsim.configs.loader import DeviceLike, load_device, products, with_figures
+from ascendsim.configs.model import Device
+from ascendsim.ops.binding import OPTION_NAMES, bind
+from ascendsim.ops.op import find_op
+from ascendsim.ops.options import Tile, parse_count, parse_cube_tile, parse_options, parse_tile
+from ascendsim.ops.problem import Problem
+from ascendsim.ops.program import Array
+from ascendsim.progress import shown
+from ascendsim.reports.comparison import Comparison, Sweep, twin_notes
+from ascendsim.reports.result import Result, RuleError, Verdict
+from ascendsim.reports.tuning import Tuning
+from ascendsim.simulator import jobs
+from ascendsim.simulator.checking import judge
+from ascendsim.simulator.records import Check
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+DEFAULT_DEVICE = "a2"
+MAX_SWEEP_POINTS = 10_000
+MAX_TOP = 1000
+
+_Posed = tuple[Problem, Tile | None, list[Array] | None]
+
+
+@dataclass
+class Profile:
+    """What ran inside one `with profile(...)` block."""
+
+    device: Device
+    options: dict[str, Any] = field(default_factory=dict)
+    results: list[Result] = field(default_factory=list)
+
+    @property
+    def time_us(self) -> float:
+        return sum(result.time_us for result in self.results)
+
+
+_profiles: ContextVar[tuple[Profile, ...]] = ContextVar("profiles", default=())
+
+
+@contextmanager
+def profile(device: DeviceLike | None = None, **options: Any) -> Iterator[Profile]:
+    """Runs the Paddle calls and PyPTO kernels inside on `device`, and lists their Results."""
+    for name in options:
+        if name not in OPTION_NAMES:
+            raise unknown("keyword", name, OPTION_NAMES)
+    parse_options(options)
+    outer = current_profile()
+    opened = Profile(
+        outer.device if device is None else load_device(device), outer.options | options
+    )
+    token = _profiles.set((*_profiles.get(), opened))
+    try:
+        yield opened
+    finally:
+        _profiles.reset(token)
+
+
+def current_profile() -> Profile:
+    return (_profiles.get() or (Profile(load_device(DEFAULT_DEVICE)),))[-1]
+
+
+def record(result: Result) -> None:
+    """Lists `result`, without its values, in every open profile."""
+    for opened in _profiles.get():
+        opened.results.append(Result(result._run, None, result._explainer))
+
+
+def _pose(
+    op: str,
+    operands: Sequence[Any],
+    device: DeviceLike,
+    keywords: dict[str, Any],
+    checking: bool = False,
+) -> _Posed:
+    declared, keywords = find_op(op), dict(keywords)
+    options = parse_options({name: keywords.pop(name) for name in OPTION_NAMES if name in keywords})
+    tile, cube_tile = keywords.pop("tile", None), keywords.pop("cube_tile", None)
+    call, arrays = bind(declared, operands, keywords)
+    problem = Problem(call, load_device(device), options)
+    # As in PyPTO both tiles may be set, and an op reads its own.
+    own, other = (cube_tile, tile) if problem.on_cube else (tile, cube_tile)
+    if own is None and other is not None and not checking:
+        unit, key = ("cube", "cube_tile") if problem.on_cube else ("vector", "tile")
+        flag = key.replace("_", "-")
+        raise InputError(f"{call} runs on the {unit} cores, so its tile is {key} (--{flag}).")
+    parse = parse_cube_tile if problem.on_cube else parse_tile
+    return problem, None if own is None else parse(own), arrays
+
+
+def _public(outcome: jobs.Simulated | Check) -> Result | Verdict:
+    return Verdict(outcome) if isinstance(outcome, Check) else Result._of(outcome)
+
+
+def simulate(
+    op: str, *operands: Any, device: DeviceLike = DEFAULT_DEVICE, **keywords: Any
+) -> Result:
+    """Times one op and, if its operands are arrays, computes its values through the same tiles.
+
+    Operands are arrays, specs or Python scalars. Besides the op's own, the keywords are `tile` or
+    `cube_tile` (a good one is chosen if neither is given), `cores`, `buffers`, `cache`,
+    `l2_bypass`, `inplace`, `runtime`, `exact`, `force` and `strict`.
+    Raises RuleError if `check` would not pass the call.
+    """
+    problem, tile, arrays = _pose(op, operands, device, keywords)
+    with shown("simulating every instruction") as progress:
+        outcome = jobs.simulate(problem, tile, arrays, progress)
+    if isinstance(outcome, Check):
+        raise RuleError(Verdict(outcome))
+    result = Result._of(outcome)
+    record(result)
+    return result
+
+
+def check(op: str, *operands: Any, device: DeviceLike = DEFAULT_DEVICE, **keywords: Any) -> Verdict:
+    """Every finding on a call and its tile, and a tile that passes. Takes what `simulate` takes."""
+    problem, tile, _ = _pose(op, operands, device, keywords, checking=True)
+    return Verdict(judge(problem, tile))
+
+
+def tune(
+    op: str, *operands: Any, device: DeviceLike = DEFAULT_DEVICE, top: int = 5, **keywords: Any
+) -> Tuning:
+    """The `top` fastest legal tiles. A tile among the keywords is held against them."""
+    if parse_count("top", top) > MAX_TOP:
+        raise InputError(f"top is at most {MAX_TOP:,}, not {excerpt(top)}.")
+    problem, tile, _ = _pose(op, operands, device, keywords)
+    with shown("tuning") as progress:
+        found = jobs.tune(problem, top, tile, progress)
+    if isinstance(found, Check):
+        raise RuleError(Verdict(found))
+    own = None if found.own is None else _public(found.own)
+    results = [Result._of(simulated) for simulated in found.best]
+    return Tuning(results, own, found.legal, found.simulated, found.best[0].explainer)
+
+
+def named_devices(given: Iterable[DeviceLike] | DeviceLike | None) -> dict[str, Device]:
+    """By name as given; the four products if none is."""
+    listed = products() if given is None else given
+    several = isinstance(listed, Iterable) and not isinstance(listed, str | Device)
+    devices: dict[str, Device] = {}
+    for one in listed if several else [listed]:  # type: ignore[union-attr]
+        loaded = load_device(one)  # type: ignore[arg-type]
+        name = loaded.name if isinstance(one, Device) else str(one)
+        devices[name if devices.get(name, loaded) == loaded else f"{name} #{len(devices) + 1}"] = (
+            loaded
+        )
+    if not devices:
+        raise InputError(
+            "no device is named. Name one, or leave devices out for all four products."
+        )
+    return devices
+
+
+def _compare_all(
+    points: Sequence[dict[str, _Posed]], tuned: bool, executor: Executor | None
+) -> list[Comparison]:
+    work = [
+        (problem, tile, tuned, arrays)
+        for point in points
+        for problem, tile, arrays in point.values()
+    ]
+    futures = [executor.submit(jobs.best_run, *job) for job in work] if executor else []
+    outcomes: list[jobs.Simulated | Check] = []
+    try:
+        with shown("comparing") as progress:
+            for number, job in enumerate(work):
+                outcomes.append(futures[number].result() if futures else jobs.best_run(*job))
+                progress(number + 1, len(work))
+    finally:
+        for future in futures[len(outcomes) :]:
+            future.cancel()
+    comparisons, remaining = [], iter(outcomes)
+    for point in points:
+        found = dict(zip(point, remaining, strict=False))
+        problems = {name: posed[0] for name, posed in point.items()}
+        comparisons.append(
+            Comparison(
+                str(next(iter(problems.values())).call),
+                {name: Result._of(x) for name, x in found.items() if not isinstance(x, Check)},
+                {name: Verdict(x) for name, x in found.items() if isinstance(x, Check)},
+                twin_notes({name: problem.device for name, problem in problems.items()}),
+            )
+        )
+    return comparisons
+
+
+def compare(
+    op: str,
+    *operands: Any,
+    devices: Iterable[DeviceLike] | None = None,
+    tune: bool = False,
+    executor: Executor | None = None,
+    **keywords: Any,
+) -> Comparison:
+    """One call on several devices, by default the four products.
+
+    Each runs on its own good tile, or with `tune` its best, unless a tile is given.
+    """
+    chosen = named_devices(keywords.pop("device", devices))
+    point = {name: _pose(op, operands, device, keywords) for name, device in chosen.items()}
+    return _compare_all([point], tune, executor)[0]
+
+
+def sweep(
+    op: str,
+    *operands: Any | Callable[[Any], Any],
+    over: str,
+    values: Iterable[float],
+    devices: Iterable[DeviceLike] | None = None,
+    tune: bool = False,
+    executor: Executor | None = None,
+    **keywords: Any,
+) -> Sweep:
+    """`compare` at each of `values`.
+
+    Operands that are functions are called with the value. If none is, `over` names the device
+    figure that takes it, such as "memory.ub_bytes".
+    """
+    chosen = named_devices(keywords.pop("device", devices))
+    points: dict[float, dict[str, _Posed]] = {}
+    sized = any(map(callable, (*operands, *keywords.values())))
+    for given in values:
+        if len(points) >= MAX_SWEEP_POINTS:
+            raise InputError(f"a sweep has at most {MAX_SWEEP_POINTS:,} values. Take fewer.")
+        value = given.item() if hasattr(given, "item") else given
+        filled = [operand(value) if callable(operand) else operand for operand in operands]
+        named = {name: x(value) if callable(x) else x for name, x in keywords.items()}
+        points[value] = {
+            name: _pose(op, filled, device if sized else _what_if(device, over, value), named)
+            for name, device in chosen.items()
+        }
+    if not points:
+        raise InputError("a sweep needs at least one value.")
+    comparisons = _compare_all(list(points.values()), tune, executor)
+    return Sweep(over, dict(zip(points, comparisons, strict=True)))
+
+
+def _what_if(device: Device, figure: str, value: float) -> Device:
+    keys = [key for key in device.provenance if f".{key}".endswith(f".{figure}")]
+    if len(keys) != 1:
+        hint = "Sweep a letter that stands in a shape, or a key from `ascendsim devices NAME`."
+        raise unknown("size or device figure", figure, keys or device.provenance, hint)
+    return with_figures(device, {keys[0]: value}, "the sweep")

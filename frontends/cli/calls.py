@@ -1,0 +1,214 @@
+"""The commands that take one op and its operands: run, check, compare and tune."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Exit, Option
+
+from ascendsim import api
+from ascendsim.cli.operands import (
+    cube_tile_argument,
+    parse_operands,
+    save_arrays,
+    sweep_argument,
+    tile_argument,
+)
+from ascendsim.cli.output import Json, Output, ReportFile, TraceFile, remark
+from ascendsim.configs.errors import InputError
+from ascendsim.ops.binding import OPTION_NAMES
+from ascendsim.ops.tensors import Spec
+from ascendsim.reports.result import RuleError
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+MAX_JOBS = 256
+
+DeviceName = Annotated[
+    str, Option("--device", "-d", help="a2, a3, 950pr, 950dt, a SKU, or a device file.")
+]
+DeviceNames = Annotated[
+    list[str] | None,
+    Option("--device", "--devices", "-d", help="Repeat it, or separate names with commas."),
+]
+Jobs = Annotated[int, Option("--jobs", "-j", min=1, max=MAX_JOBS, help="Processes to use.")]
+
+
+def split_devices(given: list[str] | None) -> list[str] | None:
+    names = [
+        part
+        for text in given or ()
+        for part in ([text] if Path(text).suffix and "," not in text else text.split(","))
+    ]
+    return [name.strip() for name in names if name.strip()] or None
+
+
+@contextmanager
+def processes(jobs: int) -> Iterator[Executor | None]:
+    if jobs == 1:
+        yield None
+        return
+    import signal
+    from concurrent.futures import ProcessPoolExecutor
+
+    # Ctrl-C is the parent's to handle.
+    pool = ProcessPoolExecutor(
+        jobs, initializer=signal.signal, initargs=(signal.SIGINT, signal.SIG_IGN)
+    )
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+@dataclass(frozen=True)
+class Typed:
+    """The arguments that the four commands share."""
+
+    op: Annotated[str, Argument(help="`ascendsim ops` lists them.", show_default=False)]
+    words: Annotated[
+        list[str] | None,
+        Argument(
+            metavar="OPERANDS...",
+            help="SHAPE:DTYPE[:NZ], FILE.npy, a number, or the op's NAME=VALUE.",
+            show_default=False,
+        ),
+    ] = None
+    tile: Annotated[str | None, Option(help="The vector TileShape, such as 64,128.")] = None
+    cube_tile: Annotated[
+        str | None, Option(help="L0,L1 for m, k and n, such as 128,128/64,256/256,256.")
+    ] = None
+    cores: Annotated[int | None, Option(help="Cube cores for matmul, else vector cores.")] = None
+    buffers: Annotated[int | None, Option(help="1 or 2. By default 2 where they fit.")] = None
+    cache: Annotated[str | None, Option(help="cold (the default), warm or in-model.")] = None
+    runtime: Annotated[str | None, Option(help="static (the default) or pypto.")] = None
+    l2_bypass: Annotated[bool, Option("--l2-bypass", help="Inputs skip L2.")] = False
+    inplace: Annotated[bool, Option("--inplace", help="The result overwrites the input.")] = False
+    exact: Annotated[bool, Option("--exact", help="Run every instruction on every core.")] = False
+    force: Annotated[bool, Option("--force", help="Set PyPTO's rules aside.")] = False
+    strict: Annotated[bool, Option("--strict", help="Fail on warnings too.")] = False
+    as_json: Json = False
+    report: ReportFile = None
+
+    def call(self, letter: str = "") -> tuple[list[Any], dict[str, Any]]:
+        operands, keywords = parse_operands(self.words or (), letter)
+        flags = {name: getattr(self, name) for name in OPTION_NAMES}
+        flags["tile"] = None if self.tile is None else tile_argument(self.tile)
+        flags["cube_tile"] = None if self.cube_tile is None else cube_tile_argument(self.cube_tile)
+        flags = {name: x for name, x in flags.items() if x is not None and x is not False}
+        for name in keywords.keys() & {
+            *flags,
+            "op",
+            "device",
+            "devices",
+            "top",
+            "tune",
+            "over",
+            "values",
+            "executor",
+        }:
+            raise InputError(f"{name} is not one of the op's keywords. Give it once, as an option.")
+        return operands, keywords | flags
+
+    def output(
+        self, devices: list[str], trace: Path | None = None, save: Path | None = None
+    ) -> Output:
+        output = Output(self.as_json, self.report, trace)
+        words = self.words or []
+        output.check([*devices, *words, *(word.partition("=")[2] for word in words)], save)
+        return output
+
+
+def with_call(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command the shared arguments, in place of its first parameter."""
+    shared = list(inspect.signature(Typed, eval_str=True).parameters.values())
+    hints = inspect.get_annotations(Typed, eval_str=True)
+    own = list(inspect.signature(command, eval_str=True).parameters.values())[1:]
+    shared = [parameter.replace(annotation=hints[parameter.name]) for parameter in shared]
+
+    def invoke(**given: Any) -> None:
+        typed = Typed(**{parameter.name: given.pop(parameter.name) for parameter in shared})
+        try:
+            command(typed, **given)
+        except RuleError as error:
+            Output(typed.as_json, typed.report).send(error.verdict)
+            raise Exit(1) from error
+
+    parameters = [*shared[:2], *own, *shared[2:]]
+    invoke.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    invoke.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    invoke.__name__, invoke.__doc__ = command.__name__, command.__doc__
+    return invoke
+
+
+@with_call
+def run(
+    typed: Typed,
+    device: DeviceName = api.DEFAULT_DEVICE,
+    save: Annotated[
+        Path | None, Option(metavar="FILE.npy", help="Write the values.", rich_help_panel="Output")
+    ] = None,
+    trace: TraceFile = None,
+) -> None:
+    """Simulate an op: how long it takes and why, and with .npy operands, its values."""
+    output, (operands, keywords) = typed.output([device], trace, save), typed.call()
+    if save is not None and any(isinstance(x, Spec) for x in (*operands, *keywords.values())):
+        raise InputError("--save needs values. Give every tensor as a .npy file, not SHAPE:DTYPE.")
+    result = api.simulate(typed.op, *operands, device=device, **keywords)
+    if save is not None:
+        for extra in save_arrays(save, result.outputs)[1:]:
+            remark(f"A further output is in {extra}.")
+    output.send(result)
+
+
+@with_call
+def check(typed: Typed, device: DeviceName = api.DEFAULT_DEVICE) -> None:
+    """Validate a TileShape: every finding at once, and a tile that fits."""
+    output, (operands, keywords) = typed.output([device]), typed.call()
+    verdict = api.check(typed.op, *operands, device=device, **keywords)
+    output.send(verdict)
+    raise Exit(0 if verdict.ok else 1)
+
+
+@with_call
+def tune(
+    typed: Typed,
+    device: DeviceName = api.DEFAULT_DEVICE,
+    top: Annotated[int, Option(help="How many tiles to show.")] = 5,
+) -> None:
+    """Find the fastest legal tiles, and their gain over yours."""
+    output, (operands, keywords) = typed.output([device]), typed.call()
+    output.send(api.tune(typed.op, *operands, device=device, top=top, **keywords))
+
+
+@with_call
+def compare(
+    typed: Typed,
+    device: DeviceNames = None,
+    tuned: Annotated[bool, Option("--tune", help="Give each product its best tile.")] = False,
+    sweep: Annotated[
+        str | None,
+        Option(help="N=256..8192 for an N in the shapes, or a figure, as in ub_bytes=96K,192K."),
+    ] = None,
+    jobs: Jobs = 1,
+) -> None:
+    """Show the products side by side, each on its own good tile unless one is given."""
+    devices = split_devices(device)
+    over, values = sweep_argument(sweep) if sweep is not None else ("", [])
+    output, (operands, keywords) = typed.output(devices or []), typed.call(over)
+    with processes(jobs) as executor:
+        keywords |= {"devices": devices, "tune": tuned, "executor": executor}
+        if sweep is None:
+            points = [api.compare(typed.op, *operands, **keywords)]
+            output.send(points[0])
+        else:
+            swept = api.sweep(typed.op, *operands, over=over, values=values, **keywords)
+            points = list(swept.points.values())
+            output.send(swept)
+    raise Exit(0 if any(point.results for point in points) else 1)

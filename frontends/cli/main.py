@@ -1,0 +1,74 @@
+"""The entry point. Exit status: 0; 1 when the rules refuse; 2 for unusable input."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from ascendsim.cli import calls
+from ascendsim.cli.output import Json, remark
+from ascendsim.configs.errors import SimError
+from ascendsim.configs.loader import chip_names, load_device
+from ascendsim.ops.op import op_names
+from ascendsim.reports import listings
+from ascendsim.reports.report import SCHEMA_VERSION
+
+app = typer.Typer(
+    help="A cycle and memory simulator for Huawei Ascend NPUs.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+# A negative scalar looks like an option, so unknown ones reach the operand parser.
+for _command in (calls.run, calls.check, calls.compare, calls.tune):
+    app.command(context_settings={"ignore_unknown_options": True})(_command)
+
+
+@app.command()
+def devices(name: Annotated[str | None, typer.Argument()] = None, as_json: Json = False) -> None:
+    """List the devices, or show one with the source and grade of each figure."""
+    if not as_json:
+        print(listings.devices_text() if name is None else listings.device_text(load_device(name)))
+    elif name is None:
+        listed = [load_device(chip).model_dump(exclude={"provenance"}) for chip in chip_names()]
+        _print_json(devices=listed)
+    else:
+        _print_json(**load_device(name).model_dump())
+
+
+@app.command()
+def ops(name: Annotated[str | None, typer.Argument()] = None, as_json: Json = False) -> None:
+    """List the ops with their dtypes on each product, or show one."""
+    names = op_names() if name is None else [name]
+    if as_json:
+        _print_json(ops=[listings.op_entry(each) for each in names])
+    else:
+        print(listings.ops_text(names))
+
+
+def _print_json(**fields: object) -> None:
+    print(json.dumps({"schema_version": SCHEMA_VERSION, **fields}, indent=2))
+
+
+def main() -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        try:
+            app()
+        finally:
+            sys.stdout.flush()
+    except SimError as error:
+        remark(f"error: {error}")
+        sys.exit(2)
+    except MemoryError:
+        remark("error: out of memory. Give SHAPE:DTYPE operands to get the timing without values.")
+        sys.exit(2)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)

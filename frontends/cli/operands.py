@@ -1,0 +1,162 @@
+"""Operands, keywords, tiles and sweeps as they are typed on the command line."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ascendsim.configs.dtypes import DType, parse_dtype
+from ascendsim.configs.errors import InputError, excerpt
+from ascendsim.configs.files import replacing
+from ascendsim.ops.program import Array
+from ascendsim.ops.tensors import Shape, Spec, spec
+
+_MAX_DIGITS = 40
+_SEPARATORS = re.compile(r"\s*[xX*,\u00d7\uff0c]\s*|\s+")
+_WHOLE = re.compile(rf"[-+]?\d{{1,{_MAX_DIGITS}}}")
+_KEYWORD = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
+_WORDS = {"true": True, "false": False, "none": None}
+_UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
+
+
+def whole_numbers(text: str, what: str, example: str) -> Shape:
+    """Such as 64,128 or 64x128 or [64, 128]."""
+    inner = text.strip().strip("[]()").strip().removesuffix(",")
+    parts = _SEPARATORS.split(inner) if inner else []
+    if not all(_WHOLE.fullmatch(part) for part in parts):
+        raise InputError(f"cannot read {excerpt(text)} as {what}. Write it as {example}.")
+    return tuple(map(int, parts))
+
+
+def tile_argument(text: str) -> Shape:
+    return whole_numbers(text, "a tile", "64,128")
+
+
+def cube_tile_argument(text: str) -> tuple[Shape, ...]:
+    example = "128,128/64,256/256,256: L0,L1 for each of m, k and n"
+    axes = re.split(r"[/;]|[\])]\s*,?\s*[\[(]", text)
+    pairs = tuple(whole_numbers(axis, "a cube tile", example) for axis in axes)
+    if len(pairs) == 1 and len(pairs[0]) == 6:
+        return pairs[0][:2], pairs[0][2:4], pairs[0][4:]
+    if len(pairs) != 3:
+        raise InputError(f"cannot read {excerpt(text)} as a cube tile. Write it as {example}.")
+    return pairs
+
+
+def number(text: str) -> int | float | None:
+    for parse in (int, partial(int, base=0), float):
+        try:
+            return parse(text) if len(text) <= 10 * _MAX_DIGITS else None
+        except ValueError:
+            continue
+    return None
+
+
+def _spec(text: str, letter: str = "", value: int = 0) -> Spec:
+    shape, dtype, *layout = text.split(":", 2)
+    if letter:
+        shape = re.sub(re.escape(letter), str(value), shape)
+    return spec(whole_numbers(shape, "a shape", "1024x512:fp16"), dtype, *layout)
+
+
+def load_array(path: Path) -> Array:
+    try:
+        values = np.lib.format.open_memmap(path, mode="r")
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}.") from error
+    except Exception as error:  # NumPy lets its header parser's own errors through.
+        raise InputError(
+            f"{path} is not a whole .npy file of numbers ({error}). Write it with numpy.save; "
+            "pickled objects are not read."
+        ) from error
+    if values.dtype == np.dtype("V2"):  # How numpy.save writes bfloat16.
+        return np.asarray(values).view(DType.BF16.numpy)
+    try:
+        parse_dtype(values.dtype)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+    return np.asarray(values)
+
+
+def save_arrays(path: Path, arrays: Sequence[Array]) -> list[Path]:
+    """A second output goes to NAME.1.npy, and so on."""
+    paths = [path.with_suffix(f".{n}{path.suffix}") if n else path for n in range(len(arrays))]
+    for target, values in zip(paths, arrays, strict=True):
+        with replacing(target) as file:
+            np.save(file, values)
+    return paths
+
+
+def is_file(text: str) -> bool:
+    return text.lower().endswith((".npy", ".npz")) or (
+        number(text) is None and os.path.isfile(text)
+    )
+
+
+def _operand(text: str, letter: str) -> Any:
+    if is_file(text):
+        return load_array(Path(text))
+    if (scalar := number(text)) is not None:
+        return scalar
+    if ":" in text:
+        swept = letter and letter in text.partition(":")[0]
+        return partial(_spec, text, letter) if swept else _spec(text)
+    raise InputError(
+        f"cannot read the operand {excerpt(text)}. Give SHAPE:DTYPE such as 1024x512:fp16, "
+        "a .npy file, a number, or NAME=VALUE."
+    )
+
+
+def _keyword(text: str, letter: str) -> Any:
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    if ":" in text or text.lower().endswith(".npy") or number(text) is not None:
+        return _operand(text, letter)
+    if re.fullmatch(r"[-+\d\s,x\[\]()]+", text):
+        return whole_numbers(text, "a list of whole numbers", "0,2")
+    return text
+
+
+def parse_operands(words: Sequence[str], letter: str = "") -> tuple[list[Any], dict[str, Any]]:
+    """A shape that holds `letter` becomes a function of the letter's value."""
+    operands, keywords = [], {}
+    for word in words:
+        if word.startswith("-") and number(word) is None and ":" not in word and not is_file(word):
+            raise InputError(f"unknown option {excerpt(word)}. --help lists them.")
+        match = None if os.path.isfile(word) else _KEYWORD.fullmatch(word)
+        if match is None:
+            operands.append(_operand(word, letter))
+        elif match[1] in keywords:
+            raise InputError(f"{match[1]} is given twice. Keep one.")
+        else:
+            keywords[match[1]] = _keyword(match[2].strip(), letter)
+    return operands, keywords
+
+
+def sweep_argument(text: str) -> tuple[str, list[float]]:
+    """NAME=A,B,C, or NAME=A..B for doublings. K, M and G are powers of 1024."""
+    name, _, listed = text.partition("=")
+    values: list[float] = []
+    for item in re.split(r",|\.\.", listed):
+        match = re.fullmatch(r"\s*(\d{1,20}(?:\.\d+)?)\s*([kmg]?)(?:i?b)?\s*", item.lower())
+        if match is None or not name.strip():
+            raise InputError(
+                f"cannot read the sweep {excerpt(text)}. Write N=256,512,1024 or N=256..8192, "
+                "or name a device figure, as in ub_bytes=96K,192K."
+            )
+        value = float(match[1]) * _UNITS[match[2]]
+        values.append(int(value) if value.is_integer() else value)
+    if ".." in listed:
+        if len(values) != 2 or not 0 < values[0] <= values[1]:
+            raise InputError(
+                f"the range {excerpt(listed)} must rise from above 0, as in 256..8192."
+            )
+        low, high = values
+        values = [low * 2**power for power in range(64) if low * 2**power < high] + [high]
+    return name.strip(), values

@@ -1,0 +1,166 @@
+"""Products side by side, at one point or along a sweep."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import combinations, pairwise
+from typing import Any, Self
+
+from ascendsim.configs.model import Device
+from ascendsim.ops.options import tile_text
+from ascendsim.reports.report import Report, Rows
+from ascendsim.reports.result import Result, Verdict
+from ascendsim.reports.spreadsheet import run_row
+from ascendsim.reports.terminal import device_text, range_text
+from ascendsim.reports.text import duration, field, printable, table
+from ascendsim.simulator.tuning import TIED_WITHIN
+
+
+def twin_notes(devices: dict[str, Device]) -> list[str]:
+    return [
+        f"{b.product} ({b.name}) has the same figures as {a.product} ({a.name}), die for die, so "
+        "their times are identical."
+        for a, b in combinations(devices.values(), 2)
+        if a.figures() == b.figures()
+    ]
+
+
+def refusal_text(verdict: Verdict) -> str:
+    errors = [f for f in verdict.findings if f.level == "error"] or verdict.findings
+    fits = f" The tile {tile_text(verdict.suggestion)} fits." if verdict.suggestion else ""
+    return " ".join(finding.message for finding in errors) + fits
+
+
+class Comparison(Report):
+    """`results` and `refused` are keyed by the devices' names as they were given."""
+
+    kind = "compare"
+
+    def __init__(
+        self, call: str, results: dict[str, Result], refused: dict[str, Verdict], notes: list[str]
+    ) -> None:
+        self._call, self._notes = call, notes
+        self.results, self.refused = results, refused
+
+    def _leaders(self) -> list[str]:
+        """The fastest, and those that the model cannot tell from it."""
+        least = min((result.time_us for result in self.results.values()), default=0)
+        return [name for name, r in self.results.items() if r.time_us <= least * (1 + TIED_WITHIN)]
+
+    def _headline(self) -> str:
+        if not self.results:
+            return "Every device refuses this call"
+        leaders = [self.results[name] for name in self._leaders()]
+        names = " and ".join(device_text(result._run) for result in leaders)
+        return f"Fastest: {names}, {duration(min(result.time_us for result in leaders))}"
+
+    def _table(self) -> tuple[tuple[str, ...], list[tuple[str, ...]], str]:
+        runs = [result._run for result in self.results.values()]
+        least = min((run.time_us for run in runs), default=0)
+        rows: list[tuple[str, ...]] = [
+            (
+                device_text(run), duration(run.time_us), f"{run.time_us / least:.2f}x",
+                range_text(run.trust) or "extrapolated",
+                run.bound, f"{run.roofline.memory_share:.0%}", f"{run.roofline.compute_share:.0%}",
+                tile_text(run.tile) if run.tile else "",
+            )
+            for run in runs
+        ]  # fmt: skip
+        header = ("Device", "Time", "Ratio", "Expect", "Bound", "HBM", "Compute", "Tile")
+        return header, rows, "lrrllrrl"
+
+    def __str__(self) -> str:
+        lines = [printable(self._headline()), printable(self._call), ""]
+        if self.results:
+            lines += [table(*self._table()), ""]
+        for verdict in self.refused.values():
+            lines.append(
+                field("Refused", f"{device_text(verdict._check)}: {refusal_text(verdict)}")
+            )
+        return "\n".join([*lines, *(field("Note", note) for note in self._notes)]).rstrip()
+
+    def _fields(self) -> dict[str, Any]:
+        return {
+            "call": self._call,
+            "results": {name: result._brief() for name, result in self.results.items()},
+            "refused": {name: verdict.to_dict() for name, verdict in self.refused.items()},
+            "notes": self._notes,
+        }
+
+    @classmethod
+    def _from_fields(cls, fields: dict[str, Any]) -> Self:
+        results = {name: Result._from_fields(x) for name, x in fields["results"].items()}
+        refused = {name: Verdict._from_fields(x) for name, x in fields["refused"].items()}
+        return cls(str(fields["call"]), results, refused, list(map(str, fields["notes"])))
+
+    def _rows(self) -> Rows:
+        refusals: list[dict[str, object]] = [
+            {"Op Name": v._check.call, "device": v._check.device, "refused": refusal_text(v)}
+            for v in self.refused.values()
+        ]
+        return [run_row(result._run) for result in self.results.values()] + refusals
+
+
+class Sweep(Report):
+    """A Comparison for each value of one size or device figure."""
+
+    kind = "sweep"
+
+    def __init__(self, over: str, points: dict[float, Comparison]) -> None:
+        self.over, self.points = over, points
+
+    def _devices(self) -> list[str]:
+        return list(
+            dict.fromkeys(n for c in self.points.values() for n in (*c.results, *c.refused))
+        )
+
+    def _crossovers(self) -> Iterator[str]:
+        for (before, first), (after, second) in pairwise(self.points.items()):
+            old, new = first._leaders(), second._leaders()
+            if old and new and not set(old) <= set(new):
+                yield (
+                    f"Between {self.over} = {before:,} and {after:,}, the lead passes from "
+                    f"{' and '.join(old)} to {' and '.join(new)}."
+                )
+
+    def _remarks(self) -> list[str]:
+        points = self.points.values()
+        refusals = [f"{name}: {refusal_text(v)}" for c in points for name, v in c.refused.items()]
+        return list(
+            dict.fromkeys(
+                [*self._crossovers(), *refusals[:4], *(n for c in points for n in c._notes)]
+            )
+        )
+
+    def _table(self) -> tuple[tuple[str, ...], list[tuple[str, ...]], str]:
+        names = self._devices()
+        rows: list[tuple[str, ...]] = [
+            (
+                f"{value:,}",
+                *(duration(c.results[n].time_us) if n in c.results else "refused" for n in names),
+                ", ".join(c._leaders()),
+            )
+            for value, c in self.points.items()
+        ]
+        return (self.over, *names, "Fastest"), rows, "r" * (1 + len(names)) + "l"
+
+    def _headline(self) -> str:
+        return f"Sweep of {self.over}, from {next(iter(self.points.values()))._call}"
+
+    def __str__(self) -> str:
+        notes = [field("Note", remark) for remark in self._remarks()]
+        return "\n".join(
+            [printable(self._headline()), "", table(*self._table()), "", *notes]
+        ).rstrip()
+
+    def _fields(self) -> dict[str, Any]:
+        points = [{"value": value, **point._fields()} for value, point in self.points.items()]
+        return {"over": self.over, "points": points}
+
+    @classmethod
+    def _from_fields(cls, fields: dict[str, Any]) -> Self:
+        points = {point["value"] + 0: Comparison._from_fields(point) for point in fields["points"]}
+        return cls(str(fields["over"]), points)
+
+    def _rows(self) -> Rows:
+        return [{self.over: value} | row for value, c in self.points.items() for row in c._rows()]

@@ -1,0 +1,128 @@
+"""The public Result and Verdict."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, Protocol, Self
+
+from ascendsim.configs.errors import SimError
+from ascendsim.ops.program import Array
+from ascendsim.ops.rules.rule import Finding
+from ascendsim.reports.report import SCHEMA_VERSION, Report, Rows, adapter, dump
+from ascendsim.reports.spreadsheet import run_row
+from ascendsim.reports.terminal import check_text, run_text
+from ascendsim.reports.trace import save_trace
+from ascendsim.simulator.jobs import Simulated
+from ascendsim.simulator.records import Check, NextStep, PlainTile, Run, Timeline
+
+JSON_SLICES = 400
+DRAWN_SLICES = 6000
+
+
+class Explains(Protocol):
+    def next_step(self, run: Run) -> NextStep | None: ...
+    def timeline(self, most_slices: int) -> Timeline: ...
+
+
+class Result(Report):
+    """One simulated call. `output` is None unless every tensor operand had values."""
+
+    kind = "run"
+
+    def __init__(
+        self, run: Run, outputs: list[Array] | None = None, explainer: Explains | None = None
+    ) -> None:
+        self._run, self._explainer = run, explainer
+        self.op: str = run.op
+        self.device: str = run.device
+        self.time_us: float = run.time_us
+        self.cycles: int = run.cycles
+        self.bound: str = run.bound
+        self.tile: PlainTile | None = run.tile
+        self.outputs: tuple[Array, ...] = tuple(outputs or ())  # All of them, if there are several.
+        self.output: Array | None = outputs[0] if outputs else None
+
+    @classmethod
+    def _of(cls, simulated: Simulated) -> Self:
+        return cls(simulated.run, simulated.outputs, simulated.explainer)
+
+    @cached_property
+    def _explained(self) -> Run:
+        if self._explainer is None:
+            return self._run
+        return replace(self._run, next_step=self._explainer.next_step(self._run))
+
+    def _timeline(self, most_slices: int = DRAWN_SLICES) -> Timeline:
+        if self._explainer is not None:
+            return self._explainer.timeline(most_slices)
+        return self._run.timeline or Timeline((), (), "This report holds no timeline.")
+
+    def save_trace(self, path: str | os.PathLike[str]) -> list[str]:
+        """Writes a Chrome trace, for Perfetto or MindStudio Insight. Gives what it left out."""
+        return save_trace([(self._run, self._timeline())], path)
+
+    def __str__(self) -> str:
+        return run_text(self._explained)
+
+    def __repr__(self) -> str:
+        return f"<Result: {self._run.call} on {self.device}, {self.time_us:.2f} us>"
+
+    def _fields(self) -> dict[str, Any]:
+        return dump(replace(self._explained, timeline=self._timeline(JSON_SLICES)))
+
+    def _brief(self) -> dict[str, Any]:
+        """As one entry of a larger report: without what takes further simulations."""
+        return {"schema_version": SCHEMA_VERSION, "kind": self.kind, **dump(self._run)}
+
+    @classmethod
+    def _from_fields(cls, fields: dict[str, Any]) -> Self:
+        return cls(adapter(Run).validate_python(fields))
+
+    def _rows(self) -> Rows:
+        return [run_row(self._run)]
+
+
+class Verdict(Report):
+    """What the rules make of a call and its tile."""
+
+    kind = "check"
+
+    def __init__(self, check: Check) -> None:
+        self._check = check
+        self.ok: bool = check.ok
+        self.compiles: bool = check.compiles
+        self.findings: tuple[Finding, ...] = check.findings
+        self.suggestion: PlainTile | None = check.suggestion
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        return check_text(self._check)
+
+    def _fields(self) -> dict[str, Any]:
+        return dump(self._check)
+
+    @classmethod
+    def _from_fields(cls, fields: dict[str, Any]) -> Self:
+        return cls(adapter(Check).validate_python(fields))
+
+    def _rows(self) -> Rows:
+        check = self._check
+        common = {
+            "Op Name": check.call,
+            "OP Type": check.op,
+            "device": check.device,
+            "ok": check.ok,
+        }
+        return [common | dump(finding) for finding in check.findings] or [dict(common)]
+
+
+class RuleError(SimError):
+    """The rules refuse the call. `verdict` says why, and what would pass."""
+
+    def __init__(self, verdict: Verdict) -> None:
+        super().__init__(verdict)
+        self.verdict = verdict

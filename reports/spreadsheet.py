@@ -1,0 +1,63 @@
+"""The CSV view, under msprof's column names where they exist."""
+
+from __future__ import annotations
+
+import csv
+import io
+
+from ascendsim.ops.options import tile_text
+from ascendsim.reports.report import Rows
+from ascendsim.simulator.records import HELPER_LOADS, Run
+
+_CUBE_COLUMNS = {"CUBE": "aic_mac", "MTE1": "aic_mte1", "MTE2": "aic_mte2", "FIXP": "aic_fixpipe"}
+_VECTOR_COLUMNS = {"VECTOR": "aiv_vec", "MTE2": "aiv_mte2", "MTE3": "aiv_mte3"}
+
+
+def run_row(run: Run) -> dict[str, object]:
+    on_cube = run.cores.unit == "cube"
+    busy = {name: use.busy_us for name, use in run.pipes.items()}
+    cube = busy if on_cube else {}
+    vector = busy | {"MTE2": busy.get(HELPER_LOADS, 0)} if on_cube else busy
+    core_us = run.time_us - run.breakdown.launch_us
+    core_cycles = round(run.cycles * core_us / run.time_us * run.cores.used)
+    mixed = on_cube and busy["VECTOR"] > 0
+    row: dict[str, object] = {
+        "Op Name": run.call,
+        "OP Type": run.op,
+        "Task Type": "MIX_AIC" if mixed else "AI_CORE" if on_cube else "AI_VECTOR_CORE",
+        "Task Duration(us)": run.time_us,
+        "Block Dim": run.cores.used,
+    }
+    for time, cycles, used, columns, pipes in (
+        ("aicore_time(us)", "aic_total_cycles", on_cube, _CUBE_COLUMNS, cube),
+        ("aiv_time(us)", "aiv_total_cycles", mixed or not on_cube, _VECTOR_COLUMNS, vector),
+    ):
+        row[time], row[cycles] = core_us * used, core_cycles * used
+        for pipe, column in columns.items():
+            row[f"{column}_time(us)"] = pipes.get(pipe, 0.0)
+            row[f"{column}_ratio"] = pipes.get(pipe, 0.0) / core_us if core_us else 0.0
+    return row | {
+        "device": run.device,
+        "tile": f"({tile_text(run.tile)})" if run.tile else "",  # A bare 64,128 reads as a number.
+        "bound": run.bound,
+        "gm_read_bytes": run.traffic.gm_read_bytes,
+        "gm_write_bytes": run.traffic.gm_write_bytes,
+    }
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, float):
+        return round(value, 6)
+    # A spreadsheet would run such a text as a formula.
+    risky = isinstance(value, str) and (
+        value.lstrip()[:1] in tuple("=+-@") or value[:1] in tuple("\t\r")
+    )
+    return f"'{value}" if risky else value
+
+
+def csv_text(rows: Rows) -> str:
+    output = io.StringIO()
+    writer = csv.DictWriter(output, list(dict.fromkeys(name for row in rows for name in row)))
+    writer.writerow({name: _cell(name) for name in writer.fieldnames})
+    writer.writerows({name: _cell(value) for name, value in row.items()} for row in rows)
+    return output.getvalue()

@@ -1,0 +1,150 @@
+"""The terminal's view of one run and of one check."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from ascendsim.ops.options import tile_text
+from ascendsim.ops.rules.rule import Finding
+from ascendsim.reports.text import bar, duration, field, paste_line, printable, size, table
+from ascendsim.simulator.records import Check, MemoryUse, Request, Run, Trust
+
+BREAKDOWN_NAMES = {
+    "launch_us": "launch",
+    "ideal_us": "ideal work",
+    "padding_us": "padding, bursts",
+    "memory_wait_us": "waiting on memory",
+    "fill_drain_us": "fill and drain",
+    "uneven_cores_us": "uneven cores",
+}
+_SOURCES_SHOWN = 12
+
+
+def device_text(request: Request) -> str:
+    return f"{request.product} ({request.device})"
+
+
+def request_text(request: Request, with_tile: bool = True) -> str:
+    options = [
+        name if value is True else f"{name}={value}" for name, value in request.options.items()
+    ]
+    tile = [f"tile {tile_text(request.tile)}"] if request.tile and with_tile else []
+    return ", ".join([f"{request.call} on {device_text(request)}", *tile, *options])
+
+
+def range_text(trust: Trust) -> str:
+    if trust.low_us is None or trust.high_us is None:
+        return ""
+    return f"{duration(trust.low_us)} to {duration(trust.high_us)}"
+
+
+def trust_text(run: Run) -> str:
+    expected = range_text(run.trust)
+    return f"expect {expected} on the chip ({run.trust.basis})" if expected else run.trust.basis
+
+
+def next_step_text(run: Run) -> str:
+    step = run.next_step
+    if step is None:
+        return ""
+    if step.time_us is None:
+        return f"{step.advice}. No tile or option that was tried is faster."
+    return f"{step.advice}: {duration(step.time_us)}, {1 - step.time_us / run.time_us:.0%} less."
+
+
+def _memory_lines(memory: dict[str, MemoryUse]) -> Iterator[str]:
+    for name, use in memory.items():
+        if use.peak_bytes:
+            buffers = ", ".join(
+                f"{b.name} {'2 x ' * (len(b.addresses) > 1)}{size(b.size_bytes)}"
+                for b in use.buffers
+            )
+            share = use.peak_bytes / use.capacity_bytes
+            yield field(
+                name,
+                f"{size(use.peak_bytes)} of {size(use.capacity_bytes)} ({share:.0%}): {buffers}",
+            )
+
+
+def finding_lines(findings: Iterable[Finding]) -> Iterator[str]:
+    for finding in findings:
+        advice = finding.basis == "advice"
+        tag = finding.code if advice else f"{finding.code}, {finding.basis}"
+        yield field("advice" if advice else finding.level, f"{finding.message} [{tag}]")
+
+
+def run_text(run: Run) -> str:
+    cores, traffic, roofline = run.cores, run.traffic, run.roofline
+    pipes = [
+        f"{name:<9} {bar(use.utilization)} {use.utilization:>4.0%} {duration(use.busy_us):>10}"
+        for name, use in run.pipes.items()
+        if use.busy_us
+    ]
+    parts = [
+        f"{name:<18}{duration(part):>10} {part / run.time_us:>4.0%}"
+        for key, name in BREAKDOWN_NAMES.items()
+        for part in [getattr(run.breakdown, key)]
+    ]
+    pipes += [""] * (len(parts) - len(pipes))
+    parts += [""] * (len(pipes) - len(parts))
+    lines = [
+        f"{duration(run.time_us)}, {run.verdict}",
+        printable(request_text(run)),
+        "",
+        field("Cycles", f"{run.cycles:,}"),
+        field("Trust", trust_text(run)),
+        "",
+        f"{'Pipes, busy':<52}Where the time goes",
+        *(f"{left:<52}{right}".rstrip() for left, right in zip(pipes, parts, strict=True)),
+        "",
+        field(
+            "Traffic",
+            f"{size(traffic.gm_read_bytes)} read, {size(traffic.gm_write_bytes)} written; "
+            f"{size(traffic.hbm_bytes)} of it crosses HBM",
+        ),
+        field(
+            "Of peak",
+            f"HBM {traffic.hbm_gb_s:,.0f} of {traffic.hbm_peak_gb_s:,.0f} GB/s "
+            f"({roofline.memory_share:.0%}), compute {roofline.compute_share:.0%}",
+        ),
+        *_memory_lines(run.memory),
+        field(
+            "Tiles",
+            f"{cores.tiles:,} on {cores.used} of {cores.available} {cores.unit} cores, "
+            f"at most {cores.most_tiles_per_core:,} per core",
+        ),
+        *(field("Note", note) for note in run.notes),
+        *finding_lines(run.findings),
+    ]
+    if run.sources:
+        rows = [
+            (s.source, s.label, duration(s.busy_us), f"{s.share:.0%}", s.text[:70])
+            for s in run.sources[:_SOURCES_SHOWN]
+        ]
+        lines += ["", table(("Line", "Label", "Pipe time", "Share", "Source"), rows, "llrrl")]
+    if run.next_step is not None:
+        lines += ["", field("Try", next_step_text(run))]
+    return "\n".join(lines)
+
+
+def check_headline(check: Check) -> str:
+    warnings = sum(finding.level == "warning" for finding in check.findings)
+    errors = len(check.findings) - warnings
+    counts = [
+        f"{n} {word}{'s' * (n > 1)}" for n, word in ((errors, "error"), (warnings, "warning")) if n
+    ]
+    compiles = "PyPTO 0.2.0 " + ("would compile it" if check.compiles else "would refuse it")
+    said = [*counts] if check.options.get("force") else [*counts, compiles]
+    return ("OK" if check.ok else "REFUSED") + (f": {', '.join(said)}" if said else "")
+
+
+def check_text(check: Check) -> str:
+    lines = [check_headline(check), printable(request_text(check)), ""]
+    lines += [*finding_lines(check.findings), *_memory_lines(check.memory)]
+    lines += [field("Note", note) for note in check.notes]
+    if check.suggestion is None:
+        lines += ["", "No tile can mend this."]
+    else:
+        lead = "Paste" if check.suggestion == check.tile else "This fits"
+        lines += ["", field(lead, paste_line(check.suggestion))]
+    return "\n".join(lines)

@@ -1,0 +1,85 @@
+"""The Chrome trace: a process for each core and a thread for each pipe, as MindStudio Insight
+names them."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from ascendsim.configs.files import replacing
+from ascendsim.simulator.records import Run, Timeline, Track
+
+MAX_TRACE_SLICES = 100_000
+_THREADS = ("MTE1", "CUBE", "FIXP", "MTE2", "VECTOR", "MTE3", "TASK")
+_VECTOR_CORES_PER_CORE = 2
+
+
+def core_name(track: Track, offset: int = 0) -> str:
+    core = track.core + offset
+    if track.unit == "cube":
+        return f"core{core}.{f'veccore{track.helper - 1}' if track.helper else 'cubecore0'}"
+    return f"core{core // _VECTOR_CORES_PER_CORE}.veccore{core % _VECTOR_CORES_PER_CORE}"
+
+
+def _slices(
+    run: Run, timeline: Timeline, start_us: float
+) -> Iterator[tuple[str, str, dict[str, Any]]]:
+    """The first core of every group before the second, so that a cut drops only copies."""
+    for offset in range(max((max(track.cores) for track in timeline.tracks), default=0)):
+        for track in timeline.tracks:
+            columns = track.cores, track.label, track.start_us, track.duration_us
+            for cores, number, ts, dur in zip(*columns, strict=True):
+                if offset < cores:
+                    label = timeline.labels[number]
+                    args = {"tile": label.tile, "code": label.source or run.call}
+                    event = {
+                        "name": label.name,
+                        "ph": "X",
+                        "ts": round(start_us + ts, 6),
+                        "dur": dur,
+                    }
+                    yield core_name(track, offset), track.pipe, event | {"args": args}
+
+
+def save_trace(runs: Sequence[tuple[Run, Timeline]], path: str | os.PathLike[str]) -> list[str]:
+    """The runs follow one another in time. Gives what was left out."""
+    events: list[dict[str, Any]] = []
+    processes: dict[str, int] = {}
+    threads: set[tuple[int, str]] = set()
+    left_out, start_us = [], 0.0
+    for run, timeline in runs:
+        slices = _slices(run, timeline, start_us)
+        for core, pipe, event in islice(slices, max(1, MAX_TRACE_SLICES // len(runs))):
+            pid = processes.setdefault(core, len(processes) + 1)
+            threads.add((pid, pipe))
+            events.append(event | {"pid": pid, "tid": _THREADS.index(pipe) + 1})
+        if timeline.left_out:
+            left_out.append(timeline.left_out)
+        if next(slices, None):
+            left_out.append(
+                f"Cores that repeat others are left out past {MAX_TRACE_SLICES:,} slices."
+            )
+        start_us += run.time_us
+    names: list[dict[str, Any]] = []
+    for order, core in enumerate(sorted(processes, key=lambda name: (name.index("."), name))):
+        at = {"ph": "M", "pid": processes[core], "tid": 0}
+        names.append(at | {"name": "process_name", "args": {"name": core}})
+        names.append(at | {"name": "process_sort_index", "args": {"sort_index": order}})
+    for pid, pipe in sorted(threads):
+        at = {"ph": "M", "pid": pid, "tid": _THREADS.index(pipe) + 1}
+        names.append(at | {"name": "thread_name", "args": {"name": pipe}})
+    left_out = list(dict.fromkeys(left_out))
+    trace = {
+        "displayTimeUnit": "ns",
+        "profilingType": "op",
+        "schemaVersion": 1,
+        "otherData": {"left_out": " ".join(left_out)},
+        "traceEvents": names + events,
+    }
+    with replacing(Path(path)) as file:
+        file.write(json.dumps(trace, separators=(",", ":")).encode())
+    return left_out

@@ -1,0 +1,115 @@
+"""The best tiles of one call."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any, Self
+
+from ascendsim.ops.options import tile_text
+from ascendsim.reports.comparison import refusal_text
+from ascendsim.reports.report import Report, Rows, adapter, dump
+from ascendsim.reports.result import Result, Verdict
+from ascendsim.reports.spreadsheet import run_row
+from ascendsim.reports.terminal import request_text, trust_text
+from ascendsim.reports.text import duration, field, paste_line, printable, table
+from ascendsim.simulator.jobs import Explainer
+from ascendsim.simulator.records import Run, TileMap
+from ascendsim.simulator.tuning import TIED_WITHIN, tile_map
+
+
+def _buffer_use(run: Run) -> str:
+    used = {name: use for name, use in run.memory.items() if use.peak_bytes}
+    return ", ".join(
+        f"{name} {use.peak_bytes / use.capacity_bytes:.0%}" for name, use in used.items()
+    )
+
+
+class Tuning(Report):
+    """`results` are fastest first. `own` is the caller's tile: its Result, or why it is refused."""
+
+    kind = "tune"
+
+    def __init__(
+        self,
+        results: list[Result],
+        own: Result | Verdict | None,
+        tried: int,
+        simulated: int,
+        source: Explainer | TileMap,
+    ) -> None:
+        self.results, self.best, self.own = results, results[0], own
+        self.tried, self._simulated, self._source = tried, simulated, source
+
+    @cached_property
+    def _map(self) -> TileMap:
+        source = self._source
+        return source if isinstance(source, TileMap) else tile_map(source.problem, source.tile)
+
+    def _headline(self) -> str:
+        return f"Best tile: {tile_text(self.best.tile or ())}, {duration(self.best.time_us)}"
+
+    def _table(self) -> tuple[tuple[str, ...], list[tuple[str, ...]], str]:
+        rows: list[tuple[str, ...]] = []
+        for number, result in enumerate(self.results):
+            run, behind = result._run, result.time_us / self.best.time_us - 1
+            standing = (
+                "best" if not number else "tied" if behind <= TIED_WITHIN else f"+{behind:.0%}"
+            )
+            warnings = ", ".join(dict.fromkeys(finding.code for finding in run.findings))
+            tile = tile_text(run.tile or ())
+            rows.append(
+                (tile, duration(run.time_us), standing, run.bound, _buffer_use(run), warnings)
+            )
+        return ("Tile", "Time", "", "Bound", "Buffers", "Warnings"), rows, "lrllll"
+
+    def _remarks(self) -> dict[str, str]:
+        remarks = {
+            "Tried": f"{self.tried:,} legal tiles: {self._simulated:,} simulated, the rest "
+            f"ruled out by bounds. Within {TIED_WITHIN:.0%} counts as tied.",
+            "Trust": trust_text(self.best._run),
+        }
+        if isinstance(self.own, Verdict):
+            remarks["Yours"] = f"refused. {refusal_text(self.own)}"
+        elif self.own is not None:
+            gain = self.own.time_us / self.best.time_us
+            outcome = (
+                "tied with the best"
+                if gain <= 1 + TIED_WITHIN
+                else f"the best is {gain:.2f}x faster"
+            )
+            remarks["Yours"] = (
+                f"{tile_text(self.own.tile or ())} takes {duration(self.own.time_us)}: {outcome}."
+            )
+        return remarks | {"Paste": paste_line(self.best.tile or (1,))}
+
+    def __str__(self) -> str:
+        head = [self._headline(), printable(request_text(self.best._run, with_tile=False)), ""]
+        remarks = [field(name, text) for name, text in self._remarks().items()]
+        return "\n".join([*head, table(*self._table()), "", *remarks])
+
+    def _fields(self) -> dict[str, Any]:
+        own = self.own
+        return {
+            "best": self.best._brief(),
+            "results": [result._brief() for result in self.results],
+            "own": own._brief()
+            if isinstance(own, Result)
+            else None
+            if own is None
+            else own.to_dict(),
+            "tried": self.tried,
+            "simulated": self._simulated,
+            "map": dump(self._map),
+        }
+
+    @classmethod
+    def _from_fields(cls, fields: dict[str, Any]) -> Self:
+        own = fields["own"]
+        if own is not None:
+            own = (Result if own["kind"] == Result.kind else Verdict)._from_fields(own)
+        results = [Result._from_fields(result) for result in fields["results"]]
+        grid = adapter(TileMap).validate_python(fields["map"])
+        return cls(results, own, int(fields["tried"]), int(fields["simulated"]), grid)
+
+    def _rows(self) -> Rows:
+        return [run_row(result._run) for result in self.results]
