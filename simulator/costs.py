@@ -79,9 +79,11 @@ def _transfer(instruction: Instruction, stage: Stage, shares: Accesses, device: 
     cycles_per_byte = 1 / path.bytes_per_cycle
     if loading:
         core_gb_s = transfer.cube_core_hbm_gb_s if on_cube else transfer.core_hbm_gb_s
-        late = min(1.0, to_hbm * sharers)  # All who share a line that misses wait for it.
-        cycles_per_byte += late * max(0.0, 1 / device.bytes_per_cycle(core_gb_s) - cycles_per_byte)
-        latency_ns += late * transfer.miss_latency_ns
+        cycles_per_byte += to_hbm * max(
+            0.0, 1 / device.bytes_per_cycle(core_gb_s) - cycles_per_byte
+        )
+        # All who share a line that misses wait for it.
+        latency_ns += min(1.0, to_hbm * sharers) * transfer.miss_latency_ns
         crowding = paths[1].same_address_cost if sharers > 1 else 1
         demand = charged * to_hbm, charged * path.l2_cost * crowding, 0.0
     else:

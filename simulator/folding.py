@@ -145,25 +145,22 @@ def _pace(marks: list[_Mark]) -> _Pace | None:
             for p in active
         ]
 
+    def busy(first: int, last: int) -> list[float]:
+        early, late = marks[first], marks[last]
+        totals = zip(early.last, early.skipped_busy, late.last, late.skipped_busy, strict=True)
+        return [(b.busy_cycles + y - a.busy_cycles - x) / (last - first) for a, x, b, y in totals]
+
     def pace(first: int, stride: int) -> _Pace | None:
-        early, late = marks[first], marks[end]
-        if early.issued_at < quiet_from:
+        if marks[first].issued_at < quiet_from:
             return None
-        busy = [
-            (
-                job.busy_cycles
-                - early.last[p].busy_cycles
-                + late.skipped_busy[p]
-                - early.skipped_busy[p]
-            )
-            / (end - first)
-            for p, job in enumerate(late.last)
-        ]
-        return _Pace(max(periods(first, end)), busy, stride)
+        return _Pace(max(periods(first, end)), busy(first, end), stride)
 
     for stride in (1, 2):
-        if end >= 2 * stride:
-            seen = periods(end - 2 * stride, end - stride) + periods(end - stride, end)
+        if (first := end - 2 * stride) >= 0:
+            middle = first + stride
+            seen = periods(first, middle) + periods(middle, end)
             if max(seen) - min(seen) <= _STEADY_TOLERANCE * min(seen):
-                return pace(end - stride, stride)
+                pairs = zip(busy(first, middle), busy(middle, end), strict=True)
+                if all(abs(a - b) <= 5 * _STEADY_TOLERANCE * b for a, b in pairs):
+                    return pace(middle, stride)
     return pace(end - end // 4 * 2 - 4, 1) if end >= _PATIENCE else None
