@@ -18,12 +18,12 @@ OPTION_NAMES = tuple(option.name for option in fields(Options))
 
 
 def signature(op: Op) -> str:
-    operands = [f"{name}=None" if name in op.optional else name for name in op.operands]
-    keywords = [
-        name if keyword.required else f"{name}={keyword.default!r}"
-        for name, keyword in op.keywords.items()
-    ]
-    return f"{op.name}({', '.join(operands + keywords)})"
+    def shown(name: str) -> str:
+        if name in op.keywords and not op.keywords[name].required:
+            return f"{name}={op.keywords[name].default!r}"
+        return f"{name}=None" if name in op.optional else name
+
+    return f"{op.name}({', '.join(map(shown, op.parameters))})"
 
 
 def make_call(op: Op, *arguments: Argument, **keywords: Any) -> Call:
@@ -36,19 +36,18 @@ def bind(
     op: Op, positional: Sequence[Any], named: Mapping[str, Any]
 ) -> tuple[Call, list[Array] | None]:
     """The call, and its tensors' values if every one of them has values."""
-    names = (*op.operands, *op.keywords)
     usage = f"The call is {signature(op)}."
-    extra = positional[len(op.operands) :]
-    if len(positional) > len(names) or any(isinstance(x, Spec | np.ndarray) for x in extra):
-        raise InputError(f"{op.name} was given {len(positional)} operands. {usage}")
-    given = dict(zip(names, positional, strict=False))
-    for name, value in named.items():
-        if name not in names:
-            known = (*names, "device", "tile", "cube_tile", *OPTION_NAMES)
+    for name in named:
+        if name not in op.parameters:
+            known = (*op.parameters, "device", "tile", "cube_tile", *OPTION_NAMES)
             raise unknown("keyword", name, known, usage)
-        if name in given:
-            raise InputError(f"{op.name} was given {name} twice. {usage}")
-        given[name] = value
+    # A keyword given by name gives up its place: gather(x, index, dim=1) is gather(x, 1, index).
+    places = [name for name in op.parameters if name not in named]
+    given = dict(zip(places, positional, strict=False))
+    misplaced = any(isinstance(given.get(name), Spec | np.ndarray) for name in op.keywords)
+    if len(positional) > len(places) or misplaced:
+        raise InputError(f"{op.name} does not take these {len(positional)} operands. {usage}")
+    given |= named
 
     needed = [name for name in op.operands if name not in op.optional]
     needed += [name for name, keyword in op.keywords.items() if keyword.required]

@@ -86,6 +86,7 @@ class Op:
     geometry: Callable[[Call], Geometry]
     page: Page
     compiler: Compiler | None = None
+    order: tuple[str, ...] = ()  # PyPTO's parameter order, if not operands and then keywords.
     optional: tuple[str, ...] = ()  # Operands that may be left out.
     scalars: tuple[str, ...] = ()  # Operands that may be Python numbers.
     uniform: tuple[str, ...] = ()  # Operands that share one dtype; the first names the call's.
@@ -96,6 +97,10 @@ class Op:
     expand: Callable[..., Any] | None = None  # (builder, *views, **keywords) -> view or views
     unit: Literal["vector", "cube"] = "vector"
     listed: bool = True
+
+    @property
+    def parameters(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys((*self.order, *self.operands, *self.keywords)))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return find_op, (self.name,)

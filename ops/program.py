@@ -205,6 +205,14 @@ class Program:
     outputs: tuple[View, ...]
     notes: tuple[str, ...] = ()  # Where the lowering had to depart from what was asked.
 
+    @property
+    def written(self) -> set[int]:
+        """The storages that some instruction stores to."""
+        targets = (
+            instruction.write for stage in self.stages for instruction, _ in stage.instructions()
+        )
+        return {target.view.storage for target in targets if isinstance(target, Region)}
+
 
 def walk(body: Body, times: int = 1) -> Iterator[tuple[Instruction, int]]:
     """Each instruction of `body`, with how often it runs."""

@@ -96,6 +96,10 @@ def run_trial(
         return timing, None
     pairs = zip(trial.program.inputs, arrays, strict=True)
     storages = {view.storage: as_storage(array) for view, array in pairs}
+    for storage in (
+        trial.program.written & storages.keys()
+    ):  # An op in place must spare the caller's.
+        storages[storage] = storages[storage].copy()
     outputs = run_values(trial.program, timing, storages, exact).outputs()
     # A result that is only a view of an operand must not let the caller change that operand.
     pairs = zip(trial.program.outputs, outputs, strict=True)

@@ -47,7 +47,9 @@ class Plan:
             self.groups.append(range(start, start + len(nodes)))
         self._kernels: dict[range, VectorKernel] = {}
         self._last_read = {v.storage: n for n, node in enumerate(graph.nodes) for v in node.inputs}
-        self._last_read |= {view.storage: len(graph.nodes) for view in graph.outputs}
+        self._last_read |= {
+            view.storage: len(graph.nodes) for view in (*graph.inputs, *graph.outputs)
+        }
 
     @cached_property
     def main(self) -> range:
