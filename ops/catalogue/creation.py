@@ -173,7 +173,7 @@ def _arange_objections(call: Call, device: Device) -> Iterator[Objection]:
 
 
 def _arange(emit: Emitter, call: Call) -> Value:
-    """PyPTO makes each repeat by adding to the one before, which the index already pays for."""
+    """The mix is an estimate: PyPTO seeds a block, then adds to each repeat to get the next."""
     (output,), (start, _, step) = _arange_geometry(call).outputs, _bounds(call)
 
     def terms(index: Array) -> Array:

@@ -84,6 +84,7 @@ def _sign_bits(values: Array) -> Array:
 
 
 def _signbit(emit: Emitter, call: Call, x: Value) -> Value:
+    """A shift, then casts down to a byte. Their number is an estimate."""
     size = x.dtype.size_bytes
     mix, lanes = (
         "shift cvt" if size == 2 else "shift cvt*2",
@@ -100,7 +101,7 @@ def _signbit_page_bytes(call: Call, tile: Shape, device: Device) -> tuple[int, s
 def _isfinite(emit: Emitter, call: Call, x: Value) -> Value:
     if x.dtype.kind != "f":
         return emit.fill(Constant(1, DType.BOOL, DType.BOOL), x.shape)
-    # The exponent bits are tested in 16-bit lanes.
+    # The exponent bits are tested in 16-bit lanes. The casts of fp32 are an estimate.
     mix = "and adds maxs muls cvt" + " cvt*2" * (x.dtype is DType.FP32)
     return emit.map("isfinite", np.isfinite, [x], mix, dtype=DType.BOOL, costed_as=DType.INT16)
 

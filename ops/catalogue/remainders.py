@@ -111,6 +111,7 @@ def _hypot(emit: Emitter, call: Call, x: Value, y: Value) -> Value:
 
 
 def _hypot_footprint(at: Footprint) -> list[list[Term]]:
+    """The temporaries are an estimate: two rows."""
     held = [at.buffer(name, at.working_dtype()) for name in (*BINARY, "output")]
     return [[*held, at.buffer("temporaries", DType.FP32, (2, at.tile[-1]))]]
 

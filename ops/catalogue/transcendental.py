@@ -1,7 +1,8 @@
 """Exponentials, logarithms, and circular and hyperbolic functions. All compute in fp32.
 
-Mixes and temporaries are counted in PyPTO's tile routines. A subtraction counts as an add, a
-minimum as a maximum and a negation as a multiply by a scalar.
+Mixes are counted in PyPTO's tile routines, but for cbrt's copysign, an estimate. A subtraction
+counts as an add, a minimum as a maximum and a negation as a multiply by a scalar. Temporaries are
+from PyPTO's source; those of exp2, cbrt, asinh and acosh are inferred from their pages.
 """
 
 from __future__ import annotations
