@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -43,11 +44,15 @@ def bind(
             raise unknown("keyword", name, known, usage)
     # A keyword given by name gives up its place: gather(x, index, dim=1) is gather(x, 1, index).
     places = [name for name in op.parameters if name not in named]
+    if op.variadic in places:
+        positional = _with_list(op, places, positional)
     given = dict(zip(places, positional, strict=False))
     misplaced = any(isinstance(given.get(name), Spec | np.ndarray) for name in op.keywords)
     if len(positional) > len(places) or misplaced:
         raise InputError(f"{op.name} does not take these {len(positional)} operands. {usage}")
     given |= named
+    if given.get(op.variadic) is not None:
+        given |= _spread(op, given[op.variadic])
 
     needed = [name for name in op.operands if name not in op.optional]
     needed += [name for name, keyword in op.keywords.items() if keyword.required]
@@ -66,6 +71,34 @@ def bind(
     arrays = [value for value in values if isinstance(value, np.ndarray)]
     has_values = not any(isinstance(value, Spec) for value in values)
     return make_call(op, *arguments, **keywords), arrays if has_values else None
+
+
+def _with_list(op: Op, places: Sequence[str], positional: Sequence[Any]) -> Sequence[Any]:
+    """Tensors that stand one after another where a list belongs become that list."""
+    start = places.index(op.variadic)
+    later = sum(name in op.operands for name in places[start + 1 :])
+    stop = start + len(list(takewhile(_is_tensor, positional[start:]))) - later
+    if stop <= start:
+        return positional
+    return [*positional[:start], positional[start:stop], *positional[stop:]]
+
+
+def _is_tensor(given: Any) -> bool:
+    return isinstance(given, Spec) or (
+        hasattr(given, "__array__") and not isinstance(given, np.generic)
+    )
+
+
+def _spread(op: Op, given: Any) -> dict[str, Any]:
+    names = [name for name in op.operands if name.partition("[")[0] == op.variadic]
+    tensors = given if isinstance(given, list | tuple) else [given]
+    if not 1 <= len(tensors) <= len(names):
+        raise InputError(
+            f"{op.name}'s {op.variadic} must be 1 to {len(names)} tensors, not {len(tensors)}."
+        )
+    if any(tensor is None for tensor in tensors):
+        raise InputError(f"{op.name}'s {op.variadic} holds None. Give an array or a spec for each.")
+    return dict(zip(names, tensors, strict=False))
 
 
 def _operand(op: Op, name: str, given: Any) -> Argument | Array:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from ascendsim.configs.model import Device
 from ascendsim.ops.program import Region
+from ascendsim.ops.tensors import Indexed
 
 
 class Bursts(NamedTuple):
@@ -16,15 +17,24 @@ class Bursts(NamedTuple):
 
 def bursts(region: Region, device: Device) -> Bursts:
     view, size = region.view, region.view.dtype.size_bytes
+    strides, step, picks = view.strides, view.offset, 1
+    if isinstance(view, Indexed) and view.runs:  # A merge streams through its runs.
+        strides = (*strides[:-1], 1)
+    elif isinstance(view, Indexed):
+        # An estimate: indices are taken to be random, so each pick starts a burst of its own.
+        step = gcd(step, *(stride for lookup in view.lookups for stride in lookup.strides))
+        if view.by_element:
+            return Bursts(prod(region.shape), size, 0, 0)
+        picks = prod(n for n, stride in zip(region.shape, strides, strict=True) if not stride)
     axes = sorted(
         (stride, extent, whole)
-        for stride, extent, whole in zip(view.strides, region.shape, view.shape, strict=True)
+        for stride, extent, whole in zip(strides, region.shape, view.shape, strict=True)
         if stride
     )
-    elements = prod(extent for _, extent, _ in axes)
+    elements = picks * prod(extent for _, extent, _ in axes)
     if view.format == "NZ":  # Stored as the cube reads it, in whole aligned fractals.
         return Bursts(1, elements * size, 0, 0)
-    run, step, line_bytes = 1, view.offset, device.transfer.line_bytes
+    run, line_bytes = 1, device.transfer.line_bytes
     for stride, extent, whole in axes:
         if stride != run:
             step = gcd(step, stride)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ascendsim.configs.dtypes import DType
 from ascendsim.ops.binding import make_call
-from ascendsim.ops.op import Argument, Call, find_op
+from ascendsim.ops.op import Argument, Call, Op, find_op
 from ascendsim.ops.options import Tile
 from ascendsim.ops.tensors import Shape, Spec, View, dense_strides
 
@@ -70,8 +71,25 @@ class Builder:
 
     def write(self, source: View, target: View) -> None:
         """Copies `source` into a window of the same shape on a storage that exists."""
-        call = make_call(find_op("clone"), source)
-        self.nodes.append(Node(call, (target,), source.shape, (), self.tile, self.source))
+        if source != target:
+            self.place(find_op("clone"), [self.apart(source, target)], [target], source.shape)
+
+    def place(
+        self,
+        op: Op,
+        arguments: Sequence[Argument],
+        outputs: Sequence[View],
+        space: Shape,
+        reduced: Shape = (),
+        **keywords: Any,
+    ) -> None:
+        """Adds a node whose results go to views that the caller chose."""
+        call = make_call(op, *arguments, **keywords)
+        self.nodes.append(Node(call, tuple(outputs), space, reduced, self.tile, self.source))
+
+    def apart(self, source: View, target: View) -> View:
+        """`source`, or a copy of it if writing `target` could change it under another tile."""
+        return self("clone", source) if source.may_overlap(target) else source
 
     def cast(self, view: View, dtype: DType) -> View:
         return view if view.dtype is dtype else self("cast", view, out_dtype=dtype)

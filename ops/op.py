@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from ascendsim.configs.dtypes import DType, dtypes
@@ -89,6 +90,7 @@ class Op:
     order: tuple[str, ...] = ()  # PyPTO's parameter order, if not operands and then keywords.
     optional: tuple[str, ...] = ()  # Operands that may be left out.
     scalars: tuple[str, ...] = ()  # Operands that may be Python numbers.
+    variadic: str = ""  # An operand that is a list of tensors: see `members`.
     uniform: tuple[str, ...] = ()  # Operands that share one dtype; the first names the call's.
     kinds: str = "fiub"  # The kinds of dtype on which the op means anything.
     keywords: Mapping[str, Keyword] = field(default_factory=dict)
@@ -96,14 +98,21 @@ class Op:
     recipe: Callable[..., Any] | None = None  # (emitter, call, *values) -> value or values
     expand: Callable[..., Any] | None = None  # (builder, *views, **keywords) -> view or views
     unit: Literal["vector", "cube"] = "vector"
+    fuses: bool = True  # False if it needs a stage to itself.
     listed: bool = True
 
-    @property
+    @cached_property
     def parameters(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys((*self.order, *self.operands, *self.keywords)))
+        operands = (name.partition("[")[0] for name in self.operands)
+        return tuple(dict.fromkeys((*self.order, *operands, *self.keywords)))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return find_op, (self.name,)
+        return _declared, (self.name,)
+
+
+def members(name: str, most: int) -> tuple[str, ...]:
+    """The operands that a list of up to `most` tensors is spread over, so that calls stay flat."""
+    return (name, *(f"{name}[{number}]" for number in range(1, most)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,7 +145,7 @@ class Call:
 
     def __str__(self) -> str:
         parts = [
-            f"{name}={argument}" if name in self.op.optional else str(argument)
+            f"{name}={argument}" if name in self.op.optional and "[" not in name else str(argument)
             for name, argument in zip(self.op.operands, self.arguments, strict=True)
             if argument is not None
         ]
@@ -148,6 +157,11 @@ class Call:
 
 
 REGISTRY: dict[str, Op] = {}
+STEPS: dict[str, Op] = {}  # Parts of ops. Only an `expand` can call them, with `Builder.place`.
+
+
+def _declared(name: str) -> Op:
+    return STEPS.get(name) or find_op(name)
 
 
 def declare(op: Op) -> Op:

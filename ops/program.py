@@ -51,7 +51,10 @@ class Operand:
 
 @dataclass(frozen=True, slots=True)
 class Region:
-    """A tile in global memory at the current position, or at position // `per` if that is set."""
+    """A tile in global memory at the current position, or at position // `per` if that is set.
+
+    If the view is Indexed, the instruction's reads after the first are its index tiles.
+    """
 
     view: View
     shape: Shape

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 from ascendsim.configs.dtypes import DType, parse_dtype
 from ascendsim.configs.errors import InputError, excerpt, unknown
@@ -165,3 +165,95 @@ class View(Spec):
             strides.append(stride)
             left, stride = left // extent, stride * extent
         return self._as(shape, tuple(reversed(strides)), self.offset)
+
+    def reinterpreted(self, dtype: DType) -> View | None:
+        """The same bytes as `dtype`, the last axis rescaled; None if strides cannot say that."""
+        old, new = self.dtype.size_bytes, dtype.size_bytes
+        if old == new:
+            return replace(self, dtype=dtype)
+        scaled = [n * old for n in (self.offset, self.shape[-1], *self.strides[:-1])]
+        if self.strides[-1] > 1 or any(n % new for n in scaled):
+            return None
+        offset, columns, *outer = (n // new for n in scaled)
+        return replace(self, dtype=dtype)._as((*self.shape[:-1], columns), (*outer, 1), offset)
+
+    def may_overlap(self, other: View) -> bool:
+        """False only if the two certainly share no byte."""
+        if self.storage != other.storage:
+            return False
+        if isinstance(self, Indexed) or isinstance(other, Indexed):
+            return True
+        gap = other.offset * other.dtype.size_bytes - self.offset * self.dtype.size_bytes
+        # Windows side by side lie apart modulo their rows' pitch, or modulo any huge period.
+        pitches = {step * view.dtype.size_bytes for view in (self, other) for step in view.strides}
+        return not any(
+            self._reach(period) <= gap % period <= period - other._reach(period)
+            for period in (*(pitches - {0}), MAX_EXTENT**2)
+        )
+
+    def _reach(self, period: int) -> int:
+        """How many bytes the view covers from its start, with addresses taken modulo `period`."""
+        size, axes = self.dtype.size_bytes, zip(self.shape, self.strides, strict=True)
+        return size + sum((extent - 1) * (step * size % period) for extent, step in axes)
+
+
+class Lookup(NamedTuple):
+    """The axes of a table that one index picks from. It counts through them in row-major order."""
+
+    shape: Shape
+    strides: Shape
+
+
+class Runs(NamedTuple):
+    """Sorted runs along one axis. Each `ways` of them merge into one of at most `merged`."""
+
+    length: int
+    pitch: int  # From the start of one run to the start of the next.
+    end: int  # Of the last run, which may be short.
+    ways: int
+    merged: int
+
+
+@dataclass(frozen=True, slots=True)
+class Indexed(View):
+    """Elements of a table, in the shape of the iteration space that visits them.
+
+    An element's address is the view's own plus one term for each lookup, taken from an index
+    tile. With no lookups it is a plain window that is only ever updated in global memory.
+    """
+
+    lookups: tuple[Lookup, ...] = ()
+    by_element: bool = False  # Each element has its own index, so no two are known neighbours.
+    runs: Runs | None = None  # If set, the index is a place in the runs' merged order.
+
+    def padded(self, rank: int) -> View:
+        shape, strides = pad_rank(self.shape, rank), pad_rank(self.strides, rank, 0)
+        return replace(self, shape=shape, strides=strides)
+
+    def distinct(self) -> Indexed:
+        """Shrunk to what the table can hold: further lookups meet elements that L2 has seen."""
+        room, shape = prod(prod(lookup.shape) for lookup in self.lookups), []
+        for extent, stride in zip(self.shape, self.strides, strict=True):
+            shape.append(extent if stride else min(extent, room))
+            room = room if stride else ceil_div(room, extent)
+        return replace(self, shape=tuple(shape))
+
+
+def indexed(
+    table: View,
+    axes: range,
+    picks: Shape,
+    lookups: int = 1,
+    by_element: bool = False,
+    runs: Runs | None = None,
+) -> Indexed:
+    """`table` with `axes` replaced by the shape `picks`. Either one lookup picks from all of
+    these axes, or each has its own."""
+    start, stop = axes.start, axes.stop
+    parts = [slice(start, stop)] if lookups == 1 else [slice(axis, axis + 1) for axis in axes]
+    return Indexed(
+        (*table.shape[:start], *picks, *table.shape[stop:]), table.dtype, table.format,
+        table.storage, (*table.strides[:start], *(0,) * len(picks), *table.strides[stop:]),
+        table.offset, tuple(Lookup(table.shape[part], table.strides[part]) for part in parts),
+        by_element, runs,
+    )  # fmt: skip

@@ -20,6 +20,8 @@ from ascendsim.ops.program import (
     Stage,
     TileClass,
 )
+from ascendsim.ops.tensors import Indexed
+from ascendsim.simulator.indexing import load_indexed, store_indexed
 from ascendsim.simulator.memory import (
     GlobalMemory,
     batched_shape,
@@ -108,12 +110,22 @@ class _Batch:
         return tiles.copy() if source.view.storage in self.overwritten else tiles
 
     def _execute(self, instruction: Instruction) -> None:
-        result = evaluate(instruction, [self._read(source) for source in instruction.reads])
-        write = instruction.write
-        if isinstance(write, Region):
+        reads, write = instruction.reads, instruction.write
+        batch = self.position, self.counts, self.steps
+        if isinstance(reads[0], Region) and isinstance(reads[0].view, Indexed):
+            inputs = [load_indexed(self.memory, reads[0], batch, list(map(self._read, reads[1:])))]
+        else:
+            inputs = [self._read(source) for source in reads]
+        result = evaluate(instruction, inputs)
+        if isinstance(write, Region) and isinstance(write.view, Indexed):
+            store_indexed(self.memory, write, batch, inputs[1:], instruction.combine, result)
+        elif isinstance(write, Region):
             self.memory.tiles(write, self.position, self.counts, self.steps)[...] = result
         elif instruction.combine is not None:
             total = self._read(write)
+            for axis in self.inner:  # A stretched value is held once, but counts for each tile.
+                if result.shape[2 * axis] < self.counts[axis]:
+                    result = np.repeat(result, self.counts[axis], 2 * axis)
             along = tuple(a for a in range(0, total.ndim, 2) if result.shape[a] > total.shape[a])
             if along:
                 result = instruction.combine.reduce(result, along, result.dtype, keepdims=True)

@@ -6,12 +6,15 @@ dependency or two buffers that overlap corrupt the result.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
 from ascendsim.ops.program import Array, Coordinate, Operand, Region, Source, Stage
+from ascendsim.ops.tensors import Indexed
 from ascendsim.simulator.core import Event
+from ascendsim.simulator.indexing import load_indexed, store_indexed
 from ascendsim.simulator.memory import (
     POISON,
     GlobalMemory,
@@ -27,13 +30,12 @@ def run_exact(memory: GlobalMemory, stage: Stage, events: Sequence[Event]) -> No
     on_chip = _OnChip(memory, stage)
     # An instruction reads when it starts and writes when it ends. At one instant, writes go first.
     times = np.array([event.end for event in events] + [event.start for event in events])
-    under_way: dict[int, tuple[Array, Array]] = {}
+    under_way: dict[int, Callable[[], None]] = {}
     for number in map(int, np.argsort(times, kind="stable")):
         if number >= len(events):
             under_way[number - len(events)] = on_chip.start(events[number - len(events)])
         else:
-            target, result = under_way.pop(number)
-            target[...] = result
+            under_way.pop(number)()
 
 
 class _OnChip:
@@ -45,8 +47,8 @@ class _OnChip:
             self.sizes[key] = max(top, self.sizes.get(key, 0))
         self.memories: dict[tuple[int, str, int], Array] = {}
 
-    def start(self, event: Event) -> tuple[Array, Array]:
-        """Where the instruction's result goes, and what it is."""
+    def start(self, event: Event) -> Callable[[], None]:
+        """Reads and computes. What it returns does the writing."""
         instruction, slots = event.instruction, iter(event.slots)
 
         def locate(x: Source) -> Array:
@@ -58,14 +60,25 @@ class _OnChip:
                 return coordinates(x, event.position, self.ones, self.ones)
             return constant(x)
 
-        result = evaluate(instruction, [locate(source) for source in instruction.reads])
-        target = locate(instruction.write)
+        reads, write = instruction.reads, instruction.write
+        batch = event.position, self.ones, self.ones
+        if isinstance(reads[0], Region) and isinstance(reads[0].view, Indexed):
+            inputs = [load_indexed(self.memory, reads[0], batch, list(map(locate, reads[1:])))]
+        else:
+            inputs = [locate(source) for source in reads]
+        result = evaluate(instruction, inputs)
+        if isinstance(write, Region) and isinstance(write.view, Indexed):
+            indices, combine = [index.copy() for index in inputs[1:]], instruction.combine
+            return partial(
+                store_indexed, self.memory, write, batch, indices, combine, result.copy()
+            )
+        target = locate(write)
         result = (
             result.copy() if instruction.combine is None else instruction.combine(target, result)
         )
-        if isinstance(instruction.write, Operand):
+        if isinstance(write, Operand):
             target.view(f"i{target.itemsize}")[...] = -1
-        return target, result
+        return partial(np.copyto, target, result)
 
     def _tile(self, operand: Operand, event: Event, slot: int) -> Array:
         buffer = self.stage.buffers[operand.buffer]

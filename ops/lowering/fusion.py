@@ -9,7 +9,9 @@ from math import prod
 from ascendsim.configs.model import Device
 from ascendsim.ops.graph import Node
 from ascendsim.ops.lowering.values import Emitter, Value
-from ascendsim.ops.tensors import Shape, View, pad_rank
+from ascendsim.ops.tensors import Indexed, Shape, View, pad_rank
+
+MOST_WINDOWS = 8  # Of one storage that a group writes. Each takes buffers of its own.
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -48,7 +50,7 @@ class Group:
     reduced_from_end: Shape = ()  # Counted from the last axis, since the rank may still grow.
     settled: bool = False  # The space can no longer grow.
     read: dict[int, set[View]] = field(default_factory=dict)
-    written: dict[int, View] = field(default_factory=dict)
+    written: dict[int, set[View]] = field(default_factory=dict)
 
     def admit(self, node: Node, overwrites: bool) -> bool:
         """Takes `node` in if one tile of the group can compute its share of it alone."""
@@ -71,20 +73,26 @@ class Group:
         self.settled |= must_span
         for view in node.inputs:
             self.read.setdefault(view.storage, set()).add(view)
-        self.written.update((view.storage, view) for view in stored_views(node))
+        for view in stored_views(node):
+            self.written.setdefault(view.storage, set()).add(view)
         return True
 
     def _sees_own_tile(self, node: Node, rank: int) -> bool:
         """Whether no tile would touch an element that another tile writes."""
-        for view in (*node.inputs, *stored_views(node)):
-            written = self.written.get(view.storage)
-            if written is not None and written.padded(rank) != view.padded(rank):
-                return False
-        return all(
-            read.padded(rank) == view.padded(rank)
-            for view in stored_views(node)
-            for read in self.read.get(view.storage, ())
+        stored = stored_views(node)
+        if any(len(self.written.get(view.storage, ())) >= MOST_WINDOWS for view in stored):
+            return False
+        return not any(
+            _clash(view, other, rank)
+            for views, others in ((node.inputs + stored, self.written), (stored, self.read))
+            for view in views
+            for other in others.get(view.storage, ())
         )
+
+
+def _clash(first: View, second: View, rank: int) -> bool:
+    same_tiles = first.padded(rank) == second.padded(rank) and not isinstance(first, Indexed)
+    return not same_tiles and first.may_overlap(second)
 
 
 def _within(inner: Shape, outer: Shape) -> bool:
@@ -107,7 +115,7 @@ def group_nodes(nodes: Sequence[Node], existing: Collection[int]) -> list[list[N
     for node in nodes:
         overwrites = any(view.storage in touched for view in node.outputs)
         touched.update(view.storage for view in node.outputs)
-        if node.call.op.unit == "cube":
+        if node.call.op.unit == "cube" or not node.call.op.fuses:
             groups += [Group([node]), Group()]
         elif not groups[-1].admit(node, overwrites):
             groups.append(Group())
@@ -131,7 +139,9 @@ def fuse(
         call, emit.source = node.call, node.source
         operands: list[object] = []
         for name, argument in zip(call.op.operands, call.arguments, strict=True):
-            if isinstance(argument, View):
+            if isinstance(argument, Indexed):  # The recipe has the indices to load it with.
+                operands.append(argument.padded(rank))
+            elif isinstance(argument, View):
                 view = argument.padded(rank)
                 if view not in held:
                     held[view] = emit.load(view, name)

@@ -9,6 +9,7 @@ from math import ceil
 from typing import Literal
 
 from ascendsim.ops.lowering.fusion import Fused
+from ascendsim.ops.lowering.scans import carry_of
 from ascendsim.ops.lowering.values import Value
 from ascendsim.ops.program import Constant
 from ascendsim.ops.tensors import Shape, View, round_up
@@ -23,7 +24,7 @@ class Action:
     kind: Kind
     value: Value
     reads: tuple[Action | Constant, ...] = ()
-    into: Action | None = None  # The accumulator.
+    into: Action | None = None  # The accumulator, or a scan's carry.
     view: View | None = None
     function: int = 0  # Neighbours with one number can share a register loop.
     starts_function: bool = True
@@ -69,7 +70,7 @@ def plane(span: Shape, tile: Shape) -> tuple[int, int]:
     rows = columns = 1
     for whole, extent in zip(span, tile, strict=True):
         if whole != 1:
-            rows, columns = rows * columns, extent
+            rows, columns = rows * columns, min(extent, whole)
     return rows, columns
 
 
@@ -86,14 +87,16 @@ def schedule(
     for block in blocks:
         for before, action in pairwise(block.actions):
             if before.kind == "map" and action.kind in ("map", "reduce", "accumulate"):
-                action.starts_function = _runs_over(action) != before.shape
+                across_lanes = bool(action.value.routine or before.value.routine)
+                action.starts_function = across_lanes or _runs_over(action) != before.shape
     for before, action in pairwise(action for block in blocks for action in block.actions):
         action.function = before.function + action.starts_function
     return Schedule(tuple(blocks), _assign_places(blocks, cut, tight, registers))
 
 
 def _runs_over(action: Action) -> Shape:
-    return action.value.operands[0].shape if action.kind == "reduce" else action.shape
+    over_input = action.kind == "reduce" or (action.kind == "map" and action.value.routine)
+    return action.value.operands[0].shape if over_input else action.shape
 
 
 def _block(
@@ -101,13 +104,29 @@ def _block(
 ) -> Block:
     """Loads first and stores last, so that the transfers of neighbouring tiles overlap."""
     block = Block()
-    for value in sorted(values, key=lambda value: value.view is None):
+    for value in sorted(values, key=lambda value: value.view is None or bool(value.inputs)):
+        if value.scattered:
+            continue
         kind: Kind = "load" if value.view else "reduce" if value.reducer else "map"
         reads = tuple(done[x] if isinstance(x, Value) else x for x in value.inputs)
         done[value] = Action(kind, value, reads, view=value.view)
         block.actions.append(done[value])
-    block.actions += [Action("store", value, (done[value],), view=view) for value, view in stores]
+    for value, view in stores:
+        moved = value.operands if value.scattered else [value]
+        block.actions.append(Action("store", value, tuple(done[x] for x in moved), view=view))
     return block
+
+
+def _carry_scans(before: Block, sweep: Block, axes: Shape) -> None:
+    """Gives each scan a carry: set before the pass, read by each tile and then brought forward."""
+    for scan in [action for action in sweep.actions if action.kind == "map"]:
+        if scan.value.routine and scan.value.routine.carried:
+            first, latest = carry_of(scan.value, scan.value.routine.carried, axes)
+            carry = Action("map", first, tuple(x for x in first.inputs if isinstance(x, Constant)))
+            before.actions.append(carry)
+            scan.reads += (carry,)
+            after = sweep.actions.index(scan) + 1
+            sweep.actions.insert(after, Action("map", latest, (scan,), carry))
 
 
 def _passes(fused: Fused) -> list[Block]:
@@ -135,6 +154,7 @@ def _passes(fused: Fused) -> list[Block]:
         done = dict(rows)
         sweep = _block([v for v in fused.values if v in wanted and along(v)], stores, done)
         sweep.looped, finish = True, Block()
+        _carry_scans(blocks[-1], sweep, fused.reduced)
         for value in reductions:
             clear = Action("clear", value)
             blocks[-1].actions.append(clear)
@@ -175,7 +195,7 @@ def _assign_places(
         if action.kind == "load":
             place.name = action.value.name
             place.shared = not any(n != 1 and c for n, c in zip(action.shape, cut, strict=True))
-            place.shared &= any(cut)
+            place.shared &= any(cut) and not action.reads
             place.streamed = not place.shared
             action.buffer = loaded.setdefault(action.value, len(places))
         elif action.into is not None:
@@ -200,13 +220,17 @@ def _assign_places(
             places.append(place)
         idle = [b for b in idle + dead if b != action.buffer]
 
-    if not registers:
-        routines = [action for action in actions if action.value.scratch_tiles]
-        if routines:
-            shape = tuple(map(max, zip(*(action.shape for action in routines), strict=True)))
-            most = max(a.value.scratch_tiles * a.value.costs[0][1].size_bytes for a in routines)
-            places.append(Place("scratch", shape, most))
+    # Registers hold an elementwise routine's temporaries, but not those of a whole row.
+    routines = [a for a in actions if a.value.scratch_tiles and (a.value.routine or not registers)]
+    if routines:
+        shape = tuple(map(max, zip(*map(_runs_over, routines), strict=True)))
+        places.append(Place("scratch", shape, max(_scratch_bytes(a.value) for a in routines)))
     return tuple(places)
+
+
+def _scratch_bytes(value: Value) -> float:
+    """For each element."""
+    return value.scratch_tiles * (value.costs[0][1] if value.costs else value.dtype).size_bytes
 
 
 def _reusable(place: Place, tight: bool) -> bool:

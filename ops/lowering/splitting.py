@@ -20,6 +20,8 @@ MIN_TILES_TO_SPLIT = 4  # Below this the barrier between the two stages costs mo
 def can_split(fused: Fused) -> bool:
     """Whether the group reduces once and stores nothing that runs along the reduced axes."""
     short = all(value.shape[a] == 1 for value, _ in fused.stores for a in fused.reduced)
+    if any(value.routine for value in fused.values):  # A scan needs its row from the start.
+        return False
     return bool(fused.reduced) and short and max(fused.depths().values()) == 1
 
 

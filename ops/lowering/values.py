@@ -6,16 +6,33 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import pairwise
+from typing import Protocol
 
 import numpy as np
 
 from ascendsim.configs.dtypes import DType
 from ascendsim.configs.model import Device
 from ascendsim.ops.conversions import cast_route, convert
-from ascendsim.ops.program import Constant, Kernel, Mix
-from ascendsim.ops.tensors import Scalar, Shape, View, with_extent
+from ascendsim.ops.program import Array, Constant, Kernel, Mix, VectorWork
+from ascendsim.ops.tensors import Indexed, Scalar, Shape, View, with_extent
 
 Costs = tuple[tuple[Mix, DType], ...]
+
+
+class RowRoutine(Protocol):
+    """An instruction whose elements meet along the stage's reduced axis without being reduced."""
+
+    @property
+    def carried(self) -> np.ufunc | None:
+        """Set if a tile goes on from the last element of the tile before it."""
+
+    @property
+    def run(self) -> int:
+        """If not 0, tiles have this extent on the axis, and are independent of one another."""
+
+    def compute(self, axes: Shape, *tiles: Array) -> Array: ...
+
+    def work(self, shape: Shape, axes: Shape, device: Device) -> tuple[VectorWork, ...]: ...
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -29,10 +46,13 @@ class Value:
     kernel: Kernel | None = None
     costs: Costs = ()
     scratch_tiles: float = 0  # Temporaries inside a long routine.
-    view: View | None = None  # Set for a load.
+    view: View | None = None  # Set for a load. Its inputs, if any, are indices.
     reducer: np.ufunc | None = None  # Set for a reduction.
     counts: bool = False  # It is the index along the one axis that it spans.
     source: str = ""
+    routine: RowRoutine | None = None
+    scattered: bool = False  # It is only ever stored: its inputs are the data, then the indices.
+    combine: np.ufunc | None = None  # How such a store meets what is there.
 
     @property
     def operands(self) -> list[Value]:
@@ -68,6 +88,36 @@ class Emitter:
 
     def load(self, view: View, name: str) -> Value:
         return self.add(Value(name, view.dtype, view.shape, view=view, source=self.source))
+
+    def lookup(self, table: Indexed, indices: Sequence[Value], name: str) -> Value:
+        return self.add(
+            Value(name, table.dtype, table.shape, tuple(indices), view=table, source=self.source)
+        )
+
+    def scatter(self, data: Value, indices: Sequence[Value], combine: np.ufunc | None) -> Value:
+        """The result of a node whose output is an Indexed view."""
+        return self.add(
+            Value(
+                "scatter", data.dtype, data.shape, (data, *indices), source=self.source,
+                scattered=True, combine=combine,
+            )
+        )  # fmt: skip
+
+    def along_rows(
+        self,
+        name: str,
+        routine: RowRoutine,
+        inputs: Sequence[Value],
+        dtype: DType,
+        shape: Shape,
+        scratch_tiles: float,
+    ) -> Value:
+        return self.add(
+            Value(
+                name, dtype, shape, tuple(inputs), scratch_tiles=scratch_tiles,
+                source=self.source, routine=routine,
+            )
+        )  # fmt: skip
 
     def map(
         self,

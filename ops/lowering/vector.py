@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from functools import partial
 
+from ascendsim.configs.errors import InputError
 from ascendsim.configs.model import Device
 from ascendsim.ops.lowering.fusion import Fused
 from ascendsim.ops.lowering.reduction import (
@@ -20,6 +21,7 @@ from ascendsim.ops.program import (
     Body,
     Constant,
     Coordinate,
+    Flag,
     Instruction,
     Operand,
     Region,
@@ -27,7 +29,7 @@ from ascendsim.ops.program import (
     Stage,
     VectorWork,
 )
-from ascendsim.ops.tensors import Shape, View, with_extent
+from ascendsim.ops.tensors import Indexed, Shape, View, ceil_div, with_extent
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,12 +48,16 @@ class VectorKernel:
     def __init__(self, fused: Fused, device: Device, capacity_bytes: int) -> None:
         self.fused, self.device, self.capacity_bytes = fused, device, capacity_bytes
         self.space, self.reduced = fused.space, fused.reduced
+        self.run = max((value.routine.run for value in fused.values if value.routine), default=0)
+        self.swept = () if self.run else self.reduced  # The axes that one core takes whole.
         self._schedules: dict[tuple[object, ...], Schedule] = {}
 
     def layout(self, tile: Shape, slots: int, tight: bool = False, in_passes: bool = False) -> Fit:
+        if self.run and self.reduced:
+            tile = with_extent(tile, self.reduced[0], self.run)
         tile = clip(tile, self.space)
         cut = tuple(extent < whole for extent, whole in zip(tile, self.space, strict=True))
-        in_passes = in_passes or any(cut[axis] for axis in self.reduced)
+        in_passes = in_passes or any(cut[axis] for axis in self.swept)
         key = (in_passes, cut, tight)
         if key not in self._schedules:
             registers = self.device.vector.operands_in == "registers"
@@ -71,13 +77,25 @@ class VectorKernel:
         for slots, tight in ((2, False), (1, False), (1, True))[buffers == 1 :]:
             fit = self.layout(tile, slots, tight)
             if fit.ub_bytes <= self.capacity_bytes:
-                break
+                return fit
+        if self.run and any(tile[axis] < fit.tile[axis] for axis in self.reduced):
+            return self._with_fewer_rows(fit, tile, buffers)
         return fit
+
+    def _with_fewer_rows(self, fit: Fit, tile: Shape, buffers: int | None) -> Fit:
+        """A tile that was widened to a whole run makes up for that on its other axes."""
+        for axis, extent in enumerate(fit.tile):
+            if extent > 1 and axis not in self.reduced:
+                return self.fit(with_extent(tile, axis, ceil_div(extent, 2)), buffers)
+        raise InputError(
+            f"sorting one run needs {fit.ub_bytes:,} B, and UB has {self.capacity_bytes:,}. "
+            "Use a device with a larger UB."
+        )
 
     def stage(self, fit: Fit, cores: int, chunk: Shape | None = None) -> Stage:
         """A core takes whole rows, or with `chunk` that much of them, for a partial result."""
         whole = tuple(
-            self.space[a] if a in self.reduced else extent for a, extent in enumerate(fit.tile)
+            self.space[a] if a in self.swept else extent for a, extent in enumerate(fit.tile)
         )
         arena = Arena()
         writer = BodyWriter(self, fit, arena, chunk=chunk)
@@ -114,8 +132,8 @@ class BodyWriter:
         self.shared = [True] * self.first_buffer + [False] * len(self.places)
         for action in self.actions:
             if action.kind in ("load", "store"):
-                moved = action.sources[0] if action.kind == "store" else action
-                self.shared[self.first_buffer + moved.buffer] = True
+                for moved in action.sources + [action] * (action.kind == "load"):
+                    self.shared[self.first_buffer + moved.buffer] = True
 
     def prologue(self) -> tuple[Instruction, ...]:
         loads = {a.buffer: a for a in self.actions if self._hoisted(a)}
@@ -142,7 +160,8 @@ class BodyWriter:
         def piece(extent: int) -> Body:
             return self._pass(actions, with_extent(shape, axis, extent), axes[1:])
 
-        return sweep(axis, shape[axis], self.fit.tile[axis], piece, batchable=True)
+        in_order = any(action.value.routine for action in actions)
+        return sweep(axis, shape[axis], self.fit.tile[axis], piece, batchable=not in_order)
 
     def _operand(self, action: Action, tile: Shape) -> Operand:
         frame = clip(self.fit.tile, action.shape) if action.kind == "clear" else None
@@ -159,13 +178,19 @@ class BodyWriter:
         work: tuple[VectorWork, ...] = ()
         if action.view is not None:
             shape = clip(tile, value.shape)
+            view = action.view.distinct() if isinstance(action.view, Indexed) else action.view
             if kind == "load":
-                name, pipe, reads = f"load {name}", "MTE2", (Region(action.view, shape),)
+                name, pipe, reads = f"load {name}", "MTE2", (Region(view, shape), *reads)
                 if self.piped and action.view == self.piped[0]:
                     reads = (replace(self.piped[1], shape=shape),)
             else:
-                name, pipe, kernel = "store", "MTE3", None
-                write = Region(action.view, shape, self.per)
+                name, pipe, kernel, combine = "store", "MTE3", None, value.combine
+                write = Region(view, shape, self.per)
+        elif value.routine is not None:
+            kernel = partial(value.routine.compute, self.reduced)
+            work = value.routine.work(
+                clip(tile, value.operands[0].shape), self.reduced, self.device
+            )
         elif value.reducer is None:
             work = self._work(action, tile, value.costs)
             if value.counts:
@@ -184,8 +209,18 @@ class BodyWriter:
             shape = clip(tile, value.operands[0].shape)
             work = reduction_work(value.reducer, value.dtype, shape, self.reduced, self.device)
         waits = flags(reads, write, self.shared)
+        if kind == "store":
+            waits += self._loads_of(action.view)
         return Instruction(
             name, pipe, reads, write, kernel, combine, work, waits, self.helper, value.source
+        )
+
+    def _loads_of(self, view: View | None) -> tuple[Flag, ...]:
+        """A store must not overtake a load of what it overwrites, even one it does not need."""
+        return tuple(
+            Flag(self.first_buffer + action.buffer, "filled")
+            for action in self.actions
+            if action.kind == "load" and action.view == view
         )
 
     def _work(self, action: Action, tile: Shape, costs: Costs) -> tuple[VectorWork, ...]:
