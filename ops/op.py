@@ -65,6 +65,7 @@ class Page:
     single_axis_broadcast: bool = False
     founding: bool = False  # Each rule of this page is an error, never a warning.
     ub_bytes: Callable[[Call, Shape, Device], tuple[int, str]] | None = None  # Below UB; how.
+    tile_faults: Callable[[Call, Shape], Iterable[str]] | None = None  # Its other tile rules.
 
 
 @dataclass(frozen=True, kw_only=True)

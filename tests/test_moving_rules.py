@@ -64,6 +64,32 @@ def test_rules_on_both_sides_of_their_boundaries(op, good, bad, code):
         sim.simulate(op, *bad)
 
 
+@pytest.mark.parametrize(
+    ("op", "operands", "good", "bad"),
+    [
+        ("interleave", (X, X), (1, 8), (1, 6)),
+        ("deinterleave", (X,), (1, 6), (1, 7)),
+        ("gathermask", (f(64), 3), (4,), (6,)),
+        ("unpack", (i(64, dtype="uint8"), "int64"), (8,), (12,)),
+        ("scatter", (X, 0, i(2, 8), 1.0), (4, 8), (3, 8)),
+        ("index_add__ub", (X, 0, i(9), f(9, 8)), (9, 8), (8, 8)),
+        ("scatter_update", (X, -2, i(1, 4), X), (2, 8), (3, 8)),
+        ("scatter_update", (X, -2, i(1, 4), X), (2, 8), (2, 7)),
+        ("topk", (f(9000), 16), (16,), (15,)),
+        ("topk", (f(9000), 16), (5631,), (5632,)),
+        ("argsort", (f(64, 8), 0), (32, 8), (33, 8)),
+    ],
+)
+def test_the_pages_own_tile_rules(op, operands, good, bad):
+    call = problem_of(op, *operands).call
+    assert [len(list(call.op.page.tile_faults(call, tile))) for tile in (good, bad)] == [0, 1]
+
+
+def test_a_short_axis_that_becomes_the_last_is_not_cut():
+    x = f(32, 3, 224, 224)
+    assert sim.simulate("permute", x, (0, 2, 3, 1)).tile[1] == 3
+
+
 def test_only_the_950_interleaves():
     compared = sim.compare("interleave", X, X)
     assert (set(compared.refused), set(compared.results)) == ({"a2", "a3"}, {"950pr", "950dt"})

@@ -64,10 +64,13 @@ def _room_to_hold(device: Device) -> int:
 
 
 def _page_with_table(call: Call, tile: Shape, device: Device) -> tuple[int, str]:
-    """Some pages keep the table in UB, whole along dim. If no tile can, the call is warned of."""
-    if call.keywords["held"] is None:
+    """Some pages keep the table in UB, whole along dim. If no tile can, the call is warned of.
+
+    An outer dim is left to that warning, or it would drive the chosen tile down to one block.
+    """
+    axis, extent = call.keywords["held"] or (None, 0)
+    if axis != len(tile) - 1:
         return 0, ""
-    axis, extent = call.keywords["held"]
     table = Spec(with_extent(tile, axis, extent), call.dtype)
     if _least_held_bytes(table, axis, device) >= _room_to_hold(device):
         return 0, ""

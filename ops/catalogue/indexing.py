@@ -26,6 +26,7 @@ from ascendsim.ops.catalogue.steps import (
     axis_of,
     copy,
     giving,
+    not_split,
     number_fits,
     parse_number,
     shape_of,
@@ -44,7 +45,7 @@ from ascendsim.ops.op import (
     members,
 )
 from ascendsim.ops.options import parse_choice, parse_flag
-from ascendsim.ops.tensors import Indexed, Scalar, Spec, View, indexed, with_extent
+from ascendsim.ops.tensors import Indexed, Scalar, Shape, Spec, View, indexed, with_extent
 
 _DIM = {"dim": axis_keyword(None, required=True)}
 _SIGNED = "int16 int32 fp16 bf16 fp32"
@@ -158,16 +159,22 @@ def _scatter(
     return x
 
 
+def _whole_dim(call: Call, tile: Shape) -> Iterator[str]:
+    axis = axis_of(call)
+    return not_split(call, tile, axis, max(tensor.shape[axis] for tensor in call.tensors[::2]))
+
+
 def _finite_src(call: Call, device: Device) -> Iterator[Objection]:
     if isinstance(call.scalar, float) and not np.isfinite(call.scalar):
         yield Objection("attr", f"A scalar src must be finite, not {call.scalar}. Pass a tensor.")
 
 
 _REDUCE = Keyword(None, lambda name, given: parse_choice(name, given, ("add", "multiply")))
+_SCATTER_PAGE = Page(dtypes=everywhere(f"int8 uint8 {_SIGNED}"), tile_faults=_whole_dim)
 for _name, _expand in (("scatter_", _scatter), ("scatter", partial(_on_a_copy, _scatter))):
     _index_op(
         _name, _finite_src, too_long_to_hold, operands=("input", "index", "src"), scalars=("src",),
-        uniform=("input", "src"), page=Page(dtypes=everywhere(f"int8 uint8 {_SIGNED}")),
+        uniform=("input", "src"), page=_SCATTER_PAGE,
         keywords={**_DIM, "reduce": _REDUCE}, geometry=_scatter_geometry, expand=_expand,
     )  # fmt: skip
 
@@ -196,6 +203,12 @@ def _scatter_update(graph: Builder, x: View, index: View, src: View, dim: int) -
     return x
 
 
+def _whole_rows(call: Call, tile: Shape) -> Iterator[str]:
+    yield from not_split(call, tile, -1, shape_of(call)[-1])
+    if len(tile) == 2 and (width := call.tensors[1].shape[1]) % tile[0]:
+        yield f"scatter_update's page wants the tile's {tile[0]} rows to divide {width}. Try 1."
+
+
 def _one_head(call: Call, device: Device) -> Iterator[Objection]:
     if len(shape := call.tensors[0].shape) == 4 and shape[2] != 1:
         yield Objection("size", f"Axis 2 of {shape} must be 1. Merge it into the last.")
@@ -203,8 +216,8 @@ def _one_head(call: Call, device: Device) -> Iterator[Objection]:
 
 _index_op(
     "scatter_update", _one_head, indices="int16 int32 int64", operands=("input", "index", "src"),
-    uniform=("input", "src"), page=Page(dtypes=everywhere(_SIGNED), rank=(2, 4)),
-    geometry=_scatter_update_geometry, expand=_scatter_update,
+    page=Page(dtypes=everywhere(_SIGNED), rank=(2, 4), tile_faults=_whole_rows),
+    uniform=("input", "src"), geometry=_scatter_update_geometry, expand=_scatter_update,
 )  # fmt: skip
 
 
@@ -236,12 +249,12 @@ def _alpha_fits(call: Call, device: Device) -> Iterator[Objection]:
 def _declare_index_add(copying: str, in_place: str, names: str, in_ub: bool) -> None:
     expand = partial(_index_add, in_ub)
     rules = (_alpha_fits, too_long_to_hold) if in_ub else (_alpha_fits,)
+    page = Page(dtypes=everywhere(names), rank=(1, 5), tile_faults=_whole_dim if in_ub else None)
     for name, how in ((in_place, expand), (copying, partial(_on_a_copy, expand))):
         _index_op(
             name, *rules, operands=("input", "index", "source"), uniform=("input", "source"),
-            page=Page(dtypes=everywhere(names), rank=(1, 5)), kinds="fiu", expand=how,
+            page=page, kinds="fiu", geometry=partial(_index_add_geometry, in_ub), expand=how,
             keywords={**_DIM, "alpha": Keyword(1, parse_number)},
-            geometry=partial(_index_add_geometry, in_ub),
         )  # fmt: skip
 
 

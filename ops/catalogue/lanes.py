@@ -15,7 +15,16 @@ import numpy as np
 from ascendsim.configs.dtypes import DType, dtypes, parse_dtype
 from ascendsim.configs.errors import InputError, excerpt
 from ascendsim.ops.catalogue.elementwise import BINARY
-from ascendsim.ops.catalogue.steps import UP_TO_32_BITS, copy, giving, reinterpret, shape_of, step
+from ascendsim.ops.catalogue.steps import (
+    UP_TO_32_BITS,
+    copy,
+    giving,
+    in_multiples,
+    not_split,
+    reinterpret,
+    shape_of,
+    step,
+)
 from ascendsim.ops.footprint import Footprint, Term
 from ascendsim.ops.graph import Builder
 from ascendsim.ops.lowering.values import Emitter, Value
@@ -139,7 +148,13 @@ def _deinterleave(graph: Builder, x: View, other: View | None) -> tuple[View, ..
     return tuple(results)
 
 
-_ONLY_950 = Page(dtypes={"2201": (), "3510": dtypes(UP_TO_32_BITS)})
+def _pair_tile(call: Call, tile: Shape) -> Iterator[str]:
+    if len(call.tensors) == 1:
+        return in_multiples(call, tile, -1, 2)
+    return not_split(call, tile, -1, shape_of(call)[-1])
+
+
+_ONLY_950 = Page(dtypes={"2201": (), "3510": dtypes(UP_TO_32_BITS)}, tile_faults=_pair_tile)
 _PAIRS: dict[str, Any] = {
     "family": "layout", "operands": BINARY, "uniform": BINARY, "geometry": _pair_geometry,
     "page": _ONLY_950,
@@ -168,10 +183,15 @@ def _gathermask(graph: Builder, x: View, pattern_mode: int) -> View:
     return result
 
 
+def _whole_groups(call: Call, tile: Shape) -> Iterator[str]:
+    return in_multiples(call, tile, -1, _PATTERNS[call.keywords["pattern_mode"]][0])
+
+
+_MASKED = everywhere("int16 uint16 int32 uint32 fp16 bf16 fp32")
 declare(
     Op(
         name="gathermask", family="index", operands=("self",), geometry=_gathermask_geometry,
-        page=Page(dtypes=everywhere("int16 uint16 int32 uint32 fp16 bf16 fp32")),
+        page=Page(dtypes=_MASKED, tile_faults=_whole_groups),
         keywords={"pattern_mode": Keyword(None, _parse_pattern, required=True)}, expand=_gathermask,
     )
 )  # fmt: skip

@@ -15,7 +15,9 @@ from ascendsim.ops.catalogue.elementwise import UNARY, enum_keyword
 from ascendsim.ops.catalogue.steps import (
     UP_TO_32_BITS,
     axis_of,
+    in_multiples,
     innermost,
+    not_split,
     shape_of,
     step,
     transposed,
@@ -39,6 +41,7 @@ from ascendsim.ops.options import parse_count, parse_flag
 from ascendsim.ops.tensors import (
     Indexed,
     Runs,
+    Shape,
     Spec,
     View,
     ceil_div,
@@ -52,6 +55,7 @@ from ascendsim.ops.tensors import (
 ROW_RUN = 4096
 COLUMN_RUN = 256
 _MOST_INDEXED = 1 << 31
+_MERGE_SORT_ROW_BYTES = 22 * 1024
 
 
 def _delivered(emit: Emitter, call: Call, records: Value) -> tuple[Value, ...]:
@@ -184,6 +188,19 @@ def _topk_objections(call: Call, device: Device) -> Iterator[Objection]:
         yield Objection("dtype", message)
 
 
+def _topk_tile(call: Call, tile: Shape) -> Iterator[str]:
+    if tile[-1] < (k := call.keywords["k"]):
+        yield f"topk's page wants the tile at least k wide. Raise {tile[-1]} to {k}."
+    if call.keywords["algo"] == "RADIX_SELECT":
+        yield from not_split(call, tile, -1, shape_of(call)[-1])
+    elif tile[-1] >= (limit := _MERGE_SORT_ROW_BYTES // DType.FP32.size_bytes):
+        yield f"topk's page wants the tile under {limit:,} wide, not {tile[-1]:,}. Narrow it."
+
+
+def _argsort_tile(call: Call, tile: Shape) -> Iterator[str]:
+    return in_multiples(call, tile, axis_of(call), 32)
+
+
 def _argsort_geometry(call: Call) -> Geometry:
     return Geometry((Spec(shape_of(call), DType.INT32),), shape_of(call), (axis_of(call),))
 
@@ -199,10 +216,11 @@ def _argsort_objections(call: Call, device: Device) -> Iterator[Objection]:
         yield Objection("attr", "argsort does not take axis 0 of 4. Reshape to 3 dimensions.")
 
 
+_TOPK_DTYPES = everywhere("fp32", UP_TO_32_BITS.removesuffix(" fp32"))
 declare(
     Op(
         name="topk", family="sort", operands=UNARY, kinds="fiu", geometry=_topk_geometry,
-        page=Page(dtypes=everywhere("fp32", UP_TO_32_BITS.removesuffix(" fp32"))), expand=_topk,
+        page=Page(dtypes=_TOPK_DTYPES, tile_faults=_topk_tile), expand=_topk,
         objections=_topk_objections,
         keywords={
             "k": Keyword(None, parse_count, required=True),
@@ -215,7 +233,8 @@ declare(
 declare(
     Op(
         name="argsort", family="sort", operands=UNARY, kinds="fiu", geometry=_argsort_geometry,
-        page=Page(dtypes=everywhere("fp16 fp32")), expand=_argsort, objections=_argsort_objections,
+        page=Page(dtypes=everywhere("fp16 fp32"), tile_faults=_argsort_tile), expand=_argsort,
+        objections=_argsort_objections,
         # The page's signature says True, but what a script gets is the code's default.
         keywords={"dim": axis_keyword(None), "descending": Keyword(False, parse_flag)},
     )

@@ -42,6 +42,7 @@ from ascendsim.ops.tensors import (
 )
 
 ANY_RANK = (0, 2 * MAX_RANK)
+_SHORT_BYTES = 64
 UP_TO_32_BITS = "int8 uint8 int16 uint16 int32 uint32 fp16 bf16 fp32"
 
 
@@ -79,6 +80,22 @@ def shape_of(call: Call) -> Shape:
 def axis_of(call: Call, keyword: str = "dim") -> int:
     dim = call.keywords[keyword]
     return axes_of(-1 if dim is None else dim, len(shape_of(call)))[0]
+
+
+def not_split(call: Call, tile: Shape, axis: int, extent: int) -> Iterator[str]:
+    if tile[axis] < extent:
+        yield (
+            f"{call.op.name}'s page does not let a tile split axis {axis % len(tile)}. Raise that "
+            f"extent from {tile[axis]} to {extent}."
+        )
+
+
+def in_multiples(call: Call, tile: Shape, axis: int, unit: int) -> Iterator[str]:
+    if tile[axis] % unit:
+        yield (
+            f"{call.op.name}'s page wants axis {axis % len(tile)} of the tile in multiples of "
+            f"{unit}. Use {round_up(tile[axis], unit)}, not {tile[axis]}."
+        )
 
 
 def giving(shape: Shape, dtype: DType, space: Shape | None = None) -> Geometry:
@@ -175,7 +192,10 @@ def copy(graph: Builder, source: View, target: View | None = None) -> View:
     if innermost(source) == innermost(target):
         graph.place(_COPY, [source], [target], source.shape)
     else:
-        graph.place(_TRANSPOSE, [source], [target], source.shape, innermost=innermost(target))
+        axis = innermost(target) or 0
+        # Cutting an axis that is short already, such as three channels, would shred the stores.
+        kept = (axis,) if source.shape[axis] * source.dtype.size_bytes <= _SHORT_BYTES else ()
+        graph.place(_TRANSPOSE, [source], [target], source.shape, kept, innermost=axis)
     return target
 
 

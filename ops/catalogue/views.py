@@ -21,6 +21,7 @@ from ascendsim.ops.catalogue.steps import (
     copy,
     extents_keyword,
     giving,
+    in_multiples,
     reinterpret,
     shape_of,
 )
@@ -232,6 +233,10 @@ def _unpackable(call: Call, device: Device) -> Iterator[Objection]:
         yield Objection("dtype", "unpack gives integers and floats, not bool. Choose one of them.")
 
 
+def _whole_elements(call: Call, tile: Shape) -> Iterator[str]:
+    return in_multiples(call, tile, -1, call.keywords["dstDataType"].size_bytes)
+
+
 _PACKED = f"{UP_TO_32_BITS} int64 uint64"
 _layout(
     "pack", lambda call: giving((call.tensors[0].size_bytes,), DType.UINT8, call.tensors[0].shape),
@@ -239,6 +244,6 @@ _layout(
 )  # fmt: skip
 _layout(
     "unpack", _unpack_geometry, _unpack, operands=("self",), objections=_unpackable,
-    page=Page(dtypes=everywhere("uint8"), rank=(1, 1)),
+    page=Page(dtypes=everywhere("uint8"), rank=(1, 1), tile_faults=_whole_elements),
     keywords={"dstDataType": dtype_keyword(required=True)},
 )  # fmt: skip
