@@ -140,6 +140,9 @@ def test_a_store_does_not_overtake_the_load_of_what_it_overwrites():
     found, ones = kernel.run([wave, view], exact=True, cores=1, buffers=1)
     np.testing.assert_allclose(found, np.sin(x), atol=1e-4)
     assert (ones == 1).all()
+    (stage,) = kernel.program.stages
+    load, *_, overwrite = stage.classes[0].body
+    assert (load.write.buffer, "filled") in overwrite.waits
 
 
 @pytest.mark.parametrize("exact", [False, True])
