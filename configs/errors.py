@@ -7,6 +7,11 @@ from difflib import get_close_matches
 class SimError(Exception):
     """Base of every error that ascendsim raises on purpose."""
 
+    place = ""  # In a kernel: the user's file, line and source text.
+
+    def __str__(self) -> str:
+        return f"{self.place}\n{super().__str__()}" if self.place else super().__str__()
+
 
 class InputError(SimError, ValueError):
     """Input that cannot be used. The message names the cause and the mend."""

@@ -8,6 +8,8 @@ from typing import BinaryIO
 
 from ascendsim.configs.errors import InputError
 
+MAX_DEVICE_FILE_BYTES = 1 << 20
+
 
 def read_text(path: Path, limit_bytes: int) -> str:
     try:

@@ -12,12 +12,12 @@ from typing import Any
 from pydantic import ValidationError
 
 from ascendsim.configs.errors import InputError, excerpt, unknown
-from ascendsim.configs.files import read_text
-from ascendsim.configs.model import SCHEMA_VERSION, Device
+from ascendsim.configs.files import MAX_DEVICE_FILE_BYTES, read_text
+from ascendsim.configs.model import SCHEMA_VERSION, Device, Grade
+from ascendsim.configs.platform_ini import read_platform_ini
 
 DeviceLike = str | os.PathLike[str] | Device
 
-MAX_FILE_BYTES = 1 << 20
 MAX_CHAIN_FILES = 32
 _MAX_KEY_DEPTH = 8
 _HERE = Path(__file__).parent
@@ -49,18 +49,21 @@ def load_device(given: DeviceLike) -> Device:
     return _validated(_user_file(source, ()), str(source))
 
 
+@cache
 def published_device(name: str) -> Device:
     """A built-in chip with its published figures only: nothing in it is fitted."""
     chip = load_device(name).name
     return _validated(_chip_figures(chip), chip)
 
 
-def with_figures(device: Device, changes: Mapping[str, float], source: str) -> Device:
+def with_figures(
+    device: Device, changes: Mapping[str, Any], source: str, grade: Grade = "user"
+) -> Device:
     """A copy of `device` with some figures changed, by dotted key."""
     figures = _flatten(device.model_dump(exclude={"provenance"}), "", {})
     for key, origin in device.provenance.items():
         figures[key] = figures[key][0], origin.model_dump()
-    figures |= _flatten(changes, "", {"grade": "user", "source": source})
+    figures |= _flatten(changes, "", {"grade": grade, "source": source})
     return _validated(figures, source)
 
 
@@ -74,13 +77,25 @@ def _resolve(name: str, folder: Path) -> str | Path:
     path = folder / os.path.expanduser(name)
     if path.suffix or os.path.isfile(path):
         return path
-    hint = "`ascendsim devices` lists them; a file of your own ends in .toml."
+    hint = "`ascendsim devices` lists them; a file of your own ends in .toml or .ini."
     raise unknown("device", name, [*products(), *chip_names()], hint)
 
 
 @cache
 def _built_in(chip: str) -> Device:
-    return _validated(_chip_figures(chip), chip)
+    return _validated(_calibrated_figures(chip), chip)
+
+
+@cache
+def _calibration() -> dict[str, Any]:
+    return _parse(_HERE / "calibration.toml")
+
+
+def _calibrated_figures(chip: str) -> Figures:
+    figures = _chip_figures(chip)
+    for scope in (figures["architecture"][0], figures["memory_system"][0], chip):
+        figures |= _flatten(_calibration().get(str(scope), {}), "", {})
+    return figures
 
 
 def _chip_figures(chip: str) -> Figures:
@@ -90,7 +105,8 @@ def _chip_figures(chip: str) -> Figures:
 
 
 def _user_file(path: Path, chain: tuple[str, ...]) -> Figures:
-    table = _parse(path)
+    from_cann = path.suffix.lower() == ".ini"
+    table = read_platform_ini(path, chip_names()) if from_cann else _parse(path)
     if os.path.realpath(path) in chain:
         raise InputError(f"{path} extends itself. End the chain at a built-in chip, such as a2.")
     if len(chain) >= MAX_CHAIN_FILES:
@@ -100,10 +116,12 @@ def _user_file(path: Path, chain: tuple[str, ...]) -> Figures:
         raise InputError(f'{path} must start from another device. Add a first line extends = "a2".')
     source = _resolve(parent, path.parent)
     chain = (*chain, os.path.realpath(path))
-    base = _chip_figures(source) if isinstance(source, str) else _user_file(source, chain)
+    base = _calibrated_figures(source) if isinstance(source, str) else _user_file(source, chain)
+    if from_cann:  # It states the UB that is on offer, not the physical one.
+        table["memory.ub_bytes"] += base["memory.ub_hidden_bytes"][0]
     own = _flatten({"name": path.stem, **table}, "", {"grade": "user", "source": path.name})
     for key in own:
-        if key not in base and not key.startswith("vector.instructions."):
+        if key not in base and not key.startswith(("vector.instructions.", "accuracy.")):
             raise _unknown_key(key, base, str(path))
     return base | own
 
@@ -119,7 +137,7 @@ def _unknown_key(key: str, known: Figures, where: str) -> InputError:
 
 def _parse(path: Path) -> dict[str, Any]:
     try:
-        table = tomllib.loads(read_text(path, MAX_FILE_BYTES))
+        table = tomllib.loads(read_text(path, MAX_DEVICE_FILE_BYTES))
     except InputError:
         raise
     except (ValueError, RecursionError) as error:
@@ -157,7 +175,7 @@ def _validated(figures: Figures, where: str) -> Device:
             if not isinstance(table, dict):
                 raise InputError(f"{where}: {key} treats the figure {name} as a table.")
         table[leaf] = int(value) if isinstance(value, float) and value.is_integer() else value
-        if not isinstance(value, str):
+        if not isinstance(value, str) and not key.startswith("accuracy."):
             nested["provenance"][key] = origin
     try:
         return Device.model_validate(nested)

@@ -83,7 +83,7 @@ class Cache(Frozen):
     """How much of L2 is of use."""
 
     full_hit_share: Annotated[float, Field(ge=0.01, le=0.99)]  # Reuse within this always hits.
-    write_back_share: Share  # Traffic of this share of L2 passes before writes are evicted.
+    read_crowding: Rate  # How many written bytes one read byte pushes out of L2.
     in_model_hit_share: Share  # Of activations that fit, the part a previous kernel left in L2.
 
 
@@ -161,6 +161,40 @@ class Launch(Frozen):
     base_us: Amount
     per_core_us: Amount  # For each core after the first.
     barrier_us: Amount  # Between two stages of one kernel.
+    # Scalar set-up, on top of the base, for what a kernel does beyond streaming flat tensors.
+    strided_setup_us: Amount  # Broadcast, sliced or reduced operands.
+    reduction_setup_us: Amount  # For each reduction.
+    cube_setup_us: Amount
+    scale_setup_us: Amount  # Dequantising a matmul.
+    # Inside a model the instruction cache is cold, and the cores fetch the same code in turn.
+    cold_code_factor: Amount  # Extra set-up time, as a share of the base and the set-up.
+    cold_code_factor_per_core: Amount
+
+
+class Runtime(Frozen):
+    """PyPTO's task runtime, in which on-chip CPUs hand subgraphs to the cores."""
+
+    schedulers: Cores
+    scheduler_cycles_per_task: Amount
+    task_start_us: Amount  # From dispatch until the core begins.
+    completion_us: Amount  # Until a finished task is noticed.
+
+
+class Library(Frozen):
+    """How the vendor's own kernels, which `replay` stands in for, are written."""
+
+    # Norms, softmax and swiglu work on whole rows, as many at a time as make up this tile.
+    row_buffers: Annotated[int, Field(ge=1, le=2)]
+    row_tile_elements: Annotated[int, Field(ge=0)]  # 0: the best tile.
+
+
+class ErrorRange(Frozen):
+    """Measured over predicted time, from the 10th to the 90th percentile, cross-validated."""
+
+    low: Rate
+    high: Rate
+    rows: Annotated[int, Field(ge=1)]
+    measured_on: str
 
 
 class Device(Frozen):
@@ -169,6 +203,7 @@ class Device(Frozen):
     name: str
     product: str
     architecture: Architecture
+    memory_system: str  # Chips with the same one share their fitted HBM figures.
     cube_cores: Cores
     vector_cores: Cores
     clock_mhz: Annotated[float, Field(ge=1, le=1e5)]
@@ -179,11 +214,14 @@ class Device(Frozen):
     vector: Vector
     cube: Cube
     launch: Launch
+    runtime: Runtime
+    library: Library
+    accuracy: dict[str, ErrorRange] = Field(default={}, repr=False)  # By op family.
     provenance: dict[str, Provenance] = Field(repr=False)  # By dotted key.
 
     def figures(self) -> dict[str, float]:
         """Every number, by dotted key."""
-        return _numbers(self.model_dump(exclude={"provenance"}), "")
+        return _numbers(self.model_dump(exclude={"provenance", "accuracy"}), "")
 
     def bytes_per_cycle(self, gb_s: float) -> float:
         return gb_s * 1e3 / self.clock_mhz

@@ -86,7 +86,13 @@ def _pose(
     checking: bool = False,
 ) -> _Posed:
     declared, keywords = find_op(op), dict(keywords)
-    options = parse_options({name: keywords.pop(name) for name in OPTION_NAMES if name in keywords})
+    options = parse_options(
+        {
+            name: keywords.pop(name)
+            for name in OPTION_NAMES
+            if name in keywords and name not in declared.keywords
+        }
+    )
     tile, cube_tile = keywords.pop("tile", None), keywords.pop("cube_tile", None)
     call, arrays = bind(declared, operands, keywords)
     problem = Problem(call, load_device(device), options)

@@ -20,7 +20,7 @@ from ascendsim.ops.lowering.vector import VectorKernel
 from ascendsim.ops.op import REGISTRY, Call, Geometry, MeaninglessCallError
 from ascendsim.ops.options import CubeTile, Options, Tile
 from ascendsim.ops.program import Program
-from ascendsim.ops.rules.advice import ADVICE, Lowered
+from ascendsim.ops.rules.advice import COMPILE_ADVICE, SPEED_ADVICE, Compiled, Lowered
 from ascendsim.ops.rules.cube_tile import CUBE_FORM_RULES, CUBE_RULES, CubeTileOn, cube_footprint
 from ascendsim.ops.rules.operands import NODE_RULES, PAGE_RULES, CallOn, objections
 from ascendsim.ops.rules.rule import Finding, has_error
@@ -146,16 +146,29 @@ class Problem:
         if not program.stages:
             return ()
         stage = max(program.stages, key=lambda stage: (stage.unit == "cube", stage.tiles))
-        tiles = ub_bytes = 0
-        if not self.options.force and self.geometry is not None:
-            if isinstance(tile, CubeTile):
-                batch, *sizes = sizes_of(self.call)
-                tiles = prod(batch) * prod(map(ceil_div, sizes, (pair[0] for pair in tile)))
-            else:
-                tiles = prod(map(ceil_div, self.geometry.space, tile))
-                ub_bytes = max(total_bytes(hungriest(at)) for at in self._vector_tiles(tile))
-        at = Lowered(stage, tiles, len(self.call.tensors), ub_bytes, self.device, self.options)
-        return tuple(ADVICE.apply(at, force=False))
+        found = SPEED_ADVICE.apply(Lowered(stage, self.device, self.options), force=False)
+        return (*found, *self.compile_advice(tile))
+
+    def compile_advice(self, tile: Tile) -> tuple[Finding, ...]:
+        if self.options.force or self.geometry is None:
+            return ()
+        if isinstance(tile, CubeTile):
+            batch, *sizes = sizes_of(self.call)
+            tiles, ub_bytes = (
+                prod(batch) * prod(map(ceil_div, sizes, (pair[0] for pair in tile))),
+                0,
+            )
+        else:
+            tiles = prod(map(ceil_div, self.geometry.space, tile))
+            ub_bytes = max(
+                (total_bytes(hungriest(at)) for at in self._vector_tiles(tile)), default=0
+            )
+        at = Compiled(tiles, len(self.call.tensors), ub_bytes, self.device)
+        found, op = list(COMPILE_ADVICE.apply(at, force=False)), self.call.op
+        if op.page.tile_faults and not isinstance(tile, CubeTile):
+            faults = op.page.tile_faults(self.call, tile[: len(self.geometry.space)])
+            found += [Finding("tile", "warning", "docs", fault, op.name) for fault in faults]
+        return tuple(found)
 
     def suggestion(self, tile: Tile | None) -> Tile | None:
         """A clean tile close to `tile`, or None if no tile makes the call legal."""

@@ -12,7 +12,7 @@ from ascendsim.reports.report import Report, Rows
 from ascendsim.reports.result import Result, Verdict
 from ascendsim.reports.spreadsheet import run_row
 from ascendsim.reports.terminal import device_text, range_text
-from ascendsim.reports.text import duration, field, printable, table
+from ascendsim.reports.text import Table, duration, field, printable, table
 from ascendsim.simulator.tuning import TIED_WITHIN
 
 
@@ -54,7 +54,7 @@ class Comparison(Report):
         names = " and ".join(device_text(result._run) for result in leaders)
         return f"Fastest: {names}, {duration(min(result.time_us for result in leaders))}"
 
-    def _table(self) -> tuple[tuple[str, ...], list[tuple[str, ...]], str]:
+    def _table(self) -> Table:
         runs = [result._run for result in self.results.values()]
         least = min((run.time_us for run in runs), default=0)
         rows: list[tuple[str, ...]] = [
@@ -132,7 +132,7 @@ class Sweep(Report):
             )
         )
 
-    def _table(self) -> tuple[tuple[str, ...], list[tuple[str, ...]], str]:
+    def _table(self) -> Table:
         names = self._devices()
         rows: list[tuple[str, ...]] = [
             (

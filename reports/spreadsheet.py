@@ -7,7 +7,7 @@ import io
 
 from ascendsim.ops.options import tile_text
 from ascendsim.reports.report import Rows
-from ascendsim.simulator.records import HELPER_LOADS, Run
+from ascendsim.simulator.records import CUBE_LOADS, HELPER_LOADS, Run
 
 _CUBE_COLUMNS = {"CUBE": "aic_mac", "MTE1": "aic_mte1", "MTE2": "aic_mte2", "FIXP": "aic_fixpipe"}
 _VECTOR_COLUMNS = {"VECTOR": "aiv_vec", "MTE2": "aiv_mte2", "MTE3": "aiv_mte3"}
@@ -16,11 +16,11 @@ _VECTOR_COLUMNS = {"VECTOR": "aiv_vec", "MTE2": "aiv_mte2", "MTE3": "aiv_mte3"}
 def run_row(run: Run) -> dict[str, object]:
     on_cube = run.cores.unit == "cube"
     busy = {name: use.busy_us for name, use in run.pipes.items()}
-    cube = busy if on_cube else {}
+    cube = busy if on_cube else busy | {"MTE2": busy.get(CUBE_LOADS, 0)}
     vector = busy | {"MTE2": busy.get(HELPER_LOADS, 0)} if on_cube else busy
     core_us = run.time_us - run.breakdown.launch_us
     core_cycles = round(run.cycles * core_us / run.time_us * run.cores.used)
-    mixed = on_cube and busy["VECTOR"] > 0
+    mixed = busy["CUBE"] > 0 and busy["VECTOR"] > 0
     row: dict[str, object] = {
         "Op Name": run.call,
         "OP Type": run.op,
@@ -29,7 +29,7 @@ def run_row(run: Run) -> dict[str, object]:
         "Block Dim": run.cores.used,
     }
     for time, cycles, used, columns, pipes in (
-        ("aicore_time(us)", "aic_total_cycles", on_cube, _CUBE_COLUMNS, cube),
+        ("aicore_time(us)", "aic_total_cycles", on_cube or mixed, _CUBE_COLUMNS, cube),
         ("aiv_time(us)", "aiv_total_cycles", mixed or not on_cube, _VECTOR_COLUMNS, vector),
     ):
         row[time], row[cycles] = core_us * used, core_cycles * used

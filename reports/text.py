@@ -8,6 +8,8 @@ import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+Table = tuple[tuple[str, ...], list[tuple[str, ...]], str]  # The arguments of `table`.
+
 WIDTH = 100
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 

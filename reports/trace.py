@@ -14,7 +14,7 @@ from ascendsim.configs.files import replacing
 from ascendsim.simulator.records import Run, Timeline, Track
 
 MAX_TRACE_SLICES = 100_000
-_THREADS = ("MTE1", "CUBE", "FIXP", "MTE2", "VECTOR", "MTE3", "TASK")
+_THREADS = ("MTE1", "CUBE", "FIXP", "MTE2", "VECTOR", "MTE3")
 _VECTOR_CORES_PER_CORE = 2
 
 
@@ -45,12 +45,14 @@ def _slices(
                     yield core_name(track, offset), track.pipe, event | {"args": args}
 
 
-def save_trace(runs: Sequence[tuple[Run, Timeline]], path: str | os.PathLike[str]) -> list[str]:
+def save_trace(
+    runs: Sequence[tuple[Run, Timeline]], path: str | os.PathLike[str], also_left_out: str = ""
+) -> list[str]:
     """The runs follow one another in time. Gives what was left out."""
     events: list[dict[str, Any]] = []
     processes: dict[str, int] = {}
     threads: set[tuple[int, str]] = set()
-    left_out, start_us = [], 0.0
+    left_out, start_us = [also_left_out] if also_left_out else [], 0.0
     for run, timeline in runs:
         slices = _slices(run, timeline, start_us)
         for core, pipe, event in islice(slices, max(1, MAX_TRACE_SLICES // len(runs))):

@@ -11,7 +11,7 @@ from ascendsim.reports.report import Report, Rows, adapter, dump
 from ascendsim.reports.result import Result, Verdict
 from ascendsim.reports.spreadsheet import run_row
 from ascendsim.reports.terminal import request_text, trust_text
-from ascendsim.reports.text import duration, field, paste_line, printable, table
+from ascendsim.reports.text import Table, duration, field, paste_line, printable, table
 from ascendsim.simulator.jobs import Explainer
 from ascendsim.simulator.records import Run, TileMap
 from ascendsim.simulator.tuning import TIED_WITHIN, tile_map
@@ -48,7 +48,7 @@ class Tuning(Report):
     def _headline(self) -> str:
         return f"Best tile: {tile_text(self.best.tile or ())}, {duration(self.best.time_us)}"
 
-    def _table(self) -> tuple[tuple[str, ...], list[tuple[str, ...]], str]:
+    def _table(self) -> Table:
         rows: list[tuple[str, ...]] = []
         for number, result in enumerate(self.results):
             run, behind = result._run, result.time_us / self.best.time_us - 1

@@ -113,7 +113,9 @@ def accesses(program: Program, device: Device, options: Options) -> list[Accesse
             sharers = prod(_sharers(view, loops, stage.cores).values())
             shares[view, False] = Access(1.0 if view in bypassing else fetched / reads, sharers)
         # What was written last is still in L2 when the kernel ends, and is not waited for.
-        kept = min(1.0, device.cache.write_back_share * device.memory.l2_bytes / total_bytes)
+        written_bytes = _footprint(written, [])
+        crowding_bytes = max(0.0, total_bytes - written_bytes) * device.cache.read_crowding
+        kept = min(1.0, device.memory.l2_bytes / max(1.0, written_bytes + crowding_bytes))
         for view in written:
             shares[view, True], resident[view.storage] = Access(1 - kept), fits
         found.append(shares)

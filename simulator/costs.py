@@ -38,17 +38,13 @@ def capacities(device: Device) -> Demand:
     )
 
 
-def launch_cycles(device: Device, cores: int) -> float:
-    launch = device.launch
-    return device.cycles(1e3 * (launch.base_us + launch.per_core_us * (cores - 1)))
-
-
 def cost_of(instruction: Instruction, stage: Stage, shares: Accesses, device: Device) -> Cost:
     if instruction.pipe in ("MTE2", "MTE3", "FIXP"):
         return _transfer(instruction, stage, shares, device)
     if instruction.pipe == "MTE1":
         assert isinstance(instruction.write, Operand)
-        return _to_l0(instruction.write, stage.buffers[instruction.write.buffer].memory, device)
+        memory = stage.buffers[instruction.write.buffer].memory
+        return _to_l0(instruction.write, memory, device)
     cycles = ideal = 0.0
     for work in instruction.work:
         cost = _multiply(work, device) if isinstance(work, CubeWork) else _vector(work, device)

@@ -11,9 +11,10 @@ from ascendsim.ops.problem import Problem
 from ascendsim.ops.program import Array
 from ascendsim.ops.rules.rule import has_error
 from ascendsim.simulator.checking import judge, passes
+from ascendsim.simulator.choosing import choose_tile
 from ascendsim.simulator.next_step import next_step
 from ascendsim.simulator.records import Check, NextStep, Run, Timeline
-from ascendsim.simulator.run import Trial, choose_tile, run_trial
+from ascendsim.simulator.run import Trial, run_trial
 from ascendsim.simulator.summary import summarise
 from ascendsim.simulator.timeline import Progress
 from ascendsim.simulator.tracks import timeline_of

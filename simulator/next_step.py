@@ -7,8 +7,9 @@ from dataclasses import replace
 
 from ascendsim.ops.options import Tile, tile_text
 from ascendsim.ops.problem import Problem
+from ascendsim.simulator.choosing import choose_tile
 from ascendsim.simulator.records import NextStep, Run
-from ascendsim.simulator.run import Trial, choose_tile
+from ascendsim.simulator.run import Trial
 
 WORTHWHILE_GAIN = 0.02  # Less is within the noise between two captures on a chip.
 

@@ -8,7 +8,9 @@ from typing import Any
 from ascendsim.ops.rules.rule import Finding
 
 PIPES = ("MTE2", "MTE1", "CUBE", "FIXP", "VECTOR", "MTE3")
-HELPER_LOADS = "AIV_MTE2"  # The loads of the vector cores that finish a matmul's blocks.
+# Where both kinds of core work, MTE2 is that of the busier kind, and the other's has its own name.
+HELPER_LOADS = "AIV_MTE2"
+CUBE_LOADS = "AIC_MTE2"
 
 PlainTile = tuple[int, ...] | tuple[tuple[int, int], ...]
 

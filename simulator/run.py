@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from math import inf
 
 import numpy as np
 
@@ -22,9 +21,6 @@ from ascendsim.simulator.timeline import (
     lower_bound_cycles,
     run_stages,
 )
-
-TILES_SIMULATED_UNASKED = 4
-NOT_WORTH_SIMULATING = 0.01  # A tile that can gain no more than this is passed over.
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,21 +44,6 @@ class Trial:
             replace(problem.options, exact=False) if problem.options.exact else problem.options
         )
         return run_stages(self.stages, problem.device, options, record=record)
-
-
-def choose_tile(problem: Problem) -> tuple[Trial, Timing] | None:
-    """The best of a few promising tiles, or None if no tile is legal."""
-    trials = [Trial.of(problem, tile) for tile in problem.candidates()]
-    if problem.options.strict:
-        trials = [t for t in trials if not problem.advice(t.tile, t.program)] or trials
-    ranked = sorted(((t.bound_cycles(problem), t) for t in trials), key=lambda pair: pair[0])
-    best, best_cycles = None, inf
-    for bound, trial in ranked[:TILES_SIMULATED_UNASKED]:
-        if bound >= best_cycles * (1 - NOT_WORTH_SIMULATING):
-            break
-        if (timing := trial.folded(problem)).cycles < best_cycles:
-            best, best_cycles = (trial, timing), timing.cycles
-    return best
 
 
 def run_values(

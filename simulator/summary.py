@@ -13,6 +13,7 @@ from ascendsim.ops.problem import Problem
 from ascendsim.ops.program import Program, Stage
 from ascendsim.ops.tensors import ceil_div
 from ascendsim.simulator.records import (
+    CUBE_LOADS,
     HELPER_LOADS,
     PIPES,
     Breakdown,
@@ -71,7 +72,11 @@ class Totals:
     write_bytes: int = 0
     hbm_bytes: float = 0
 
-    def add(self, timing: StageTiming, device: Device) -> None:
+    def add(
+        self, timing: StageTiming, device: Device, uses: int = 1, kernel_unit: str = ""
+    ) -> None:
+        """In a kernel, stages run side by side: pipes are averaged over every core of their kind,
+        and only the stages on `kernel_unit`, the busier kind, explain the time."""
         costed, stage = timing.costed, timing.costed.stage
         names = [pipe_name(*pipe) for pipe in costed.pipes]
         busy, alone, ideal = (dict.fromkeys(names, 0.0) for _ in range(3))
@@ -81,20 +86,26 @@ class Totals:
             cost, name = step.cost, names[step.pipe]
             alone[name] += cost.cycles * times / names.count(name)
             ideal[name] += cost.ideal_cycles * times / names.count(name)
-            self.read_bytes += cost.read_bytes * times
-            self.write_bytes += cost.write_bytes * times
-            self.hbm_bytes += cost.hbm_bytes * times
-        for name, cycles in busy.items():
-            self.busy[name] = self.busy.get(name, 0) + cycles / costed.cores
+            self.read_bytes += cost.read_bytes * times * uses
+            self.write_bytes += cost.write_bytes * times * uses
+            self.hbm_bytes += cost.hbm_bytes * times * uses
         on_cube = stage.unit == "cube"
         cores = device.cube_cores if on_cube else device.vector_cores
-        self.compute_cycles += ideal.get("CUBE" if on_cube else "VECTOR", 0) / cores
+        for name, cycles in busy.items():
+            name = pipe_name(kernel_unit == "cube" and not on_cube, name)
+            name = CUBE_LOADS if kernel_unit == "vector" and on_cube and name == "MTE2" else name
+            self.busy[name] = self.busy.get(name, 0) + uses * cycles / (
+                cores if kernel_unit else costed.cores
+            )
+        if kernel_unit not in ("", stage.unit):
+            return
+        self.compute_cycles += uses * ideal.get("CUBE" if on_cube else "VECTOR", 0) / cores
         pipe, finish = bounding_pipe(busy), timing.mean_finish_cycles * costed.cores
         levels = [ideal[pipe], alone[pipe], busy[pipe], finish, timing.cycles * stage.cores]
         below = 0.0
         for number, level in enumerate(levels):
             level = min(max(level / stage.cores, below), timing.cycles)
-            self.parts[number] += level - below
+            self.parts[number] += uses * (level - below)
             below = level
 
 

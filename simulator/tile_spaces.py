@@ -12,7 +12,6 @@ from ascendsim.ops.lowering.cube_layout import fractal, layout_of
 from ascendsim.ops.options import CubeTile, Tile
 from ascendsim.ops.problem import Problem
 from ascendsim.ops.tensors import Shape, ceil_div, round_up, with_extent
-from ascendsim.simulator.costs import launch_cycles
 
 ENUMERATED_TILES = 2500  # A space of no more tiles than this is searched whole.
 _GRID_TILES = 4000
@@ -77,7 +76,7 @@ class VectorSpace:
         each = max(
             device.transfer.issue_cycles, latency * (1 - device.transfer.hidden_latency_share) / 2
         )
-        return launch_cycles(device, 1) + tiles // cores * each
+        return device.cycles(1e3 * device.launch.base_us) + tiles // cores * each
 
     def grid(self) -> Iterator[Tile]:
         axes: list[Any] = [
@@ -156,9 +155,9 @@ class CubeSpace:
             else ceil_div(whole, self.problem.cores)
         )
         macs = round_up(m, self.device.cube.fractal_rows) * n * self.k
-        return launch_cycles(self.device, 1) + waves * macs / self.device.cube.rate(
-            self.product.rate
-        )
+        return self.device.cycles(
+            1e3 * self.device.launch.base_us
+        ) + waves * macs / self.device.cube.rate(self.product.rate)
 
     def _deepest(self, m: int, n: int) -> Iterator[Tile]:
         tile = with_depth(self.product, m, n, self.device) or with_depth(

@@ -14,10 +14,12 @@ from ascendsim.ops.options import Options
 from ascendsim.ops.program import Program
 from ascendsim.simulator.cache import accesses
 from ascendsim.simulator.core import Chip, Core, Event
-from ascendsim.simulator.costs import capacities, launch_cycles
+from ascendsim.simulator.costs import capacities
 from ascendsim.simulator.fabric import Fabric
 from ascendsim.simulator.folding import Folder
+from ascendsim.simulator.launch import launch_of
 from ascendsim.simulator.steps import Costed, cost_stage, deal, walk_steps
+from ascendsim.simulator.tasks import Scheduler, Wave
 
 MAX_EXACT_INSTRUCTIONS = 3_000_000
 
@@ -46,7 +48,7 @@ class StageTiming:
 @dataclass(frozen=True, slots=True)
 class Timing:
     stages: tuple[StageTiming, ...]
-    launch_cycles: float  # Barriers between stages included.
+    launch_cycles: float  # With the barriers between stages, or PyPTO's dispatch of them as tasks.
 
     @property
     def cycles(self) -> float:
@@ -59,10 +61,7 @@ def cost_program(program: Program, device: Device, options: Options) -> list[Cos
 
 
 def overhead_cycles(stages: list[Costed], device: Device, options: Options) -> float:
-    """The launch, and the barriers between stages. Cores that were asked for are all launched."""
-    cores = options.cores or max((stage.cores for stage in stages), default=1)
-    barriers = device.cycles(1e3 * device.launch.barrier_us) * max(0, len(stages) - 1)
-    return launch_cycles(device, cores) + barriers
+    return launch_of([costed.stage for costed in stages], options).cycles(device)
 
 
 def lower_bound_cycles(stages: list[Costed], device: Device, options: Options) -> float:
@@ -120,7 +119,13 @@ def run_stages(
     told = tile_done if progress and options.exact else None
     folding = Folding.NOTHING if options.exact else Folding.CORES_AND_LOOPS
     timings = [run_stage(costed, device, folding, record, told) for costed in stages]
-    return Timing(tuple(timings), overhead_cycles(stages, device, options))
+    overhead = overhead_cycles(stages, device, options)
+    if options.runtime == "pypto" and stages:
+        waves = [Wave.of(timed.costed, timed.cycles) for timed in timings]
+        chain = [range(max(0, number - 1), number) for number in range(len(waves))]
+        dispatched = Scheduler(waves, chain, device, dispatch=True).run()
+        overhead += max(0.0, dispatched - sum(wave.cycles for wave in waves))
+    return Timing(tuple(timings), overhead)
 
 
 def instruction_count(stages: list[Costed]) -> int:

@@ -39,16 +39,27 @@ class TrackWriter:
             )
         )
 
-    def add_events(self, unit: str, events: Iterable[Event], offset_cycles: float) -> None:
+    def add_events(
+        self,
+        unit: str,
+        events: Iterable[Event],
+        offset_cycles: float,
+        core: int | None = None,
+        scale: float = 1,
+    ) -> None:
+        """With `core`, the events are put on that one core, and not on those that they ran on."""
         for event in events:
             instruction = event.instruction
             far = [x for x in (*instruction.reads, instruction.write) if isinstance(x, Region)]
             shape = (far[0] if far else instruction.write).shape
             shape = tuple(n for n in shape if n != 1) or (1,) if unit == "cube" else shape
             label = Label(instruction.name, shape_text(shape), instruction.source)
-            offset = offset_cycles + event.skipped_cycles
-            track = unit, event.core, instruction.helper, instruction.pipe
-            self.add(track, event.weight, label, offset + event.start, offset + event.end)
+            start, end = (
+                offset_cycles + (at + event.skipped_cycles) * scale
+                for at in (event.start, event.end)
+            )
+            first, cores = (event.core, event.weight) if core is None else (core, 1)
+            self.add((unit, first, instruction.helper, instruction.pipe), cores, label, start, end)
 
     def timeline(self, left_out: str) -> Timeline:
         tracks = []
@@ -74,7 +85,9 @@ def timeline_of(timing: Timing, device: Device, most_slices: int) -> Timeline:
     stages = [stage.costed for stage in timing.stages]
     whole = sum(map(_unfolded_count, stages)) <= most_slices
     writer, shown = TrackWriter(device), 0
-    barriers = device.cycles(1e3 * device.launch.barrier_us)
+    barriers = min(
+        device.cycles(1e3 * device.launch.barrier_us), timing.launch_cycles / max(1, len(stages))
+    )
     offset = timing.launch_cycles - barriers * (len(stages) - 1)
     for stage in timing.stages:
         folding = Folding.CORES if whole else Folding.CORES_AND_LOOPS

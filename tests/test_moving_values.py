@@ -8,8 +8,6 @@ from support import json_lines, recorded_array
 import ascendsim as sim
 
 BOTH_MODES = pytest.mark.parametrize("exact", [False, True])
-VIEWS = ("reshape", "unsqueeze", "view")
-NO_WORK = pytest.mark.xfail(raises=ValueError, reason="Plan.on_cube needs a graph with a node")
 EXAMPLES = [x for x in json_lines("pypto_doc_examples.jsonl") if x["op"] in CASES]
 
 
@@ -23,9 +21,7 @@ def test_random_calls_match_numpy(op):
     assert op in str(result)
 
 
-@pytest.mark.parametrize(
-    "op", [pytest.param(op, marks=NO_WORK if op in VIEWS else ()) for op in CASES]
-)
+@pytest.mark.parametrize("op", CASES)
 def test_the_tuned_tile_gives_the_same_values(op):
     case = CASES[op](np.random.default_rng(3))
     best = sim.tune(op, *case.operands, top=1, **case.keywords).best

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from ascendsim.cli import calls
+from ascendsim.cli import calls, kernel, measurements
 from ascendsim.cli.output import Json, remark
 from ascendsim.configs.errors import SimError
 from ascendsim.configs.loader import chip_names, load_device
@@ -28,6 +28,9 @@ app = typer.Typer(
 # A negative scalar looks like an option, so unknown ones reach the operand parser.
 for _command in (calls.run, calls.check, calls.compare, calls.tune):
     app.command(context_settings={"ignore_unknown_options": True})(_command)
+app.command(context_settings={"allow_interspersed_args": False})(kernel.kernel)
+app.command()(measurements.replay)
+app.command()(measurements.calibrate)
 
 
 @app.command()

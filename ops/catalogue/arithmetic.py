@@ -66,7 +66,7 @@ def _div(emit: Emitter, call: Call, x: Operand, y: Operand) -> Value:
     if precise_division(emit, call):
         routine = Routine(np.divide, "div_precise", stretches=True)
     else:
-        routine = Routine(np.divide, "div", "dup div", stretches=True)
+        routine = Routine(np.divide, "div", "dup div", "div", stretches=True)
     return routine.emit(emit, "div", _quotient_dtype(call), x, y)
 
 
@@ -170,9 +170,9 @@ def _pow_footprint(at: Footprint) -> list[list[Term]]:
     elif exponent in _KNOWN_EXPONENTS:
         count = _KNOWN_EXPONENTS[exponent][1]
     elif not float(exponent).is_integer():
-        count = 1
+        count = 1 if exponent > 0 else 2
     else:  # Repeated squaring holds a third tile while it multiplies two partial products.
-        count = 3 if int(exponent).bit_count() > 2 else 2
+        count = 3 if int(exponent).bit_count() > 1 else 2
     names = ("input", "output", "temporary", "temporary")[:count]
     return [[at.buffer(name, dtype) for name in names], *at.conversion(dtype)]
 

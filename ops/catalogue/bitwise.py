@@ -10,6 +10,7 @@ import numpy as np
 
 from ascendsim.configs.dtypes import dtypes
 from ascendsim.configs.model import Device
+from ascendsim.ops.catalogue.comparisons import logic_footprint
 from ascendsim.ops.catalogue.elementwise import BINARY, UNARY, Routine, elementwise
 from ascendsim.ops.footprint import tiles
 from ascendsim.ops.lowering.values import Emitter, Value
@@ -68,7 +69,10 @@ for _name, _ufunc in (("bitwise_and", np.bitwise_and), ("bitwise_or", np.bitwise
         _name, BINARY, everywhere(_INTEGERS), Routine(_ufunc, "and", "dup and", "and"),
         tiles("input other"), objections=_no_float_scalar,
     )  # fmt: skip
-_bit_op("bitwise_not", UNARY, everywhere(f"bool {_INTEGERS}"), Routine(np.invert, "not"))
+_bit_op(
+    "bitwise_not", UNARY, everywhere(f"bool {_INTEGERS}"), Routine(np.invert, "not"),
+    lambda at: (logic_footprint if at.call.dtype.kind == "b" else tiles("input"))(at),
+)  # fmt: skip
 
 
 def _shifted(shift: np.ufunc, values: Array, counts: Array) -> Array:
@@ -83,6 +87,6 @@ for _name, _ufunc in (("left", np.left_shift), ("right", np.right_shift)):
         Routine(
             partial(_shifted, _ufunc), "adds*9 scalar", "shift", "adds*9 shift", scratch_tiles=1
         ),
-        tiles("input other temporary", with_scalar="input"),
-        scalars=BINARY, kinds="iu", objections=_no_float_scalar,
+        tiles("input other clamped temporary", with_scalar="input"),
+        scalars=BINARY, kinds="iu",
     )  # fmt: skip

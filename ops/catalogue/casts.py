@@ -55,4 +55,7 @@ elementwise(
         "satmode": enum_keyword("OFF", ("OFF", "ON")),
     },
 )  # fmt: skip
-elementwise("clone", UNARY, EVERY_DTYPE, lambda emit, call, x: x)
+elementwise(
+    "clone", UNARY, EVERY_DTYPE, lambda emit, call, x: x,
+    lambda at: [[at.buffer("input", at.call.dtype)]],
+)  # fmt: skip

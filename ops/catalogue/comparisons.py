@@ -43,6 +43,9 @@ def _needs_float_scalar(call: Call, device: Device) -> Iterator[Objection]:
     if isinstance(call.scalar, int) and call.dtype.kind == "f":
         message = f"PyPTO's {call.op.name} takes a float scalar. Write {call.scalar}.0."
         yield Objection("dtype", message, basis="compiler")
+    elif isinstance(call.scalar, int):
+        message = f"PyPTO's {call.op.name} takes no plain int. Pass it as a pypto.Element."
+        yield Objection("dtype", message, level="warning", basis="compiler")
 
 
 _COMPARISONS: dict[str, np.ufunc] = {
@@ -113,22 +116,28 @@ def _logic(ufunc: np.ufunc, emit: Emitter, call: Call, *operands: Value) -> Valu
     return emit.map(call.op.name, ufunc, operands, mix, dtype=DType.BOOL, costed_as=costed_as)
 
 
-def _logic_temporary(call: Call) -> int:
-    if len(call.tensors) == 2:
+def _logic_temporary(dtype: DType, operands: int) -> int:
+    if operands == 2:
         return 1216
-    if call.dtype.kind in "iu" and call.dtype.size_bytes > 1:
-        return 2048 * call.dtype.size_bytes
-    return 20736 if call.dtype is DType.FP32 else 12841
+    if dtype.kind in "iu" and dtype.size_bytes > 1:
+        return 2048 * dtype.size_bytes
+    return 20736 if dtype is DType.FP32 else 12800
 
 
-def _logic_footprint(at: Footprint) -> list[list[Term]]:
-    held = [at.buffer(name, x.dtype) for name, x in zip(BINARY, at.call.tensors, strict=False)]
-    return [[*held, at.buffer("output", DType.BOOL), Term("temporary", _logic_temporary(at.call))]]
+def logic_footprint(at: Footprint) -> list[list[Term]]:
+    """bf16 is promoted, and the result overwrites an operand of its own width."""
+    dtypes = [DType.FP32 if x.dtype is DType.BF16 else x.dtype for x in at.call.tensors]
+    held = [at.buffer(name, dtype) for name, dtype in zip(BINARY, dtypes, strict=False)]
+    if dtypes[0].size_bytes > 1:
+        held.append(at.buffer("output", DType.BOOL))
+    temporary = Term("temporary", _logic_temporary(dtypes[0], len(dtypes)))
+    return [[*held, temporary], *at.conversion(dtypes[0])]
 
 
 def _logic_page_bytes(call: Call, tile: Shape, device: Device) -> tuple[int, str]:
     element_bytes = 1 + sum(tensor.dtype.size_bytes for tensor in call.tensors)
-    return prod(tile) * element_bytes + _logic_temporary(call), "operands, output and a temporary"
+    temporary = _logic_temporary(call.dtype, len(call.tensors))
+    return prod(tile) * element_bytes + temporary, "operands, output and a temporary"
 
 
 _TRUTHS = "bool int8 uint8 int16 int32 fp16 bf16 fp32"
@@ -141,5 +150,5 @@ for _name, _operands, _ufunc, _dtypes in (
         _name, _operands,
         Page(dtypes=everywhere(_dtypes), equal_ranks=True, ub_bytes=_logic_page_bytes),
         lambda emit, call, *operands, ufunc=_ufunc: _logic(ufunc, emit, call, *operands),
-        _logic_footprint, result=DType.BOOL, uniform=(), scalars=(),
+        logic_footprint, result=DType.BOOL, uniform=(), scalars=(),
     )  # fmt: skip

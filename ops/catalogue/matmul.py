@@ -170,7 +170,8 @@ def _objections(call: Call, device: Device) -> Iterator[Objection]:
         fractal, block = device.cube.fractal_rows, device.memory.block_bytes
         if tensor.format == "ND" and columns > MAX_ND_COLUMNS:
             message = f"An ND operand's last axis is at most {MAX_ND_COLUMNS:,}: {tensor} is over."
-            yield Objection("size", f"{message} Store it transposed, or split the call.")
+            message += " Store it transposed, or split the call."
+            yield Objection("size", message, basis="compiler")
         elif tensor.format == "NZ" and tensor.dtype is DType.FP32:
             yield Objection("format", "matmul does not take fp32 in the NZ format. Pass it as ND.")
         elif tensor.format == "NZ" and (rows % fractal or columns * a.dtype.size_bytes % block):

@@ -171,6 +171,15 @@ def error_function(values: Array) -> Array:
     return np.asarray(erf(values))
 
 
-# A clamp and a ratio of two polynomials, as in the Ascend C library.
-_ERF = Routine(error_function, "maxs*2 mul*11 adds*10 muls div", in_fp32=True, scratch_tiles=2)
-_float_op("erf", UNARY, FLOATS, _ERF, tiles("input output temporary temporary", in_fp32=True))
+# A clamp and a ratio of two polynomials; on the 950, polynomials by range (an estimate).
+_ERF = Routine(
+    error_function, "maxs*2 mul*10 adds*10 muls div", register_mix="madd*40 cmps*4 sel*4 abs exp",
+    in_fp32=True, scratch_tiles=3,
+)  # fmt: skip
+_float_op(
+    "erf",
+    UNARY,
+    Page(dtypes=FLOATS, ub_bytes=_fp32_tiles(5)),
+    _ERF,
+    tiles("input output temporary temporary temporary", in_fp32=True),
+)

@@ -9,7 +9,8 @@ from ascendsim.ops.lowering.tiling import clip
 from ascendsim.ops.lowering.vector import VectorKernel
 from ascendsim.ops.tensors import Shape, ceil_div, round_up
 
-SMALLEST_USEFUL_TILE_BYTES = 2048
+SMALLEST_USEFUL_TILE_BYTES = 256
+_WORTH_A_CORE_BYTES = 16 * 1024
 
 
 def element_bytes(kernel: VectorKernel) -> int:
@@ -41,9 +42,16 @@ def column_choices(kernel: VectorKernel) -> list[int | None]:
     """Narrow tiles pay only if an outer axis is reduced, or the tensors disagree on the order."""
     views = [v.view for v in kernel.fused.values if v.view] + [v for _, v in kernel.fused.stores]
     last = len(kernel.space) - 1
+    line = max(1, kernel.device.transfer.line_bytes // element_bytes(kernel))
     if all(axis == last for axis in kernel.reduced) and all(v.strides[-1] < 2 for v in views):
-        return [None]
-    line = kernel.device.transfer.line_bytes // element_bytes(kernel)
+        # With few rows to a core, pieces of rows share out more evenly than whole ones.
+        few = (
+            kernel.space[-1] > 4 * line and prod(kernel.space[:-1]) < 8 * kernel.device.vector_cores
+        )
+        return [
+            None,
+            *(round_up(ceil_div(kernel.space[-1], n), line) for n in (3, 6) if few and last),
+        ]
     widths = (4 * line, line, line // 2, line // 4)
     return [None, *(width for width in widths if 0 < width < kernel.space[-1])]
 
@@ -87,7 +95,7 @@ def default_tile(kernel: VectorKernel, cores: int, buffers: int | None) -> Shape
     """A fair tile, chosen without simulating: the largest that is roomy and keeps cores busy."""
     columns = column_choices(kernel)[-3:][0]
     total_bytes = prod(kernel.space) * element_bytes(kernel)
-    useful = min(cores, ceil_div(total_bytes, 8 * SMALLEST_USEFUL_TILE_BYTES))
+    useful = min(cores, ceil_div(total_bytes, _WORTH_A_CORE_BYTES))
     for tiles in _tile_counts(max(useful, ceil_div(total_bytes, kernel.capacity_bytes)), cores):
         tile = cut_into(kernel, tiles, columns)
         fits = kernel.layout(tile, buffers or 2).ub_bytes <= kernel.capacity_bytes

@@ -61,9 +61,9 @@ class Plan:
 
         return max(self.groups, key=weight)
 
-    @property
+    @cached_property
     def on_cube(self) -> bool:
-        return self.graph.nodes[self.main.start].call.op.unit == "cube"
+        return any(node.call.op.unit == "cube" for node in self.graph.nodes)
 
     @property
     def vector_cores(self) -> int:

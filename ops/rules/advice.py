@@ -16,11 +16,15 @@ MAX_COMPILED_TILES = 18_000
 _WORTH_A_CORE_BYTES = 32 * 1024  # With less to move, launching a core costs more than it saves.
 
 
-class Lowered(NamedTuple):
-    stage: Stage  # The one that the tile is for.
+class Compiled(NamedTuple):
     tiles: int  # As PyPTO counts them.
     inputs: int
     compiler_ub_bytes: int
+    device: Device
+
+
+class Lowered(NamedTuple):
+    stage: Stage  # The one that the tile is for.
     device: Device
     options: Options
 
@@ -53,10 +57,11 @@ def _bytes(region: Region) -> int:
     return prod(region.shape) * region.view.dtype.size_bytes
 
 
-ADVICE = RuleSet[Lowered]("Advice")
+SPEED_ADVICE = RuleSet[Lowered]("Advice on speed")
+COMPILE_ADVICE = RuleSet[Compiled]("Advice on compiling")
 
 
-@ADVICE.rule("single_buffer", "warning", "advice", HARDWARE)
+@SPEED_ADVICE.rule("single_buffer", "warning", "advice", HARDWARE)
 def room_to_double_buffer(at: Lowered) -> str | None:
     """There is room for two of each streamed buffer, so that transfers overlap compute."""
     streams = at.stage.tiles > at.stage.cores or any(times > 1 for _, times in at.transfers)
@@ -71,7 +76,7 @@ def room_to_double_buffer(at: Lowered) -> str | None:
     return None
 
 
-@ADVICE.rule("short_burst", "warning", "advice", HARDWARE)
+@SPEED_ADVICE.rule("short_burst", "warning", "advice", HARDWARE)
 def long_bursts(at: Lowered) -> str | None:
     """Contiguous runs in global memory are at least half a 512-byte line."""
     line_bytes = at.device.transfer.line_bytes
@@ -84,7 +89,7 @@ def long_bursts(at: Lowered) -> str | None:
     )
 
 
-@ADVICE.rule("misaligned_burst", "warning", "advice", HARDWARE)
+@SPEED_ADVICE.rule("misaligned_burst", "warning", "advice", HARDWARE)
 def aligned_bursts(at: Lowered) -> str | None:
     """Runs do not straddle lines so often that it costs a tenth more."""
     transfer = at.device.transfer
@@ -98,7 +103,7 @@ def aligned_bursts(at: Lowered) -> str | None:
     return None
 
 
-@ADVICE.rule("idle_cores", "warning", "advice", HARDWARE)
+@SPEED_ADVICE.rule("idle_cores", "warning", "advice", HARDWARE)
 def every_core_has_a_tile(at: Lowered) -> str | None:
     """Tiles large enough to share out leave no more than a fifth of the cores idle."""
     tiles, cores = at.stage.tiles, at.stage.cores
@@ -107,7 +112,7 @@ def every_core_has_a_tile(at: Lowered) -> str | None:
     return f"Only {tiles} of {cores} {at.stage.unit} cores get a tile. Use a smaller one."
 
 
-@ADVICE.rule("uneven_wave", "warning", "advice", HARDWARE)
+@SPEED_ADVICE.rule("uneven_wave", "warning", "advice", HARDWARE)
 def even_waves(at: Lowered) -> str | None:
     """The last wave of tiles does not waste more than a fifth of the cores' time."""
     tiles, cores = at.stage.tiles, at.stage.cores
@@ -120,8 +125,8 @@ def even_waves(at: Lowered) -> str | None:
     )
 
 
-@ADVICE.rule("tile_count", "warning", "advice", TILING_GUIDE)
-def few_enough_tiles(at: Lowered) -> str | None:
+@COMPILE_ADVICE.rule("tile_count", "warning", "advice", TILING_GUIDE)
+def few_enough_tiles(at: Compiled) -> str | None:
     """Tiles x (1 + inputs) stays below 18,000, or PyPTO's compile may hang."""
     if at.tiles * (1 + at.inputs) < MAX_COMPILED_TILES:
         return None
@@ -131,8 +136,8 @@ def few_enough_tiles(at: Lowered) -> str | None:
     )
 
 
-@ADVICE.rule("ub_reserved", "warning", "advice", "Ascend C guide")
-def clear_of_reserved_ub(at: Lowered) -> str | None:
+@COMPILE_ADVICE.rule("ub_reserved", "warning", "advice", "Ascend C guide")
+def clear_of_reserved_ub(at: Compiled) -> str | None:
     """The footprint stays out of the top 8 KiB of UB, which CANN may keep for itself."""
     memory = at.device.memory
     if at.compiler_ub_bytes <= memory.ub_usable_bytes - memory.ub_contested_bytes:

@@ -162,7 +162,7 @@ def documented_l0(at: CubeTileOn) -> str | None:
     return None
 
 
-@CUBE_RULES.rule("table_overflow", "warning", "docs", OP_PAGE)
+@CUBE_RULES.rule("table_overflow", "error", "compiler", COMPILER)
 def fits_tables(at: CubeTileOn) -> str | None:
     """nL0 biases of 4 bytes fit the bias table, and nL0 scales of 8 the fixpipe's buffer."""
     room, (bias, scale, token_scale) = capacities(at.device), at.call.arguments[2:]

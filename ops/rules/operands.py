@@ -13,6 +13,7 @@ from ascendsim.ops.rules.rule import COMPILER, HARDWARE, OP_PAGE, Finding, RuleS
 from ascendsim.ops.tensors import Shape, Spec, pad_rank
 
 MAX_ELEMENTS = 2**31 - 1
+_TAKE_NZ = ("matmul", "reshape", "view", "assemble")
 
 
 class CallOn(NamedTuple):
@@ -160,7 +161,7 @@ def scalar_fits(at: CallOn) -> str | None:
 @PAGE_RULES.rule("format", "error", "docs", OP_PAGE, binding=True)
 def nd_only(at: CallOn) -> str | None:
     """Vector ops do not take the NZ format."""
-    if at.call.op.family != "matmul" and any(t.format == "NZ" for t in at.call.tensors):
+    if at.call.op.name not in _TAKE_NZ and any(t.format == "NZ" for t in at.call.tensors):
         return f"{at.call.op.name} does not take NZ tensors. Pass them as ND."
     return None
 

@@ -1,0 +1,46 @@
+"""PyPTO's enumerations."""
+
+from __future__ import annotations
+
+from enum import Enum, IntEnum
+
+from ascendsim.configs.dtypes import DType
+from ascendsim.configs.errors import InputError
+
+# A kernel may name these, but no op takes them.
+_UNMODELLED = (
+    "DOUBLE INT4 FP8 FP8E4M3 FP8E5M2 FP8E8M0 HF4 HF8 FP4_E2M1 FP4_E2M1X2 FP4_E1M2 FP4_E1M2X2 BOTTOM"
+)
+
+DataType = Enum("DataType", [f"DT_{name}" for name in (*DType.__members__, *_UNMODELLED.split())])  # type: ignore[misc]
+CastMode = Enum(
+    "CastMode", "CAST_NONE CAST_RINT CAST_ROUND CAST_FLOOR CAST_CEIL CAST_TRUNC CAST_ODD"
+)
+SaturationMode = Enum("SaturationMode", "OFF ON")
+TileOpFormat = Enum("TileOpFormat", "TILEOP_ND TILEOP_NZ")
+PrecisionType = Enum("PrecisionType", "INTRINSIC HIGH_PRECISION")
+ReLuType = Enum("ReLuType", "NO_RELU RELU")
+TransMode = Enum("TransMode", "CAST_NONE CAST_RINT CAST_ROUND")
+CachePolicy = Enum("CachePolicy", "PREFETCH NONE_CACHEABLE")
+TopKAlgo = Enum("TopKAlgo", "MERGE_SORT RADIX_SELECT")
+StatusType = Enum("StatusType", "DYN STATIC")
+CompStage = Enum(
+    "CompStage",
+    "ALL_COMPLETE TENSOR_GRAPH TILE_GRAPH EXECUTE_GRAPH CODEGEN_INSTRUCTION CODEGEN_BINARY",
+)
+
+
+class RunMode(IntEnum):
+    NPU = 0
+    SIM = 1
+
+
+def own_dtype(given: DataType) -> DType:
+    name = given.name.removeprefix("DT_")
+    if name not in DType.__members__:
+        raise InputError(f"{given.name} is not modelled. The dtypes are {', '.join(DType)}.")
+    return DType[name]
+
+
+def pypto_dtype(dtype: DType) -> DataType:
+    return DataType[f"DT_{dtype.name}"]

@@ -1,0 +1,299 @@
+"""PyPTO's ops as functions: each is checked on its nominal shapes and recorded on its valid ones."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ascendsim.configs.dtypes import DType
+from ascendsim.configs.errors import InputError, unknown
+from ascendsim.ops.binding import bind
+from ascendsim.ops.op import Call, Op, find_op
+from ascendsim.ops.options import Tile
+from ascendsim.ops.problem import Problem
+from ascendsim.ops.tensors import Shape, Spec, View, with_extent
+from ascendsim.pypto import settings
+from ascendsim.pypto.enums import DataType, ReLuType, TransMode, own_dtype
+from ascendsim.pypto.launch import Launch, active
+from ascendsim.pypto.scalars import Element, SymbolicScalar
+from ascendsim.pypto.tensors import Extents, Tensor
+from ascendsim.pypto.windows import before_write, laid_out, scalar_tensor, view
+from ascendsim.reports.result import RuleError, Verdict
+from ascendsim.simulator.checking import judge, passes
+
+# Names that PyPTO's source gives to parameters, where its pages say otherwise.
+_FIRST = ("input", "input_tensor", "a", "self", "base", "first", "input1", "x")
+_SECOND = ("other", "second", "input2")
+_RENAMED = {"dims": "perm", "padding": "pad", "dtype": "dstDataType"}
+_UPDATED = {"scatter_update": "input", "atomic_add": "dst"}
+_BROADCASTING = ("elementwise", "normalisation", "activation", "quantization")
+_SCALARS_A_LINE = 4  # Past this, a line's scalar goes through memory, so its iterations stay equal.
+
+Given = dict[str, Any]
+
+
+def _plain(given: Any) -> Any:
+    if isinstance(given, Element):
+        return float(given.value) if own_dtype(given.dtype).kind == "f" else int(given.value)
+    if isinstance(given, list | tuple):
+        return tuple(map(_plain, given))
+    if isinstance(given, DataType):
+        return own_dtype(given)
+    return int(given) if isinstance(given, SymbolicScalar) else given
+
+
+def _mapped(given: Given, change: Callable[[Tensor], Any]) -> Given:
+    def each(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(map(each, value))
+        return change(value) if isinstance(value, Tensor) else value
+
+    return {name: each(value) for name, value in given.items()}
+
+
+def _by_name(op: Op, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Given:
+    given = dict(zip(op.parameters, arguments, strict=False))
+    if len(given) < len(arguments):
+        raise InputError(
+            f"{op.name} takes {', '.join(op.parameters)}, and got {len(arguments)} arguments."
+        )
+    for name, value in keywords.items():
+        if name not in op.parameters:
+            place = 0 if name in _FIRST else 1 if name in _SECOND else len(op.parameters)
+            renamed = op.parameters[place] if place < len(op.parameters) else _RENAMED.get(name)
+            if renamed not in op.parameters:
+                raise unknown(f"keyword of {op.name}", name, op.parameters)
+            name = renamed
+        given[name] = value
+    return given
+
+
+def _judged(
+    launch: Launch, op: Op, given: Given, tile: Tile | None, typed: bool
+) -> tuple[Spec, ...]:
+    """The nominal results. Equal calls are judged once for each line."""
+    nominal = _mapped(given, lambda tensor: tensor._spec)
+    if any(
+        isinstance(value, np.ndarray) or hasattr(value, "data_ptr") for value in nominal.values()
+    ):
+        raise InputError(
+            f"{op.name} is given an array from outside. Pass it to the kernel as an argument."
+        )
+    key = op, repr(nominal), tile, launch.builder.source
+    if key not in launch.verdicts:
+        problem = Problem(bind(op, (), nominal)[0], launch.device, launch.options)
+        if not passes(problem, tile) or tile is None or problem.geometry is None:
+            raise RuleError(Verdict(judge(problem, tile)))
+        found = problem.call_findings + problem.tile_findings(tile) + problem.compile_advice(tile)
+        launch.warn(f for f in found if not (typed and "Element" in f.message))
+        launch.verdicts[key] = problem.geometry.outputs
+    outputs: tuple[Spec, ...] = launch.verdicts[key]
+    return outputs
+
+
+def _agreed(tensors: Sequence[Tensor], axes: Sequence[Sequence[int | None]]) -> dict[int, View]:
+    """Each row of `axes` names, for each tensor, an axis that they share. Its data is valid only
+    as far as it is in all of them."""
+    views = [tensor._held for tensor in tensors]
+    for shared in axes:
+        places = [
+            (n, a) for n, a in enumerate(shared) if a is not None and tensors[n]._nominal[a] > 1
+        ]
+        for n, axis in places:
+            whole = tensors[n]._nominal[axis]
+            extent = min(views[m].shape[a] for m, a in places if tensors[m]._nominal[a] == whole)
+            views[n] = views[n].narrowed(axis % tensors[n].dim, 0, extent)
+    return dict(zip(map(id, tensors), views, strict=True))
+
+
+def _valid_views(op: Op, given: Given, tensors: list[Tensor]) -> dict[int, View]:
+    axes: list[list[int | None]] = []
+    if all(tensor._held.shape == tensor._nominal for tensor in tensors):
+        pass
+    elif op.family == "matmul":
+        a_k, b_k = -2 if given["a_trans"] else -1, -1 if given["b_trans"] else -2
+        extras = len(tensors) - 2
+        axes = [[a_k, b_k, *[None] * extras], [None, -3 - b_k, *[-1] * extras]]
+        axes += [[axis, axis, *[None] * extras] for axis in range(tensors[0].dim - 2)]
+    elif op.family in _BROADCASTING:
+        axes = [
+            [-n if n <= t.dim else None for t in tensors]
+            for n in range(1, 1 + max(t.dim for t in tensors))
+        ]
+    elif op.family == "index":  # The indices and the source go together.
+        axes = [[None, *(0 for _ in tensors[1:])]]
+    return _agreed(tensors, axes)
+
+
+def _through_memory(launch: Launch, op: Op, given: Given, elements: Mapping[str, Element]) -> None:
+    like = next((given[name] for name in op.uniform if isinstance(given.get(name), Tensor)), None)
+    for name in op.scalars if op.family == "elementwise" and op.uniform else ():
+        value = given.get(name)
+        if like is None and name in elements and isinstance(given.get("condition"), Tensor):
+            typed = Spec(given["condition"]._nominal, own_dtype(elements[name].dtype))
+            given[name] = scalar_tensor(launch, elements[name].value, typed)
+        elif like is not None and isinstance(value, int | float):
+            seen = launch.scalars.setdefault(f"{launch.builder.source} {op.name} {name}", set())
+            if len(seen) < _SCALARS_A_LINE:
+                seen.add(value)
+            elif value not in seen and (isinstance(value, int) or like._held.dtype.kind == "f"):
+                given[name] = scalar_tensor(launch, value, like._spec)
+
+
+def apply(op: Op, given: Given, valid: Mapping[str, Any] | None = None) -> Any:
+    """`valid` are keywords that differ for the valid part."""
+    launch, now = active(), settings.current.get()
+    launch.locate()
+    elements = {name: value for name, value in given.items() if isinstance(value, Element)}
+    as_written = {name: _plain(value) for name, value in given.items()}
+    given = dict(as_written)
+    _through_memory(launch, op, given, elements)
+    if any(isinstance(value, Tensor) and name not in elements for name, value in given.items()):
+        # A scalar in memory is judged as the scalar that it was first seen to be.
+        as_written |= {
+            n: type(x)(1) for n, x in as_written.items() if given[n] is not x and n not in elements
+        }
+    tile = now.cube_tile if op.family == "matmul" else now.tile
+    if op.name == "index_put_" and now.tile and isinstance(given.get("values"), Tensor):
+        tile = (*now.tile, *given["values"]._nominal[len(now.tile) :])  # Its page lets it be short.
+    nominal = _judged(
+        launch, op, as_written | {n: given[n] for n in elements}, tile, bool(elements)
+    )
+
+    tensors: list[Tensor] = []
+    _mapped(given, tensors.append)
+    updated = given.get(_UPDATED.get(op.name, op.parameters[0] * op.name.endswith("_")))
+    if isinstance(updated, Tensor):
+        before_write(launch, updated, updated._held)
+    views = _valid_views(op, given, tensors)
+    if any(0 in seen.shape for seen in views.values()) or 0 in (valid or {}).get("size", ()):
+        results = tuple(
+            launch.builder.allocate(Spec((0,) * len(x.shape), x.dtype)) for x in nominal
+        )
+    else:
+        call: Call = bind(
+            op, (), _mapped(given, lambda tensor: views[id(tensor)]) | dict(valid or {})
+        )[0]
+        builder, first = launch.builder, len(launch.builder.nodes)
+        builder.tile = tile
+        results = builder.add(call)
+        launch.recorded(builder.nodes[first:])
+    if isinstance(updated, Tensor):
+        return updated
+    held = {seen.storage for seen in views.values()}
+    made = [
+        Tensor._of(
+            result.padded(max(1, len(result.shape))),
+            output.shape or (1,),
+            window=result.storage in held,
+        )
+        for result, output in zip(results, nominal, strict=True)
+    ]
+    made = [tensor if tensor._fresh else tensor._keep_as_it_is() for tensor in made]
+    return made[0] if len(made) == 1 else tuple(made)
+
+
+def function_of(name: str) -> Callable[..., Any]:
+    op = find_op(name)
+
+    def function(*arguments: Any, **keywords: Any) -> Any:
+        return apply(op, _by_name(op, arguments, keywords))
+
+    function.__name__ = function.__qualname__ = name.rpartition(".")[2]
+    return function
+
+
+def cast(input: Tensor, dtype: DataType, mode: Any = None, satmode: Any = None) -> Any:
+    return apply(
+        find_op("cast"), {"input": input, "out_dtype": dtype, "mode": mode, "satmode": satmode}
+    )
+
+
+def _valid(shape: Extents, valid_shape: Extents | None) -> Shape:
+    return tuple(
+        max(0, min(int(n), int(m))) for n, m in zip(shape, valid_shape or shape, strict=False)
+    )
+
+
+def full(
+    size: Extents, fill_value: Any, dtype: DataType, *, valid_shape: Extents | None = None
+) -> Any:
+    given = {"size": size, "fill_value": fill_value, "dtype": dtype}
+    return apply(find_op("full"), given, {"size": _valid(size, valid_shape)})
+
+
+def _filler(name: str) -> Callable[..., Any]:
+    def function(*size: Any, dtype: DataType | None = None) -> Any:
+        if size and isinstance(size[-1], DataType):
+            size, dtype = size[:-1], size[-1]
+        shape = size[0] if len(size) == 1 and not isinstance(size[0], int) else size
+        return apply(find_op(name), {"size": shape, "dtype": dtype})
+
+    return function
+
+
+zeros, ones = _filler("zeros"), _filler("ones")
+
+
+def expand_clone(input: Tensor, shape: Extents, *, valid_shape: Extents | None = None) -> Any:
+    valid = _valid(shape, valid_shape)
+    for axis in range(-1, -min(input.dim, len(valid)) - 1, -1):
+        if input._nominal[axis] != 1:
+            valid = with_extent(valid, axis % len(valid), min(valid[axis], input._held.shape[axis]))
+    source = view(input, valid_shape=tuple(map(min, input._nominal[::-1], valid[::-1]))[::-1])
+    return apply(find_op("expand_clone"), {"input": source, "shape": shape}, {"shape": valid})
+
+
+def fillpad(
+    input: Tensor | None = None, mode: str = "constant", value: Any = 0, x: Tensor | None = None
+) -> Any:
+    """Fills what lies between the valid shape and the nominal one."""
+    tensor = x if input is None else input
+    if not isinstance(tensor, Tensor):
+        raise InputError("fillpad needs a tensor.")
+    if 0 in tensor._held.shape:
+        return full(tensor.shape, value, tensor.dtype)
+    given = {"input": laid_out(tensor), "mode": mode, "value": value}
+    return apply(find_op("fillpad"), given, {"valid_shape": tensor._held.shape})
+
+
+def matmul(
+    input: Tensor,
+    mat2: Tensor,
+    out_dtype: DataType,
+    *,
+    a_trans: bool = False,
+    b_trans: bool = False,
+    c_matrix_nz: bool = False,
+    extend_params: Mapping[str, Any] | None = None,
+) -> Any:
+    extra = dict(extend_params or {})
+    for key in extra.keys() - set(_EXTEND_PARAMS):
+        raise unknown("key of extend_params", key, _EXTEND_PARAMS)
+    if c_matrix_nz:
+        raise InputError("PyPTO's matmul does not support c_matrix_nz. Leave it False.")
+    scale = extra.get("scale_tensor")
+    if isinstance(scale, Tensor) and scale._held.dtype.size_bytes == 8:
+        scale = _low_words(scale)
+    given = {
+        "input": input, "mat2": mat2, "bias": extra.get("bias_tensor"),
+        "scale": scale if isinstance(scale, Tensor) else extra.get("scale") or None,
+        "out_dtype": out_dtype, "a_trans": a_trans, "b_trans": b_trans,
+        "relu": extra.get("relu_type") is ReLuType.RELU,
+        "hf32": extra.get("trans_mode", TransMode.CAST_NONE) is not TransMode.CAST_NONE,
+        "split_k": settings.current.get().split_k,
+    }  # fmt: skip
+    return apply(find_op("matmul"), given)
+
+
+_EXTEND_PARAMS = ("bias_tensor", "scale", "scale_tensor", "relu_type", "trans_mode")
+
+
+def _low_words(scales: Tensor) -> Tensor:
+    """The fixpipe's scales are fp32 bits in the low half of 64-bit words."""
+    wide = scales._held
+    strides = tuple(2 * stride for stride in wide.strides)
+    low = View(wide.shape, DType.FP32, wide.format, wide.storage, strides, 2 * wide.offset)
+    return Tensor._of(low, scales.shape, window=True)

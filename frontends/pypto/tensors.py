@@ -1,0 +1,187 @@
+"""PyPTO's Tensor: an annotation outside a kernel, and a window on a storage inside one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from importlib import import_module
+from typing import Any
+from weakref import WeakValueDictionary
+
+from ascendsim.configs.dtypes import DType
+from ascendsim.configs.errors import InputError
+from ascendsim.ops.tensors import Shape, Spec, View, spec
+from ascendsim.pypto import settings
+from ascendsim.pypto.enums import DataType, StatusType, TileOpFormat, own_dtype, pypto_dtype
+from ascendsim.pypto.launch import running
+from ascendsim.pypto.scalars import SymbolicScalar
+
+Extents = Sequence[Any]
+
+
+def _function(name: str) -> Callable[..., Any]:
+    # Looked up by name: the functions are written in terms of this class.
+    function: Callable[..., Any] = getattr(import_module("ascendsim.pypto"), name)
+    return function
+
+
+def _forward(name: str) -> Callable[..., Any]:
+    return lambda self, *others: _function(name)(self, *others)
+
+
+class Tensor:
+    """`shape` is nominal and sizes the buffers. The view covers only the valid part."""
+
+    __hash__ = object.__hash__
+
+    def __init__(
+        self,
+        shape: Extents | None = None,
+        dtype: DataType | None = None,
+        name: str = "",
+        format: TileOpFormat | None = None,
+        *ignored: Any,
+        **also_ignored: Any,
+    ) -> None:
+        self._shape, self._dtype = [*(() if shape is None else shape)], dtype
+        self.name, self.format = name, format or TileOpFormat.TILEOP_ND
+        self._view: View | None = None
+        self._home: View | None = None  # Where writes go, if other tensors must see them.
+        self._fresh = False  # An op made it, and nothing else holds its storage.
+        launch = running.get()
+        if (
+            launch is not None
+            and dtype
+            and self._shape
+            and all(isinstance(n, int) for n in self._shape)
+        ):
+            self._hold(launch.builder.allocate(spec(self._shape, own_dtype(dtype))))
+            launch.track(self._held)
+            launch.temporaries[self._held.storage] = (
+                repr(name) if name else f"of {launch.lines[launch.locate()].where}"
+            )
+
+    def __class_getitem__(cls, items: Any) -> Tensor:
+        """Tensor[[shape], dtype]: the items are told apart by their types."""
+        given = items if isinstance(items, tuple) else (items,)
+
+        def first(*kinds: type) -> Any:
+            return next((item for item in given if isinstance(item, kinds)), None)
+
+        declared = cls(None, first(DataType), first(str) or "", first(TileOpFormat))
+        declared._shape = list(first(list, tuple) or ())
+        return declared
+
+    @classmethod
+    def _of(cls, view: View, shape: Extents, *, window: bool = False) -> Tensor:
+        """A `window` shares its storage with other tensors; else it is an op's result."""
+        tensor = cls(None, pypto_dtype(view.dtype))
+        tensor._shape, tensor._fresh = list(shape), not window
+        tensor._home = view if window else None
+        tensor.format = TileOpFormat[f"TILEOP_{view.format}"]
+        tensor._hold(view)
+        return tensor
+
+    def _hold(self, view: View) -> None:
+        self._view = view
+        if launch := running.get():
+            launch.tensors[id(self)] = self
+
+    def _keep_as_it_is(self) -> Tensor:
+        """A view keeps the values that it saw, if its source is written later."""
+        if launch := running.get():
+            launch.windows.setdefault(self._held.storage, WeakValueDictionary())[id(self)] = self
+        return self
+
+    @property
+    def _held(self) -> View:
+        if self._view is None:
+            raise InputError(
+                "a tensor with no shape or value is used. Give it one with move first."
+            )
+        return self._view
+
+    @property
+    def _nominal(self) -> Shape:
+        return tuple(map(int, self._shape))
+
+    @property
+    def _spec(self) -> Spec:
+        return Spec(self._nominal, self._held.dtype, self._held.format)
+
+    @property
+    def shape(self) -> list[Any]:
+        return list(self._shape)
+
+    @property
+    def valid_shape(self) -> list[SymbolicScalar]:
+        return list(map(SymbolicScalar, self._held.shape))
+
+    @property
+    def dtype(self) -> DataType:
+        return self._dtype or pypto_dtype(DType.FP32)
+
+    @property
+    def dim(self) -> int:
+        return len(self._shape)
+
+    def is_empty(self) -> bool:
+        return self._view is None
+
+    def set_cache_policy(self, policy: Any, value: bool = True) -> None:
+        settings.note_options(cache_policy=value)
+
+    def assemble(self, input: Tensor, offsets: Extents) -> None:
+        _function("assemble")(input, offsets, self)
+
+    def __repr__(self) -> str:
+        extents = [n.name if isinstance(n, StatusType) else n for n in self._shape]
+        return f"Tensor({extents}, {self.dtype.name})"
+
+    def __bool__(self) -> bool:
+        raise InputError("a tensor has no truth value in a kernel. Test one element, or use where.")
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        """Most functions are methods too."""
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return partial(_function(name), self)
+
+    __getitem__, __setitem__ = _forward("_get_item"), _forward("_set_item")
+    __add__ = __radd__ = _forward("add")
+    __mul__ = __rmul__ = _forward("mul")
+    __sub__, __truediv__, __pow__ = _forward("sub"), _forward("div"), _forward("pow")
+    __mod__, __neg__, __abs__ = _forward("remainder"), _forward("neg"), _forward("abs")
+    __and__ = __rand__ = _forward("bitwise_and")
+    __or__ = __ror__ = _forward("bitwise_or")
+    __xor__ = __rxor__ = _forward("bitwise_xor")
+    __invert__ = _forward("bitwise_not")
+    __lshift__, __rshift__ = _forward("bitwise_left_shift"), _forward("bitwise_right_shift")
+    __lt__, __le__, __gt__, __ge__ = _forward("lt"), _forward("le"), _forward("gt"), _forward("ge")
+
+    def __eq__(self, other: object) -> Any:
+        return (
+            _function("eq")(self, other)
+            if isinstance(other, Tensor | int | float)
+            else NotImplemented
+        )
+
+    def __ne__(self, other: object) -> Any:
+        return (
+            _function("ne")(self, other)
+            if isinstance(other, Tensor | int | float)
+            else NotImplemented
+        )
+
+    def __rsub__(self, other: float) -> Any:
+        return -(self - other)
+
+    def __rtruediv__(self, other: float) -> Any:
+        return _function("reciprocal")(self) * other
+
+    def __floordiv__(self, other: Any) -> Any:
+        return _function("floor")(self / other)
+
+    def __matmul__(self, other: Tensor) -> Any:
+        whole = other._held.dtype is DType.INT8
+        return _function("matmul")(self, other, pypto_dtype(DType.INT32) if whole else other.dtype)

@@ -1,0 +1,332 @@
+"""Views, slices and writes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from ascendsim.configs.errors import InputError, excerpt
+from ascendsim.ops.tensors import Shape, Spec, View, dense_strides, integers, pad_rank
+from ascendsim.pypto import settings
+from ascendsim.pypto.enums import DataType, own_dtype
+from ascendsim.pypto.launch import Launch, active
+from ascendsim.pypto.scalars import Element, SymbolicScalar
+from ascendsim.pypto.tensors import Extents, Tensor
+from ascendsim.simulator.memory import as_storage
+
+
+def _extents(given: Extents, what: str, rank: int) -> Shape:
+    extents = integers(given, what, "[16, 64]")
+    if len(extents) != rank or min(extents, default=0) < 0:
+        raise InputError(
+            f"{what} must be {rank} numbers from 0 up, one for each axis, not {list(extents)}."
+        )
+    return extents
+
+
+def _clipped(view: View, starts: Shape, shape: Shape) -> View:
+    room = (
+        max(0, min(n, whole - at)) for n, whole, at in zip(shape, view.shape, starts, strict=True)
+    )
+    return view.sliced(starts, tuple(room))
+
+
+def copy(launch: Launch, source: View, target: View) -> None:
+    """The copy takes the tile of the op that made `source`, so that the two fuse."""
+    if 0 in source.shape:
+        return
+    builder, first = launch.builder, len(launch.builder.nodes)
+    maker = next((n for n in builder.nodes[:-9:-1] if n.outputs[0].storage == source.storage), None)
+    tile = maker.tile if maker and maker.call.op.unit == "vector" else settings.current.get().tile
+    builder.tile = tile if tile and len(tile) >= len(source.shape) and min(tile) > 0 else None  # type: ignore[operator]
+    builder.write(source, target)
+    launch.recorded(builder.nodes[first:])
+
+
+def _copy_of(launch: Launch, view: View, shape: Shape | None = None) -> View:
+    spare = launch.builder.allocate(Spec(shape or view.shape, view.dtype))
+    copy(launch, view, spare.sliced((0,) * len(view.shape), view.shape))
+    return spare
+
+
+def laid_out(tensor: Tensor) -> Tensor:
+    """A tensor that is valid all through its nominal shape, with the valid part of `tensor` in it."""
+    launch = active()
+    launch.locate()
+    if tensor._held.shape == tensor._nominal:
+        return tensor
+    return Tensor._of(_copy_of(launch, tensor._held, tensor._nominal), tensor.shape)
+
+
+def before_write(launch: Launch, tensor: Tensor, target: View) -> None:
+    """Earlier views of what is written get a copy. One that is never read again costs nothing."""
+    windows = launch.windows.get(target.storage)
+    if not windows:
+        return
+    was_read = target.storage in launch.read
+    for key, other in list(windows.items()):
+        seen = other._held
+        if other is tensor or 0 in seen.shape or not (seen == target or seen.may_overlap(target)):
+            continue
+        if seen.storage not in launch.temporaries or not launch.written[
+            seen.storage
+        ].unmarked_share(seen):
+            other._view = _copy_of(launch, seen)
+            del windows[key]
+    if not was_read:
+        launch.read.discard(target.storage)
+
+
+def _write(launch: Launch, source: Tensor, starts: Shape, tensor: Tensor) -> None:
+    values = source._held
+    if values.dtype is not tensor._held.dtype:
+        raise InputError(
+            f"a {values.dtype} tensor is written into a {tensor._held.dtype} one. Cast it first."
+        )
+    target = _clipped(tensor._home or tensor._held, starts, values.shape)
+    if target.shape != values.shape:
+        message = f"{list(values.shape)} at {list(starts)} runs past the end of {tensor.shape}, and is cut there."
+        launch.trap("write_past_end", f"A write of {message} The chip would write out of bounds.")
+    before_write(launch, tensor, target)
+    copy(launch, values.sliced((0,) * len(starts), target.shape), target)
+    tensor._view = tensor._home or tensor._held
+
+
+def scalar_tensor(launch: Launch, value: float, like: Spec) -> Tensor:
+    """One number in memory, to be broadcast."""
+    shape = (1,) * len(like.shape)
+    held = launch.builder.allocate(Spec(shape, like.dtype))
+    try:
+        launch.recording.storages[held.storage] = as_storage(np.array(value, like.dtype.numpy))
+    except (OverflowError, ValueError) as error:
+        raise InputError(
+            f"{like.dtype} cannot hold the scalar {value}. Use a wider dtype."
+        ) from error
+    return Tensor._of(held, shape)
+
+
+def view(
+    input: Tensor,
+    shape: Extents | None = None,
+    offsets: Extents | None = None,
+    *,
+    valid_shape: Extents | None = None,
+    dtype: DataType | None = None,
+) -> Tensor:
+    if isinstance(shape, DataType):
+        shape, dtype = None, shape
+    if dtype is not None:
+        return _reinterpreted(input, dtype)
+    source, rank = input._held, input.dim
+    nominal = _extents(input.shape if shape is None else shape, "a view's shape", rank)
+    starts = _extents([0] * rank if offsets is None else offsets, "a view's offsets", rank)
+    valid = nominal
+    if valid_shape is not None:
+        asked = _extents([max(n, 0) for n in valid_shape], "valid_shape", rank)
+        valid = tuple(map(min, asked, nominal))
+    tensor = Tensor._of(_clipped(source, starts, valid), nominal, window=True)
+    tensor._home = _clipped(input._home or source, starts, valid)
+    return tensor._keep_as_it_is()
+
+
+def _reinterpreted(tensor: Tensor, dtype: DataType) -> Tensor:
+    launch, source, target = active(), tensor._held, own_dtype(dtype)
+    launch.locate()
+    if source.strides != dense_strides(source.shape) or source.offset:
+        source = _copy_of(launch, source)
+    old, new = source.dtype.size_bytes, target.size_bytes
+    if source.shape[-1] * old % new:
+        raise InputError(
+            f"a row of {source.shape[-1]} {source.dtype} is no whole number of {target}."
+        )
+    shape = (*source.shape[:-1], source.shape[-1] * old // new)
+    seen = replace(source, dtype=target, shape=shape, strides=dense_strides(shape))
+    nominal = [*tensor.shape[:-1], tensor.shape[-1] * old // new]
+    return Tensor._of(seen, nominal, window=True)._keep_as_it_is()
+
+
+def reshape(
+    input: Tensor, shape: Extents, *, valid_shape: Extents | None = None, inplace: bool = False
+) -> Tensor:
+    launch, source, nominal = active(), input._held, list(shape)
+    launch.locate()
+    count, known = (
+        prod(input._nominal),
+        prod(n for n in integers(nominal, "a shape", "[16, 64]") if n != -1),
+    )
+    if nominal.count(-1) == 1 and known > 0:
+        nominal[nominal.index(-1)] = count // known
+    whole = _extents(nominal, "a shape", len(nominal))
+    if prod(whole) != count:
+        raise InputError(
+            f"cannot reshape {input.shape} to {list(shape)}: the element counts differ."
+        )
+    valid = whole
+    if valid_shape is not None:
+        valid = tuple(
+            map(min, _extents([max(n, 0) for n in valid_shape], "valid_shape", len(whole)), whole)
+        )
+    elif source.shape != input._nominal:
+        valid = _valid_after_reshape(source.shape, input._nominal, whole)
+    if 0 in source.shape or 0 in valid:
+        return Tensor._of(launch.builder.allocate(Spec((0,) * len(whole), source.dtype)), nominal)
+    if prod(valid) != prod(source.shape):  # The valid parts do not correspond, so lay it all out.
+        source = _copy_of(launch, source, input._nominal)
+    arranged = valid if prod(valid) == prod(source.shape) else whole
+    seen = source.reshaped(arranged) or _copy_of(launch, source).reshaped(arranged)
+    assert seen is not None, "a dense tensor takes any shape of its size"
+    tensor = Tensor._of(seen.sliced((0,) * len(valid), valid), nominal, window=True)
+    if inplace:  # The two are one tensor, so a write to either shows in both.
+        input._home, input._fresh = input._home or input._held, False
+        return tensor
+    return tensor._keep_as_it_is()
+
+
+def _valid_after_reshape(valid: Shape, before: Shape, after: Shape) -> Shape:
+    """An axis that is short stays so in the axis that begins where it began."""
+    result = list(after)
+    for axis, (extent, whole) in enumerate(zip(valid, before, strict=True)):
+        places = [
+            a for a in range(len(after)) if prod(after[:a]) == prod(before[:axis]) and after[a] > 1
+        ]
+        if extent != whole and places:
+            result[places[0]] = -(-extent * after[places[0]] // whole)
+    return tuple(result)
+
+
+def unsqueeze(input: Tensor, dim: int) -> Tensor:
+    if not -input.dim - 1 <= dim <= input.dim:
+        raise InputError(
+            f"unsqueeze's dim must lie from {-input.dim - 1} to {input.dim}, not {dim}."
+        )
+    axis = int(dim) % (input.dim + 1)
+    shape = [*input.shape[:axis], 1, *input.shape[axis:]]
+    return Tensor._of(input._held.unsqueezed(axis), shape, window=True)._keep_as_it_is()
+
+
+def assemble(
+    input: Any, offsets: Any = None, out: Any = None, parallel: bool = False, **named: Any
+) -> None:
+    """assemble(source, offsets, target), or assemble([(source, offsets), ...], target)."""
+    launch = active()
+    launch.locate()
+    pairs = [(input, offsets)] if isinstance(input, Tensor) else input
+    target = next((x for x in (out, named.get("dst"), offsets) if isinstance(x, Tensor)), None)
+    if target is None:
+        raise InputError("assemble takes a source, its offsets and the tensor to write into.")
+    settings.note_options(parallel=parallel)
+    for source, starts in pairs:
+        if source.dim != target.dim:
+            raise InputError(
+                f"assemble needs equal ranks, not {source.shape} into {target.shape}. Reshape it."
+            )
+        _write(launch, source, _extents(starts, "assemble's offsets", target.dim), target)
+
+
+def move(tensor: Tensor, other: Tensor) -> None:
+    """Replaces the whole value."""
+    launch = active()
+    launch.locate()
+    if not isinstance(other, Tensor):
+        raise InputError(f"only a tensor can be written, not {excerpt(other)}. Use pypto.full.")
+    if tensor._home is None:  # Nothing else sees its storage, so it can take over another.
+        tensor._hold(other._held if other._fresh else _copy_of(launch, other._held))
+        tensor._shape, tensor._dtype, other._fresh = other.shape, other._dtype, False
+        other._keep_as_it_is()
+        return
+    if other._nominal != tensor._nominal and other._held.shape != tensor._home.shape:
+        if [n for n in other._nominal if n != 1] == [n for n in tensor._nominal if n != 1]:
+            other = reshape(other, tensor.shape)
+        elif other.dim != tensor.dim or any(map(int.__gt__, other._held.shape, tensor._nominal)):
+            raise InputError(
+                f"a tensor of shape {other.shape} cannot replace one of {tensor.shape}. Reshape it."
+            )
+    _write(launch, other, (0,) * tensor.dim, tensor)
+
+
+def _subscripts(tensor: Tensor, key: Any) -> tuple[Shape, Shape, list[int]]:
+    """Starts, extents and the axes that a slice keeps. Slices are not clipped, unlike NumPy's."""
+    items = list(key) if isinstance(key, tuple) else [key]
+    at = next((n for n, item in enumerate(items) if item is ...), len(items))
+    items[at : at + 1] = [slice(None)] * (tensor.dim - len(items) + (at < len(items)))
+    if len(items) != tensor.dim or not all(
+        isinstance(item, slice | int | np.integer) for item in items
+    ):
+        raise InputError(
+            f"cannot index {tensor.shape} with {excerpt(key)}. Use numbers and slices, one an axis."
+        )
+    starts, extents = [], []
+    for item, whole in zip(items, tensor._nominal, strict=True):
+        if isinstance(item, slice) and item.step not in (None, 1):
+            raise InputError("a slice's step must be 1.")
+        ends = (
+            (item.start or 0, whole if item.stop is None else item.stop)
+            if isinstance(item, slice)
+            else (item,)
+        )
+        start, *stop = (n + whole if n < 0 else n for n in integers(ends, "an index", "3"))
+        if start < 0 or (not stop and start >= whole):
+            raise InputError(f"the index {excerpt(key)} lies outside {tensor.shape}.")
+        starts.append(start)
+        extents.append(max(0, stop[0] - start) if stop else 1)
+    return (
+        tuple(starts),
+        tuple(extents),
+        [a for a, item in enumerate(items) if isinstance(item, slice)],
+    )
+
+
+def get_item(tensor: Tensor, key: Any) -> Any:
+    if isinstance(key, slice) and isinstance(key.stop, Tensor):
+        return tensor.gather(key.start, key.stop)
+    starts, extents, kept = _subscripts(tensor, key)
+    if not kept:
+        launch, cell = active(), _clipped(tensor._held, starts, extents)
+        launch.locate()
+        if 0 in cell.shape:
+            raise InputError(
+                f"the index {excerpt(key)} lies outside the valid shape {tensor.valid_shape}."
+            )
+        value = launch.element(cell)
+        return SymbolicScalar(value) if isinstance(value, int) else value
+    seen = view(tensor, extents, starts)
+    if len(kept) < tensor.dim:
+        seen._shape = [extents[axis] for axis in kept]
+        seen._view, seen._home = (x and _without_axes(x, kept) for x in (seen._view, seen._home))
+    return seen
+
+
+def _without_axes(seen: View, kept: Sequence[int]) -> View:
+    shape = tuple(0 if 0 in seen.shape else seen.shape[axis] for axis in kept)
+    return replace(seen, shape=shape, strides=tuple(seen.strides[axis] for axis in kept))
+
+
+def set_item(tensor: Tensor, key: Any, value: Any) -> None:
+    items: Any = key if isinstance(key, tuple) else (key,)
+    if all(item is ... or (isinstance(item, slice) and item == slice(None)) for item in items):
+        move(tensor, value)
+        return
+    launch = active()
+    launch.locate()
+    if isinstance(key, slice) and isinstance(key.stop, Tensor):
+        tensor.scatter_(key.start, key.stop, value)
+        return
+    starts, _, kept = _subscripts(tensor, key)
+    if not isinstance(value, Tensor):
+        if kept:
+            raise InputError(
+                f"only a tensor can be written to a slice, not {excerpt(value)}. Use pypto.full."
+            )
+        value = scalar_tensor(
+            launch, value.value if isinstance(value, Element) else value, tensor._spec
+        )
+    if value.dim == len(kept):
+        for axis in (axis for axis in range(tensor.dim) if axis not in kept):
+            value = unsqueeze(value, axis)
+    elif value.dim < tensor.dim:
+        value = reshape(value, pad_rank(value._nominal, tensor.dim))
+    assemble(value, starts, tensor)

@@ -1,0 +1,214 @@
+"""Predictions beside measurements: a replay, and a calibration."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any, Self
+
+from ascendsim.reports.report import Report, Rows, adapter, dump
+from ascendsim.reports.text import Table, duration, field, printable, table
+from ascendsim.simulator.measured.calibration import FOLDS, Calibrated, FittedRow
+from ascendsim.simulator.measured.replay import Replayed, ReplayedRow
+from ascendsim.simulator.measured.scores import Score, scores
+
+_SHOWN = 10
+_ALL_ROWS_UP_TO = 40
+
+
+def _text(headline: str, tables: dict[str, Table], notes: tuple[str, ...]) -> str:
+    parts = [f"{title}\n{table(*grid)}" for title, grid in tables.items() if grid[1]]
+    remarks = "\n".join(field("Note", note) for note in notes)
+    return "\n\n".join([printable(headline), *parts, remarks]).rstrip()
+
+
+def _percentages(score: Score) -> tuple[str, str]:
+    return f"{score.median:.1%}", f"{score.p90:.0%}"
+
+
+class Replay(Report):
+    """`rows` are in the file's order."""
+
+    kind = "replay"
+
+    def __init__(self, replayed: Replayed) -> None:
+        self._replayed, self.rows = replayed, replayed.rows
+
+    @cached_property
+    def _timed(self) -> list[tuple[ReplayedRow, float, float]]:
+        return [
+            (r, r.predicted_us, r.measured_us)
+            for r in self.rows
+            if r.predicted_us and r.measured_us
+        ]
+
+    def _scores(self, by: str) -> dict[str, Score]:
+        return scores((getattr(row, by, "all"), a, b) for row, a, b in self._timed)
+
+    def _covered(self) -> float | None:
+        total_us = sum(row.measured_us or 0 for row in self.rows)
+        return sum(measured for _, _, measured in self._timed) / total_us if total_us else None
+
+    def _totals(self) -> dict[str, float]:
+        """Over the rows that every device can run."""
+        common = [
+            row.by_device for row in self.rows if row.by_device and all(row.by_device.values())
+        ]
+        return {
+            name: sum(times[name] or 0 for times in common)
+            for name in (common[0] if common else ())
+        }
+
+    def _headline(self) -> str:
+        predicted = sum(row.predicted_us is not None for row in self.rows)
+        parts = [f"{predicted:,} of {len(self.rows):,} rows predicted"]
+        if (covered := self._covered()) is not None:
+            parts.append(f"covering {covered:.1%} of the measured time")
+        if self._timed:
+            parts.append(
+                "median error {}, p90 {}".format(*_percentages(self._scores("all")["all"]))
+            )
+        return ", ".join(parts)
+
+    def _slowest(self) -> Iterator[tuple[str, ...]]:
+        """Equal kernels together, by the time that they spend above the roofline."""
+        groups: dict[tuple[str, str], list[tuple[ReplayedRow, float, float]]] = {}
+        for timed in self._timed:
+            groups.setdefault((timed[0].call, timed[0].device), []).append(timed)
+        lost = {
+            key: sum(us - (row.floor_us or 0) for row, _, us in found)
+            for key, found in groups.items()
+        }
+        for key in sorted(lost, key=lambda key: -lost[key])[:_SHOWN]:
+            (row, predicted, _), count = groups[key][0], len(groups[key])
+            mean_us = sum(us for _, _, us in groups[key]) / count
+            times = (mean_us, predicted, row.floor_us or 0, max(0, lost[key]))
+            yield row.call[:56], row.device, f"{count:,}", *map(duration, times)
+
+    def _skipped(self) -> Iterator[tuple[str, ...]]:
+        counts, times = Counter[str](), dict[str, float]()
+        for row in self.rows:
+            if row.skipped:
+                counts[row.skipped] += 1
+                times[row.skipped] = times.get(row.skipped, 0) + (row.measured_us or 0)
+        reasons = sorted(times, key=lambda reason: -times[reason])
+        for reason in reasons[: 3 * _SHOWN]:
+            yield f"{counts[reason]:,}", duration(times[reason]), reason
+        if rest := reasons[3 * _SHOWN :]:
+            more = f"{len(rest):,} other reasons, which --report lists"
+            yield f"{sum(counts[r] for r in rest):,}", duration(sum(times[r] for r in rest)), more
+
+    def _tables(self) -> dict[str, Table]:
+        totals = self._totals()
+        tables: dict[str, Table] = {
+            "The rows that every device can run would take": (
+                ("Device", "Time", "Ratio"),
+                [
+                    (n, duration(us), f"{us / min(totals.values()):.2f}x")
+                    for n, us in totals.items()
+                ],
+                "lrr",
+            )
+        }
+        if len(self.rows) <= _ALL_ROWS_UP_TO:
+            rows: list[tuple[str, ...]] = [
+                (
+                    r.id[:24], r.call[:56], duration(r.predicted_us),
+                    *((duration(r.measured_us), f"{r.predicted_us / r.measured_us - 1:+.0%}") if r.measured_us else ("", "")),
+                )
+                for r in self.rows
+                if r.predicted_us
+            ]  # fmt: skip
+            tables["Rows"] = ("Id", "Kernel", "Predicted", "Measured", "Error"), rows, "llrrr"
+        for title, by in (("Chip", "device"), ("Family", "family"), ("Op", "op")):
+            rows = [(name, f"{s.rows:,}", *_percentages(s)) for name, s in self._scores(by).items()]
+            tables[f"Error by {title.lower()}"] = (title, "Rows", "Median", "p90"), rows, "lrrr"
+        header = ("Kernel", "Chip", "Calls", "Measured", "Predicted", "Roofline", "Lost in all")
+        tables["Furthest above what the chip could do"] = header, list(self._slowest()), "llrrrrr"
+        tables["Skipped"] = ("Rows", "Measured", "Reason"), list(self._skipped()), "rrl"
+        return tables
+
+    def __str__(self) -> str:
+        hint = ("--report FILE.csv lists every row.",) * (len(self.rows) > _ALL_ROWS_UP_TO)
+        return _text(self._headline(), self._tables(), self._replayed.notes + hint)
+
+    def _fields(self) -> dict[str, Any]:
+        errors = {
+            by: {n: dump(s) for n, s in self._scores(by).items()}
+            for by in ("all", "device", "family", "op")
+        }
+        summary = {"covered_share": self._covered(), "errors": errors, "totals_us": self._totals()}
+        return summary | dump(self._replayed)
+
+    @classmethod
+    def _from_fields(cls, fields: dict[str, Any]) -> Self:
+        return cls(adapter(Replayed).validate_python(fields))
+
+    def _rows(self) -> Rows:
+        return [
+            {
+                "Op Name": row.id, "OP Type": row.op, "Task Duration(us)": row.measured_us,
+                "predicted_us": row.predicted_us, "roofline_us": row.floor_us, "device": row.device,
+                "bound": row.bound, "call": row.call, "skipped": row.skipped,
+                **{f"{name}_us": us for name, us in row.by_device.items()},
+            }
+            for row in self.rows
+        ]  # fmt: skip
+
+
+class Calibration(Report):
+    kind = "calibrate"
+
+    def __init__(self, calibrated: Calibrated) -> None:
+        self._calibrated = calibrated
+
+    def _scores(self, by: str, column: str) -> dict[str, Score]:
+        rows: list[FittedRow] = [row for row in self._calibrated.rows if getattr(row, column)]
+        return scores((getattr(r, by, "all"), getattr(r, column), r.measured_us) for r in rows)
+
+    def _headline(self) -> str:
+        before, after = (
+            self._scores("all", column)["all"] for column in ("before_us", "held_out_us")
+        )
+        return (
+            f"Median error {before.median:.1%} before, {after.median:.1%} after (p90 {before.p90:.0%}, "
+            f"{after.p90:.0%}), by {FOLDS}-fold cross-validation on {after.rows:,} kernels"
+        )
+
+    def _tables(self) -> dict[str, Table]:
+        tables: dict[str, Table] = {}
+        for title, by, column in (
+            ("Error by chip", "device", "held_out_us"),
+            ("Error by family", "family", "held_out_us"),
+            ("Error with each source left out in turn", "source", "other_sources_us"),
+        ):
+            before = self._scores(by, "before_us")
+            rows: list[tuple[str, ...]] = [
+                (name, f"{after.rows:,}", *_percentages(before[name]), *_percentages(after))
+                for name, after in self._scores(by, column).items()
+            ]
+            tables[title] = (
+                ("", "Rows", "Median before", "p90", "Median after", "p90"),
+                rows,
+                "lrrrrr",
+            )
+        rows = [(f.key, f.scope, f"{f.before:g}", f"{f.after:g}") for f in self._calibrated.figures]
+        tables["Figures"] = ("Key", "Shared by", "Before", "After"), rows, "llrr"
+        return tables
+
+    def __str__(self) -> str:
+        return _text(self._headline(), self._tables(), self._calibrated.notes)
+
+    def _fields(self) -> dict[str, Any]:
+        columns = {"before": "before_us", "after": "held_out_us"}
+        return {n: dump(self._scores("all", c)["all"]) for n, c in columns.items()} | dump(
+            self._calibrated
+        )
+
+    @classmethod
+    def _from_fields(cls, fields: dict[str, Any]) -> Self:
+        return cls(adapter(Calibrated).validate_python(fields))
+
+    def _rows(self) -> Rows:
+        return [dump(row) for row in self._calibrated.rows]

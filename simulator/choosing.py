@@ -1,0 +1,71 @@
+"""The tile that is used when none is asked for: the best of a few, found within milliseconds."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from math import inf
+
+from ascendsim.ops.options import Tile
+from ascendsim.ops.problem import Problem
+from ascendsim.simulator.run import Trial
+from ascendsim.simulator.tile_spaces import TileSpace, space_of
+from ascendsim.simulator.timeline import Timing
+
+_SIMULATED_EACH_ROUND = 4
+_NOT_WORTH_SIMULATING = 0.02  # A tile that can gain no more than this is passed over.
+_MANY_WAVES = 8
+
+
+@dataclass(slots=True)
+class _Choice:
+    problem: Problem
+    space: TileSpace
+    best: tuple[Trial, Timing] | None = None
+    seen: set[Tile] = field(default_factory=set)
+
+    def consider(self, tiles: Iterable[Tile]) -> bool:
+        """Whether one of them is clearly better than the best so far."""
+        problem, trials = self.problem, []
+        limit = before = self.best[1].cycles * (1 - _NOT_WORTH_SIMULATING) if self.best else inf
+        for tile in tiles:
+            key = self.space.canonical(tile)
+            if key not in self.seen and self.space.quick_bound_cycles(tile) < limit:
+                self.seen.add(key)
+                trials.append(Trial.of(problem, tile))
+        if problem.options.strict:
+            quiet = [trial for trial in trials if not problem.advice(trial.tile, trial.program)]
+            trials = quiet if quiet or self.best else trials
+        ranked = sorted(((t.bound_cycles(problem), t) for t in trials), key=lambda pair: pair[0])
+        for bound, trial in ranked[:_SIMULATED_EACH_ROUND]:
+            if bound < limit:
+                timing = trial.folded(problem)
+                if self.best is None or timing.cycles < self.best[1].cycles:
+                    self.best, limit = (trial, timing), timing.cycles * (1 - _NOT_WORTH_SIMULATING)
+        return self.best is not None and self.best[1].cycles < before
+
+
+def _is_settled(trial: Trial, timing: Timing) -> bool:
+    """The candidates are made for long runs of full transfers. In short or ragged runs the last
+    wave and the bursts decide, and a neighbour may well be better."""
+    if not trial.stages or timing.cycles < 1.1 * timing.launch_cycles:
+        return True
+    main = max(timing.stages, key=lambda stage: stage.cycles).costed
+    transfers = [(step.cost, times) for step, times in main.steps() if step.rates]
+    held = sum(cost.cycles * times for cost, times in transfers)
+    ideal = sum(cost.ideal_cycles * times for cost, times in transfers)
+    return main.stage.tiles >= _MANY_WAVES * main.stage.cores and held < 1.15 * ideal
+
+
+def choose_tile(problem: Problem, climbs: int = 2) -> tuple[Trial, Timing] | None:
+    """The best candidate, or with `climbs` a better neighbour. None if no tile is legal."""
+    choice = _Choice(problem, space_of(problem))
+    choice.consider(problem.candidates())
+    for _ in range(climbs):
+        if choice.best is None or _is_settled(*choice.best):
+            break
+        if not choice.consider(
+            filter(problem.is_clean, choice.space.neighbours(choice.best[0].tile))
+        ):
+            break
+    return choice.best

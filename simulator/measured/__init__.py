@@ -1,0 +1,1 @@
+"""Measured kernels: reading them, replaying them and fitting a device to them."""

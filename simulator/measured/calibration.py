@@ -1,0 +1,181 @@
+"""Fits devices to measurements, and says by cross-validation how well that carries over."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+from zlib import crc32
+
+import numpy as np
+
+from ascendsim.configs.dtypes import DType
+from ascendsim.configs.errors import InputError
+from ascendsim.configs.model import Device, ErrorRange
+from ascendsim.ops.op import find_op
+from ascendsim.ops.tensors import Spec
+from ascendsim.simulator.measured.fitting import REACHES, Case, Model, fit, improve
+from ascendsim.simulator.measured.replay import predict
+from ascendsim.simulator.measured.workload import Measurement, Workload
+from ascendsim.simulator.timeline import Progress
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+FOLDS = 5
+MAX_FITTED_KERNELS = 3000
+FEWEST_ROWS_FOR_A_RANGE = 8
+
+
+@dataclass(frozen=True)
+class FittedRow:
+    id: str
+    call: str
+    family: str
+    device: str
+    source: str
+    measured_us: float
+    before_us: float
+    held_out_us: float  # From a fit that saw no row of its problem.
+    other_sources_us: float | None = None  # From a fit that saw no row of its source.
+
+
+@dataclass(frozen=True)
+class FittedFigure:
+    key: str
+    scope: str  # The architecture or memory system that shares it.
+    before: float
+    after: float
+
+
+@dataclass(frozen=True)
+class Calibrated:
+    file: str
+    rows: tuple[FittedRow, ...]
+    figures: tuple[FittedFigure, ...]
+    notes: tuple[str, ...]
+
+
+def problem_key(workload: Workload) -> str:
+    """Equal for bf16 and fp16 twins, for tile variants, and for one problem on several chips."""
+    operands = [
+        replace(x, dtype=DType.FP16) if isinstance(x, Spec) and x.dtype is DType.BF16 else x
+        for x in workload.operands
+    ]
+    return f"{workload.op} {' '.join(map(str, operands))}"
+
+
+def folds_of(workloads: Sequence[Workload]) -> list[int]:
+    keys = list(map(problem_key, workloads))
+    shuffled = sorted(set(keys), key=lambda key: (crc32(key.encode()), key))
+    fold = {key: place % FOLDS for place, key in enumerate(shuffled)}
+    return [fold[key] for key in keys]
+
+
+def _fit_architecture(
+    cases: list[Case],
+    measured: list[float],
+    groupings: list[list[str]],
+    done: Callable[[], None] = lambda: None,
+) -> tuple[list[FittedFigure], list[list[float]]]:
+    """The figures, and for each grouping, every row's prediction with its group left out."""
+    model, measured_us = Model(cases), np.array(measured)
+    point = fit(model, measured_us, done)
+    held_out = []
+    for groups in groupings:
+        predicted = np.zeros(len(cases))
+        for left_out in dict.fromkeys(groups):
+            test = [row for row, group in enumerate(groups) if group == left_out]
+            train = [row for row, group in enumerate(groups) if group != left_out]
+            # Starting from the full fit would leak the left-out rows, so each starts afresh.
+            refitted = model.start
+            for reach in REACHES[:-1] if train else ():
+                refitted = improve(model, refitted, train, measured_us, reach)
+            predicted[test] = model.predicted_us(refitted, test)
+            done()
+        held_out.append(predicted.tolist())
+    figures = [
+        FittedFigure(parameter.key, scope, *(float(f"{np.exp(x):.4g}") for x in (before, after)))
+        for (parameter, scope), before, after in zip(
+            model.unknowns, model.start, point, strict=True
+        )
+        if abs(after - before) > 1e-3
+    ]
+    return figures, held_out
+
+
+def calibrate(
+    file: str,
+    rows: Sequence[tuple[Measurement, Device]],
+    by_source: bool,
+    executor: Executor | None,
+    progress: Progress,
+) -> Calibrated:
+    """Equal kernels are fitted once, at the median of their times."""
+    equal: dict[tuple[Workload, str, str], list[tuple[Measurement, Device]]] = {}
+    for row, device in rows:
+        if row.workload is not None and row.measured_us:
+            equal.setdefault((row.workload, device.name, row.source), []).append((row, device))
+    if len(equal) > MAX_FITTED_KERNELS:
+        raise InputError(
+            f"{file} has {len(equal):,} different kernels; the limit is {MAX_FITTED_KERNELS:,}. Take a sample."
+        )
+    cases, fitted, used = list[Case](), list[FittedRow](), 0
+    for (workload, name, source), twins in equal.items():
+        row, device = twins[0]
+        if (before := predict(workload, device, own_cores=True)).time_us:
+            measured_us = float(np.median([twin.measured_us or 0 for twin, _ in twins]))
+            family = find_op(workload.op).family
+            cases.append(Case(workload, device))
+            fitted.append(
+                FittedRow(row.id, before.call, family, name, source, measured_us, before.time_us, 0)
+            )
+            used += len(twins)
+    folds = folds_of([case.workload for case in cases])
+    if len(set(folds)) < 2:
+        raise InputError(
+            f"{file} has too few timed kernels that can be modelled: a fit needs at least two "
+            "different ones. `ascendsim replay` says why rows are skipped."
+        )
+    groupings = [list(map(str, folds))] + [[row.source for row in fitted]] * by_source
+    architectures: dict[str, list[int]] = {}  # They share no figure, so each is fitted apart.
+    for number, case in enumerate(cases):
+        architectures.setdefault(case.device.architecture, []).append(number)
+    work = [
+        ([cases[n] for n in members], [fitted[n].measured_us for n in members], [[g[n] for n in members] for g in groupings])
+        for members in architectures.values()
+    ]  # fmt: skip
+    total = sum(len(REACHES) + sum(len(set(groups)) for groups in job[2]) for job in work)
+    ticks = iter(range(1, total + 1))
+    if executor is None:
+        outcomes = [_fit_architecture(*job, lambda: progress(next(ticks), total)) for job in work]
+    else:
+        progress(0, total)
+        outcomes = list(executor.map(_fit_architecture, *zip(*work, strict=True)))
+    for members, (_, (held_out, *others)) in zip(architectures.values(), outcomes, strict=True):
+        for place, number in enumerate(members):
+            other = others[0][place] if others else None
+            fitted[number] = replace(
+                fitted[number], held_out_us=held_out[place], other_sources_us=other
+            )
+    notes = [
+        f"{len(rows) - used:,} rows have no time or cannot be modelled; `ascendsim replay` lists them."
+    ]
+    figures = tuple(figure for found, _ in outcomes for figure in found)
+    return Calibrated(file, tuple(fitted), figures, tuple(notes[: used < len(rows)]))
+
+
+def error_ranges(rows: Sequence[FittedRow]) -> dict[str, ErrorRange]:
+    """By op family, where there are rows enough."""
+    ranges = {}
+    for family in sorted({row.family for row in rows}):
+        members = [row for row in rows if row.family == family]
+        if len(members) >= FEWEST_ROWS_FOR_A_RANGE:
+            low, high = np.quantile(
+                [row.measured_us / row.held_out_us for row in members], [0.1, 0.9]
+            )
+            ranges[family] = ErrorRange(
+                low=round(min(1.0, float(low)), 3), high=round(max(1.0, float(high)), 3), rows=len(members),
+                measured_on=", ".join(sorted({row.device for row in members})),
+            )  # fmt: skip
+    return ranges

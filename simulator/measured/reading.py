@@ -1,0 +1,130 @@
+"""Reads a table of measurements: our own format, or a profiler's."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ascendsim.configs.errors import InputError, excerpt
+from ascendsim.ops.op import Argument, find_op
+from ascendsim.ops.options import parse_flag, parse_options
+from ascendsim.ops.tensors import Shape, Spec, spec
+from ascendsim.simulator.measured.profiler import profiled_workload
+from ascendsim.simulator.measured.table import durations, read_table
+from ascendsim.simulator.measured.workload import Measurement, Workload
+
+_OWN = ("op", "inputs", "dtypes", "attrs", "cores", "cache", "tile")
+_PROFILED = (
+    "inputshapes", "inputdatatypes", "inputformats", "outputshapes", "outputdatatypes", "hf32eligible",
+)  # fmt: skip
+# What the two profilers, and their versions, call the same column.
+_SYNONYMS = {
+    "id": ("id", "opname", "name"),
+    "time": ("medianus", "taskdurationus", "durationus"),
+    "type": ("optype", "type"),
+    "engine": ("tasktype", "acceleratorcore"),
+    "blocks": ("blockdim", "blocknum"),
+}
+_EXPECTED = (
+    "the columns op, inputs, dtypes and median_us, or those of msprof's op_summary or torch_npu's "
+    "kernel_details, with times in us"
+)
+
+
+def _is_header(keys: set[str]) -> bool:
+    timed = bool(keys & set(_SYNONYMS["time"]))
+    return {"op", "inputs", "dtypes"} <= keys or (timed and bool(keys & set(_SYNONYMS["type"])))
+
+
+def _sizes(text: str) -> Shape:
+    parts = re.split(r"\s*[x*,\u00d7]\s*", text.lower().strip(" ()[]"))
+    if not all(re.fullmatch(r"\d{1,15}(\.0+)?", part) for part in parts):
+        raise InputError(f"cannot read {excerpt(text)} as sizes. Write them as 64x512.")
+    return tuple(int(part.partition(".")[0]) for part in parts)
+
+
+def _attributes(text: str) -> dict[str, Any]:
+    try:
+        attributes = json.loads(text.lower() or "{}")
+    except (ValueError, RecursionError):
+        attributes = None
+    if not isinstance(attributes, dict):
+        raise InputError(f'attrs must be a JSON object such as {{"dim": -1}}, not {excerpt(text)}.')
+    return {name: tuple(x) if isinstance(x, list) else x for name, x in attributes.items()}
+
+
+def own_workload(cells: Mapping[str, str]) -> Workload:
+    op, attributes = find_op(cells["op"]), _attributes(cells.get("attrs", ""))
+    shapes, dtypes = cells["inputs"].split(";"), cells["dtypes"].split(";")
+    if len(shapes) != len(dtypes):
+        raise InputError(f"it has {len(shapes)} inputs but {len(dtypes)} dtypes.")
+    tensors = [spec(_sizes(shape), dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
+    if op.family == "matmul" and len(tensors) > 1:
+        attributes.pop("bias", None)  # It is the third input.
+        tensors[1] = spec(tensors[1].shape, tensors[1].dtype, attributes.pop("b_format", "ND"))
+        attributes |= _scales(str(attributes.pop("dequant", "")), tensors, attributes)
+    operands: list[Argument] = [*tensors]
+    if parse_flag("scalar", attributes.pop("scalar", False)):
+        operands[-1] = 1
+    given = {name: attributes.pop(name, None) for name in ("buffers", "l2_bypass", "inplace")}
+    cache, cores = cells.get("cache", "").lower(), cells.get("cores")
+    given |= {"cache": None if cache in ("", "unknown") else cache, "force": True}
+    options = parse_options(given | {"cores": _sizes(cores)[0] if cores else None})
+    tile = _sizes(cells["tile"]) if cells.get("tile") else ()
+    workload = Workload(op.name, tuple(operands), tuple(sorted(attributes.items())), options, tile)
+    try:
+        hash(workload)
+    except TypeError:
+        raise InputError("attrs must hold only numbers, words and flat lists.") from None
+    return workload
+
+
+def _scales(dequant: str, tensors: list[Spec], attributes: Mapping[str, Any]) -> dict[str, Spec]:
+    m = (1, 1, *tensors[0].shape)[-1 if attributes.get("a_trans") else -2]
+    n = (1, 1, *tensors[1].shape)[-2 if attributes.get("b_trans") else -1]
+    known = {"per_channel": ("scale", n), "per_token": ("token_scale", m)}
+    kinds = [kind.strip() for kind in dequant.split("+") if kind]
+    if not set(kinds) <= known.keys():
+        raise InputError(
+            f"dequant is per_channel, per_token or both with a +, not {excerpt(dequant)}."
+        )
+    return {known[kind][0]: spec((known[kind][1],), "fp32") for kind in kinds}
+
+
+def read_measurements(path: Path) -> list[Measurement]:
+    """Equal rows share one Workload."""
+    wanted = {
+        "device",
+        "source",
+        *_OWN,
+        *_PROFILED,
+        *(k for keys in _SYNONYMS.values() for k in keys),
+    }
+    known: dict[tuple[str, ...], tuple[Workload | None, str]] = {}
+    rows, times = [], []
+    for line, cells in read_table(path, wanted, _is_header, _EXPECTED):
+        for name, keys in _SYNONYMS.items():
+            cells[name] = next((cells[key] for key in keys if key in cells), "")
+        own = "op" in cells and "inputs" in cells
+        key = tuple(
+            cells.get(k, "") for k in (_OWN if own else ("type", "engine", "blocks", *_PROFILED))
+        )
+        if key not in known:
+            try:
+                known[key] = own_workload(cells) if own else profiled_workload(cells), ""
+            except InputError as error:
+                known[key] = None, str(error)
+        identity = cells["id"] or f"line {line}", cells["op" if own else "type"]
+        rows.append((*identity, cells.get("device", ""), cells.get("source", ""), *known[key]))
+        times.append((line, cells["time"]))
+    if not rows:
+        raise InputError(f"{path} has a header but no rows.")
+    return [
+        Measurement(row_id, name, device, source, measured_us, workload, skipped)
+        for (row_id, name, device, source, workload, skipped), measured_us in zip(
+            rows, durations(path, times), strict=True
+        )
+    ]

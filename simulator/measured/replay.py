@@ -1,0 +1,133 @@
+"""Predicts each row of a table of measurements."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import TYPE_CHECKING, NamedTuple
+
+from ascendsim.configs.errors import InputError
+from ascendsim.configs.loader import load_device
+from ascendsim.configs.model import Device
+from ascendsim.simulator import jobs
+from ascendsim.simulator.measured.workload import Measurement, Workload
+from ascendsim.simulator.records import Check
+from ascendsim.simulator.timeline import Progress
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+
+class Prediction(NamedTuple):
+    time_us: float | None
+    floor_us: float | None = None
+    bound: str = ""
+    call: str = ""
+    family: str = ""
+    skipped: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class ReplayedRow:
+    id: str
+    op: str
+    call: str
+    family: str
+    device: str
+    predicted_us: float | None
+    measured_us: float | None
+    skipped: str | None  # Why there is no prediction.
+    floor_us: float | None  # The roofline: what the chip could do at best.
+    bound: str
+    by_device: dict[str, float | None]  # Only when several devices were asked for.
+
+
+@dataclass(frozen=True)
+class Replayed:
+    file: str
+    rows: tuple[ReplayedRow, ...]
+    notes: tuple[str, ...]
+
+
+def predict(workload: Workload, device: Device, own_cores: bool) -> Prediction:
+    try:
+        problem, tile = workload.problem(device, own_cores)
+        outcome = jobs.simulate(problem, tile)
+    except InputError as error:
+        return Prediction(None, skipped=str(error))
+    if isinstance(outcome, Check):
+        return Prediction(None, skipped=outcome.findings[0].message)
+    run = outcome.run
+    floor_us = device.launch.base_us + max(run.roofline.compute_us, run.roofline.memory_us)
+    return Prediction(run.time_us, floor_us, run.bound, run.call, problem.call.op.family)
+
+
+def replay(
+    file: str,
+    measurements: Sequence[Measurement],
+    devices: Mapping[str, Device],
+    default: Device,
+    executor: Executor | None,
+    progress: Progress,
+) -> Replayed:
+    """Rows run on each of `devices`; with none, on the device that they name, or else `default`."""
+
+    @cache
+    def named(name: str) -> Device | str:
+        try:
+            return load_device(name) if name else default
+        except InputError as error:
+            return str(error)
+
+    places: dict[tuple[int, int, bool], int] = {}  # Equal rows are simulated once.
+    work: list[tuple[Workload, Device, bool]] = []
+
+    def plan(row: Measurement, device: Device | str) -> int | Prediction:
+        if row.workload is None or isinstance(device, str):
+            return Prediction(None, skipped=row.skipped or str(device))
+        # A measured core count stands only on the chip that it was measured on.
+        own_cores = len(devices) < 2 and (
+            not row.device or named(row.device) is device or not devices
+        )
+        key = id(row.workload), id(device), own_cores
+        if key not in places:
+            places[key] = len(work)
+            work.append((row.workload, device, own_cores))
+        return places[key]
+
+    planned = [
+        [plan(row, d) for d in devices.values() or [named(row.device)]] for row in measurements
+    ]
+    columns = zip(*work, strict=True) if work else ((), (), ())
+    predictions: list[Prediction] = []
+    for prediction in (
+        executor.map(predict, *columns, chunksize=16) if executor else map(predict, *columns)
+    ):
+        predictions.append(prediction)
+        progress(len(predictions), len(work))
+
+    rows = []
+    for row, plans in zip(measurements, planned, strict=True):
+        found = [predictions[at] if isinstance(at, int) else at for at in plans]
+        first, device = found[0], next(iter(devices.values()), None) or named(row.device)
+        by_device = (
+            {name: x.time_us for name, x in zip(devices, found, strict=True)}
+            if len(found) > 1
+            else {}
+        )
+        rows.append(
+            ReplayedRow(
+                row.id, row.name, first.call, first.family,
+                row.device if isinstance(device, str) else device.name,
+                first.time_us, row.measured_us, first.skipped, first.floor_us, first.bound, by_device,
+            )
+        )  # fmt: skip
+    notes = []
+    if not devices and not all(row.device for row in measurements):
+        notes.append(
+            f"The file names no device, so {default.name} is assumed. Name yours with --device."
+        )
+    if len(devices) > 1:
+        notes.append(f"Errors are those of the first device, {next(iter(devices))}.")
+    return Replayed(file, tuple(rows), tuple(notes))

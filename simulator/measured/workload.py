@@ -1,0 +1,91 @@
+"""What a measured kernel did, in the simulator's terms."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Any
+
+from ascendsim.configs.errors import InputError
+from ascendsim.configs.model import Device
+from ascendsim.ops.binding import bind
+from ascendsim.ops.lowering.cube_candidates import with_depth
+from ascendsim.ops.op import Argument, find_op
+from ascendsim.ops.options import CubeTile, Options, Tile
+from ascendsim.ops.problem import Problem
+from ascendsim.ops.rules.rule import has_error
+from ascendsim.ops.tensors import Shape, ceil_div
+from ascendsim.simulator.choosing import choose_tile
+
+# Where the vendor's library differs from PyPTO's defaults.
+_LIBRARY_KEYWORDS: dict[str, dict[str, Any]] = {
+    "rsqrt": {"precision_type": "HIGH_PRECISION"},
+    "gelu": {"approximate": "tanh"},  # Both forms take the same time on every measured chip.
+}
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Holds nothing of the measured time, so that no prediction can read it."""
+
+    op: str
+    operands: tuple[Argument, ...]
+    keywords: tuple[tuple[str, Any], ...]
+    options: Options
+    tile: Shape = ()  # Elements a copy, a TileShape, or a matmul's m x k x n.
+
+    def problem(self, device: Device, own_cores: bool = True) -> tuple[Problem, Tile]:
+        """Without `own_cores`, the measured core count, which suited another chip, is dropped."""
+        op = find_op(self.op)
+        call, _ = bind(
+            op,
+            self.operands,
+            dict(self.keywords) | (_LIBRARY_KEYWORDS.get(op.name, {}) if not self.tile else {}),
+        )
+        options = self.options if own_cores else replace(self.options, cores=None)
+        available = device.cube_cores if op.family == "matmul" else device.vector_cores
+        if (options.cores or 0) > available:  # Further blocks queue up on the same cores.
+            options = replace(options, cores=available)
+        by_rows = (op.family == "normalisation" or op.name == "swiglu") and not self.tile
+        if by_rows and options.buffers is None:
+            options = replace(options, buffers=device.library.row_buffers)
+        problem = Problem(call, device, options)
+        if has_error(problem.call_findings):
+            raise InputError(problem.call_findings[0].message)
+        tile = self._cube_tile(problem) if self.tile and problem.on_cube else self.tile or None
+        if tile is not None and has_error(findings := problem.tile_findings(tile)):
+            raise InputError(findings[0].message)
+        if tile := _row_tile(problem) if by_rows else tile:
+            return problem, tile
+        if chosen := choose_tile(problem, climbs=0):  # A library picks from a few standard tiles.
+            return problem, chosen[0].tile
+        raise InputError(f"no tile of {call} fits {device.name}.")
+
+    def _cube_tile(self, problem: Problem) -> CubeTile:
+        if len(self.tile) != 3 or min(self.tile) < 1:
+            raise InputError("a matmul's tile is m x k x n, such as 128x64x256.")
+        m, k, n = self.tile
+        deepest = with_depth(problem.product, m, n, problem.device)
+        return CubeTile((m, m), (k, max(1, deepest.k[1] // k if deepest else 1) * k), (n, n))
+
+
+def _row_tile(problem: Problem) -> Shape | None:
+    """The library's tile, or None if it is the best one or UB cannot hold a row."""
+    kernel, elements = problem.kernel(None), problem.device.library.row_tile_elements
+    if kernel is None or not elements or any(a != len(kernel.space) - 1 for a in kernel.reduced):
+        return None
+    *outer, columns = kernel.space
+    rows = min(max(1, elements // columns), ceil_div(prod(outer), problem.cores))
+    tile = (*(1,) * (len(outer) - 1), rows, columns)[-len(kernel.space) :]
+    return None if problem.tile_findings(tile) else tile
+
+
+@dataclass(frozen=True)
+class Measurement:
+    id: str
+    name: str  # The op as the file calls it.
+    device: str  # Empty if the file does not say.
+    source: str
+    measured_us: float | None
+    workload: Workload | None
+    skipped: str = ""  # Why there is no workload.
