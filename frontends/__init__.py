@@ -9,6 +9,7 @@ from ascendsim.configs.loader import load_device as device
 from ascendsim.configs.model import Device
 from ascendsim.ops.op import op_names
 from ascendsim.ops.tensors import spec
+from ascendsim.reports.loading import load_report
 from ascendsim.reports.result import Result, RuleError, Verdict
 
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "check",
     "compare",
     "device",
+    "load_report",
     "op_names",
     "profile",
     "simulate",

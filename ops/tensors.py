@@ -32,6 +32,8 @@ def pad_rank(shape: Shape, rank: int, fill: int = 1) -> Shape:
 
 def broadcast(shapes: Sequence[Shape]) -> Shape | None:
     """The common shape by NumPy's rule, or None if there is none."""
+    if shapes.count(shapes[0]) == len(shapes):
+        return shapes[0]
     rank = max(map(len, shapes))
     common = []
     for extents in zip(*(pad_rank(shape, rank) for shape in shapes), strict=True):
@@ -52,6 +54,8 @@ def shape_text(shape: Iterable[int]) -> str:
 
 def integers(given: Any, what: str, example: str) -> Shape:
     """One whole number or several, as a tuple."""
+    if type(given) is tuple and all(type(n) is int and 0 <= n <= MAX_EXTENT for n in given):
+        return given[: 8 * MAX_RANK + 1]  # The common case, and kernels' loops come here often.
     try:
         items = given if isinstance(given, Iterable) else (given,)
         if len(items) > 8 * MAX_RANK:  # type: ignore[arg-type]

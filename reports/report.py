@@ -7,6 +7,8 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cache
+from html import escape
+from importlib import import_module
 from json import dumps
 from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar
@@ -77,17 +79,13 @@ class Report(ABC):
 
             text = csv_text(self._rows())
         elif path.suffix.lower() == ".html":
-            text = self._html(whole_page=True)
+            # Looked up by name: the pages know every kind of report, and are slow to import.
+            text = import_module("ascendsim.reports.html").render(self)
         else:
             text = self.to_json() + "\n"
         with replacing(path) as file:
             file.write(text.encode(errors="backslashreplace"))
 
-    def _html(self, whole_page: bool) -> str:
-        # Looked up by name: the pages know every kind of report, and Plotly is slow to import.
-        from importlib import import_module
-
-        return str(import_module("ascendsim.reports.html").render(self, whole_page))
-
     def _repr_html_(self) -> str:
-        return self._html(whole_page=False)
+        """For Jupyter. The charts' library would add megabytes to every cell, so it is text."""
+        return f"<pre>{escape(str(self))}</pre>"

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from itertools import zip_longest
 
 from ascendsim.ops.options import tile_text
 from ascendsim.ops.rules.rule import Finding
-from ascendsim.reports.text import bar, duration, field, paste_line, printable, size, table
+from ascendsim.reports.text import Table, bar, duration, field, paste_line, printable, size, table
 from ascendsim.simulator.records import Check, MemoryUse, Request, Run, Trust
 
 BREAKDOWN_NAMES = {
@@ -73,55 +74,53 @@ def finding_lines(findings: Iterable[Finding]) -> Iterator[str]:
         yield field("advice" if advice else finding.level, f"{finding.message} [{tag}]")
 
 
-def run_text(run: Run) -> str:
+def run_facts(run: Run) -> dict[str, str]:
     cores, traffic, roofline = run.cores, run.traffic, run.roofline
+    return {
+        "Cycles": f"{run.cycles:,}",
+        "Traffic": f"{size(traffic.gm_read_bytes)} read, {size(traffic.gm_write_bytes)} written; "
+        f"{size(traffic.hbm_bytes)} of it crosses HBM",
+        "Of peak": f"HBM {traffic.hbm_gb_s:,.0f} of {traffic.hbm_peak_gb_s:,.0f} GB/s "
+        f"({roofline.memory_share:.0%}), compute {roofline.compute_share:.0%}",
+        "Tiles": f"{cores.tiles:,} on {cores.used} of {cores.available} {cores.unit} cores, "
+        f"at most {cores.most_tiles_per_core:,} per core",
+    }
+
+
+def source_table(run: Run, most: int) -> Table:
+    rows: list[tuple[str, ...]] = [
+        (line.source, line.label, duration(line.busy_us), f"{line.share:.0%}", line.text[:70])
+        for line in run.sources[:most]
+    ]
+    return ("Line", "Label", "Pipe time", "Share", "Source"), rows, "llrrl"
+
+
+def run_text(run: Run) -> str:
     pipes = [
-        f"{name:<9} {bar(use.utilization)} {use.utilization:>4.0%} {duration(use.busy_us):>10}"
+        f"{printable(name):<9} {bar(use.utilization)} {use.utilization:>4.0%} {duration(use.busy_us):>10}"
         for name, use in run.pipes.items()
         if use.busy_us
     ]
-    parts = [
-        f"{name:<18}{duration(part):>10} {part / run.time_us:>4.0%}"
-        for key, name in BREAKDOWN_NAMES.items()
-        for part in [getattr(run.breakdown, key)]
-    ]
-    pipes += [""] * (len(parts) - len(pipes))
-    parts += [""] * (len(pipes) - len(parts))
+    times = {name: getattr(run.breakdown, key) for key, name in BREAKDOWN_NAMES.items()}
+    parts = [f"{name:<18}{duration(us):>10} {us / run.time_us:>4.0%}" for name, us in times.items()]
+    cycles, *facts = (field(name, text) for name, text in run_facts(run).items())
     lines = [
-        f"{duration(run.time_us)}, {run.verdict}",
+        printable(f"{duration(run.time_us)}, {run.verdict}"),
         printable(request_text(run)),
         "",
-        field("Cycles", f"{run.cycles:,}"),
+        cycles,
         field("Trust", trust_text(run)),
         "",
         f"{'Pipes, busy':<52}Where the time goes",
-        *(f"{left:<52}{right}".rstrip() for left, right in zip(pipes, parts, strict=True)),
+        *(f"{left:<52}{right}".rstrip() for left, right in zip_longest(pipes, parts, fillvalue="")),
         "",
-        field(
-            "Traffic",
-            f"{size(traffic.gm_read_bytes)} read, {size(traffic.gm_write_bytes)} written; "
-            f"{size(traffic.hbm_bytes)} of it crosses HBM",
-        ),
-        field(
-            "Of peak",
-            f"HBM {traffic.hbm_gb_s:,.0f} of {traffic.hbm_peak_gb_s:,.0f} GB/s "
-            f"({roofline.memory_share:.0%}), compute {roofline.compute_share:.0%}",
-        ),
+        *facts,
         *_memory_lines(run.memory),
-        field(
-            "Tiles",
-            f"{cores.tiles:,} on {cores.used} of {cores.available} {cores.unit} cores, "
-            f"at most {cores.most_tiles_per_core:,} per core",
-        ),
         *(field("Note", note) for note in run.notes),
         *finding_lines(run.findings),
     ]
     if run.sources:
-        rows = [
-            (s.source, s.label, duration(s.busy_us), f"{s.share:.0%}", s.text[:70])
-            for s in run.sources[:_SOURCES_SHOWN]
-        ]
-        lines += ["", table(("Line", "Label", "Pipe time", "Share", "Source"), rows, "llrrl")]
+        lines += ["", table(*source_table(run, _SOURCES_SHOWN))]
     if run.next_step is not None:
         lines += ["", field("Try", next_step_text(run))]
     return "\n".join(lines)

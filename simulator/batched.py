@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from itertools import product
 from math import prod
 
@@ -45,17 +46,31 @@ def _loops(body: Body) -> list[Loop]:
     return [x for item in body if isinstance(item, Loop) for x in (item, *_loops(item.body))]
 
 
+def _combined(combine: np.ufunc, tiles: Array, axis: int) -> Array:
+    """The tiles along `axis` as one. Halving keeps NumPy's inner loops long if tiles are short."""
+    lead = (slice(None),) * axis
+    while tiles.shape[axis] % 2 == 0 and prod(tiles.shape[axis + 1 :]) < 256:
+        half = tiles.shape[axis] // 2
+        tiles = combine(tiles[(*lead, slice(half))], tiles[(*lead, slice(half, None))])
+    if tiles.shape[axis] == 1:
+        return tiles
+    return np.asarray(combine.reduce(tiles, axis, tiles.dtype, keepdims=True))
+
+
 class _Batch:
     def __init__(self, memory: GlobalMemory, stage: Stage, tile_class: TileClass) -> None:
         self.memory, self.stage, self.tile_class = memory, stage, tile_class
         self.position, self.steps = list(tile_class.origin), list(stage.tile)
         self.counts = [1] * len(stage.tile)
+        self.k_steps = 1  # A panel's equal k steps lie side by side, and are multiplied at once.
         self.held: dict[int, Array] = {}
         self.overwritten = {
             x.write.view.storage for x, _ in stage.instructions() if isinstance(x.write, Region)
         }
         self.inner = {
-            loop.axis: loop for loop in reversed(_loops(tile_class.body)) if loop.batchable
+            loop.axis: loop
+            for loop in reversed(_loops(tile_class.body))
+            if loop.batchable and stage.unit == "vector"
         }
         self.sizes = self._batch_sizes()
 
@@ -89,6 +104,11 @@ class _Batch:
                 self._execute(item)
                 continue
             axis = item.axis
+            if item.batchable and self.stage.unit == "cube":
+                self.k_steps, self.position[axis] = item.count, self.position[axis] + item.start
+                self._body(item.body)
+                self.k_steps, self.position[axis] = 1, self.position[axis] - item.start
+                continue
             outer = self.position[axis], self.counts[axis], self.steps[axis]
             size = self.sizes[axis] if item.batchable else 1
             for index in range(0, item.count, size):
@@ -101,7 +121,11 @@ class _Batch:
     def _read(self, source: Source) -> Array:
         if isinstance(source, Operand):
             held = self.held[source.buffer]
-            return held if source.frame is None else held[window_of(source, self.position)]
+            if source.frame is None:
+                return held
+            if self.k_steps > 1 and source.frame[0] > 1:
+                source = replace(source, shape=(source.shape[0] * self.k_steps, *source.shape[1:]))
+            return held[window_of(source, self.position)]
         if isinstance(source, Constant):
             return constant(source)
         if isinstance(source, Coordinate):
@@ -126,9 +150,9 @@ class _Batch:
             for axis in self.inner:  # A stretched value is held once, but counts for each tile.
                 if result.shape[2 * axis] < self.counts[axis]:
                     result = np.repeat(result, self.counts[axis], 2 * axis)
-            along = tuple(a for a in range(0, total.ndim, 2) if result.shape[a] > total.shape[a])
-            if along:
-                result = instruction.combine.reduce(result, along, result.dtype, keepdims=True)
+            for axis in range(0, total.ndim, 2):
+                if result.shape[axis] > total.shape[axis]:
+                    result = _combined(instruction.combine, result, axis)
             instruction.combine(total, result, out=total)
         elif write.frame is not None and instruction.pipe in ("VECTOR", "CUBE"):
             # An accumulator: each tile of the batch needs its own.
@@ -136,7 +160,7 @@ class _Batch:
                 batched_shape(write.shape, self.counts), result.dtype
             )
             self.held[write.buffer][...] = result
-        elif result.shape[1::2] != write.shape:
+        elif result.shape[1::2] != write.shape and self.k_steps == 1:
             counts = result.shape[::2] or None
             self.held[write.buffer] = np.broadcast_to(result, batched_shape(write.shape, counts))
         else:

@@ -106,6 +106,7 @@ def accesses(program: Program, device: Device, options: Options) -> list[Accesse
         for view, moved in read_bytes.items():
             # In a model the previous kernel wrote the activations, while weights come from HBM.
             in_model = device.cache.in_model_hit_share * (view not in weights)
+            in_model = 1.0 if options.inplace else in_model
             warmth = {"cold": 0.0, "warm": 1.0, "in-model": in_model}[options.cache]
             reads = moved / view.size_bytes
             saved = resident.get(view.storage, warmth * fits) * min(1.0, reads)

@@ -8,6 +8,7 @@ from math import inf
 
 from ascendsim.ops.options import Tile
 from ascendsim.ops.problem import Problem
+from ascendsim.simulator.costs import capacities
 from ascendsim.simulator.run import Trial
 from ascendsim.simulator.tile_spaces import TileSpace, space_of
 from ascendsim.simulator.timeline import Timing
@@ -45,16 +46,19 @@ class _Choice:
         return self.best is not None and self.best[1].cycles < before
 
 
-def _is_settled(trial: Trial, timing: Timing) -> bool:
+def _is_settled(problem: Problem, timing: Timing) -> bool:
     """The candidates are made for long runs of full transfers. In short or ragged runs the last
     wave and the bursts decide, and a neighbour may well be better."""
-    if not trial.stages or timing.cycles < 1.1 * timing.launch_cycles:
+    if not timing.stages:
         return True
     main = max(timing.stages, key=lambda stage: stage.cycles).costed
     transfers = [(step.cost, times) for step, times in main.steps() if step.rates]
     held = sum(cost.cycles * times for cost, times in transfers)
     ideal = sum(cost.ideal_cycles * times for cost, times in transfers)
-    return main.stage.tiles >= _MANY_WAVES * main.stage.cores and held < 1.15 * ideal
+    hbm_bytes = sum(cost.hbm_bytes * times for cost, times in transfers)
+    floor = timing.launch_cycles + hbm_bytes / capacities(problem.device)[0]
+    long_run = main.stage.tiles >= _MANY_WAVES * main.stage.cores and held < 1.15 * ideal
+    return long_run or timing.cycles < 1.06 * floor
 
 
 def choose_tile(problem: Problem, climbs: int = 2) -> tuple[Trial, Timing] | None:
@@ -62,7 +66,7 @@ def choose_tile(problem: Problem, climbs: int = 2) -> tuple[Trial, Timing] | Non
     choice = _Choice(problem, space_of(problem))
     choice.consider(problem.candidates())
     for _ in range(climbs):
-        if choice.best is None or _is_settled(*choice.best):
+        if choice.best is None or _is_settled(problem, choice.best[1]):
             break
         if not choice.consider(
             filter(problem.is_clean, choice.space.neighbours(choice.best[0].tile))

@@ -5,16 +5,18 @@ from __future__ import annotations
 import json
 import os
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from ascendsim.cli import calls, kernel, measurements
-from ascendsim.cli.output import Json, remark
-from ascendsim.configs.errors import SimError
+from ascendsim.cli.output import Json, Output, ReportFile, TraceFile, remark
+from ascendsim.configs.errors import InputError, SimError
 from ascendsim.configs.loader import chip_names, load_device
 from ascendsim.ops.op import op_names
 from ascendsim.reports import listings
+from ascendsim.reports.loading import load_report
 from ascendsim.reports.report import SCHEMA_VERSION
 
 app = typer.Typer(
@@ -31,6 +33,22 @@ for _command in (calls.run, calls.check, calls.compare, calls.tune):
 app.command(context_settings={"allow_interspersed_args": False})(kernel.kernel)
 app.command()(measurements.replay)
 app.command()(measurements.calibrate)
+
+
+@app.command()
+def show(
+    file: Annotated[Path, typer.Argument(help="A report that was saved as JSON.")],
+    as_json: Json = False,
+    report: ReportFile = None,
+    trace: TraceFile = None,
+) -> None:
+    """Show a saved JSON report again, or turn it into HTML, CSV or a trace."""
+    output = Output(as_json, report, trace)
+    output.check([file])
+    loaded = load_report(file)
+    if trace is not None and not hasattr(loaded, "save_trace"):
+        raise InputError(f"a {loaded.kind} report has no timeline. Leave --trace out.")
+    output.send(loaded)
 
 
 @app.command()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from enum import Enum, IntEnum
+from functools import cache
 
 from ascendsim.configs.dtypes import DType
 from ascendsim.configs.errors import InputError
@@ -35,6 +36,7 @@ class RunMode(IntEnum):
     SIM = 1
 
 
+@cache
 def own_dtype(given: DataType) -> DType:
     name = given.name.removeprefix("DT_")
     if name not in DType.__members__:
@@ -42,5 +44,6 @@ def own_dtype(given: DataType) -> DType:
     return DType[name]
 
 
+@cache
 def pypto_dtype(dtype: DType) -> DataType:
     return DataType[f"DT_{dtype.name}"]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -74,15 +74,10 @@ def _judged(
     launch: Launch, op: Op, given: Given, tile: Tile | None, typed: bool
 ) -> tuple[Spec, ...]:
     """The nominal results. Equal calls are judged once for each line."""
-    nominal = _mapped(given, lambda tensor: tensor._spec)
-    if any(
-        isinstance(value, np.ndarray) or hasattr(value, "data_ptr") for value in nominal.values()
-    ):
-        raise InputError(
-            f"{op.name} is given an array from outside. Pass it to the kernel as an argument."
-        )
-    key = op, repr(nominal), tile, launch.builder.source
+    signature = [(name, _signature(value)) for name, value in given.items()]
+    key = op, tile, launch.builder.source, *signature
     if key not in launch.verdicts:
+        nominal = _mapped(given, lambda tensor: tensor._spec)
         problem = Problem(bind(op, (), nominal)[0], launch.device, launch.options)
         if not passes(problem, tile) or tile is None or problem.geometry is None:
             raise RuleError(Verdict(judge(problem, tile)))
@@ -91,6 +86,18 @@ def _judged(
         launch.verdicts[key] = problem.geometry.outputs
     outputs: tuple[Spec, ...] = launch.verdicts[key]
     return outputs
+
+
+def _signature(value: Any) -> Hashable:
+    if isinstance(value, Tensor):
+        return value._nominal, value._held.dtype, value._held.format
+    if isinstance(value, tuple):
+        return tuple(map(_signature, value))
+    if isinstance(value, np.ndarray) or hasattr(value, "data_ptr"):
+        raise InputError(
+            "an op is given an array from outside. Pass it to the kernel as an argument."
+        )
+    return repr(value)  # So that 2 and 2.0 differ.
 
 
 def _agreed(tensors: Sequence[Tensor], axes: Sequence[Sequence[int | None]]) -> dict[int, View]:
@@ -124,22 +131,26 @@ def _valid_views(op: Op, given: Given, tensors: list[Tensor]) -> dict[int, View]
         ]
     elif op.family == "index":  # The indices and the source go together.
         axes = [[None, *(0 for _ in tensors[1:])]]
-    return _agreed(tensors, axes)
+    return _agreed(tensors, axes) if axes else {id(tensor): tensor._held for tensor in tensors}
 
 
-def _through_memory(launch: Launch, op: Op, given: Given, elements: Mapping[str, Element]) -> None:
+def _through_memory(
+    launch: Launch, op: Op, given: Given, elements: Mapping[str, Element]
+) -> dict[str, Tensor]:
+    moved = {}
     like = next((given[name] for name in op.uniform if isinstance(given.get(name), Tensor)), None)
     for name in op.scalars if op.family == "elementwise" and op.uniform else ():
         value = given.get(name)
         if like is None and name in elements and isinstance(given.get("condition"), Tensor):
             typed = Spec(given["condition"]._nominal, own_dtype(elements[name].dtype))
-            given[name] = scalar_tensor(launch, elements[name].value, typed)
+            moved[name] = scalar_tensor(launch, elements[name].value, typed)
         elif like is not None and isinstance(value, int | float):
             seen = launch.scalars.setdefault(f"{launch.builder.source} {op.name} {name}", set())
             if len(seen) < _SCALARS_A_LINE:
                 seen.add(value)
             elif value not in seen and (isinstance(value, int) or like._held.dtype.kind == "f"):
-                given[name] = scalar_tensor(launch, value, like._spec)
+                moved[name] = scalar_tensor(launch, value, like._spec)
+    return moved
 
 
 def apply(op: Op, given: Given, valid: Mapping[str, Any] | None = None) -> Any:
@@ -147,20 +158,17 @@ def apply(op: Op, given: Given, valid: Mapping[str, Any] | None = None) -> Any:
     launch, now = active(), settings.current.get()
     launch.locate()
     elements = {name: value for name, value in given.items() if isinstance(value, Element)}
-    as_written = {name: _plain(value) for name, value in given.items()}
-    given = dict(as_written)
-    _through_memory(launch, op, given, elements)
-    if any(isinstance(value, Tensor) and name not in elements for name, value in given.items()):
-        # A scalar in memory is judged as the scalar that it was first seen to be.
-        as_written |= {
-            n: type(x)(1) for n, x in as_written.items() if given[n] is not x and n not in elements
-        }
+    given = {name: _plain(value) for name, value in given.items()}
+    # A scalar that goes through memory is judged as any scalar of its type.
+    moved = _through_memory(launch, op, given, elements)
+    judged = given | {
+        name: x if name in elements else type(given[name])(1) for name, x in moved.items()
+    }
+    given |= moved
     tile = now.cube_tile if op.family == "matmul" else now.tile
     if op.name == "index_put_" and now.tile and isinstance(given.get("values"), Tensor):
         tile = (*now.tile, *given["values"]._nominal[len(now.tile) :])  # Its page lets it be short.
-    nominal = _judged(
-        launch, op, as_written | {n: given[n] for n in elements}, tile, bool(elements)
-    )
+    nominal = _judged(launch, op, judged, tile, bool(elements))
 
     tensors: list[Tensor] = []
     _mapped(given, tensors.append)

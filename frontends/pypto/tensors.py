@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
 from typing import Any
 from weakref import WeakValueDictionary
@@ -19,6 +19,7 @@ from ascendsim.pypto.scalars import SymbolicScalar
 Extents = Sequence[Any]
 
 
+@cache
 def _function(name: str) -> Callable[..., Any]:
     # Looked up by name: the functions are written in terms of this class.
     function: Callable[..., Any] = getattr(import_module("ascendsim.pypto"), name)

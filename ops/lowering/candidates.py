@@ -74,7 +74,9 @@ def vector_candidates(
     for columns in column_choices(kernel):
         taken = doubled = 0
         for tiles in _tile_counts(ceil_div(total_bytes, kernel.capacity_bytes), cores):
-            if tiles > 2 * prod(kernel.space) + cores or (doubled and tiles > 8 * doubled):
+            if tiles > 2 * prod(kernel.space) + cores or (
+                doubled and tiles > (8 if columns is None else 2) * doubled
+            ):
                 break
             if taken and total_bytes < tiles * SMALLEST_USEFUL_TILE_BYTES:
                 break

@@ -185,7 +185,7 @@ class CubeWriter:
         def rows(depth: int) -> Body:
             return sweep(self.m_axis, m, layout.m, lambda height: self._row(height, depth, n))
 
-        return (*loads, *sweep(0, k, layout.k, rows))
+        return (*loads, *sweep(0, k, layout.k, rows, batchable=True))
 
     def _in_l1(self, name: str, shape: Shape) -> Operand:
         layout = self.layout

@@ -41,6 +41,6 @@ PARAMETERS = (
     Parameter("vector.row_cycles", 0.2, 50, "vector"),
     Parameter("vector.instructions.div_precise.repeat_cycles.fp32", 5, 100, "vector"),
     Parameter("transfer.cube_core_hbm_gb_s", 30, 280, "cube"),
-    Parameter("transfer.nd_to_nz_latency_ns", 20, 400, "cube"),
+    Parameter("transfer.l1_load.bytes_per_cycle", 50, 256, "cube"),
     Parameter("transfer.l1_load.l2_cost", 0.8, 3, "cube"),
 )
