@@ -115,13 +115,18 @@ class Sweep(Report):
         )
 
     def _crossovers(self) -> Iterator[str]:
-        for (before, first), (after, second) in pairwise(self.points.items()):
-            old, new = first._leaders(), second._leaders()
-            if old and new and not set(old) <= set(new):
-                yield (
-                    f"Between {self.over} = {before:,} and {after:,}, the lead passes from "
-                    f"{' and '.join(old)} to {' and '.join(new)}."
-                )
+        for pair in combinations(self._devices(), 2):
+            leads = []  # Where one of the two is clearly the faster.
+            for value, point in self.points.items():
+                if set(pair) <= point.results.keys():
+                    fast, slow = sorted(pair, key=lambda name: point.results[name].time_us)
+                    if point.results[slow].time_us > point.results[fast].time_us * (
+                        1 + TIED_WITHIN
+                    ):
+                        leads.append((value, fast))
+            for (before, old), (after, new) in pairwise(leads):
+                if old != new:
+                    yield f"{new} overtakes {old} between {self.over} = {before:,} and {after:,}."
 
     def _remarks(self) -> list[str]:
         points = self.points.values()

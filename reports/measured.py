@@ -73,9 +73,9 @@ class Replay(Report):
 
     def _slowest(self) -> Iterator[tuple[str, ...]]:
         """Equal kernels together, by the time that they spend above the roofline."""
-        groups: dict[tuple[str, str], list[tuple[ReplayedRow, float, float]]] = {}
+        groups: dict[tuple[str, str, float], list[tuple[ReplayedRow, float, float]]] = {}
         for timed in self._timed:
-            groups.setdefault((timed[0].call, timed[0].device), []).append(timed)
+            groups.setdefault((timed[0].call, timed[0].device, timed[1]), []).append(timed)
         lost = {
             key: sum(us - (row.floor_us or 0) for row, _, us in found)
             for key, found in groups.items()

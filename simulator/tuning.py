@@ -17,6 +17,7 @@ from ascendsim.simulator.timeline import Progress, Timing
 TIED_WITHIN = 0.02  # Two captures of one kernel on a chip differ by this much.
 _PRUNED_WITHIN = 0.003  # A tile whose bound is this close to the best cannot gain enough to matter.
 _CLEAN_WITHIN = 0.004  # A tile with no warnings is preferred at this price.
+_SPARE_PLACES = 5
 _ROUNDS = 6
 _SEEDS = 3
 
@@ -31,9 +32,13 @@ class Search:
     legal: int = 0
 
     def _limit(self) -> float:
-        """The bound at which a tile can neither win nor fill an empty place in the list."""
+        """The bound at which a tile can no longer enter the list. Spare places are kept, since
+        `best` may pass over the very fastest."""
+        places = self.top + _SPARE_PLACES * (self.top > 1)
         return (
-            self.timed[0][1].cycles * (1 - _PRUNED_WITHIN) if len(self.timed) >= self.top else inf
+            self.timed[places - 1][1].cycles * (1 - _PRUNED_WITHIN)
+            if len(self.timed) >= places
+            else inf
         )
 
     def visit(self, tiles: Iterable[Tile]) -> None:
@@ -53,18 +58,20 @@ class Search:
                 self.timed.sort(key=lambda pair: pair[1].cycles)
 
     def best(self) -> list[tuple[Trial, Timing]]:
-        """Fastest first, from the first tile without warnings if that is as good as tied."""
-        problem = self.problem
-        for number, (trial, timing) in enumerate(self.timed):
-            if timing.cycles > self.timed[0][1].cycles * (1 + _CLEAN_WITHIN):
-                break
-            if problem.is_clean(trial.tile) and not problem.advice(trial.tile, trial.program):
-                return (
-                    self.timed[number:][: self.top]
-                    if len(self.timed) - number >= self.top
-                    else self.timed[: self.top]
-                )
-        return self.timed[: self.top]
+        """Fastest first. Of those that are as good as equal, the list starts at the one with the
+        fewest warnings, and then the fewest ragged edges."""
+        problem, limit = self.problem, self.timed[0][1].cycles * (1 + _CLEAN_WITHIN)
+
+        def blemishes(place: int) -> tuple[int, int]:
+            trial = self.timed[place][0]
+            warnings = problem.tile_findings(trial.tile) + problem.advice(trial.tile, trial.program)
+            return len(warnings), sum(len(stage.classes) for stage in trial.program.stages)
+
+        places = range(max(1, len(self.timed) - self.top + 1))
+        first = min(
+            (place for place in places if self.timed[place][1].cycles <= limit), key=blemishes
+        )
+        return self.timed[first : first + self.top]
 
 
 def search_tiles(

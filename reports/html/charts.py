@@ -18,6 +18,7 @@ Figure = dict[str, Any]
 _COLOURS = ("#0072B2", "#56B4E9", "#D55E00", "#CC79A7", "#E69F00", "#009E73", "#777777", "#B8A800")
 _PART_COLOURS = ("#999999", "#009E73", "#E69F00", "#0072B2", "#56B4E9", "#CC79A7")
 _MOST_TRACKS = 48
+_ONE_TWO_FIVE = [digit * 10**power for power in range(9) for digit in (1, 2, 5)]
 
 
 def escape(text: object) -> str:
@@ -56,7 +57,7 @@ def _bars(
     } | more
 
 
-_ROWS = {"type": "category", "autorange": "reversed", "ticksuffix": "  "}
+_ROWS = {"type": "category", "autorange": "reversed", "ticklabelstandoff": 8}
 
 
 def breakdown(runs: Mapping[str, Run]) -> Figure:
@@ -267,12 +268,12 @@ def lines(over: str, series: Mapping[str, Mapping[float, float]]) -> Figure:
         for n, (name, points) in enumerate(series.items())
     ]
     values = sorted({value for points in series.values() for value in points})
-    ticks = {"tickvals": values} if len(values) <= 16 else {}
+    ticks = {"tickvals": values, "tickformat": ",~g"} if len(values) <= 16 else {}
     return _figure(
         data,
         420,
         {"title": escape(over), "type": "log"} | ticks,
-        {"title": "time (us)", "type": "log", "dtick": "D2"},
+        {"title": "time (us)", "type": "log", "tickvals": _ONE_TWO_FIVE, "tickformat": ",~f"},
     )
 
 

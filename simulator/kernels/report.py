@@ -102,6 +102,7 @@ def report(
         waves, recording.after, device, options.runtime == "pypto", _PLACEMENTS_KEPT
     )
     cycles = scheduler.run()
+    working = min(cycles, Scheduler(waves, recording.after, device, dispatch=False).run())
     available = {"cube": device.cube_cores, "vector": device.vector_cores}
     load = {
         unit: sum(w.cycles * w.cores for w in waves if w.unit == unit) / n
@@ -114,14 +115,17 @@ def report(
             stage = timed.costed.stage
             totals.add(timed, device, uses, unit)
             tiles += uses * stage.tiles * (stage.unit == unit)
-    totals.parts[-1] = max(0.0, cycles - sum(totals.parts[:-1]))  # Cores that wait for a task.
+    totals.parts[-1] = max(0.0, working - sum(totals.parts[:-1]))  # Cores that wait for a task.
     used = len({c for p in scheduler.placements if waves[p.wave].unit == unit for c in p.cores})
     launch_cycles = Launch(max(1, used), 0, False, 0, False, False, False).cycles(device)
     stages = [stage for piece in recording.uses for stage in piece.program.stages]
     lowering_notes = (note for piece in recording.uses for note in piece.program.notes)
+    known = figures(totals, launch_cycles + cycles, launch_cycles + cycles - working, device)
+    if known["bound"] == "launch" and cycles - working > launch_cycles:
+        known["verdict"] = "bound by launching its tasks: make them fewer and larger"
     run = Run(
         op=name, call=call, device=device.name, product=device.product, options=changed_options(options),
-        **figures(totals, launch_cycles + cycles, launch_cycles, device),
+        **known,
         trust=Trust("extrapolated: the task runtime is not calibrated against any chip"),
         cores=Cores(unit, used, available[unit], tiles, ceil_div(tiles, max(1, used))),
         memory=memory_use(stages, device, options.force),

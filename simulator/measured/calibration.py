@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 FOLDS = 5
 MAX_FITTED_KERNELS = 3000
 FEWEST_ROWS_FOR_A_RANGE = 8
+_NARROWEST_SPAN = 5  # Kernels that all take about as long say little about other sizes.
 
 
 @dataclass(frozen=True)
@@ -166,11 +167,12 @@ def calibrate(
 
 
 def error_ranges(rows: Sequence[FittedRow]) -> dict[str, ErrorRange]:
-    """By op family, where there are rows enough."""
+    """By op family, where the rows are enough, and varied enough."""
     ranges = {}
     for family in sorted({row.family for row in rows}):
         members = [row for row in rows if row.family == family]
-        if len(members) >= FEWEST_ROWS_FOR_A_RANGE:
+        times = [row.measured_us for row in members]
+        if len(members) >= FEWEST_ROWS_FOR_A_RANGE and max(times) >= _NARROWEST_SPAN * min(times):
             low, high = np.quantile(
                 [row.measured_us / row.held_out_us for row in members], [0.1, 0.9]
             )

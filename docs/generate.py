@@ -1,0 +1,63 @@
+"""Writes the tables of rules.md and ops.md from the code: uv run python docs/generate.py"""
+
+from pathlib import Path
+
+from ascendsim.ops.binding import signature
+from ascendsim.ops.op import find_op, op_names
+from ascendsim.ops.rules import advice, cube_tile, operands, vector_tile
+from ascendsim.reports.listings import op_rows
+
+MARK = "<!-- docs/generate.py writes what follows. -->\n"
+RULE_SETS = (
+    operands.PAGE_RULES,
+    operands.NODE_RULES,
+    vector_tile.FORM_RULES,
+    vector_tile.VECTOR_RULES,
+    vector_tile.PHYSICAL_RULES,
+    cube_tile.CUBE_FORM_RULES,
+    cube_tile.CUBE_RULES,
+    advice.SPEED_ADVICE,
+    advice.COMPILE_ADVICE,
+)
+
+
+def table(header, rows):
+    lines = [header, ["---"] * len(header), *rows]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def rules():
+    header = ("Rule", "Code", "Level", "Basis", "Source", "Under force")
+    for group in RULE_SETS:
+        rows = [
+            (
+                r.summary,
+                f"`{r.code}`",
+                r.level,
+                r.basis,
+                r.source,
+                "holds" * (r.binding or group is advice.SPEED_ADVICE),
+            )
+            for r in group.rules
+        ]
+        yield f"\n### {group.title}\n\n{table(header, rows)}"
+
+
+def ops():
+    header, rows = op_rows(op_names())
+    for family in sorted({row[1] for row in rows}):
+        own = [
+            (f"`{signature(find_op(name))}`", *cells) for name, of, *cells in rows if of == family
+        ]
+        yield f"\n## {family.title()}\n\n{table((header[0], *header[2:]), own)}"
+
+
+def pages():
+    for name, parts in (("rules.md", rules()), ("ops.md", ops())):
+        path = Path(__file__).with_name(name)
+        yield path, path.read_text("utf-8").partition(MARK)[0] + MARK + "".join(parts)
+
+
+if __name__ == "__main__":
+    for page, text in pages():
+        page.write_text(text, "utf-8")

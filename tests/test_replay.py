@@ -1,0 +1,204 @@
+"""Reading tables of measurements, replaying them and calibrating."""
+
+import csv
+import io
+import json
+from dataclasses import replace
+from itertools import combinations
+from statistics import median
+
+import pytest
+from support import DATA, ROOT, command
+
+import ascendsim as sim
+from ascendsim.configs.loader import with_figures
+from ascendsim.simulator.measured.calibration import folds_of
+from ascendsim.simulator.measured.reading import own_workload, read_measurements
+from ascendsim.simulator.measured.replay import predict, replay
+from ascendsim.simulator.measured.scores import scores
+
+PROFILE = DATA / "kernel_details.csv"
+
+
+def replayed(rows):
+    return replay("", rows, {}, sim.device("a2"), None, lambda done, total: None).rows
+
+
+@pytest.fixture(scope="module")
+def silicon():
+    rows = read_measurements(ROOT / "data" / "kernels.csv")
+    return list(zip(rows, replayed([replace(row, measured_us=None) for row in rows]), strict=True))
+
+
+def test_accuracy_does_not_regress(silicon):
+    """With the shipped figures. docs/accuracy.md has the cross-validated errors, which are higher."""
+    assert len(silicon) == 598
+    assert all(ours.predicted_us for _, ours in silicon)
+    for by, most in (("all", 0.085), ("family", 0.11), ("device", 0.14)):
+        found = scores(
+            (getattr(ours, by, "all"), ours.predicted_us, row.measured_us) for row, ours in silicon
+        )
+        assert all(score.median <= most for score in found.values() if score.rows >= 20), found
+        assert by != "all" or found["all"].p90 <= 0.45
+
+
+def test_hand_tiled_adds_come_in_their_measured_order(silicon):
+    tiled = [pair for pair in silicon if pair[0].source == "asc-devkit"]
+    pairs = [(a, b) for a, b in combinations(tiled, 2) if a[0].device == b[0].device]
+    apart = [(a, b) for a, b in pairs if abs(a[0].measured_us / b[0].measured_us - 1) > 0.05]
+    assert len(apart) > 20
+    for (first, ours), (second, theirs) in apart:
+        assert (ours.predicted_us < theirs.predicted_us) == (first.measured_us < second.measured_us)
+
+
+def test_instruction_costs_agree_with_the_measured_tiles():
+    errors = []
+    with (ROOT / "data" / "tile_instructions.csv").open() as file:
+        for row in csv.DictReader(file):
+            if row["origin"] == "silicon-inferred":
+                tile = tuple(map(int, row["tile"].split("x")))
+                x = sim.spec(tile, row["dtype"])
+                busy_us = (
+                    sim.simulate("add", x, x, tile=tile, force=True)._run.pipes["VECTOR"].busy_us
+                )
+                errors.append(abs(busy_us * 1850 / float(row["cycles"]) - 1))
+    assert len(errors) == 403
+    assert median(errors) < 0.03
+    assert max(errors) < 0.25
+
+
+def test_twins_and_tile_variants_share_a_fold(silicon):
+    folds = dict(
+        zip(
+            (row.id for row, _ in silicon),
+            folds_of([row.workload for row, _ in silicon]),
+            strict=True,
+        )
+    )
+    assert len({folds[row.id] for row, _ in silicon if row.source == "asc-devkit"}) == 1
+    assert folds["k08f8b49a"] == folds["ka4c47c03"]  # abs in bf16 and in fp16.
+    assert set(folds.values()) == set(range(5))
+
+
+def test_a_profile_is_read_as_the_calls_it_records():
+    rows = replayed(read_measurements(PROFILE))
+    assert [row.call for row in rows[:6]] == [
+        "rms_norm(2048x2048:bf16, gamma=1x2048:bf16)",
+        "matmul(2048x2048:bf16, 5120x2048:bf16, out_dtype=bf16, b_trans=True)",
+        "matmul(8x2048:int8, 2048x4096:int8:NZ, scale=4096:fp32, token_scale=8:fp32, out_dtype=bf16)",
+        "mul(2048x512:fp32, 1)",
+        "cast(4x3:int64, out_dtype=int32)",
+        "sum(64x8x1024:fp32, dim=1)",
+    ]
+    for row, reason in zip(
+        rows[6:], ("cannot be told", "do not multiply", "FlashAttention", "HCCL"), strict=True
+    ):
+        assert row.predicted_us is None
+        assert reason in row.skipped
+
+
+def test_the_command_states_coverage_and_compares_devices():
+    report = json.loads(command("replay", PROFILE, "--device", "910B3,950dt", "--json").stdout)
+    assert report["covered_share"] == pytest.approx(268 / 500)
+    assert report["totals_us"]["950dt"] < report["totals_us"]["910B3"]
+    assert {"id", "predicted_us", "measured_us", "skipped"} <= report["rows"][0].keys()
+
+
+def saved_again(change_cell=str, delimiter=",", above="", ending="\r\n"):
+    output = io.StringIO()
+    header, *rows = csv.reader(PROFILE.read_text().splitlines())
+    rows = [
+        [
+            change_cell(cell) if name == "Duration(us)" else cell
+            for name, cell in zip(header, row, strict=True)
+        ]
+        for row in rows
+    ]
+    csv.writer(output, delimiter=delimiter, lineterminator=ending).writerows([header, *rows])
+    return above + output.getvalue()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\ufeff" + saved_again(),
+        saved_again(lambda cell: cell.replace(".", ","), ";"),
+        saved_again(delimiter="\t", ending="\r"),
+        saved_again(above="Profile of step 1,,,\n\n", ending="\n,,,\n\n"),
+        saved_again()
+        .replace("Duration(us)", " TASK DURATION (us)")
+        .replace("Block Dim", "block_num"),
+    ],
+    ids=["bom", "decimal comma", "tabs", "title and empty rows", "other titles"],
+)
+def test_a_file_as_spreadsheets_save_it(text, tmp_path):
+    (tmp_path / "saved.csv").write_bytes(text.encode())
+    assert read_measurements(tmp_path / "saved.csv") == read_measurements(PROFILE)
+
+
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        (saved_again(lambda cell: "1,234", ";").encode(), "decimals or thousands"),
+        (saved_again(lambda cell: "fast").encode(), "line 2: 'fast' is not a time"),
+        (saved_again(lambda cell: "-3").encode(), "is not a time"),
+        (saved_again().replace("Duration(us)", "Duration(ms)").encode(), "times in us"),
+        (saved_again().encode("utf-16"), "UTF-8"),
+        (b"op,inputs,dtypes,median_us\nexp,64,fp32,1,5\n", "more cells than columns"),
+        (b"op,inputs,dtypes,median_us\n", "no rows"),
+    ],
+)
+def test_a_doubtful_file_is_refused_with_the_cause(content, said, tmp_path):
+    (tmp_path / "saved.csv").write_bytes(content)
+    with pytest.raises(sim.InputError, match=said):
+        read_measurements(tmp_path / "saved.csv")
+
+
+def test_calibration_recovers_a_slower_board(tmp_path):
+    built_in = sim.device("910B3")
+    slower = built_in.bandwidth.hbm_efficiency * 0.7
+    board = with_figures(
+        built_in, {"bandwidth.hbm_efficiency": slower, "launch.base_us": 2.5}, "a test"
+    )
+    lines = ["op,inputs,dtypes,median_us"]
+    for op in ("exp", "abs", "sqrt"):
+        for rows in (1, 16, 700, 3000, 9000):
+            cells = {"op": op, "inputs": f"{rows}x2048", "dtypes": "fp32"}
+            lines.append(
+                f"{op},{cells['inputs']},fp32,{predict(own_workload(cells), board, True).time_us}"
+            )
+    (tmp_path / "mine.csv").write_text("\n".join(lines))
+    done = command(
+        "calibrate", "mine.csv", "--device", "910B3", "--out", "board.toml", "--json", cwd=tmp_path
+    )
+    report, fitted = json.loads(done.stdout), sim.device(tmp_path / "board.toml")
+    assert report["after"]["median"] < 0.03 < 0.2 < report["before"]["median"]
+    assert fitted.bandwidth.hbm_efficiency == pytest.approx(slower, rel=0.05)
+    assert fitted.cube == built_in.cube
+    assert (
+        "15 elementwise kernels"
+        in sim.simulate("exp", sim.spec(64, "fp32"), device=fitted)._run.trust.basis
+    )
+
+
+def test_reports_say_how_far_to_trust_them():
+    x = sim.spec((4096, 4096), "fp32")
+    measured = sim.simulate("exp", x, device="950dt")._run
+    assert measured.trust.low_us < measured.time_us < measured.trust.high_us
+    assert "extrapolated" not in measured.trust.basis
+    changed = with_figures(sim.device("950dt"), {"vector_cores": 8}, "a test")
+    for op, device in (("exp", "950DT_9591"), ("sum", "a2"), ("exp", changed)):
+        assert "extrapolated" in sim.simulate(op, x, device=device)._run.trust.basis
+
+
+def test_a_platform_ini_is_a_device(tmp_path):
+    text = (DATA / "platform.ini").read_text()
+    (tmp_path / "saved.INI").write_text(
+        "\ufeff" + text.upper().replace("=", " = ").replace("\n", "\r\n  ")
+    )
+    for device in (sim.device(DATA / "platform.ini"), sim.device(tmp_path / "saved.INI")):
+        assert (device.product, device.cube_cores, device.clock_mhz) == ("950PR", 30, 1700)
+        assert (device.memory.ub_usable_bytes, device.memory.ub_bytes) == (253952, 262144)
+    (tmp_path / "old.ini").write_text(text.replace("cube_core_cnt=30\n", ""))
+    with pytest.raises(sim.InputError, match="cube_core_cnt"):
+        sim.device(tmp_path / "old.ini")
