@@ -57,7 +57,7 @@ def seconds(job, arguments=range(5)):
 
 
 def process(*command):
-    """Its output, seconds and peak megabytes. The peers write files, so it runs in a scratch folder."""
+    """Its output, seconds and peak megabytes. It runs in a scratch folder: peers write files."""
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as output:
         start = perf_counter()
         child = subprocess.Popen(command, cwd=folder, stdout=output, stderr=subprocess.DEVNULL)

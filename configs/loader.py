@@ -52,7 +52,9 @@ def load_device(given: DeviceLike) -> Device:
 @cache
 def published_device(name: str) -> Device:
     """A built-in chip with its published figures only: nothing in it is fitted."""
-    chip = load_device(name).name
+    chip = _resolve(name, Path())
+    if isinstance(chip, Path):
+        raise InputError(f"{name} is a file, and only built-in chips have published figures.")
     return _validated(_chip_figures(chip), chip)
 
 

@@ -84,7 +84,7 @@ class Cache(Frozen):
 
     full_hit_share: Annotated[float, Field(ge=0.01, le=0.99)]  # Reuse within this always hits.
     read_crowding: Rate  # How many written bytes one read byte pushes out of L2.
-    in_model_hit_share: Share  # Of activations that fit, the part a previous kernel left in L2.
+    in_model_resident_share: Share  # How much of L2 holds what the previous kernels wrote.
 
 
 class Path(Frozen):

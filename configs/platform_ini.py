@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import configparser
 from collections.abc import Sequence
-from os.path import commonprefix
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,10 @@ _FIGURES = {
     "memory.l0c_bytes": ("aicorespec", "l0_c_size"),
 }
 _FEWEST_SHARED_LETTERS = 4  # 910B, 910_, 950P or 950D: the family is then known.
+
+
+def _shared_letters(first: str, second: str) -> int:
+    return len(list(takewhile(bool, map(str.__eq__, first, second))))
 
 
 def _sections(path: Path) -> dict[str, dict[str, str]]:
@@ -71,7 +75,7 @@ def read_platform_ini(path: Path, chips: Sequence[str]) -> dict[str, Any]:
     if text("socinfo", "memory_size") not in ("", "0"):
         table["memory.hbm_bytes"] = figure("socinfo", "memory_size")
     name = text("version", "soc_version").lower().removeprefix("ascend")
-    shared = {chip: len(commonprefix([chip.lower() + "\n", name + "\n"])) for chip in chips}
+    shared = {chip: _shared_letters(f"{chip.lower()} ", f"{name} ") for chip in chips}
     nearest = max(shared, key=lambda chip: shared[chip])
     if shared[nearest] < _FEWEST_SHARED_LETTERS:
         raise InputError(

@@ -24,10 +24,9 @@ def _figures(calibrated: Calibrated, *scopes: str) -> Iterator[str]:
 
 def _accuracy(rows: Sequence[FittedRow], measured_on: str = "") -> Iterator[str]:
     for family, errors in error_ranges(rows).items():
-        yield (
-            f"accuracy.{family} = {{ low = {errors.low}, high = {errors.high}, rows = {errors.rows}, "
-            f"measured_on = {_quoted(measured_on or errors.measured_on)} }}"
-        )
+        figures = f"low = {errors.low}, high = {errors.high}, rows = {errors.rows}"
+        chips = _quoted(measured_on or errors.measured_on)
+        yield f"accuracy.{family} = {{ {figures}, measured_on = {chips} }}"
 
 
 def device_toml(calibrated: Calibrated, device: Device, extends: str, name: str) -> str:

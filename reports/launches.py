@@ -36,7 +36,7 @@ class Launches(Report):
 
     def _headline(self) -> str:
         if not any(self._by_device.values()):
-            return f"{self._script} launched no kernel. PyPTO's examples need TILE_FWK_DEVICE_ID=0 to be set."
+            return f"{self._script} launched no kernel. Does it need TILE_FWK_DEVICE_ID=0?"
         count = len(self._first)
         times = ", ".join(f"{duration(us)} on {name}" for name, us in self._totals().items() if us)
         return f"{self._script}: {count:,} launch{'es' * (count != 1)}, {times}"

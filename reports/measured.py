@@ -114,12 +114,18 @@ class Replay(Report):
         if len(self.rows) <= _ALL_ROWS_UP_TO:
             rows: list[tuple[str, ...]] = [
                 (
-                    r.id[:24], r.call[:56], duration(r.predicted_us),
-                    *((duration(r.measured_us), f"{r.predicted_us / r.measured_us - 1:+.0%}") if r.measured_us else ("", "")),
+                    r.id[:24],
+                    r.call[:56],
+                    duration(r.predicted_us),
+                    *(
+                        (duration(r.measured_us), f"{r.predicted_us / r.measured_us - 1:+.0%}")
+                        if r.measured_us
+                        else ("", "")
+                    ),
                 )
                 for r in self.rows
                 if r.predicted_us
-            ]  # fmt: skip
+            ]
             tables["Rows"] = ("Id", "Kernel", "Predicted", "Measured", "Error"), rows, "llrrr"
         for title, by in (("Chip", "device"), ("Family", "family"), ("Op", "op")):
             rows = [(name, f"{s.rows:,}", *_percentages(s)) for name, s in self._scores(by).items()]
@@ -148,13 +154,19 @@ class Replay(Report):
     def _rows(self) -> Rows:
         return [
             {
-                "Op Name": row.id, "OP Type": row.op, "Task Duration(us)": row.measured_us,
-                "predicted_us": row.predicted_us, "roofline_us": row.floor_us, "device": row.device,
-                "bound": row.bound, "call": row.call, "skipped": row.skipped,
+                "Op Name": row.id,
+                "OP Type": row.op,
+                "Task Duration(us)": row.measured_us,
+                "predicted_us": row.predicted_us,
+                "roofline_us": row.floor_us,
+                "device": row.device,
+                "bound": row.bound,
+                "call": row.call,
+                "skipped": row.skipped,
                 **{f"{name}_us": us for name, us in row.by_device.items()},
             }
             for row in self.rows
-        ]  # fmt: skip
+        ]
 
 
 class Calibration(Report):
@@ -172,8 +184,9 @@ class Calibration(Report):
             self._scores("all", column)["all"] for column in ("before_us", "held_out_us")
         )
         return (
-            f"Median error {before.median:.1%} before, {after.median:.1%} after (p90 {before.p90:.0%}, "
-            f"{after.p90:.0%}), by {FOLDS}-fold cross-validation on {after.rows:,} kernels"
+            f"Median error {before.median:.1%} before, {after.median:.1%} after "
+            f"(p90 {before.p90:.0%}, {after.p90:.0%}), "
+            f"by {FOLDS}-fold cross-validation on {after.rows:,} kernels"
         )
 
     def _tables(self) -> dict[str, Table]:

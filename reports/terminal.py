@@ -97,7 +97,8 @@ def source_table(run: Run, most: int) -> Table:
 
 def run_text(run: Run) -> str:
     pipes = [
-        f"{printable(name):<9} {bar(use.utilization)} {use.utilization:>4.0%} {duration(use.busy_us):>10}"
+        f"{printable(name):<9} {bar(use.utilization)} {use.utilization:>4.0%} "
+        f"{duration(use.busy_us):>10}"
         for name, use in run.pipes.items()
         if use.busy_us
     ]

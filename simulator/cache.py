@@ -101,12 +101,16 @@ def accesses(program: Program, device: Device, options: Options) -> list[Accesse
         held += [] if options.inplace and held else sorted(written, key=lambda v: v.storage)
         total_bytes = max(1.0, _footprint(held, []))
         fits = hit_share(total_bytes, device)
+        # In a model the previous kernels left some activations in L2, but no weights.
+        activation_bytes = _footprint(read_bytes.keys() - weights, [])
+        resident_bytes = device.cache.in_model_resident_share * device.memory.l2_bytes
+        in_model_share = (
+            1.0 if options.inplace else min(1.0, resident_bytes / max(1.0, activation_bytes))
+        )
         shares: Accesses = {}
         loops = _grid(stage)
         for view, moved in read_bytes.items():
-            # In a model the previous kernel wrote the activations, while weights come from HBM.
-            in_model = device.cache.in_model_hit_share * (view not in weights)
-            in_model = 1.0 if options.inplace else in_model
+            in_model = in_model_share * (view not in weights)
             warmth = {"cold": 0.0, "warm": 1.0, "in-model": in_model}[options.cache]
             reads = moved / view.size_bytes
             saved = resident.get(view.storage, warmth * fits) * min(1.0, reads)

@@ -57,7 +57,7 @@ class _Pool:
 
 
 class Scheduler:
-    """`after[n]` are the waves that wave n must follow. Without `dispatch`, handing over is free."""
+    """Wave n follows the waves `after[n]`. Without `dispatch`, handing over is free."""
 
     def __init__(
         self,

@@ -117,7 +117,7 @@ class Kernel:
             if (array := _array_of(name, given)) is None:
                 if isinstance(declared, Tensor) and given is not None:
                     raise InputError(
-                        f"{name} must be a NumPy array or a torch tensor, not {type(given).__name__}."
+                        f"{name} must be an array or a torch tensor, not {type(given).__name__}."
                     )
                 continue
             declared = declared if isinstance(declared, Tensor) else Tensor()
@@ -166,11 +166,11 @@ class Kernel:
                 and (only_an_output or nothing)
                 and (number := _assigned_at(code, name))
             ):
-                message = f"Assigning to {name} only rebinds the name and writes nothing. Write {name}[:] = ..."
+                message = f"{name} = ... rebinds a name and writes nothing. Write {name}[:] = ..."
                 launch.trap("rebound_output", message, line_at(code.co_filename, number))
                 warned = True
         if nothing and views and not warned:
-            message = "The kernel writes none of its arguments. Results leave by out[:] = ..., not by return."
+            message = "The kernel writes none of its arguments. Use out[:] = ..., not return."
             launch.trap("nothing_written", message, head)
 
     def _place_of(self, error: SimError) -> str:

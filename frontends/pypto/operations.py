@@ -1,4 +1,4 @@
-"""PyPTO's ops as functions: each is checked on its nominal shapes and recorded on its valid ones."""
+"""PyPTO's ops: each is checked on its nominal shapes and recorded on its valid ones."""
 
 from __future__ import annotations
 

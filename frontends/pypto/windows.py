@@ -54,7 +54,7 @@ def _copy_of(launch: Launch, view: View, shape: Shape | None = None) -> View:
 
 
 def laid_out(tensor: Tensor) -> Tensor:
-    """A tensor that is valid all through its nominal shape, with the valid part of `tensor` in it."""
+    """The valid part of `tensor`, inside a tensor that covers its whole nominal shape."""
     launch = active()
     launch.locate()
     if tensor._held.shape == tensor._nominal:
@@ -89,8 +89,8 @@ def _write(launch: Launch, source: Tensor, starts: Shape, tensor: Tensor) -> Non
         )
     target = _clipped(tensor._home or tensor._held, starts, values.shape)
     if target.shape != values.shape:
-        message = f"{list(values.shape)} at {list(starts)} runs past the end of {tensor.shape}, and is cut there."
-        launch.trap("write_past_end", f"A write of {message} The chip would write out of bounds.")
+        message = f"{list(values.shape)} at {list(starts)} runs past the end of {tensor.shape}"
+        launch.trap("write_past_end", f"A write of {message}. It is cut there; the chip would not.")
     before_write(launch, tensor, target)
     copy(launch, values.sliced((0,) * len(starts), target.shape), target)
     tensor._view = tensor._home or tensor._held

@@ -38,9 +38,14 @@ def _figure(
 
     legend = {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom", "traceorder": "normal"}
     frame = {
-        "height": height, "xaxis": axis(x), "yaxis": axis(y), "legend": legend, "colorway": _COLOURS,
-        "margin": {"l": 10, "r": 20, "t": 36, "b": 10}, "font": {"family": "system-ui, sans-serif", "size": 13},
-    }  # fmt: skip
+        "height": height,
+        "xaxis": axis(x),
+        "yaxis": axis(y),
+        "legend": legend,
+        "colorway": _COLOURS,
+        "margin": {"l": 10, "r": 20, "t": 36, "b": 10},
+        "font": {"family": "system-ui, sans-serif", "size": 13},
+    }
     return {"data": data, "layout": frame | layout}
 
 
@@ -116,11 +121,18 @@ def timeline(line: Timeline, time_us: float) -> Figure:
         }
         data.append(
             _bars(
-                escape(track.pipe), rows[-1:] * len(hover), track.duration_us, "", marker=marker,
-                base=track.start_us, hovertext=hover, hoverinfo="text+x", legendgroup=track.pipe,
+                escape(track.pipe),
+                rows[-1:] * len(hover),
+                track.duration_us,
+                "",
+                marker=marker,
+                base=track.start_us,
+                hovertext=hover,
+                hoverinfo="text+x",
+                legendgroup=track.pipe,
                 showlegend=track.pipe not in named,
             )
-        )  # fmt: skip
+        )
         named.add(track.pipe)
     x = {"title": "time (us)", "range": [0, _first_stretch_us(line, time_us)]}
     return _figure(
@@ -164,12 +176,20 @@ def buffers(memory: Mapping[str, MemoryUse]) -> Figure:
             }
             data.append(
                 _bars(
-                    "", [row] * count, [buffer.size_bytes * percent] * count, "", marker=marker,
-                    base=[address * percent for address in buffer.addresses], text=[text] * count,
+                    "",
+                    [row] * count,
+                    [buffer.size_bytes * percent] * count,
+                    "",
+                    marker=marker,
+                    base=[address * percent for address in buffer.addresses],
+                    text=[text] * count,
                     hovertext=[f"{text} at {address:#x}" for address in buffer.addresses],
-                    hoverinfo="text", textposition="inside", insidetextanchor="middle", textangle=0,
+                    hoverinfo="text",
+                    textposition="inside",
+                    insidetextanchor="middle",
+                    textangle=0,
                 )
-            )  # fmt: skip
+            )
     limit = {
         "type": "line",
         "x0": 100,
@@ -181,9 +201,15 @@ def buffers(memory: Mapping[str, MemoryUse]) -> Figure:
     }
     x = {"title": "address (% of capacity)", "range": [0, top * 1.01]}
     return _figure(
-        data, 100 + 52 * len(used), x, _ROWS, barmode="overlay", showlegend=False, shapes=[limit],
+        data,
+        100 + 52 * len(used),
+        x,
+        _ROWS,
+        barmode="overlay",
+        showlegend=False,
+        shapes=[limit],
         uniformtext={"minsize": 11, "mode": "hide"},
-    )  # fmt: skip
+    )
 
 
 def roofline(runs: Mapping[str, Run]) -> Figure:
@@ -237,17 +263,30 @@ def heat_map(grid: TileMap) -> Figure:
     }
     legal = {
         "z": [[c.time_us and log10(c.time_us / best) for c in row] for row in table],
-        "text": [[f"{c.time_us:,.{(c.time_us < 1000) + (c.time_us < 10)}f}" if c.time_us else "" for c in row] for row in table],
-        "colorscale": [[0, "#009E73"], [0.1, "#B7E0A8"], [0.35, "#F6E8A6"], [1, "#D55E00"]], "zmin": 0, "zmax": log10(4),
-        "colorbar": {"tickvals": [0, log10(2), log10(4)], "ticktext": ["best", "2x", "4x or more"], "thickness": 12},
+        "text": [
+            [
+                f"{c.time_us:,.{(c.time_us < 1000) + (c.time_us < 10)}f}" if c.time_us else ""
+                for c in row
+            ]
+            for row in table
+        ],
+        "colorscale": [[0, "#009E73"], [0.1, "#B7E0A8"], [0.35, "#F6E8A6"], [1, "#D55E00"]],
+        "zmin": 0,
+        "zmax": log10(4),
+        "colorbar": {
+            "tickvals": [0, log10(2), log10(4)],
+            "ticktext": ["best", "2x", "4x or more"],
+            "thickness": 12,
+        },
         "hovertemplate": "%{y}, %{x}: %{text} us<extra></extra>",
-    }  # fmt: skip
+    }
     illegal = {
         "z": [[None if c.time_us else 0 for c in row] for row in table],
         "text": [[escape(c.cause).replace("_", "<br>") for c in row] for row in table],
-        "colorscale": [[0, "#e4e4e4"], [1, "#e4e4e4"]], "showscale": False,
+        "colorscale": [[0, "#e4e4e4"], [1, "#e4e4e4"]],
+        "showscale": False,
         "hovertemplate": "%{y}, %{x}: %{text}<extra></extra>",
-    }  # fmt: skip
+    }
     x, y = (
         {"title": escape(name), "type": "category", "showgrid": False}
         for name in (grid.column_name, grid.row_name)
@@ -285,10 +324,16 @@ def predicted_against_measured(points: Iterable[tuple[str, str, float, float]]) 
     times = [time for found in groups.values() for _, *pair in found for time in pair] or [1.0]
     ends = [min(times) / 1.5, max(times) * 1.5]
     data: list[dict[str, Any]] = [
-        {"x": ends, "y": [factor * end for end in ends], "mode": "lines", "showlegend": False, "hoverinfo": "skip",
-         "line": {"color": "#888", "width": 1, "dash": "solid" if factor == 1 else "dot"}}
+        {
+            "x": ends,
+            "y": [factor * end for end in ends],
+            "mode": "lines",
+            "showlegend": False,
+            "hoverinfo": "skip",
+            "line": {"color": "#888", "width": 1, "dash": "solid" if factor == 1 else "dot"},
+        }
         for factor in (1, 0.5, 1.5)
-    ]  # fmt: skip
+    ]
     for number, (group, found) in enumerate(sorted(groups.items())):
         names, xs, ys = zip(*list(found)[:5000], strict=True)
         marker = {"size": 7, "opacity": 0.75, "color": _COLOURS[(0, 2, 5, 4, 3, 1)[number % 6]]}

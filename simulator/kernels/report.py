@@ -124,7 +124,11 @@ def report(
     if known["bound"] == "launch" and cycles - working > launch_cycles:
         known["verdict"] = "bound by launching its tasks: make them fewer and larger"
     run = Run(
-        op=name, call=call, device=device.name, product=device.product, options=changed_options(options),
+        op=name,
+        call=call,
+        device=device.name,
+        product=device.product,
+        options=changed_options(options),
         **known,
         trust=Trust("extrapolated: the task runtime is not calibrated against any chip"),
         cores=Cores(unit, used, available[unit], tiles, ceil_div(tiles, max(1, used))),
@@ -132,6 +136,6 @@ def report(
         notes=(*notes, *list(dict.fromkeys(lowering_notes))[:4]),
         findings=findings,
         sources=_sources(recording, lines),
-    )  # fmt: skip
+    )
     placed = [(*recording.waves[placement.wave], placement) for placement in scheduler.placements]
     return run, KernelExplainer(device, placed, launch_cycles, sum(wave.cores for wave in waves))

@@ -119,7 +119,8 @@ def calibrate(
             equal.setdefault((row.workload, device.name, row.source), []).append((row, device))
     if len(equal) > MAX_FITTED_KERNELS:
         raise InputError(
-            f"{file} has {len(equal):,} different kernels; the limit is {MAX_FITTED_KERNELS:,}. Take a sample."
+            f"{file} has {len(equal):,} different kernels; the limit is "
+            f"{MAX_FITTED_KERNELS:,}. Take a sample."
         )
     cases, fitted, used = list[Case](), list[FittedRow](), 0
     for (workload, name, source), twins in equal.items():
@@ -143,9 +144,13 @@ def calibrate(
     for number, case in enumerate(cases):
         architectures.setdefault(case.device.architecture, []).append(number)
     work = [
-        ([cases[n] for n in members], [fitted[n].measured_us for n in members], [[g[n] for n in members] for g in groupings])
+        (
+            [cases[n] for n in members],
+            [fitted[n].measured_us for n in members],
+            [[g[n] for n in members] for g in groupings],
+        )
         for members in architectures.values()
-    ]  # fmt: skip
+    ]
     total = sum(len(REACHES) + sum(len(set(groups)) for groups in job[2]) for job in work)
     ticks = iter(range(1, total + 1))
     if executor is None:
@@ -159,9 +164,7 @@ def calibrate(
             fitted[number] = replace(
                 fitted[number], held_out_us=held_out[place], other_sources_us=other
             )
-    notes = [
-        f"{len(rows) - used:,} rows have no time or cannot be modelled; `ascendsim replay` lists them."
-    ]
+    notes = [f"{len(rows) - used:,} rows could not be used; `ascendsim replay` says why."]
     figures = tuple(figure for found, _ in outcomes for figure in found)
     return Calibrated(file, tuple(fitted), figures, tuple(notes[: used < len(rows)]))
 
@@ -177,7 +180,9 @@ def error_ranges(rows: Sequence[FittedRow]) -> dict[str, ErrorRange]:
                 [row.measured_us / row.held_out_us for row in members], [0.1, 0.9]
             )
             ranges[family] = ErrorRange(
-                low=round(min(1.0, float(low)), 3), high=round(max(1.0, float(high)), 3), rows=len(members),
+                low=round(min(1.0, float(low)), 3),
+                high=round(max(1.0, float(high)), 3),
+                rows=len(members),
                 measured_on=", ".join(sorted({row.device for row in members})),
-            )  # fmt: skip
+            )
     return ranges

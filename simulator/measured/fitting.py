@@ -52,9 +52,15 @@ class Model:
             figures = device.figures()
             for parameter in PARAMETERS:
                 if figures.get(parameter.key):  # Zero means that the hardware has no such cost.
-                    firmness = _FIRMNESS.get(
-                        device.provenance[parameter.key].grade, _LEAST_FIRMNESS
-                    )
+                    grade = device.provenance[parameter.key].grade
+                    firmness = _FIRMNESS.get(grade, _LEAST_FIRMNESS)
+                    # Boards differ in their memory and their launch, but hardly in their cores.
+                    if (
+                        grade == "fitted"
+                        and not parameter.by_memory
+                        and parameter.acts_on != "launch"
+                    ):
+                        firmness = _FIRMNESS["measured"]
                     starts.setdefault(
                         (parameter, parameter.scope(device)), (figures[parameter.key], firmness)
                     )

@@ -30,7 +30,7 @@ PARAMETERS = (
     Parameter("bandwidth.hbm_efficiency", 0.2, 1.05, by_memory=True),
     Parameter("bandwidth.hbm_write_cost", 0.8, 2, by_memory=True),
     Parameter("cache.read_crowding", 0.3, 10, by_memory=True),
-    Parameter("cache.in_model_hit_share", 0.1, 1),
+    Parameter("cache.in_model_resident_share", 0.005, 1),
     Parameter("bandwidth.l2_write_efficiency", 0.1, 1.1),
     Parameter("transfer.miss_latency_ns", 20, 1000),
     Parameter("transfer.hidden_latency_share", 0.05, 1),

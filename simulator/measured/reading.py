@@ -18,8 +18,13 @@ from ascendsim.simulator.measured.workload import Measurement, Workload
 
 _OWN = ("op", "inputs", "dtypes", "attrs", "cores", "cache", "tile")
 _PROFILED = (
-    "inputshapes", "inputdatatypes", "inputformats", "outputshapes", "outputdatatypes", "hf32eligible",
-)  # fmt: skip
+    "inputshapes",
+    "inputdatatypes",
+    "inputformats",
+    "outputshapes",
+    "outputdatatypes",
+    "hf32eligible",
+)
 # What the two profilers, and their versions, call the same column.
 _SYNONYMS = {
     "id": ("id", "opname", "name"),

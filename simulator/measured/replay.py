@@ -118,11 +118,19 @@ def replay(
         )
         rows.append(
             ReplayedRow(
-                row.id, row.name, first.call, first.family,
+                row.id,
+                row.name,
+                first.call,
+                first.family,
                 row.device if isinstance(device, str) else device.name,
-                first.time_us, row.measured_us, first.skipped, first.floor_us, first.bound, by_device,
+                first.time_us,
+                row.measured_us,
+                first.skipped,
+                first.floor_us,
+                first.bound,
+                by_device,
             )
-        )  # fmt: skip
+        )
     notes = []
     if not devices and not all(row.device for row in measurements):
         notes.append(
