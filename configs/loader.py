@@ -145,6 +145,8 @@ def _parse(path: Path) -> dict[str, Any]:
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid TOML: {error}.") from error
     version = table.pop("schema_version", SCHEMA_VERSION)
+    if type(version) is not int:
+        raise InputError(f"{path}: schema_version is a whole number without quotes, such as 1.")
     if version != SCHEMA_VERSION:
         raise InputError(
             f"{path} has schema_version {excerpt(version)}, and this release reads "

@@ -118,6 +118,12 @@ def saved_again(change_cell=str, delimiter=",", above="", ending="\r\n"):
     return above + output.getvalue()
 
 
+def total_row():
+    cells = {"Name": "Total", "Duration(us)": "500"}
+    header = next(csv.reader(PROFILE.read_text().splitlines()))
+    return ",".join(cells.get(name, "") for name in header)
+
+
 @pytest.mark.parametrize(
     "text",
     [
@@ -128,8 +134,9 @@ def saved_again(change_cell=str, delimiter=",", above="", ending="\r\n"):
         saved_again()
         .replace("Duration(us)", " TASK DURATION (us)")
         .replace("Block Dim", "block_num"),
+        saved_again() + total_row(),
     ],
-    ids=["bom", "decimal comma", "tabs", "title and empty rows", "other titles"],
+    ids=["bom", "decimal comma", "tabs", "title and empty rows", "other titles", "total"],
 )
 def test_a_file_as_spreadsheets_save_it(text, tmp_path):
     (tmp_path / "saved.csv").write_bytes(text.encode())
@@ -152,6 +159,15 @@ def test_a_doubtful_file_is_refused_with_the_cause(content, said, tmp_path):
     (tmp_path / "saved.csv").write_bytes(content)
     with pytest.raises(sim.InputError, match=said):
         read_measurements(tmp_path / "saved.csv")
+
+
+@pytest.mark.parametrize("sizes", ["16,256", "16.256", "16.000", "16 256", "4,096x64"])
+@pytest.mark.parametrize("column", ["inputs", "tile"])
+def test_a_thousands_mark_is_never_read_as_an_axis(column, sizes):
+    cells = {"op": "exp", "inputs": "[64,512]", "dtypes": "fp32", "tile": "(16,256)"}
+    assert own_workload(cells).tile == (16, 256)
+    with pytest.raises(sim.InputError, match="no grouping"):
+        own_workload(cells | {column: sizes})
 
 
 def test_calibration_recovers_a_slower_board(tmp_path):

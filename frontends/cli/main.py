@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import os
 import sys
@@ -78,6 +79,7 @@ def _print_json(**fields: object) -> None:
 
 
 def main() -> None:
+    gc.freeze()  # What the imports made lives to the end; sweeping it slows a short run by a tenth.
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         try:

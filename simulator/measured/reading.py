@@ -44,10 +44,19 @@ def _is_header(keys: set[str]) -> bool:
     return {"op", "inputs", "dtypes"} <= keys or (timed and bool(keys & set(_SYNONYMS["type"])))
 
 
+def _is_kernel(cells: Mapping[str, str]) -> bool:
+    """Not a line of units or totals, which names no op and has no operands."""
+    name = cells.get("op") or cells["type"]
+    summary = re.fullmatch(r"((sub|grand)\W?)?totals?:?|[\u5408\u603b]\u8ba1|\W*", name.lower())
+    return not summary or any(re.search(r"\d", cells.get(k, "")) for k in ("inputs", "inputshapes"))
+
+
 def _sizes(text: str) -> Shape:
+    # Outside brackets, the comma in 16,256 may be a spreadsheet's thousands mark.
+    grouped = re.search(r"(?<!\d)[1-9]\d{0,2},\d{3}(?!\d)", text) and text.strip()[0] not in "(["
     parts = re.split(r"\s*[x*,\u00d7]\s*", text.lower().strip(" ()[]"))
-    if not all(re.fullmatch(r"\d{1,15}(\.0+)?", part) for part in parts):
-        raise InputError(f"cannot read {excerpt(text)} as sizes. Write them as 64x512.")
+    if grouped or not all(re.fullmatch(r"\d{1,15}(\.00?)?", part) for part in parts):
+        raise InputError(f"cannot read {excerpt(text)} as sizes. Write 64x4096, with no grouping.")
     return tuple(int(part.partition(".")[0]) for part in parts)
 
 
@@ -113,6 +122,8 @@ def read_measurements(path: Path) -> list[Measurement]:
     for line, cells in read_table(path, wanted, _is_header, _EXPECTED):
         for name, keys in _SYNONYMS.items():
             cells[name] = next((cells[key] for key in keys if key in cells), "")
+        if not _is_kernel(cells):
+            continue
         own = "op" in cells and "inputs" in cells
         key = tuple(
             cells.get(k, "") for k in (_OWN if own else ("type", "engine", "blocks", *_PROFILED))
