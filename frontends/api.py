@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 from ascendsim.configs.errors import InputError, excerpt, unknown
@@ -98,7 +99,7 @@ def _pose(
     problem = Problem(call, load_device(device), options)
     # As in PyPTO both tiles may be set, and an op reads its own.
     own, other = (cube_tile, tile) if problem.on_cube else (tile, cube_tile)
-    if own is None and other is not None and not checking:
+    if own is None and other is not None and (options.force or not checking):
         unit, key = ("cube", "cube_tile") if problem.on_cube else ("vector", "tile")
         flag = key.replace("_", "-")
         raise InputError(f"{call} runs on the {unit} cores, so its tile is {key} (--{flag}).")
@@ -173,6 +174,8 @@ def named_devices(given: Iterable[DeviceLike] | DeviceLike | None) -> dict[str, 
 def _compare_all(
     points: Sequence[dict[str, _Posed]], tuned: bool, executor: Executor | None
 ) -> list[Comparison]:
+    if executor is not None and not hasattr(executor, "submit"):
+        raise InputError(f"executor is a concurrent.futures.Executor, not {excerpt(executor)}.")
     work = [
         (problem, tile, tuned, arrays)
         for point in points
@@ -238,7 +241,9 @@ def sweep(
     chosen = named_devices(keywords.pop("device", devices))
     points: dict[float, dict[str, _Posed]] = {}
     sized = any(map(callable, (*operands, *keywords.values())))
-    for given in values:
+    for given in values if isinstance(values, Iterable) else [values]:
+        if not isinstance(given, Real):
+            raise InputError(f"a sweep's values are single numbers, not {excerpt(given)}.")
         if len(points) >= MAX_SWEEP_POINTS:
             raise InputError(f"a sweep has at most {MAX_SWEEP_POINTS:,} values. Take fewer.")
         value = given.item() if hasattr(given, "item") else given

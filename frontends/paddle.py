@@ -48,6 +48,8 @@ class Tensor:
         return self._values.copy()
 
     def item(self) -> Any:
+        if self._values.size != 1:
+            raise InputError(f"a tensor of shape {self.shape} is not one number. Use numpy().")
         return self._values.item()
 
     def astype(self, dtype: object) -> Tensor:
@@ -60,7 +62,7 @@ class Tensor:
         return f"Tensor(shape={self.shape}, dtype={self.dtype},\n{self._values})"
 
     def __bool__(self) -> bool:
-        return bool(self._values)
+        return bool(self.item())
 
     def __float__(self) -> float:
         return float(self.item())
@@ -174,7 +176,8 @@ def _common_dtype(op: str, x: Tensor | Scalar, y: Tensor | Scalar) -> DType:
             )
         return floats[0] if floats else max(given, key=lambda dtype: (dtype.size_bytes, dtype))
     (dtype,) = given
-    if dtype.kind != "f" and (isinstance(x, float) or isinstance(y, float)):
+    scalars = [side for side in (x, y) if not isinstance(side, Tensor)]
+    if dtype.kind != "f" and any(op == "div" or isinstance(side, float) for side in scalars):
         return DType.FP32
     return DType.INT64 if dtype is DType.BOOL and op not in ("eq", "ne") else dtype
 
@@ -256,6 +259,8 @@ elementwise_floordiv = _elementwise("python_floor_div", "floordiv")
 def _into(cond: Tensor | None, result: Tensor) -> Tensor:
     if cond is None:
         return result
+    if not isinstance(cond, Tensor):
+        raise InputError(f"cond is the Tensor that takes the result, not {excerpt(cond)}.")
     cond._values, cond._dtype = result._values, result._dtype
     return cond
 

@@ -59,6 +59,9 @@ def bind(
     if missing := [name for name in needed if given.get(name) is None]:
         raise InputError(f"{op.name} needs {' and '.join(missing)}. {usage}")
 
+    # Elsewhere None means all axes, so it must not quietly mean this op's default one.
+    if "dim" in op.keywords and given.get("dim", 0) is None and op.keywords["dim"].default:
+        raise InputError(f"{op.name} acts on one axis, so dim cannot be None. Flatten it first.")
     keywords = {
         name: keyword.parse(name, given[name])
         for name, keyword in op.keywords.items()

@@ -146,8 +146,13 @@ class Problem:
         if not program.stages:
             return ()
         stage = max(program.stages, key=lambda stage: (stage.unit == "cube", stage.tiles))
-        found = SPEED_ADVICE.apply(Lowered(stage, self.device, self.options), force=False)
-        return (*found, *self.compile_advice(tile))
+        at = Lowered(stage, self.device, self.options, lambda: self._most_tiles)
+        return (*SPEED_ADVICE.apply(at, force=False), *self.compile_advice(tile))
+
+    @cached_property
+    def _most_tiles(self) -> int:
+        """How far the work can be shared out. The rows of a softmax, say, stay whole."""
+        return max(stage.tiles for stage in self.program(self.smallest_tile).stages)
 
     def compile_advice(self, tile: Tile) -> tuple[Finding, ...]:
         if self.options.force or self.geometry is None:

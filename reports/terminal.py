@@ -83,7 +83,8 @@ def run_facts(run: Run) -> dict[str, str]:
         "Of peak": f"HBM {traffic.hbm_gb_s:,.0f} of {traffic.hbm_peak_gb_s:,.0f} GB/s "
         f"({roofline.memory_share:.0%}), compute {roofline.compute_share:.0%}",
         "Tiles": f"{cores.tiles:,} on {cores.used} of {cores.available} {cores.unit} cores, "
-        f"at most {cores.most_tiles_per_core:,} per core",
+        f"at most {cores.most_tiles_per_core:,} per core"
+        + (f", each in about {cores.steps_per_tile:,} steps" if cores.steps_per_tile > 1 else ""),
     }
 
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from itertools import accumulate
+from itertools import accumulate, chain
 
 from ascendsim.ops.options import Tile
 from ascendsim.ops.problem import Problem
 from ascendsim.ops.rules.rule import has_error
 from ascendsim.simulator.records import BufferUse, Check, MemoryUse
 from ascendsim.simulator.summary import plain_tile, request_fields
+from ascendsim.simulator.tile_spaces import space_of
 
 # The only target that PyPTO 0.2.0 compiles for, and so the only one with real verdicts.
 _OBSERVED_ARCHITECTURE = "2201"
@@ -23,14 +24,21 @@ def passes(problem: Problem, tile: Tile | None) -> bool:
     )
 
 
+def _quiet_tile(problem: Problem, legal: Tile) -> Tile | None:
+    """What `strict` accepts: a tile that draws no advice either."""
+    tiles = chain([legal], problem.candidates(), space_of(problem).grid())
+    return next((tile for tile in tiles if passes(problem, tile)), None)
+
+
 def judge(problem: Problem, tile: Tile | None) -> Check:
     findings = problem.call_findings + problem.tile_findings(tile)
     if tile is not None and not has_error(findings):
         findings += problem.advice(tile, problem.program(tile))
-    suggestion = problem.suggestion(tile)
-    if suggestion is not None and problem.options.strict:  # It should draw no advice either.
-        options = [suggestion, *problem.candidates()]
-        suggestion = next((option for option in options if passes(problem, option)), suggestion)
+    suggestion, notes = problem.suggestion(tile), []
+    if suggestion is not None and problem.options.strict:
+        suggestion = _quiet_tile(problem, suggestion)
+        if suggestion is None:
+            notes.append("Each tile that was tried draws a warning. Leave strict out to get one.")
     memory = {}
     for name, (capacity_bytes, terms) in problem.compiler_footprint(tile).items():
         starts = accumulate((term.size_bytes for term in terms), initial=0)
@@ -39,7 +47,6 @@ def judge(problem: Problem, tile: Tile | None) -> Check:
             for term, start in zip(terms, starts, strict=False)
         )
         memory[name] = MemoryUse(sum(b.size_bytes for b in buffers), capacity_bytes, buffers)
-    notes = []
     if problem.device.architecture != _OBSERVED_ARCHITECTURE and not problem.options.force:
         notes.append(
             f"No compiler verdicts exist for {problem.device.product}: the rules observed on A2 "

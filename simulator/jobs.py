@@ -57,6 +57,8 @@ def _refusal(problem: Problem, tile: Tile | None) -> Check:
     if tile is not None:
         return check
     findings = tuple(f for f in check.findings if not f.rule.endswith("tile_is_set"))
+    if not findings and problem.options.strict and (legal := problem.suggestion(None)):
+        return judge(problem, legal)
     if not findings:  # The call is sound, so even the smallest tile must be too large.
         findings = problem.tile_findings(problem.smallest_tile)
     if not findings:
@@ -83,6 +85,8 @@ def simulate(
         trial, folded = Trial.of(problem, tile), None
     else:
         chosen = None if _call_refused(problem) else choose_tile(problem)
+        if chosen and problem.options.strict and not passes(problem, chosen[0].tile):
+            chosen = next(iter(search_tiles(problem, top=1).timed), None)
         if chosen is None:
             return _refusal(problem, None)
         trial, folded = chosen

@@ -63,6 +63,7 @@ class Cores:
     available: int
     tiles: int
     most_tiles_per_core: int
+    steps_per_tile: int = 1  # Along a reduced axis, or along k.
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from ascendsim.configs.model import Device
 from ascendsim.ops.lowering.cube_layout import capacities
 from ascendsim.ops.options import CubeTile, Options, Tile
 from ascendsim.ops.problem import Problem
-from ascendsim.ops.program import Program, Stage
+from ascendsim.ops.program import Program, Stage, walk
 from ascendsim.ops.tensors import ceil_div
 from ascendsim.simulator.records import (
     CUBE_LOADS,
@@ -179,7 +179,9 @@ def summarise(problem: Problem, tile: Tile, program: Program, timing: Timing) ->
         main = max(timing.stages, key=lambda t: (t.costed.stage.unit == "cube", t.cycles)).costed
         unit, tiles = main.stage.unit, main.stage.tiles
         available = device.cube_cores if unit == "cube" else device.vector_cores
-        cores = Cores(unit, main.cores, available, tiles, ceil_div(tiles, main.cores))
+        loads = (n for step, n in walk(main.stage.classes[0].body) if step.pipe == "MTE2")
+        steps = max(loads, default=1)
+        cores = Cores(unit, main.cores, available, tiles, ceil_div(tiles, main.cores), steps)
     known = figures(totals, timing.cycles, timing.launch_cycles, device)
     return Run(
         **request_fields(problem, tile),

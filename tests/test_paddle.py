@@ -77,3 +77,20 @@ def test_scalars_on_the_left_activations_and_long_sums():
 def test_what_paddle_refuses(call):
     with pytest.raises(sim.SimError):
         call()
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "int16", "int32"])
+def test_integer_matmul_wraps(dtype):
+    a = np.full((2, 40), 120, dtype)
+    assert np.array_equal(paddle.matmul(a, a.T).numpy().astype(dtype), a @ a.T)
+
+
+def test_true_division_takes_a_scalar_that_the_dtype_cannot_hold():
+    quotient = paddle.to_tensor([1, 50], "int8") / 1000
+    np.testing.assert_allclose(quotient.numpy(), np.float32([0.001, 0.05]), rtol=1e-6)
+
+
+@pytest.mark.parametrize("use", [bool, float, lambda x: paddle.equal(x, x, cond=3)])
+def test_a_misused_tensor_is_an_input_error(use):
+    with pytest.raises(sim.InputError):
+        use(paddle.to_tensor([1, 2]))

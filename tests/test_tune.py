@@ -1,3 +1,4 @@
+import json
 import random
 from concurrent.futures import ProcessPoolExecutor
 from itertools import product
@@ -79,3 +80,50 @@ def test_what_if_hbm_were_twice_as_fast():
     swept = sim.sweep("add", x, x, over="hbm_peak_gb_s", values=[600, 1200], devices=["a2"])
     slow, fast = (point.results["a2"].time_us for point in swept.points.values())
     assert slow / fast == pytest.approx(2, rel=0.03)
+
+
+@pytest.mark.parametrize("shape", [(1000,), (512, 768), (16384, 16384)])
+def test_strict_offers_only_tiles_that_strict_passes(shape):
+    x = sim.spec(shape, "fp32")
+    offered = [sim.check("exp", x, tile=(8192,) * len(shape), strict=True).suggestion]
+    for job in (sim.simulate, lambda *call, **keywords: sim.tune(*call, **keywords).best):
+        try:
+            offered.append(job("exp", x, strict=True).tile)
+        except sim.RuleError as refusal:
+            assert {finding.level for finding in refusal.verdict.findings} == {"warning"}
+            offered.append(None)
+    # 2^28 elements need tiles of 30,000 to stay below 9,000 tiles, too many to double buffer.
+    assert [tile is None for tile in offered] == [shape == (16384, 16384)] * 3
+    assert all(sim.check("exp", x, tile=tile, strict=True).ok for tile in offered if tile)
+
+
+def test_idle_cores_are_blamed_on_the_tile_only_if_a_smaller_one_helps():
+    def advised(op, shape, tile):
+        findings = sim.check(op, sim.spec(shape, "fp32"), dim=-1, tile=tile).findings
+        return "idle_cores" in {finding.code for finding in findings}
+
+    assert advised("softmax", (64, 1024), (8, 1024))
+    assert not advised("softmax", (1, 65536), (1, 2048))
+
+
+def test_a_reduction_reports_the_steps_within_a_tile():
+    result = sim.simulate("sum", sim.spec((96, 4096), "fp32"), dim=-1, tile=(1, 32))
+    cores = json.loads(result.to_json())["cores"]
+    assert (cores["tiles"], cores["steps_per_tile"]) == (
+        96,
+        pytest.approx(4096 / 32, abs=2),
+    )
+
+
+@pytest.mark.parametrize(
+    ("call", "said"),
+    [
+        (lambda x: sim.sweep("exp", x, over="ub_bytes", values=[[1, 2]]), "single numbers"),
+        (lambda x: sim.compare("exp", x, executor=4), "Executor"),
+        (lambda x: sim.simulate("argmax", x, dim=None), "one axis"),
+        (lambda x: sim.check("exp", x, cube_tile=((16, 16),) * 3, force=True), "vector cores"),
+    ],
+)
+def test_a_misused_keyword_is_named(call, said):
+    with pytest.raises(sim.InputError, match=said):
+        call(sim.spec((64, 64), "fp32"))

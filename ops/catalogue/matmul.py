@@ -116,11 +116,11 @@ def _expand(
             result = graph("mul", graph.cast(result, DType.FP32), wide)
     if keywords["relu"]:
         result = graph("relu", result)
-    return (
-        result
-        if result.dtype is out_dtype
-        else graph("cast", result, out_dtype=out_dtype, satmode="ON")
-    )
+    if result.dtype is out_dtype:
+        return result
+    # Quantising clamps. A plain product of integers wraps, as all integer arithmetic does.
+    satmode = "ON" if result.dtype.kind == "f" else "OFF"
+    return graph("cast", result, out_dtype=out_dtype, satmode=satmode)
 
 
 def _on_vector_cores(graph: Builder, a: View, b: View, a_trans: bool, b_trans: bool) -> View:

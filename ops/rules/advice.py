@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from math import prod
 from typing import NamedTuple
 
@@ -27,6 +28,7 @@ class Lowered(NamedTuple):
     stage: Stage  # The one that the tile is for.
     device: Device
     options: Options
+    most_tiles: Callable[[], int]  # Of any tile. It takes a lowering, so it waits to be asked.
 
     @property
     def transfers(self) -> list[tuple[Region, int]]:
@@ -107,7 +109,7 @@ def aligned_bursts(at: Lowered) -> str | None:
 def every_core_has_a_tile(at: Lowered) -> str | None:
     """Tiles large enough to share out leave no more than a fifth of the cores idle."""
     tiles, cores = at.stage.tiles, at.stage.cores
-    if tiles >= 0.8 * cores or at.tile_bytes < 2 * _WORTH_A_CORE_BYTES:
+    if tiles >= 0.8 * cores or at.tile_bytes < 2 * _WORTH_A_CORE_BYTES or at.most_tiles() <= tiles:
         return None
     return f"Only {tiles} of {cores} {at.stage.unit} cores get a tile. Use a smaller one."
 
