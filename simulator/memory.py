@@ -72,7 +72,7 @@ class GlobalMemory:
         if number not in self.storages:
             size_bytes = self.program.storage_bytes[number]
             try:
-                self.storages[number] = np.empty(size_bytes, np.uint8)
+                self.storages[number] = np.zeros(size_bytes, np.uint8)
             except MemoryError:
                 raise InputError(
                     f"the values need {size_bytes:,} B more memory than this machine gives. "

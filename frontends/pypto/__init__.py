@@ -63,6 +63,7 @@ _NOT_MODELLED = (
 )
 
 tensor, element = Tensor, Element
+greater = _function_of("gt")
 DYNAMIC = DYN = StatusType.DYN
 STATIC = StatusType.STATIC
 platform = settings.Platform()

@@ -6,7 +6,7 @@ import dis
 import inspect
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property, partial, update_wrapper
 from typing import Any
 
@@ -16,7 +16,7 @@ from ascendsim.api import current_profile, record
 from ascendsim.configs.dtypes import DType, parse_dtype
 from ascendsim.configs.errors import InputError, SimError
 from ascendsim.ops.options import parse_options
-from ascendsim.ops.program import Array
+from ascendsim.ops.program import Array, Instruction
 from ascendsim.ops.tensors import View, spec
 from ascendsim.pypto import settings
 from ascendsim.pypto.enums import StatusType, own_dtype
@@ -47,6 +47,8 @@ def _array_of(name: str, given: Any) -> Array | None:
 def _shape_of(name: str, array: Array, declared: Tensor) -> list[int]:
     """Dynamic axes become symbolic. What the annotation fixes must match."""
     wanted, dtype = declared.shape or [...], parse_dtype(array.dtype)
+    if ... not in wanted and any(isinstance(n, StatusType) for n in wanted):
+        wanted.append(...)  # Such an annotation speaks only of the leading axes.
     if ... in wanted:
         at = wanted.index(...)
         wanted[at : at + 1] = [StatusType.STATIC] * (array.ndim - len(wanted) + 1)
@@ -97,10 +99,11 @@ class Kernel:
             settings.set_options(**self._options)
             launch.unmodelled |= settings.current.get().options
             self._function(*bound.args, **bound.kwargs)
-            self._look_for_traps(launch, views)
+            unwritten = _unwritten(launch, views)
             launch.recording.run(set())
+            self._look_for_traps(launch, views, unwritten)
         except SimError as error:
-            error.place = error.place or self._place_of(error)
+            error.place = error.place or self._place_of(launch, error)
             raise
         finally:
             running.reset(token)
@@ -143,44 +146,39 @@ class Kernel:
             arguments[name].name = name
         return views
 
-    def _look_for_traps(self, launch: Launch, views: dict[str, View]) -> None:
+    def _look_for_traps(
+        self, launch: Launch, views: dict[str, View], unwritten: dict[str, float]
+    ) -> None:
         code = self._code
-        unwritten = {
-            name: launch.written[view.storage].unmarked_share(view) for name, view in views.items()
-        }
-        nothing = all(share == 1 for share in unwritten.values())
         head, warned = line_at(code.co_filename, code.co_firstlineno)._replace(text=""), False
         for name, view in views.items():
-            only_an_output = view.storage not in launch.read
-            if unwritten[name] < 1 and not launch.recording.storages[view.storage].flags.writeable:
-                raise InputError(
-                    f"the kernel writes {name}, but that array is read-only. Pass a copy."
-                )
-            if 0 < unwritten[name] < 1 and only_an_output:
+            if 0 < unwritten[name] < 1 and view.storage not in launch.read:
                 message = f"{unwritten[name]:.0%} of the output {name} is never written."
                 launch.trap(
                     "unwritten_output", f"{message} Check the loop bounds and offsets.", head
                 )
-            elif (
-                unwritten[name] == 1
-                and (only_an_output or nothing)
-                and (number := _assigned_at(code, name))
-            ):
-                message = f"{name} = ... rebinds a name and writes nothing. Write {name}[:] = ..."
-                launch.trap("rebound_output", message, line_at(code.co_filename, number))
-                warned = True
-        if nothing and views and not warned:
+            elif unwritten[name] == 1 and view.storage not in launch.recording.needed:
+                for number in _assigned_at(code, name):
+                    line = line_at(code.co_filename, number)
+                    views_itself = (view.storage, line.where) in launch.viewed
+                    if line.where in launch.computing or not views_itself:
+                        message = f"{name} = ... rebinds a name and writes nothing."
+                        launch.trap("rebound_output", f"{message} Write {name}[:] = ...", line)
+                        warned = True
+                        break
+        if views and not warned and all(share == 1 for share in unwritten.values()):
             message = "The kernel writes none of its arguments. Use out[:] = ..., not return."
             launch.trap("nothing_written", message, head)
 
-    def _place_of(self, error: SimError) -> str:
-        frames = traceback.walk_tb(error.__traceback__)
-        own = [
-            (f.f_code.co_filename, n)
-            for f, n in frames
-            if not f.f_globals.get("__name__", "").startswith("ascendsim.")
-        ]
-        filename, number = own[-1] if own else (self._code.co_filename, self._code.co_firstlineno)
+    def _place_of(self, launch: Launch, error: SimError) -> str:
+        """The line of the instruction that failed, or else the user's innermost line."""
+        filename, number = self._code.co_filename, self._code.co_firstlineno
+        for frame, at in traceback.walk_tb(error.__traceback__):
+            if not frame.f_globals.get("__name__", "").startswith("ascendsim."):
+                filename, number = frame.f_code.co_filename, at
+            # Values are computed long after their line has run. Only the executor knows which.
+            elif isinstance(instruction := frame.f_locals.get("instruction"), Instruction):
+                filename, number = launch.position(instruction.source) or (filename, number)
         return f"{printable(filename)}:{number}: {printable(line_at(filename, number).text)}"
 
     def _report(self, launch: Launch, views: dict[str, View]) -> None:
@@ -196,15 +194,23 @@ class Kernel:
                 print(f"warning: {printable(finding.message)}", file=sys.stderr)
 
 
-def _assigned_at(code: Any, name: str) -> int | None:
+def _unwritten(launch: Launch, views: dict[str, View]) -> dict[str, float]:
+    """The share of each argument that no op writes."""
+    shares = {name: launch.written[x.storage].unmarked_share(x) for name, x in views.items()}
+    for name, view in views.items():
+        if shares[name] < 1 and not launch.recording.storages[view.storage].flags.writeable:
+            raise InputError(f"the kernel writes {name}, but that array is read-only. Pass a copy.")
+    return shares
+
+
+def _assigned_at(code: Any, name: str) -> Iterator[int]:
     for instruction in dis.get_instructions(code):
         names = (
             instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
         )
         stores = instruction.opname.startswith(("STORE_FAST", "STORE_DEREF"))
         if stores and name in names[: instruction.opname.count("STORE")] and instruction.positions:
-            return instruction.positions.lineno
-    return None
+            yield instruction.positions.lineno or code.co_firstlineno
 
 
 def jit(func: Callable[..., Any] | None = None, **options: Any) -> Any:

@@ -66,6 +66,11 @@ class Launch:
         self.written: dict[int, Marks] = {}  # For arguments and declared temporaries.
         self.temporaries: dict[int, str] = {}
         self.read: set[int] = set()
+        self.gapped: set[int] = set()  # Storages with gaps between their valid parts.
+        self.stand_ins: set[int] = set()  # Copies made where strides could not give an alias.
+        self.filled: set[int] = set()  # Storages that hold only what a creation op put there.
+        self.viewed: set[tuple[int, str]] = set()  # A tracked storage, and a line that views it.
+        self.computing: set[str] = set()  # The lines that record an op.
         self.stale: set[int] = set()  # Storages that a pending op writes.
         self._sources: dict[tuple[str, int, str], str] = {}
 
@@ -80,6 +85,10 @@ class Launch:
         self.unmodelled |= now.options
         self.builder.source = self._sources[key]
         return self.builder.source
+
+    def position(self, source: str) -> tuple[str, int] | None:
+        """The file and the line number behind a node's source."""
+        return next((key[:2] for key, known in self._sources.items() if known == source), None)
 
     def warn(self, findings: Iterable[Finding], line: Line | None = None) -> None:
         line = line or self.lines[self.builder.source]
@@ -102,6 +111,14 @@ class Launch:
 
     def check_written(self, view: View) -> None:
         self.read.add(view.storage)
+        if view.storage in self.gapped and (
+            gaps := self.written[view.storage].unmarked_share(view)
+        ):
+            self.trap(
+                "unwritten_read",
+                f"{gaps:.0%} of what is read lies between valid parts and was never written. The "
+                "chip would find garbage there. Use pypto.fillpad on the partial tensor first.",
+            )
         if (name := self.temporaries.get(view.storage)) is None:
             return
         share = self.written[view.storage].unmarked_share(view)
@@ -116,6 +133,7 @@ class Launch:
 
     def recorded(self, nodes: Iterable[Node]) -> None:
         for node in nodes:
+            self.computing.add(self.lines[node.source].where)
             for view in node.inputs:
                 self.check_written(view)
             for view in node.outputs:
@@ -127,6 +145,7 @@ class Launch:
     def element(self, view: View) -> Any:
         """Reading a value runs what is pending, if that could change it."""
         self.check_written(view)
+        self.recording.needed.add(view.storage)
         if view.storage in self.stale:
             reachable = (
                 x for tensor in self.tensors.values() for x in (tensor._view, tensor._home)

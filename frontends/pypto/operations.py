@@ -10,7 +10,7 @@ import numpy as np
 from ascendsim.configs.dtypes import DType
 from ascendsim.configs.errors import InputError, unknown
 from ascendsim.ops.binding import bind
-from ascendsim.ops.op import Call, Op, find_op
+from ascendsim.ops.op import Call, MeaninglessCallError, Op, find_op
 from ascendsim.ops.options import Tile
 from ascendsim.ops.problem import Problem
 from ascendsim.ops.tensors import Shape, Spec, View, with_extent
@@ -19,7 +19,7 @@ from ascendsim.pypto.enums import DataType, ReLuType, TransMode, own_dtype
 from ascendsim.pypto.launch import Launch, active
 from ascendsim.pypto.scalars import Element, SymbolicScalar
 from ascendsim.pypto.tensors import Extents, Tensor
-from ascendsim.pypto.windows import before_write, laid_out, scalar_tensor, view
+from ascendsim.pypto.windows import before_write, copy_of, laid_out, scalar_tensor, view
 from ascendsim.reports.result import RuleError, Verdict
 from ascendsim.simulator.checking import judge, passes
 
@@ -28,6 +28,7 @@ _FIRST = ("input", "input_tensor", "a", "self", "base", "first", "input1", "x")
 _SECOND = ("other", "second", "input2")
 _RENAMED = {"dims": "perm", "padding": "pad", "dtype": "dstDataType"}
 _UPDATED = {"scatter_update": "input", "atomic_add": "dst"}
+_UPDATING_A_COPY = ("scatter", "index_add", "index_add_ub")
 _BROADCASTING = ("elementwise", "normalisation", "activation", "quantization")
 _SCALARS_A_LINE = 4  # Past this, a line's scalar goes through memory, so its iterations stay equal.
 
@@ -61,13 +62,14 @@ def _by_name(op: Op, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> G
         )
     for name, value in keywords.items():
         if name not in op.parameters:
-            place = 0 if name in _FIRST else 1 if name in _SECOND else len(op.parameters)
+            first = name in _FIRST or (op.name, name) == ("lrelu", "other")
+            place = 0 if first else 1 if name in _SECOND else len(op.parameters)
             renamed = op.parameters[place] if place < len(op.parameters) else _RENAMED.get(name)
             if renamed not in op.parameters:
                 raise unknown(f"keyword of {op.name}", name, op.parameters)
             name = renamed
         given[name] = value
-    return given
+    return {name: given[name] for name in op.parameters if name in given}
 
 
 def _judged(
@@ -115,6 +117,39 @@ def _agreed(tensors: Sequence[Tensor], axes: Sequence[Sequence[int | None]]) -> 
     return dict(zip(map(id, tensors), views, strict=True))
 
 
+def _index_cut(dim: int, table: Tensor, index: Tensor, *source: Tensor) -> dict[int, View]:
+    """An index counts only where the source is valid, and off `dim`, where the table is."""
+    axis, held = dim % table.dim, index._held
+    reach = with_extent(table._held.shape, axis, held.shape[axis])
+    shape = tuple(map(min, held.shape, reach, *(tensor._held.shape for tensor in source)))
+    views = {id(tensor): tensor._held for tensor in (table, *source)}
+    return views | {id(index): held.sliced((0,) * index.dim, shape)}
+
+
+def _concatenated(launch: Launch, parts: Sequence[Tensor], dim: int) -> Sequence[Tensor]:
+    """The parts that hold anything."""
+    holding = [n for n, part in enumerate(parts) if 0 not in part._held.shape]
+    for n, part in enumerate(parts[: max(holding, default=0)]):
+        if n not in holding or part._held.shape[dim] < part._nominal[dim]:
+            launch.trap(
+                "concat_gap",
+                f"Input {n} of concat is valid for only {list(part._held.shape)} of {part.shape}. "
+                "Here the later inputs close the gap; on the chip they may not. Use pypto.fillpad.",
+            )
+    return tuple(parts[n] for n in holding) or parts
+
+
+def _without_overhang(given: Given) -> Given:
+    """For judging an atomic_add whose source is partly valid: only that part must lie inside."""
+    src, dst, offsets = map(given.get, ("src", "dst", "offsets"))
+    if not (isinstance(src, Tensor) and isinstance(dst, Tensor) and isinstance(offsets, tuple)):
+        return given
+    if src._held.shape == src._nominal or not src.dim == dst.dim == len(offsets):
+        return given
+    inside = Tensor._of(src._held, list(map(min, src._nominal, dst._nominal)))
+    return given | {"src": inside, "offsets": (0,) * src.dim}
+
+
 def _valid_views(op: Op, given: Given, tensors: list[Tensor]) -> dict[int, View]:
     axes: list[list[int | None]] = []
     if all(tensor._held.shape == tensor._nominal for tensor in tensors):
@@ -129,8 +164,19 @@ def _valid_views(op: Op, given: Given, tensors: list[Tensor]) -> dict[int, View]
             [-n if n <= t.dim else None for t in tensors]
             for n in range(1, 1 + max(t.dim for t in tensors))
         ]
+    elif op.name == "concat":
+        along = given.get("dim", 0) % tensors[0].dim
+        axes = [[axis] * len(tensors) for axis in range(tensors[0].dim) if axis != along]
+    elif op.name in ("gather", "scatter", "scatter_"):
+        return _index_cut(given["dim"], *tensors)
+    elif op.name.startswith("index_add"):
+        along = given["dim"] % tensors[0].dim
+        axes = [[None, 0, a] if a == along else [a, None, a] for a in range(tensors[0].dim)]
     elif op.family == "index":  # The indices and the source go together.
         axes = [[None, *(0 for _ in tensors[1:])]]
+        if op.name != "index_select":  # So do the rows of the table and of the source.
+            rows = tensors[-1].dim - 1 if op.name == "index_put_" else 1
+            axes += [[-n, *[None] * (len(tensors) - 2), -n] for n in range(1, rows + 1)]
     return _agreed(tensors, axes) if axes else {id(tensor): tensor._held for tensor in tensors}
 
 
@@ -168,8 +214,15 @@ def apply(op: Op, given: Given, valid: Mapping[str, Any] | None = None) -> Any:
     tile = now.cube_tile if op.family == "matmul" else now.tile
     if op.name == "index_put_" and now.tile and isinstance(given.get("values"), Tensor):
         tile = (*now.tile, *given["values"]._nominal[len(now.tile) :])  # Its page lets it be short.
+    if op.name == "atomic_add":
+        judged = _without_overhang(judged)
     nominal = _judged(launch, op, judged, tile, bool(elements))
 
+    if op.name == "concat":
+        given["tensors"] = _concatenated(launch, given["tensors"], given.get("dim", 0))
+    elif op.name == "topk":
+        axis = -1 if given.get("dim") is None else given["dim"]
+        valid = {"k": min(given["k"], given["input"]._held.shape[axis])}
     tensors: list[Tensor] = []
     _mapped(given, tensors.append)
     updated = given.get(_UPDATED.get(op.name, op.parameters[0] * op.name.endswith("_")))
@@ -180,14 +233,24 @@ def apply(op: Op, given: Given, valid: Mapping[str, Any] | None = None) -> Any:
         results = tuple(
             launch.builder.allocate(Spec((0,) * len(x.shape), x.dtype)) for x in nominal
         )
+        if op.name in _UPDATING_A_COPY:  # There is nothing to put in.
+            results = (copy_of(launch, given["input"]._held),)
     else:
         call: Call = bind(
             op, (), _mapped(given, lambda tensor: views[id(tensor)]) | dict(valid or {})
         )[0]
         builder, first = launch.builder, len(launch.builder.nodes)
         builder.tile = tile
-        results = builder.add(call)
+        try:
+            results = builder.add(call)
+        except MeaninglessCallError as error:
+            shapes = ", ".join(str(list(seen.shape)) for seen in views.values())
+            raise InputError(
+                f"{op.name} cannot run on the valid shapes {shapes}. {error}"
+            ) from None
         launch.recorded(builder.nodes[first:])
+        if not tensors:
+            launch.filled.add(results[0].storage)
     if isinstance(updated, Tensor):
         return updated
     held = {seen.storage for seen in views.values()}
@@ -246,6 +309,8 @@ zeros, ones = _filler("zeros"), _filler("ones")
 
 
 def expand_clone(input: Tensor, shape: Extents, *, valid_shape: Extents | None = None) -> Any:
+    if not isinstance(input, Tensor):
+        raise InputError("expand_clone needs a tensor.")
     valid = _valid(shape, valid_shape)
     for axis in range(-1, -min(input.dim, len(valid)) - 1, -1):
         if input._nominal[axis] != 1:

@@ -7,11 +7,12 @@ import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from ascendsim.configs.errors import InputError
 from ascendsim.pypto.enums import DataType
 
 
 class SymbolicScalar(int):
-    """As in PyPTO, / is integer division and & | ~ are logical."""
+    """As in PyPTO, / and // both divide toward zero, and & | ~ are logical."""
 
     __hash__ = int.__hash__
 
@@ -57,11 +58,19 @@ def _define(name: str, function: Callable[[int, int], Any], reflects: bool = Tru
         setattr(SymbolicScalar, f"__r{name}__", reflected)
 
 
-for _name in ("add", "sub", "mul", "floordiv", "mod"):
+def _quotient(a: int, b: int) -> int:
+    if not b:
+        raise InputError(f"the scalar {a} is divided by 0.")
+    return a // b if (a < 0) == (b < 0) else -(-a // b)
+
+
+for _name in ("add", "sub", "mul"):
     _define(_name, getattr(operator, _name))
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
     _define(_name, getattr(operator, _name), reflects=False)
-_define("truediv", operator.floordiv)
+_define("truediv", _quotient)
+_define("floordiv", _quotient)
+_define("mod", lambda a, b: a - b * _quotient(a, b))
 _define("and", lambda a, b: bool(a and b))
 _define("or", lambda a, b: bool(a or b))
 

@@ -135,6 +135,22 @@ class Tensor:
     def assemble(self, input: Tensor, offsets: Extents) -> None:
         _function("assemble")(input, offsets, self)
 
+    def _becomes(self, value: Tensor) -> Tensor:
+        self.move(value)
+        return self
+
+    def fill_(self, other: float) -> Tensor:
+        return self._becomes(_function("full")(self.shape, other, self.dtype))
+
+    def triu_(self, diagonal: int = 0) -> Tensor:
+        return self._becomes(self.triu(diagonal))
+
+    def tril_(self, diagonal: int = 0) -> Tensor:
+        return self._becomes(self.tril(diagonal))
+
+    def __pos__(self) -> Tensor:
+        return self
+
     def __repr__(self) -> str:
         extents = [n.name if isinstance(n, StatusType) else n for n in self._shape]
         return f"Tensor({extents}, {self.dtype.name})"

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
+from operator import add, lt
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,17 @@ def _extents(given: Extents, what: str, rank: int) -> Shape:
     return extents
 
 
+def _viewing(input: Tensor, name: str) -> Launch:
+    """Begins the op `name`, which gives a view of `input`."""
+    launch = active()
+    line = launch.lines[launch.locate()]
+    if not isinstance(input, Tensor):
+        raise InputError(f"{name} takes a tensor, not {excerpt(input)}.")
+    if input._held.storage in launch.written:
+        launch.viewed.add((input._held.storage, line.where))
+    return launch
+
+
 def _clipped(view: View, starts: Shape, shape: Shape) -> View:
     room = (
         max(0, min(n, whole - at)) for n, whole, at in zip(shape, view.shape, starts, strict=True)
@@ -47,9 +59,19 @@ def copy(launch: Launch, source: View, target: View) -> None:
     launch.recorded(builder.nodes[first:])
 
 
-def _copy_of(launch: Launch, view: View, shape: Shape | None = None) -> View:
+def copy_of(launch: Launch, view: View, shape: Shape | None = None) -> View:
     spare = launch.builder.allocate(Spec(shape or view.shape, view.dtype))
     copy(launch, view, spare.sliced((0,) * len(view.shape), view.shape))
+    return spare
+
+
+def _with_gaps(launch: Launch, view: View, shape: Shape) -> View:
+    """A copy in the corner of a larger tensor. The rest reads as zeros, with a warning."""
+    spare = launch.builder.allocate(Spec(shape, view.dtype))
+    launch.track(spare)
+    launch.gapped.add(spare.storage)
+    launch.recording.values(spare)  # Brings the zeros into being.
+    copy(launch, view, spare.sliced((0,) * len(shape), view.shape))
     return spare
 
 
@@ -59,11 +81,17 @@ def laid_out(tensor: Tensor) -> Tensor:
     launch.locate()
     if tensor._held.shape == tensor._nominal:
         return tensor
-    return Tensor._of(_copy_of(launch, tensor._held, tensor._nominal), tensor.shape)
+    return Tensor._of(copy_of(launch, tensor._held, tensor._nominal), tensor.shape)
 
 
 def before_write(launch: Launch, tensor: Tensor, target: View) -> None:
     """Earlier views of what is written get a copy. One that is never read again costs nothing."""
+    if target.storage in launch.stand_ins:
+        raise InputError(
+            "this write would be lost: the tensor is a reshape or a dtype view of part of "
+            "another, and is held as a copy. Convert the value, and write it into the original."
+        )
+    launch.filled.discard(target.storage)
     windows = launch.windows.get(target.storage)
     if not windows:
         return
@@ -75,10 +103,18 @@ def before_write(launch: Launch, tensor: Tensor, target: View) -> None:
         if seen.storage not in launch.temporaries or not launch.written[
             seen.storage
         ].unmarked_share(seen):
-            other._view = _copy_of(launch, seen)
+            other._view = copy_of(launch, seen)
             del windows[key]
     if not was_read:
         launch.read.discard(target.storage)
+
+
+def _grow(launch: Launch, tensor: Tensor, ends: Shape) -> None:
+    """A write extends the valid part as far as `ends`, within the nominal shape."""
+    held = tensor._held
+    shape = tuple(map(max, held.shape, map(min, ends, tensor._nominal)))
+    if shape != held.shape:
+        tensor._hold(_with_gaps(launch, held, shape))
 
 
 def _write(launch: Launch, source: Tensor, starts: Shape, tensor: Tensor) -> None:
@@ -87,6 +123,8 @@ def _write(launch: Launch, source: Tensor, starts: Shape, tensor: Tensor) -> Non
         raise InputError(
             f"a {values.dtype} tensor is written into a {tensor._held.dtype} one. Cast it first."
         )
+    if tensor._home is None and 0 not in values.shape:
+        _grow(launch, tensor, tuple(map(add, starts, values.shape)))
     target = _clipped(tensor._home or tensor._held, starts, values.shape)
     if target.shape != values.shape:
         message = f"{list(values.shape)} at {list(starts)} runs past the end of {tensor.shape}"
@@ -117,10 +155,11 @@ def view(
     valid_shape: Extents | None = None,
     dtype: DataType | None = None,
 ) -> Tensor:
+    launch = _viewing(input, "view")
     if isinstance(shape, DataType):
         shape, dtype = None, shape
     if dtype is not None:
-        return _reinterpreted(input, dtype)
+        return _reinterpreted(launch, input, dtype)
     source, rank = input._held, input.dim
     nominal = _extents(input.shape if shape is None else shape, "a view's shape", rank)
     starts = _extents([0] * rank if offsets is None else offsets, "a view's offsets", rank)
@@ -133,11 +172,11 @@ def view(
     return tensor._keep_as_it_is()
 
 
-def _reinterpreted(tensor: Tensor, dtype: DataType) -> Tensor:
-    launch, source, target = active(), tensor._held, own_dtype(dtype)
-    launch.locate()
+def _reinterpreted(launch: Launch, tensor: Tensor, dtype: DataType) -> Tensor:
+    source, target = tensor._held, own_dtype(dtype)
     if source.strides != dense_strides(source.shape) or source.offset:
-        source = _copy_of(launch, source)
+        source = copy_of(launch, source)
+        launch.stand_ins.add(source.storage)
     old, new = source.dtype.size_bytes, target.size_bytes
     if source.shape[-1] * old % new:
         raise InputError(
@@ -152,8 +191,7 @@ def _reinterpreted(tensor: Tensor, dtype: DataType) -> Tensor:
 def reshape(
     input: Tensor, shape: Extents, *, valid_shape: Extents | None = None, inplace: bool = False
 ) -> Tensor:
-    launch, source, nominal = active(), input._held, list(shape)
-    launch.locate()
+    launch, source, nominal = _viewing(input, "reshape"), input._held, list(shape)
     count, known = (
         prod(input._nominal),
         prod(n for n in integers(nominal, "a shape", "[16, 64]") if n != -1),
@@ -174,14 +212,16 @@ def reshape(
         valid = _valid_after_reshape(source.shape, input._nominal, whole)
     if 0 in source.shape or 0 in valid:
         return Tensor._of(launch.builder.allocate(Spec((0,) * len(whole), source.dtype)), nominal)
-    if prod(valid) != prod(source.shape):  # The valid parts do not correspond, so lay it all out.
-        source = _copy_of(launch, source, input._nominal)
+    if prod(valid) != prod(source.shape) and source.shape != input._nominal:
+        source = _with_gaps(launch, source, input._nominal)  # The valid parts do not correspond.
     arranged = valid if prod(valid) == prod(source.shape) else whole
-    seen = source.reshaped(arranged) or _copy_of(launch, source).reshaped(arranged)
+    seen = source.reshaped(arranged) or copy_of(launch, source).reshaped(arranged)
     assert seen is not None, "a dense tensor takes any shape of its size"
     tensor = Tensor._of(seen.sliced((0,) * len(valid), valid), nominal, window=True)
     if inplace:  # The two are one tensor, so a write to either shows in both.
         input._home, input._fresh = input._home or input._held, False
+        if seen.storage != input._home.storage:
+            launch.stand_ins.add(seen.storage)
         return tensor
     return tensor._keep_as_it_is()
 
@@ -199,6 +239,7 @@ def _valid_after_reshape(valid: Shape, before: Shape, after: Shape) -> Shape:
 
 
 def unsqueeze(input: Tensor, dim: int) -> Tensor:
+    _viewing(input, "unsqueeze")
     if not -input.dim - 1 <= dim <= input.dim:
         raise InputError(
             f"unsqueeze's dim must lie from {-input.dim - 1} to {input.dim}, not {dim}."
@@ -220,11 +261,25 @@ def assemble(
         raise InputError("assemble takes a source, its offsets and the tensor to write into.")
     settings.note_options(parallel=parallel)
     for source, starts in pairs:
+        if not isinstance(source, Tensor):
+            raise InputError(f"assemble writes tensors, not {excerpt(source)}.")
         if source.dim != target.dim:
             raise InputError(
                 f"assemble needs equal ranks, not {source.shape} into {target.shape}. Reshape it."
             )
         _write(launch, source, _extents(starts, "assemble's offsets", target.dim), target)
+
+
+def _drops_carried_data(launch: Launch, tensor: Tensor, other: Tensor) -> bool:
+    """Whether `other` continues `tensor` but is valid less far. A mere start value may shrink."""
+    old, new = tensor._view, other._held
+    return (
+        old is not None
+        and tensor._nominal == other._nominal
+        and any(map(lt, new.shape, old.shape))
+        and old.storage not in launch.filled
+        and launch.recording.derives(new.storage, old.storage)
+    )
 
 
 def move(tensor: Tensor, other: Tensor) -> None:
@@ -234,7 +289,14 @@ def move(tensor: Tensor, other: Tensor) -> None:
     if not isinstance(other, Tensor):
         raise InputError(f"only a tensor can be written, not {excerpt(other)}. Use pypto.full.")
     if tensor._home is None:  # Nothing else sees its storage, so it can take over another.
-        tensor._hold(other._held if other._fresh else _copy_of(launch, other._held))
+        if other._fresh and _drops_carried_data(launch, tensor, other):
+            launch.trap(
+                "carried_value_shrinks",
+                f"The valid shape of a carried value shrinks from {list(tensor._held.shape)} to "
+                f"{list(other._held.shape)}, which drops what the rest held. Use pypto.fillpad on "
+                "the partial operand.",
+            )
+        tensor._hold(other._held if other._fresh else copy_of(launch, other._held))
         tensor._shape, tensor._dtype, other._fresh = other.shape, other._dtype, False
         other._keep_as_it_is()
         return

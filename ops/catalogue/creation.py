@@ -93,7 +93,9 @@ def _size_objections(call: Call, device: Device) -> Iterator[Objection]:
 def _full_objections(call: Call, device: Device) -> Iterator[Objection]:
     value, dtype = call.keywords["fill_value"], call.dtype
     yield from _size_objections(call, device)
-    yield from out_of_range("fill_value", value, dtype)
+    for objection in out_of_range("fill_value", value, dtype):
+        # A float overflows to infinity, which masks rely on.
+        yield objection._replace(level="warning", binding=False) if dtype.kind == "f" else objection
     if dtype.kind != "f" and isfinite(value) and value != int(value):
         message = f"PyPTO truncates the fill_value {value} to {dtype}. Give a whole number."
         yield Objection("dtype", message, level="warning")

@@ -32,6 +32,7 @@ class Recording:
         self.uses = Counter[Piece]()
         self.waves: list[tuple[Piece, WaveOf]] = []
         self.after: list[list[int]] = []
+        self.needed: set[int] = set()  # Storages read by an op that was not dead.
         self._kept: set[int] = set()
         self._cuts: list[int] = []
         self._ops_run = 0
@@ -59,6 +60,14 @@ class Recording:
         if count - (self._cuts[-1] if self._cuts else 0) >= MAX_STRETCH_OPS:
             self.cut()
 
+    def derives(self, result: int, origin: int) -> bool:
+        """Whether the latest ops computed the storage `result` from the storage `origin`."""
+        sources = {result}
+        for node in reversed(self.builder.nodes[-MAX_STRETCH_OPS:]):
+            if any(view.storage in sources for view in node.outputs):
+                sources.update(view.storage for view in node.inputs)
+        return origin in sources
+
     def values(self, view: View) -> Array:
         return window(self._storage(view.storage), view)
 
@@ -77,6 +86,7 @@ class Recording:
                     for view in node.inputs:
                         last_read.setdefault(view.storage, number)
             stretches[number] = live[::-1]
+        self.needed |= last_read.keys() & self._kept
         rewritten = {view.storage for node in nodes for view in node.outputs} | alive
 
         def read_after(storage: int) -> bool:
