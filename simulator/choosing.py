@@ -4,26 +4,46 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import compress
 from math import inf
 
 from ascendsim.ops.options import Tile
 from ascendsim.ops.problem import Problem
 from ascendsim.simulator.costs import capacities
 from ascendsim.simulator.run import Trial
+from ascendsim.simulator.steps import Costed
 from ascendsim.simulator.tile_spaces import TileSpace, space_of
-from ascendsim.simulator.timeline import Timing
+from ascendsim.simulator.timeline import Timing, overhead_cycles
 
 _SIMULATED_EACH_ROUND = 4
 _NOT_WORTH_SIMULATING = 0.02  # A tile that can gain no more than this is passed over.
 _MANY_WAVES = 8
 
 
+def _cycles_taking_turns(costed: Costed) -> float:
+    """The users of a buffer with one slot cannot overlap. This is the longest of their queues."""
+    queues = [0.0] * len(costed.stage.buffers)
+    for step, times in costed.steps():
+        for buffer in set(step.uses):
+            queues[buffer] += step.cost.cycles * times
+    single = [len(buffer.addresses) == 1 for buffer in costed.stage.buffers]
+    return max(compress(queues, single), default=0) / costed.cores
+
+
 @dataclass(slots=True)
 class _Choice:
     problem: Problem
     space: TileSpace
+    thorough: bool  # Whether it foresees what single buffers cost.
     best: tuple[Trial, Timing] | None = None
     seen: set[Tile] = field(default_factory=set)
+
+    def _hoped_cycles(self, trial: Trial) -> float:
+        bound = trial.bound_cycles(self.problem)
+        if not self.thorough:
+            return bound
+        launch = overhead_cycles(trial.stages, self.problem.device, self.problem.options)
+        return max(bound, launch + sum(map(_cycles_taking_turns, trial.stages)))
 
     def consider(self, tiles: Iterable[Tile]) -> bool:
         """Whether one of them is clearly better than the best so far."""
@@ -37,7 +57,7 @@ class _Choice:
         if problem.options.strict:
             quiet = [trial for trial in trials if not problem.advice(trial.tile, trial.program)]
             trials = quiet if quiet or self.best else trials
-        ranked = sorted(((t.bound_cycles(problem), t) for t in trials), key=lambda pair: pair[0])
+        ranked = sorted(((self._hoped_cycles(t), t) for t in trials), key=lambda pair: pair[0])
         for bound, trial in ranked[:_SIMULATED_EACH_ROUND]:
             if bound < limit:
                 timing = trial.folded(problem)
@@ -46,7 +66,7 @@ class _Choice:
         return self.best is not None and self.best[1].cycles < before
 
 
-def _is_settled(problem: Problem, timing: Timing) -> bool:
+def _is_settled(problem: Problem, trial: Trial, timing: Timing) -> bool:
     """The candidates are made for long runs of full transfers. In short or ragged runs the last
     wave and the bursts decide, and a neighbour may well be better."""
     if not timing.stages:
@@ -58,15 +78,16 @@ def _is_settled(problem: Problem, timing: Timing) -> bool:
     hbm_bytes = sum(cost.hbm_bytes * times for cost, times in transfers)
     floor = timing.launch_cycles + hbm_bytes / capacities(problem.device)[0]
     long_run = main.stage.tiles >= _MANY_WAVES * main.stage.cores and held < 1.15 * ideal
-    return long_run or timing.cycles < 1.06 * floor
+    overlapped = timing.cycles < 1.12 * trial.bound_cycles(problem)
+    return (long_run and overlapped) or timing.cycles < 1.06 * floor
 
 
 def choose_tile(problem: Problem, climbs: int = 2) -> tuple[Trial, Timing] | None:
     """The best candidate, or with `climbs` a better neighbour. None if no tile is legal."""
-    choice = _Choice(problem, space_of(problem))
+    choice = _Choice(problem, space_of(problem), thorough=climbs > 0)
     choice.consider(problem.candidates())
     for _ in range(climbs):
-        if choice.best is None or _is_settled(problem, choice.best[1]):
+        if choice.best is None or _is_settled(problem, *choice.best):
             break
         if not choice.consider(
             filter(problem.is_clean, choice.space.neighbours(choice.best[0].tile))

@@ -32,7 +32,7 @@ def test_a_script_takes_its_npu_branch(tmp_path):
         "    pypto.set_vec_tile_shapes(2, 64)\n"
         "    values[:], places[:] = pypto.topk(x, 3, -1)\n"
         "x = torch.randn(4, 64, device='npu:0')\n"
-        "values, places = torch.zeros(4, 3).npu(), torch.zeros(4, 3).to(torch.device('npu:0'), torch.int32)\n"
+        "values, places = torch.zeros(4, 3, device=0).npu(), torch.zeros(4, 3).to(torch.device('npu:0'), torch.int32)\n"
         "top(x, values, places)\n"
         "torch.npu.synchronize()\n"
         "assert torch.equal(values.cpu(), x.topk(3).values) and torch.equal(places.long(), x.topk(3).indices)\n"

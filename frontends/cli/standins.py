@@ -66,6 +66,8 @@ def _npu_tensors_on_the_cpu(npu: ModuleType) -> Iterator[None]:
             self, func: Any, types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
             named = {key: _on_cpu(value) for key, value in (kwargs or {}).items()}
+            if type(named.get("device")) is int:  # A bare number names an accelerator.
+                named["device"] = "cpu"
             return func(*map(_on_cpu, args), **named)
 
     with (
