@@ -82,19 +82,24 @@ def test_what_if_hbm_were_twice_as_fast():
     assert slow / fast == pytest.approx(2, rel=0.03)
 
 
-@pytest.mark.parametrize("shape", [(1000,), (512, 768), (16384, 16384)])
+@pytest.mark.parametrize("shape", [(1000,), (512, 768), (4096, 4096)])
 def test_strict_offers_only_tiles_that_strict_passes(shape):
     x = sim.spec(shape, "fp32")
-    offered = [sim.check("exp", x, tile=(8192,) * len(shape), strict=True).suggestion]
-    for job in (sim.simulate, lambda *call, **keywords: sim.tune(*call, **keywords).best):
-        try:
-            offered.append(job("exp", x, strict=True).tile)
-        except sim.RuleError as refusal:
-            assert {finding.level for finding in refusal.verdict.findings} == {"warning"}
-            offered.append(None)
-    # 2^28 elements need tiles of 30,000 to stay below 9,000 tiles, too many to double buffer.
-    assert [tile is None for tile in offered] == [shape == (16384, 16384)] * 3
-    assert all(sim.check("exp", x, tile=tile, strict=True).ok for tile in offered if tile)
+    for tile in (
+        sim.check("exp", x, tile=(8192,) * len(shape), strict=True).suggestion,
+        sim.simulate("exp", x, strict=True).tile,
+        sim.tune("exp", x, strict=True).best.tile,
+    ):
+        assert sim.check("exp", x, tile=tile, strict=True).ok
+
+
+@pytest.mark.parametrize("job", [sim.simulate, sim.tune])
+def test_strict_refuses_when_every_tile_draws_a_warning(job):
+    # To stay below 9,000 tiles, each holds 30,000 elements: too many to double buffer.
+    x = sim.spec((16384, 16384), "fp32")
+    assert sim.check("exp", x, tile=(512, 512), strict=True).suggestion is None
+    with pytest.raises(sim.RuleError, match="Leave strict out"):
+        job("exp", x, strict=True)
 
 
 def test_idle_cores_are_blamed_on_the_tile_only_if_a_smaller_one_helps():
