@@ -151,7 +151,10 @@ def values():
     ints = rng.integers(-999, 999, (2, 4096, 4096), np.int16)
     floats = rng.random((4096, 4096), np.float32)
     square = floats[:1024, :1024].copy()
-    cases = [("matmul", [square, square], np.matmul, {})]
+    cases = [
+        ("matmul", [square, square], np.matmul, {"cube_tile": cube_tile})
+        for cube_tile in (((128, 128), (32, 128), (128, 128)), None)
+    ]
     for tile in ((4, 16), (64, 128), None):
         cases += [
             ("bitwise_xor", ints, np.bitwise_xor, {"tile": tile}),

@@ -11,7 +11,7 @@ from ascendsim.ops.options import Tile
 from ascendsim.ops.problem import Problem
 from ascendsim.simulator.costs import capacities
 from ascendsim.simulator.run import Trial
-from ascendsim.simulator.steps import Costed
+from ascendsim.simulator.steps import Costed, walk_steps
 from ascendsim.simulator.tile_spaces import TileSpace, space_of
 from ascendsim.simulator.timeline import Timing, overhead_cycles
 
@@ -30,20 +30,31 @@ def _cycles_taking_turns(costed: Costed) -> float:
     return max(compress(queues, single), default=0) / costed.cores
 
 
+def _fill_and_drain_cycles(costed: Costed) -> float:
+    """Roughly: half of one of each step has nothing to overlap with."""
+    return sum(step.cost.cycles for step, _ in walk_steps(costed.bodies[0])) / 2
+
+
 @dataclass(slots=True)
 class _Choice:
     problem: Problem
     space: TileSpace
-    thorough: bool  # Whether it foresees what single buffers cost.
+    thorough: bool  # Whether it foresees what single buffers, fill and drain cost.
     best: tuple[Trial, Timing] | None = None
     seen: set[Tile] = field(default_factory=set)
 
-    def _hoped_cycles(self, trial: Trial) -> float:
-        bound = trial.bound_cycles(self.problem)
-        if not self.thorough:
-            return bound
-        launch = overhead_cycles(trial.stages, self.problem.device, self.problem.options)
-        return max(bound, launch + sum(map(_cycles_taking_turns, trial.stages)))
+    def _ranked(self, trials: list[Trial], limit: float) -> list[tuple[float, Trial]]:
+        """Those that may beat `limit`, likeliest first, each with the best that it can hope for."""
+        problem, ranked = self.problem, []
+        for trial in trials:
+            hoped = likely = trial.bound_cycles(problem)
+            if self.thorough:
+                launch = overhead_cycles(trial.stages, problem.device, problem.options)
+                hoped = max(hoped, launch + sum(map(_cycles_taking_turns, trial.stages)))
+                likely = hoped + sum(map(_fill_and_drain_cycles, trial.stages))
+            if hoped < limit:
+                ranked.append((likely, hoped, trial))
+        return [(hoped, trial) for _, hoped, trial in sorted(ranked, key=lambda entry: entry[0])]
 
     def consider(self, tiles: Iterable[Tile]) -> bool:
         """Whether one of them is clearly better than the best so far."""
@@ -57,8 +68,7 @@ class _Choice:
         if problem.options.strict:
             quiet = [trial for trial in trials if not problem.advice(trial.tile, trial.program)]
             trials = quiet if quiet or self.best else trials
-        ranked = sorted(((self._hoped_cycles(t), t) for t in trials), key=lambda pair: pair[0])
-        for bound, trial in ranked[:_SIMULATED_EACH_ROUND]:
+        for bound, trial in self._ranked(trials, limit)[:_SIMULATED_EACH_ROUND]:
             if bound < limit:
                 timing = trial.folded(problem)
                 if self.best is None or timing.cycles < self.best[1].cycles:
@@ -82,7 +92,7 @@ def _is_settled(problem: Problem, trial: Trial, timing: Timing) -> bool:
     return (long_run and overlapped) or timing.cycles < 1.06 * floor
 
 
-def choose_tile(problem: Problem, climbs: int = 2) -> tuple[Trial, Timing] | None:
+def choose_tile(problem: Problem, climbs: int = 4) -> tuple[Trial, Timing] | None:
     """The best candidate, or with `climbs` a better neighbour. None if no tile is legal."""
     choice = _Choice(problem, space_of(problem), thorough=climbs > 0)
     choice.consider(problem.candidates())

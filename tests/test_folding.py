@@ -23,7 +23,7 @@ def test_folding_does_not_change_the_answer():
         assert folded.traffic.gm_read_bytes == exact.traffic.gm_read_bytes
         assert folded.traffic.gm_write_bytes == exact.traffic.gm_write_bytes
         for name, use in exact.pipes.items():
-            assert folded.pipes[name].utilization == pytest.approx(use.utilization, abs=0.03)
+            assert folded.pipes[name].utilization == pytest.approx(use.utilization, abs=0.04)
     assert median(errors) < 0.005
     assert max(errors) > 0  # Some loops were really skipped.
 

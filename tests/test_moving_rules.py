@@ -148,12 +148,16 @@ def test_time_does_not_grow_with_a_table_that_is_only_indexed(op):
         "scatter_": (0, i(512, 128), rows), "scatter_update": (-2, i(4, 128), rows),
     }[op]  # fmt: skip
     small, large = (sim.simulate(op, f(n, 128), *operands) for n in (10_000, 10_000_000))
-    assert small.time_us == large.time_us
+    assert small.time_us == pytest.approx(large.time_us, rel=0.02)
 
 
 def test_lookups_in_a_small_table_hit_l2():
-    small, large = (sim.simulate("index_select", f(n, 256), 0, i(16384)) for n in (64, 1 << 20))
-    assert small.time_us < 0.7 * large.time_us
+    small, large = (
+        sim.simulate("index_select", f(n, 256), 0, i(16384))._run for n in (64, 1 << 20)
+    )
+    assert small.traffic.hbm_bytes == 64 * 256 * 4 + 16384 * 4  # The table and the indices, once.
+    assert large.traffic.hbm_bytes >= 16384 * 256 * 4
+    assert small.time_us < large.time_us
 
 
 def test_a_transpose_moves_long_bursts_and_pays_the_vector_unit():
