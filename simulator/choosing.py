@@ -18,6 +18,7 @@ from ascendsim.simulator.timeline import Timing, overhead_cycles
 _SIMULATED_EACH_ROUND = 4
 _NOT_WORTH_SIMULATING = 0.02  # A tile that can gain no more than this is passed over.
 _MANY_WAVES = 8
+_BUSY_CUBE = 0.75  # With the cube this busy, the candidates are seldom beaten by much.
 
 
 def _cycles_taking_turns(costed: Costed) -> float:
@@ -82,6 +83,9 @@ def _is_settled(problem: Problem, trial: Trial, timing: Timing) -> bool:
     if not timing.stages:
         return True
     main = max(timing.stages, key=lambda stage: stage.cycles).costed
+    multiplying = sum(s.cost.cycles * n for s, n in main.steps() if s.instruction.pipe == "CUBE")
+    if multiplying > _BUSY_CUBE * main.stage.cores * (timing.cycles - timing.launch_cycles):
+        return True
     transfers = [(step.cost, times) for step, times in main.steps() if step.rates]
     held = sum(cost.cycles * times for cost, times in transfers)
     ideal = sum(cost.ideal_cycles * times for cost, times in transfers)
