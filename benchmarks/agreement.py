@@ -63,7 +63,7 @@ def tuning(count, rng):
 
 if __name__ == "__main__":
     given = list(map(int, sys.argv[1:]))
-    folding_cases, tuning_cases, seed = given + [1000, 200, 0][len(given) :]
+    folding_cases, tuning_cases, seed = given + [1000, 200, 7][len(given) :]
     met = [
         not n or job(n, random.Random(seed))
         for job, n in ((folding, folding_cases), (tuning, tuning_cases))

@@ -28,7 +28,7 @@ missed = []
 
 def report(case, ours, theirs, target, met):
     missed.extend([] if met else [case])
-    print(f"{case:<46}{ours:>20}{theirs:>22}  {target:<22}{'met' if met else 'MISSED'}")
+    print(f"{case:<62}{ours:>20}{theirs:>22}  {target:<22}{'met' if met else 'MISSED'}")
 
 
 def faster(case, ours_s, peer, peer_s, times):
@@ -143,7 +143,7 @@ def scaling():
     at_most("matmul 16384 cubed", large, "4096 cubed", small, 3)
     x = sim.spec((4096, 4096), "fp16")
     check_s = seconds(lambda n: sim.check("add", x, x, tile=(n, 256)), range(1, 400))
-    print(f"{'check, one call':<46}{1e3 * check_s:>17.2f} ms")
+    print(f"{'check, one call':<62}{1e3 * check_s:>17.2f} ms")
 
 
 def values():
