@@ -128,7 +128,10 @@ def _write(launch: Launch, source: Tensor, starts: Shape, tensor: Tensor) -> Non
     target = _clipped(tensor._home or tensor._held, starts, values.shape)
     if target.shape != values.shape:
         message = f"{list(values.shape)} at {list(starts)} runs past the end of {tensor.shape}"
-        launch.trap("write_past_end", f"A write of {message}. It is cut there; the chip would not.")
+        launch.trap(
+            "write_past_end",
+            f"A write of {message}. It is cut here, but would overrun on the chip.",
+        )
     before_write(launch, tensor, target)
     copy(launch, values.sliced((0,) * len(starts), target.shape), target)
     tensor._view = tensor._home or tensor._held
