@@ -223,6 +223,9 @@ class Device(Frozen):
         """Every number, by dotted key."""
         return _numbers(self.model_dump(exclude={"provenance", "accuracy"}), "")
 
+    def cores_of(self, unit: str) -> int:
+        return self.cube_cores if unit == "cube" else self.vector_cores
+
     def bytes_per_cycle(self, gb_s: float) -> float:
         return gb_s * 1e3 / self.clock_mhz
 

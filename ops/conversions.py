@@ -39,10 +39,6 @@ _TARGETS: dict[Architecture, dict[str, str]] = {
 }
 
 
-def cast_sources(architecture: Architecture) -> tuple[DType, ...]:
-    return dtypes(" ".join(_TARGETS[architecture]))
-
-
 @cache
 def cast_route(architecture: Architecture, source: DType, target: DType) -> tuple[DType, ...]:
     """The fewest casts from `source` to `target`, both included; empty if there is no way."""

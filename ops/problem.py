@@ -34,7 +34,7 @@ from ascendsim.ops.rules.vector_tile import (
     hungriest,
     total_bytes,
 )
-from ascendsim.ops.tensors import Shape, ceil_div, round_up
+from ascendsim.ops.tensors import Shape, ceil_div, pad_rank, round_up
 
 CUBE_CANDIDATES = 6
 
@@ -59,7 +59,7 @@ class Problem:
 
     def _check_options(self) -> None:
         unit = "cube" if self.on_cube else "vector"
-        available = self.device.cube_cores if self.on_cube else self.device.vector_cores
+        available = self.device.cores_of(unit)
         if (self.options.cores or 0) > available:
             raise InputError(f"{self.device.name} has {available} {unit} cores. Ask for no more.")
         if self.options.inplace and self.geometry is not None:
@@ -193,12 +193,12 @@ class Problem:
         kernel = self.kernel(tile)
         space = kernel.space if kernel and self.options.force else self.geometry.space or (1,)
         if tile and len(tile) < len(space):
-            tile = (1,) * (len(space) - len(tile)) + tile
+            tile = pad_rank(tile, len(space))
         if not tile or min(tile) < 1:
             default = default_tile(kernel, self.cores, None) if kernel else space
             given = tile or (0,) * len(space)
             tile = tuple(n if n > 0 else d for n, d in zip(given, default, strict=False))
-        units = (*(1,) * (len(space) - 1), self.row_unit)
+        units = pad_rank((self.row_unit,), len(space))
         return nearest_tile(tuple(map(min, tile, space)), units, self.is_clean)
 
     @property
@@ -206,7 +206,7 @@ class Problem:
         if self.on_cube:
             unit = (fractal(self.call.dtype, self.device),) * 2
             return CubeTile(unit, unit, unit)
-        return (*(1,) * (len(self.geometry.space if self.geometry else ()) - 1), self.row_unit)
+        return pad_rank((self.row_unit,), len(self.geometry.space if self.geometry else ()))
 
     @property
     def row_unit(self) -> int:

@@ -6,7 +6,7 @@ from itertools import accumulate, chain
 
 from ascendsim.ops.options import Tile
 from ascendsim.ops.problem import Problem
-from ascendsim.ops.rules.rule import has_error
+from ascendsim.ops.rules.rule import Finding, has_error
 from ascendsim.simulator.records import BufferUse, Check, MemoryUse
 from ascendsim.simulator.summary import plain_tile, request_fields
 from ascendsim.simulator.tile_spaces import space_of
@@ -15,13 +15,18 @@ from ascendsim.simulator.tile_spaces import space_of
 _OBSERVED_ARCHITECTURE = "2201"
 
 
+def refuses(problem: Problem, findings: tuple[Finding, ...]) -> bool:
+    return bool(findings) if problem.options.strict else has_error(findings)
+
+
+def compiles(findings: tuple[Finding, ...]) -> bool:
+    return all(finding.basis != "compiler" for finding in findings)
+
+
 def passes(problem: Problem, tile: Tile | None) -> bool:
-    findings = problem.call_findings + problem.tile_findings(tile)
-    if tile is None or has_error(findings):
+    if tile is None or refuses(problem, problem.call_findings + problem.tile_findings(tile)):
         return False
-    return not problem.options.strict or not (
-        findings or problem.advice(tile, problem.program(tile))
-    )
+    return not (problem.options.strict and problem.advice(tile, problem.program(tile)))
 
 
 def _quiet_tile(problem: Problem, legal: Tile) -> Tile | None:
@@ -54,8 +59,8 @@ def judge(problem: Problem, tile: Tile | None) -> Check:
         )
     return Check(
         **request_fields(problem, tile),
-        ok=not (findings if problem.options.strict else has_error(findings)),
-        compiles=all(finding.basis != "compiler" for finding in findings),
+        ok=not refuses(problem, findings),
+        compiles=compiles(findings),
         findings=tuple(sorted(findings, key=lambda finding: finding.level)),
         suggestion=plain_tile(suggestion),
         memory=memory,

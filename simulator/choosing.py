@@ -91,9 +91,10 @@ def _is_settled(problem: Problem, trial: Trial, timing: Timing) -> bool:
     ideal = sum(cost.ideal_cycles * times for cost, times in transfers)
     hbm_bytes = sum(cost.hbm_bytes * times for cost, times in transfers)
     floor = timing.launch_cycles + hbm_bytes / capacities(problem.device)[0]
+    if timing.cycles < 1.06 * floor:
+        return True
     long_run = main.stage.tiles >= _MANY_WAVES * main.stage.cores and held < 1.15 * ideal
-    overlapped = timing.cycles < 1.12 * trial.bound_cycles(problem)
-    return (long_run and overlapped) or timing.cycles < 1.06 * floor
+    return long_run and timing.cycles < 1.12 * trial.bound_cycles(problem)
 
 
 def choose_tile(problem: Problem, climbs: int = 4) -> tuple[Trial, Timing] | None:

@@ -9,8 +9,7 @@ from ascendsim.configs.errors import InputError
 from ascendsim.ops.options import Tile
 from ascendsim.ops.problem import Problem
 from ascendsim.ops.program import Array
-from ascendsim.ops.rules.rule import has_error
-from ascendsim.simulator.checking import judge, passes
+from ascendsim.simulator.checking import compiles, judge, passes, refuses
 from ascendsim.simulator.choosing import choose_tile
 from ascendsim.simulator.next_step import next_step
 from ascendsim.simulator.records import Check, NextStep, Run, Timeline
@@ -63,13 +62,11 @@ def _refusal(problem: Problem, tile: Tile | None) -> Check:
         findings = problem.tile_findings(problem.smallest_tile)
     if not findings:
         raise InputError(f"no tile of {problem.call} fits this device. Give it larger buffers.")
-    compiles = all(finding.basis != "compiler" for finding in findings)
-    return replace(check, ok=False, compiles=compiles, findings=findings)
+    return replace(check, ok=False, compiles=compiles(findings), findings=findings)
 
 
 def _call_refused(problem: Problem) -> bool:
-    found = problem.call_findings
-    return bool(found) if problem.options.strict else has_error(found)
+    return refuses(problem, problem.call_findings)
 
 
 def simulate(

@@ -90,7 +90,7 @@ class Totals:
             self.write_bytes += cost.write_bytes * times * uses
             self.hbm_bytes += cost.hbm_bytes * times * uses
         on_cube = stage.unit == "cube"
-        cores = device.cube_cores if on_cube else device.vector_cores
+        cores = device.cores_of(stage.unit)
         for name, cycles in busy.items():
             name = pipe_name(kernel_unit == "cube" and not on_cube, name)
             name = CUBE_LOADS if kernel_unit == "vector" and on_cube and name == "MTE2" else name
@@ -178,7 +178,7 @@ def summarise(problem: Problem, tile: Tile, program: Program, timing: Timing) ->
     if timing.stages:
         main = max(timing.stages, key=lambda t: (t.costed.stage.unit == "cube", t.cycles)).costed
         unit, tiles = main.stage.unit, main.stage.tiles
-        available = device.cube_cores if unit == "cube" else device.vector_cores
+        available = device.cores_of(unit)
         loads = (n for step, n in walk(main.stage.classes[0].body) if step.pipe == "MTE2")
         steps = max(loads, default=1)
         cores = Cores(unit, main.cores, available, tiles, ceil_div(tiles, main.cores), steps)

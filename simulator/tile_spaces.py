@@ -11,7 +11,7 @@ from ascendsim.ops.lowering.cube_candidates import with_depth
 from ascendsim.ops.lowering.cube_layout import fractal, layout_of
 from ascendsim.ops.options import CubeTile, Tile
 from ascendsim.ops.problem import Problem
-from ascendsim.ops.tensors import Shape, ceil_div, round_up, with_extent
+from ascendsim.ops.tensors import Shape, ceil_div, pad_rank, round_up, with_extent
 
 ENUMERATED_TILES = 2500  # A space of no more tiles than this is searched whole.
 _GRID_TILES = 4000
@@ -61,7 +61,7 @@ class VectorSpace:
         self.space = self.kernel.space if self.kernel else (1,)
         if not problem.options.force and problem.geometry:
             self.space = problem.geometry.space or (1,)
-        self.units = (*(1,) * (len(self.space) - 1), problem.row_unit)
+        self.units = pad_rank((problem.row_unit,), len(self.space))
 
     def canonical(self, tile: Shape) -> Tile:
         return tuple(map(min, tile, self.space))

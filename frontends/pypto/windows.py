@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ascendsim.configs.errors import InputError, excerpt
-from ascendsim.ops.tensors import Shape, Spec, View, dense_strides, integers, pad_rank
+from ascendsim.ops.tensors import Shape, Spec, View, ceil_div, dense_strides, integers, pad_rank
 from ascendsim.pypto import settings
 from ascendsim.pypto.enums import DataType, own_dtype
 from ascendsim.pypto.launch import Launch, active
@@ -27,6 +27,11 @@ def _extents(given: Extents, what: str, rank: int) -> Shape:
             f"{what} must be {rank} numbers from 0 up, one for each axis, not {list(extents)}."
         )
     return extents
+
+
+def _valid_within(valid_shape: Extents, nominal: Shape) -> Shape:
+    asked = _extents([max(n, 0) for n in valid_shape], "valid_shape", len(nominal))
+    return tuple(map(min, asked, nominal))
 
 
 def _viewing(input: Tensor, name: str) -> Launch:
@@ -166,10 +171,7 @@ def view(
     source, rank = input._held, input.dim
     nominal = _extents(input.shape if shape is None else shape, "a view's shape", rank)
     starts = _extents([0] * rank if offsets is None else offsets, "a view's offsets", rank)
-    valid = nominal
-    if valid_shape is not None:
-        asked = _extents([max(n, 0) for n in valid_shape], "valid_shape", rank)
-        valid = tuple(map(min, asked, nominal))
+    valid = nominal if valid_shape is None else _valid_within(valid_shape, nominal)
     tensor = Tensor._of(_clipped(source, starts, valid), nominal, window=True)
     tensor._home = _clipped(input._home or source, starts, valid)
     return tensor._keep_as_it_is()
@@ -208,9 +210,7 @@ def reshape(
         )
     valid = whole
     if valid_shape is not None:
-        valid = tuple(
-            map(min, _extents([max(n, 0) for n in valid_shape], "valid_shape", len(whole)), whole)
-        )
+        valid = _valid_within(valid_shape, whole)
     elif source.shape != input._nominal:
         valid = _valid_after_reshape(source.shape, input._nominal, whole)
     if 0 in source.shape or 0 in valid:
@@ -237,7 +237,7 @@ def _valid_after_reshape(valid: Shape, before: Shape, after: Shape) -> Shape:
             a for a in range(len(after)) if prod(after[:a]) == prod(before[:axis]) and after[a] > 1
         ]
         if extent != whole and places:
-            result[places[0]] = -(-extent * after[places[0]] // whole)
+            result[places[0]] = ceil_div(extent * after[places[0]], whole)
     return tuple(result)
 
 

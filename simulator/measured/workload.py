@@ -14,7 +14,7 @@ from ascendsim.ops.op import Argument, find_op
 from ascendsim.ops.options import CubeTile, Options, Tile
 from ascendsim.ops.problem import Problem
 from ascendsim.ops.rules.rule import has_error
-from ascendsim.ops.tensors import Shape, ceil_div
+from ascendsim.ops.tensors import Shape, ceil_div, pad_rank
 from ascendsim.simulator.choosing import choose_tile
 
 # Where the vendor's library differs from PyPTO's defaults.
@@ -43,7 +43,7 @@ class Workload:
             dict(self.keywords) | (_LIBRARY_KEYWORDS.get(op.name, {}) if not self.tile else {}),
         )
         options = self.options if own_cores else replace(self.options, cores=None)
-        available = device.cube_cores if op.family == "matmul" else device.vector_cores
+        available = device.cores_of("cube" if op.family == "matmul" else "vector")
         if (options.cores or 0) > available:  # Further blocks queue up on the same cores.
             options = replace(options, cores=available)
         by_rows = (op.family == "normalisation" or op.name == "swiglu") and not self.tile
@@ -76,7 +76,7 @@ def _row_tile(problem: Problem) -> Shape | None:
         return None
     *outer, columns = kernel.space
     rows = min(max(1, elements // columns), ceil_div(prod(outer), problem.cores))
-    tile = (*(1,) * (len(outer) - 1), rows, columns)[-len(kernel.space) :]
+    tile = pad_rank((rows, columns), len(kernel.space))[-len(kernel.space) :]
     return None if problem.tile_findings(tile) else tile
 
 
