@@ -88,7 +88,7 @@ def test_a_trace_has_every_instruction_on_its_core_and_pipe(tmp_path):
     assert (len(slices), left_out) == (16 * 8 * 7, [])  # Two loads, four instructions and a store.
     assert {"core0.veccore0", "core23.veccore1", "MTE2", "VECTOR", "MTE3"} <= names
     assert {e["args"]["tile"] for e in slices} == {"64x128", "40x128"}
-    assert max(e["ts"] + e["dur"] for e in slices) == pytest.approx(result.time_us)
+    assert max(e["ts"] + e["dur"] for e in slices) == pytest.approx(round(result.time_us, 3))
     for first, second in pairwise(sorted(slices, key=lambda e: (e["pid"], e["tid"], e["ts"]))):
         if (first["pid"], first["tid"]) == (second["pid"], second["tid"]):
             assert first["ts"] + first["dur"] <= second["ts"] + 1e-6
