@@ -228,3 +228,37 @@ def test_an_error_in_the_values_points_at_its_op(exact):
     with pytest.raises(InputError, match="out of range") as raised:
         run(body, X, good, good + 8, exact=exact)
     assert raised.value.place.endswith("second = p.gather(x, 1, bad)")
+
+
+@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize(
+    "window",
+    [
+        lambda a: p.view(a, [4, 8], [0, 0]),
+        lambda a: a[0:4, 0:8],
+        lambda a: p.reshape(p.reshape(a, [32]), [4, 8]),
+        lambda a: p.unsqueeze(a, 0)[0],
+    ],
+)
+def test_a_move_rebinds_a_view_and_spares_its_source(window, exact):
+    def body(a, out):
+        t = window(a)
+        t[:] = t * 3.0
+        p.assemble(t + a, [0, 0], out)
+        t.move(p.cast(t, p.DT_FP16))
+        t[:, :] = p.cast(t, F) + 1.0
+        out[2:, 0:] = t[2:]
+
+    a = np.ones((4, 8), np.float32)
+    gives(4 * a, body, a, exact=exact)
+    assert (a == 1).all()
+
+
+def test_a_moved_view_no_longer_follows_its_source():
+    def body(x, out):
+        t = out[0:2]
+        t[:] = x[2:4]
+        out[0:, 0:] = x + 0.0
+        out[0:, 0:] = t
+
+    gives(X[[2, 3, 2, 3]], body, X)

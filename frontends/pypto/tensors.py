@@ -49,6 +49,7 @@ class Tensor:
         self._view: View | None = None
         self._home: View | None = None  # Where writes go, if other tensors must see them.
         self._fresh = False  # An op made it, and nothing else holds its storage.
+        self._rebinds = False  # It is a view, which a move replaces and does not write through.
         launch = running.get()
         if (
             launch is not None
@@ -90,6 +91,7 @@ class Tensor:
 
     def _keep_as_it_is(self) -> Tensor:
         """A view keeps the values that it saw, if its source is written later."""
+        self._rebinds = True
         if launch := running.get():
             launch.windows.setdefault(self._held.storage, WeakValueDictionary())[id(self)] = self
         return self

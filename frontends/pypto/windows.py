@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import compress
 from math import prod
-from operator import add, lt
+from operator import add, lt, not_
 from typing import Any
 
 import numpy as np
@@ -222,7 +223,7 @@ def reshape(
     assert seen is not None, "a dense tensor takes any shape of its size"
     tensor = Tensor._of(seen.sliced((0,) * len(valid), valid), nominal, window=True)
     if inplace:  # The two are one tensor, so a write to either shows in both.
-        input._home, input._fresh = input._home or input._held, False
+        input._home, input._fresh, input._rebinds = input._home or input._held, False, False
         if seen.storage != input._home.storage:
             launch.stand_ins.add(seen.storage)
         return tensor
@@ -291,6 +292,10 @@ def move(tensor: Tensor, other: Tensor) -> None:
     launch.locate()
     if not isinstance(other, Tensor):
         raise InputError(f"only a tensor can be written, not {excerpt(other)}. Use pypto.full.")
+    if tensor._rebinds:  # As in PyPTO, the name takes a new value and its source is spared.
+        if views := launch.windows.get(tensor._held.storage):
+            views.pop(id(tensor), None)
+        tensor._home, tensor._rebinds = None, False
     if tensor._home is None:  # Nothing else sees its storage, so it can take over another.
         if other._fresh and _drops_carried_data(launch, tensor, other):
             launch.trap(
@@ -301,7 +306,8 @@ def move(tensor: Tensor, other: Tensor) -> None:
             )
         tensor._hold(other._held if other._fresh else copy_of(launch, other._held))
         tensor._shape, tensor._dtype, other._fresh = other.shape, other._dtype, False
-        other._keep_as_it_is()
+        if other._held == tensor._held:
+            other._keep_as_it_is()
         return
     if other._nominal != tensor._nominal and other._held.shape != tensor._home.shape:
         if [n for n in other._nominal if n != 1] == [n for n in tensor._nominal if n != 1]:
@@ -372,7 +378,9 @@ def _without_axes(seen: View, kept: Sequence[int]) -> View:
 
 def set_item(tensor: Tensor, key: Any, value: Any) -> None:
     items: Any = key if isinstance(key, tuple) else (key,)
-    if all(item is ... or (isinstance(item, slice) and item == slice(None)) for item in items):
+    whole = [isinstance(item, slice) and item == slice(None) for item in items]
+    # With an ellipsis PyPTO assembles, which differs from a move only for a view.
+    if all(item is ... and not tensor._rebinds for item in compress(items, map(not_, whole))):
         move(tensor, value)
         return
     launch = active()
