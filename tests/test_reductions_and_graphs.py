@@ -139,3 +139,26 @@ def test_a_long_reduction_uses_the_idle_cores():
     spread, alone = (sim.simulate("sum", x, dim=-1, tile=(1, 8192), cores=n) for n in (None, 2))
     assert spread.to_dict()["cores"]["used"] == 48
     assert spread.time_us < alone.time_us / 3
+
+
+def softmax_of(x):
+    weights = np.exp(x - x.max(0))
+    return weights / weights.sum(0)
+
+
+@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize("device", ["a2", "950pr"])
+@pytest.mark.parametrize(
+    ("op", "reference", "dtype"),
+    [("argmax", lambda x: x.argmax(0), "int32"), ("softmax", softmax_of, "fp32"), ("var", lambda x: x.var(0, ddof=1), "fp32")],
+)  # fmt: skip
+def test_rows_that_are_read_twice_are_split_over_idle_cores(op, reference, dtype, device, exact):
+    x = random_array(0, (2500, 137), "fp32").round(1)  # With ties, of which the first counts.
+    result = sim.simulate(op, x, dim=0, tile=(48, 128), device=device, exact=exact)
+    assert_close(result.output, reference(x.astype(np.float64)), dtype)
+    assert result.to_dict()["cores"]["used"] > 30
+
+
+def test_one_more_column_does_not_triple_an_argmax():
+    even, odd = (sim.simulate("argmax", sim.spec((2048, n), "fp32"), dim=0) for n in (1024, 1025))
+    assert odd.time_us < 1.5 * even.time_us

@@ -15,11 +15,21 @@ from ascendsim.ops.lowering.cube import CubeWriter
 from ascendsim.ops.lowering.cube_candidates import cube_candidates
 from ascendsim.ops.lowering.cube_layout import Product, layout_of, shrunk_to_fit
 from ascendsim.ops.lowering.fusion import Fused, fuse, group_nodes, merge_axes
-from ascendsim.ops.lowering.splitting import can_split, chunk_of, k_chunk_of, split, sum_of_parts
+from ascendsim.ops.lowering.splitting import (
+    can_split,
+    chunk_of,
+    k_chunk_of,
+    pays_in_rounds,
+    rounds,
+    split,
+    sum_of_parts,
+)
 from ascendsim.ops.lowering.vector import Fit, VectorKernel
 from ascendsim.ops.options import CubeTile, Options, Tile
 from ascendsim.ops.program import Program, Stage
 from ascendsim.ops.tensors import Shape, Spec, View, ceil_div, dense_strides
+
+_SPILLS = "A row spans several tiles, so it spills: it is read from GM {} times."
 
 
 @dataclass(slots=True)
@@ -186,6 +196,18 @@ class Plan:
             self._lower_vector(range(middle, group.stop), tile, draft)
             return
         fit = self._subdivided(kernel, fit, draft)
+        if can_split(kernel.fused) or not pays_in_rounds(
+            kernel.fused, fit.tile, cores, self.device
+        ):
+            self._lower_fit(kernel, fit, draft)
+            return
+        parts = rounds(kernel.fused, draft.allocate)
+        draft.notes.append(_SPILLS.format(len(parts)))
+        for part in map(self._kernel_of, parts):
+            self._lower_fit(part, self._subdivided(part, part.fit(fit.tile, buffers), draft), draft)
+
+    def _lower_fit(self, kernel: VectorKernel, fit: Fit, draft: Draft) -> None:
+        cores, buffers = self.vector_cores, self.options.buffers
         chunk = chunk_of(kernel.fused, fit.tile, cores) if can_split(kernel.fused) else None
         if chunk is not None:
             partial, final = map(self._kernel_of, split(kernel.fused, chunk, draft.allocate))
@@ -199,9 +221,7 @@ class Plan:
         draft.stages.append(stage)
         in_passes = sum(block.looped for block in fit.schedule.blocks)
         if in_passes > 1:
-            draft.notes.append(
-                f"A row spans several tiles, so it spills: it is read from GM {in_passes} times."
-            )
+            draft.notes.append(_SPILLS.format(in_passes))
         if fit.slots < (buffers or 2) and (stage.tiles > cores or in_passes):
             draft.notes.append("Single buffers: UB has no room for two of this tile.")
 

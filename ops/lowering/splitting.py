@@ -65,6 +65,42 @@ def split(fused: Fused, chunk: Shape, allocate: Callable[[Spec], View]) -> tuple
     )
 
 
+def pays_in_rounds(fused: Fused, tile: Shape, cores: int, device: Device) -> bool:
+    """Whether a group that reads its rows several times gains more from further cores than it
+    loses to the two barriers of each round."""
+    chunk = chunk_of(fused, tile, cores)
+    if chunk is None or any(value.routine for value in fused.values):
+        return False
+    whole = tuple(fused.space[a] if a in fused.reduced else n for a, n in enumerate(tile))
+    widest = max((value.dtype.size_bytes for value in fused.values if value.view), default=0)
+    saved_us = (prod(whole) - prod(chunk)) * widest / device.transfer.core_hbm_gb_s / 1e3
+    return saved_us > 2 * device.launch.barrier_us
+
+
+def rounds(fused: Fused, allocate: Callable[[Spec], View]) -> list[Fused]:
+    """Groups that each reduce once at most, and hand their results on through global memory."""
+    depth, kept = fused.depths(), dict[Value, View]()
+    last, groups = max(depth.values()), list[Fused]()
+    short = all(value.shape[a] == 1 for value, _ in fused.stores for a in fused.reduced)
+    for level in range(1, last + 2 - short):
+        twins: dict[Value, Value] = {}
+        for value in fused.values:
+            if value in kept:
+                twins[value] = Value(value.name, value.dtype, value.shape, view=kept[value])
+            else:
+                inputs = tuple(twins[x] if isinstance(x, Value) else x for x in value.inputs)
+                twins[value] = replace(value, inputs=inputs)
+        stores = fused.stores
+        if level < last + 1 - short:
+            ready = (v for v in fused.values if v.reducer and depth[v] == level)
+            stores = tuple((v, allocate(Spec(v.shape, v.dtype))) for v in ready)
+            kept |= stores
+        reduced = fused.reduced if level <= last else ()
+        stored = [(twins[value], view) for value, view in stores]
+        groups.append(Fused.of(fused.space, reduced, list(twins.values()), stored))
+    return groups
+
+
 def k_chunk_of(product: Product, layout: CubeLayout, cores: int, runtime: str) -> int | None:
     """How much of K one core takes, in whole panels; None for all of it."""
     k, *batch, m, n = product.space
