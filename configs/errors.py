@@ -28,7 +28,8 @@ def excerpt(value: object, limit: int = 60) -> str:
 def unknown(kind: str, name: object, known: Iterable[str], hint: str = "") -> InputError:
     """The error for a name that is not among `known`, offering the nearest."""
     by_lower = {option.lower(): option for option in known}
-    nearest = get_close_matches(str(name)[:100].lower(), by_lower, n=1)
+    others = [lower for lower, option in by_lower.items() if option != str(name)]
+    nearest = get_close_matches(str(name)[:100].lower(), others, n=1)
     offer = f" Did you mean {by_lower[nearest[0]]!r}?" if nearest else ""
     hint = hint or f"Choose from: {', '.join(by_lower.values())}."
     return InputError(f"unknown {kind} {excerpt(name)}.{offer} {hint}")

@@ -34,14 +34,16 @@ def make_call(op: Op, *arguments: Argument, **keywords: Any) -> Call:
 
 
 def bind(
-    op: Op, positional: Sequence[Any], named: Mapping[str, Any]
+    op: Op, positional: Sequence[Any], named: Mapping[str, Any], others: Sequence[str] = ()
 ) -> tuple[Call, list[Array] | None]:
-    """The call, and its tensors' values if every one of them has values."""
+    """The call, and its tensors' values if every one of them has values.
+
+    `others` are the keywords that the caller takes for itself, to offer for a misspelt one.
+    """
     usage = f"The call is {signature(op)}."
     for name in named:
         if name not in op.parameters:
-            known = (*op.parameters, "device", "tile", "cube_tile", *OPTION_NAMES)
-            raise unknown("keyword", name, known, usage)
+            raise unknown("keyword", name, (*op.parameters, *others), usage)
     # A keyword given by name gives up its place: gather(x, index, dim=1) is gather(x, 1, index).
     places = [name for name in op.parameters if name not in named]
     if op.variadic in places:

@@ -31,6 +31,10 @@ _NAMES = {
     "zeroslike": "zeros", "oneslike": "ones", "fill": "ones",
 }  # fmt: skip
 _READABLE_FAMILIES = ("elementwise", "reduction", "normalisation", "matmul", "creation")
+PROFILE_AGAIN = (
+    "Profile again with record_shapes=True and profiler_level=ProfilerLevel.Level1 in torch_npu, "
+    "or with msprof --task-time=l1."
+)
 _ABSENT = ("UNDEFINED", "DT_UNDEFINED", "NULL", "")
 _SIZES = re.compile(r"\d{1,15}(,\d{1,15})*")
 
@@ -138,9 +142,9 @@ def profiled_workload(cells: Cells) -> Workload:
     engine = cells["engine"].upper()
     if engine and not re.match(r"AI_?(VECTOR_?)?CORE|MIX|AI[CV]$", engine):
         raise InputError(f"it runs on {excerpt(engine)}, not on the AI cores")
-    name = _op_name(cells["type"])
     if not cells.get("inputshapes") or not cells.get("outputshapes"):
-        raise InputError("the profile records no shapes for it")
+        raise InputError(f"the profile records no shapes for it. {PROFILE_AGAIN}")
+    name = _op_name(cells["type"])
     op, inputs, output = REGISTRY[name], _tensors(cells, "input"), _tensors(cells, "output")[0]
     if output is None or inputs[0] is None:
         raise InputError("the profile records no dtypes for it")

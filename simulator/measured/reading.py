@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,8 @@ from ascendsim.configs.errors import InputError, excerpt
 from ascendsim.ops.op import Argument, find_op
 from ascendsim.ops.options import parse_flag, parse_options
 from ascendsim.ops.tensors import Shape, Spec, spec
-from ascendsim.simulator.measured.profiler import profiled_workload
-from ascendsim.simulator.measured.table import durations, read_table
+from ascendsim.simulator.measured.profiler import PROFILE_AGAIN, profiled_workload
+from ascendsim.simulator.measured.table import Table, column_key, durations, read_table
 from ascendsim.simulator.measured.workload import Measurement, Workload
 
 _OWN = ("op", "inputs", "dtypes", "attrs", "cores", "cache", "tile")
@@ -33,6 +34,19 @@ _SYNONYMS = {
     "engine": ("tasktype", "acceleratorcore"),
     "blocks": ("blockdim", "blocknum"),
 }
+# Words in a title, and the column of our own format that they suggest.
+_HINTS = {
+    word: key
+    for key, words in {
+        "attrs": "attr attribute attributes kwargs keywords",
+        "tile": "tile tiles tiling tileshape",
+        "cores": "core cores blocks",
+        "cache": "cache",
+        "device": "device chip soc",
+        "medianus": "median time duration latency measured mean us ms ns",
+    }.items()
+    for word in words.split()
+}
 _EXPECTED = (
     "the columns op, inputs, dtypes and median_us, or those of msprof's op_summary or torch_npu's "
     "kernel_details, with times in us"
@@ -41,14 +55,37 @@ _EXPECTED = (
 
 def _is_header(keys: set[str]) -> bool:
     timed = bool(keys & set(_SYNONYMS["time"]))
-    return {"op", "inputs", "dtypes"} <= keys or (timed and bool(keys & set(_SYNONYMS["type"])))
+    return {"op", "inputs", "dtypes"} <= keys or (
+        timed and bool(keys & {*_SYNONYMS["type"], "name", "opname"})
+    )
 
 
 def _is_kernel(cells: Mapping[str, str]) -> bool:
     """Not a line of units or totals, which names no op and has no operands."""
     name = cells.get("op") or cells["type"]
+    if not name and "op" not in cells and re.search(r"\d", cells["time"]):
+        name = cells["id"]  # A profile of Level 0 has names, but no types.
     summary = re.fullmatch(r"((sub|grand)\W?)?totals?:?|[\u5408\u603b]\u8ba1|\W*", name.lower())
     return not summary or any(re.search(r"\d", cells.get(k, "")) for k in ("inputs", "inputshapes"))
+
+
+def _check_titles(table: Table, wanted: Collection[str]) -> None:
+    """A column that is left unread must not be one of ours under a slightly different title."""
+    keys = set(map(column_key, table.titles))
+    own = "op" in keys and "inputs" in keys
+    absent = {key for key in wanted if key not in keys}
+    absent -= {key for names in _SYNONYMS.values() if keys & set(names) for key in names}
+    for title in (title for title in table.titles if column_key(title) not in wanted):
+        words = re.findall(r"[a-z]+", title.lower())
+        meant = get_close_matches(column_key(title), absent, cutoff=0.8 if own else 0.9)
+        if own and len(words) <= 2:
+            meant += [_HINTS[word] for word in words if _HINTS.get(word) in absent]
+        if meant := [key for key in meant if key not in (*_SYNONYMS["id"], "source")]:
+            known = "median_us, in microseconds" if meant[0] in _SYNONYMS["time"] else meant[0]
+            raise InputError(
+                f"{table.path}: the column {excerpt(title.strip())} would not be read. Rename it "
+                f"to {known}; if it is something else, add that column or delete this one."
+            )
 
 
 def _sizes(text: str) -> Shape:
@@ -86,6 +123,8 @@ def own_workload(cells: Mapping[str, str]) -> Workload:
     given = {name: attributes.pop(name, None) for name in ("buffers", "l2_bypass", "inplace")}
     cache, cores = cells.get("cache", "").lower(), cells.get("cores")
     given |= {"cache": None if cache in ("", "unknown") else cache, "force": True}
+    if cores and len(_sizes(cores)) > 1:
+        raise InputError(f"cores is one number, such as 48, not {excerpt(cores)}.")
     options = parse_options(given | {"cores": _sizes(cores)[0] if cores else None})
     tile = _sizes(cells["tile"]) if cells.get("tile") else ()
     workload = Workload(op.name, tuple(operands), tuple(sorted(attributes.items())), options, tile)
@@ -119,7 +158,9 @@ def read_measurements(path: Path) -> list[Measurement]:
     }
     known: dict[tuple[str, ...], tuple[Workload | None, str]] = {}
     rows, times = [], []
-    for line, cells in read_table(path, wanted, _is_header, _EXPECTED):
+    table = read_table(path, _is_header, _EXPECTED)
+    _check_titles(table, wanted)
+    for line, cells in table.rows(wanted):
         for name, keys in _SYNONYMS.items():
             cells[name] = next((cells[key] for key in keys if key in cells), "")
         if not _is_kernel(cells):
@@ -138,9 +179,11 @@ def read_measurements(path: Path) -> list[Measurement]:
         times.append((line, cells["time"]))
     if not rows:
         raise InputError(f"{path} has a header but no rows.")
+    if not any(name for _, name, *_ in rows):
+        raise InputError(f"{path} has no op types or shapes, as at Level 0. {PROFILE_AGAIN}")
     return [
         Measurement(row_id, name, device, source, measured_us, workload, skipped)
         for (row_id, name, device, source, workload, skipped), measured_us in zip(
-            rows, durations(path, times), strict=True
+            rows, durations(table, times), strict=True
         )
     ]
