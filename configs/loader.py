@@ -12,7 +12,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from ascendsim.configs.errors import InputError, excerpt, unknown
-from ascendsim.configs.files import MAX_DEVICE_FILE_BYTES, read_text
+from ascendsim.configs.files import MAX_DEVICE_FILE_BYTES, file_path, read_text
 from ascendsim.configs.model import SCHEMA_VERSION, Device, Grade
 from ascendsim.configs.platform_ini import read_platform_ini
 
@@ -21,6 +21,14 @@ DeviceLike = str | os.PathLike[str] | Device
 MAX_CHAIN_FILES = 32
 _MAX_KEY_DEPTH = 8
 _HERE = Path(__file__).parent
+# Between these bounds a figure is no chip's, but is what a data sheet says in a larger unit.
+_WRONG_UNITS = {
+    "clock_mhz": (0, 20, "MHz, such as 1800 for 1.8 GHz"),
+    "bandwidth.hbm_peak_gb_s": (1, 10, "GB/s, such as 1800 for 1.8 TB/s"),
+    "bandwidth.l2_peak_gb_s": (1, 10, "GB/s, such as 8000 for 8 TB/s"),
+    "memory.l2_bytes": (8, 1024, "bytes, such as 201_326_592 for 192 MiB"),
+    "memory.hbm_bytes": (8, 1024, "bytes, such as 68_719_476_736 for 64 GiB"),
+}
 
 # A figure's dotted key, with its value and where the value came from.
 Figures = dict[str, tuple[object, dict[str, object]]]
@@ -29,6 +37,11 @@ Figures = dict[str, tuple[object, dict[str, object]]]
 @cache
 def products() -> dict[str, str]:
     """Each product's name, with the chip that stands for it."""
+    return {name: chip for name, chip in _names().items() if isinstance(chip, str)}
+
+
+@cache
+def _names() -> dict[str, Any]:
     return tomllib.loads((_HERE / "products.toml").read_text("utf-8"))
 
 
@@ -43,7 +56,7 @@ def load_device(given: DeviceLike) -> Device:
         return given
     if not isinstance(given, str | os.PathLike):
         raise InputError(f"a device is a name, a file or a Device, not {excerpt(given)}.")
-    source = _resolve(os.fspath(given), Path())
+    source = _resolve(given if isinstance(given, str) else str(file_path(given)), Path())
     if isinstance(source, str):
         return _built_in(source)
     return _validated(_user_file(source, ()), str(source))
@@ -74,12 +87,13 @@ def _resolve(name: str, folder: Path) -> str | Path:
     chips = {chip.lower(): chip for chip in chip_names()}
     short = {chip.rpartition("_")[2]: spelt for chip, spelt in chips.items()}
     key = name.strip().lower().removeprefix("ascend").removeprefix("atlas").strip(" _-")
+    key = _names()["nicknames"].get(key, key)
     if chip := products().get(key) or chips.get(key) or short.get(key):
         return chip
-    path = folder / os.path.expanduser(name)
+    path = folder / os.path.expanduser(file_path(name) if name else name)
     if path.suffix or os.path.isfile(path):
         return path
-    hint = "`ascendsim devices` lists them; a file of your own ends in .toml or .ini."
+    hint = "`ascendsim devices` lists them; for another, name its CANN platform .ini, or a .toml."
     raise unknown("device", name, [*products(), *chip_names()], hint)
 
 
@@ -108,7 +122,7 @@ def _chip_figures(chip: str) -> Figures:
 
 def _user_file(path: Path, chain: tuple[str, ...]) -> Figures:
     from_cann = path.suffix.lower() == ".ini"
-    table = read_platform_ini(path, chip_names()) if from_cann else _parse(path)
+    table = read_platform_ini(path, chip_names(), _built_in) if from_cann else _parse(path)
     if os.path.realpath(path) in chain:
         raise InputError(f"{path} extends itself. End the chain at a built-in chip, such as a2.")
     if len(chain) >= MAX_CHAIN_FILES:
@@ -119,12 +133,14 @@ def _user_file(path: Path, chain: tuple[str, ...]) -> Figures:
     source = _resolve(parent, path.parent)
     chain = (*chain, os.path.realpath(path))
     base = _calibrated_figures(source) if isinstance(source, str) else _user_file(source, chain)
-    if from_cann:  # It states the UB that is on offer, not the physical one.
-        table["memory.ub_bytes"] += base["memory.ub_hidden_bytes"][0]
     own = _flatten({"name": path.stem, **table}, "", {"grade": "user", "source": path.name})
-    for key in own:
-        if key not in base and not key.startswith(("vector.instructions.", "accuracy.")):
+    for key, (value, _) in list(own.items()):
+        if value is None and any(other.startswith(f"{key}.") for other in base):
+            del own[key]  # A table with nothing in it.
+        elif key not in base and not key.startswith(("vector.instructions.", "accuracy.")):
             raise _unknown_key(key, base, str(path))
+        elif value is None:
+            raise InputError(f"{path}: {key} has no value. Write {{ value = ..., grade = ... }}.")
     return base | own
 
 
@@ -163,7 +179,7 @@ def _flatten(table: Mapping[str, Any], prefix: str, origin: dict[str, object]) -
     figures: Figures = {}
     for key, value in table.items():
         if isinstance(value, dict):
-            figures |= _flatten(value, f"{prefix}{key}.", origin)
+            figures |= _flatten(value, f"{prefix}{key}.", origin) or {prefix + key: (None, origin)}
         elif key not in ("grade", "source"):
             figures[prefix[:-1] if key == "value" and prefix else prefix + key] = value, origin
     return figures
@@ -172,6 +188,11 @@ def _flatten(table: Mapping[str, Any], prefix: str, origin: dict[str, object]) -
 def _validated(figures: Figures, where: str) -> Device:
     nested: dict[str, Any] = {"provenance": {}}
     for key, (value, origin) in figures.items():
+        if value is None:
+            continue
+        low, high, mend = _WRONG_UNITS.get(key, (0, 0, ""))
+        if isinstance(value, int | float) and low < value < high:
+            raise InputError(f"{where}: {key} = {value} is in the wrong unit. Give it in {mend}.")
         *tables, leaf = key.split(".")
         table = nested
         for name in tables:

@@ -72,6 +72,7 @@ class Bandwidth(Frozen):
     """What all cores share. Sustained rates are shares of a peak, so they follow a changed peak."""
 
     hbm_peak_gb_s: Rate
+    platform_ddr_rate: Rate  # CANN's rough figure. It only scales the peak for a platform file.
     hbm_efficiency: Annotated[float, Field(ge=0.01, le=1.7)]
     hbm_write_cost: Rate  # HBM time of a written byte, in read bytes.
     l2_peak_gb_s: Rate
@@ -195,6 +196,12 @@ class ErrorRange(Frozen):
     high: Rate
     rows: Annotated[int, Field(ge=1)]
     measured_on: str
+
+    @model_validator(mode="after")
+    def _rises(self) -> Self:
+        if self.low > self.high:
+            raise ValueError("low is above high")
+        return self
 
 
 class Device(Frozen):

@@ -1,19 +1,21 @@
 """A CANN platform file as a device.
 
-The file gives cores, clock and capacities. It has no usable bandwidths, so those, and all timing
-figures, come from the built-in chip of its name, or else the nearest one of its architecture.
+The file gives cores, clock and capacities. All timing figures come from the built-in chip of its
+name, or else the nearest one. The file's `ddr_rate` is no bandwidth, but within a product it rises
+with HBM's, so it scales that chip's peak.
 """
 
 from __future__ import annotations
 
 import configparser
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from ascendsim.configs.errors import InputError, excerpt
 from ascendsim.configs.files import MAX_DEVICE_FILE_BYTES, read_text
+from ascendsim.configs.model import Device
 
 # By our key: the section and the key in the file.
 _FIGURES = {
@@ -27,6 +29,7 @@ _FIGURES = {
     "memory.l0b_bytes": ("aicorespec", "l0_b_size"),
     "memory.l0c_bytes": ("aicorespec", "l0_c_size"),
 }
+_DDR_RATE = ("aicorememoryrates", "ddr_rate")
 _FEWEST_SHARED_LETTERS = 4  # 910B, 910_, 950P or 950D: the family is then known.
 
 
@@ -54,8 +57,10 @@ def _sections(path: Path) -> dict[str, dict[str, str]]:
     }
 
 
-def read_platform_ini(path: Path, chips: Sequence[str]) -> dict[str, Any]:
-    """The table that a device file with the same figures would hold, but with the usable UB."""
+def read_platform_ini(
+    path: Path, chips: Sequence[str], built_in: Callable[[str], Device]
+) -> dict[str, Any]:
+    """The table that a device file with the same figures would hold."""
     sections = _sections(path)
 
     def text(section: str, key: str) -> str:
@@ -82,12 +87,25 @@ def read_platform_ini(path: Path, chips: Sequence[str]) -> dict[str, Any]:
             f"{path}: SoC_version {excerpt(name)} is no A2, A3 or 950 part, so its bandwidths are "
             "unknown. Write a device TOML that states them."
         )
-    known = nearest.lower() == name
+    known, chip = nearest.lower() == name, built_in(nearest)
+    table["memory.ub_bytes"] += chip.memory.ub_hidden_bytes  # The file states what is on offer.
+    rate = usual = chip.bandwidth.platform_ddr_rate
+    if text(*_DDR_RATE):
+        rate = figure(*_DDR_RATE)
+    if rate != usual or not known:
+        scaled = f"{nearest}'s, scaled by ddr_rate {rate:g} / {usual:g}"
+        table["bandwidth"] = {
+            "platform_ddr_rate": {"value": rate, "grade": "user"},
+            "grade": "derived",
+            "hbm_peak_gb_s": {
+                "value": chip.bandwidth.hbm_peak_gb_s * rate / usual,
+                "source": scaled,
+            },
+            "l2_peak_gb_s": {"value": chip.bandwidth.l2_peak_gb_s, "source": f"{nearest}'s"},
+        }
     return table | {
         "extends": nearest,
-        "name": nearest
-        if known
-        else f"{text('version', 'soc_version')} with {nearest}'s bandwidths",
+        "name": nearest if known else f"{text('version', 'soc_version')}, derived from {nearest}",
         "grade": "spec" if known else "user",
         "source": path.name,
     }

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from math import inf
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +15,11 @@ from ascendsim.ops.op import find_op
 from ascendsim.ops.options import Tile, parse_count, parse_cube_tile, parse_options, parse_tile
 from ascendsim.ops.problem import Problem
 from ascendsim.ops.program import Array
+from ascendsim.profiles import DEFAULT_DEVICE as DEFAULT_DEVICE
+from ascendsim.profiles import Profile as Profile
+from ascendsim.profiles import current_profile as current_profile
+from ascendsim.profiles import profile as profile
+from ascendsim.profiles import record as record
 from ascendsim.progress import shown
 from ascendsim.reports.comparison import Comparison, Sweep, twin_notes
 from ascendsim.reports.result import Result, RuleError, Verdict
@@ -28,55 +31,10 @@ from ascendsim.simulator.records import Check
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
-DEFAULT_DEVICE = "a2"
 MAX_SWEEP_POINTS = 10_000
 MAX_TOP = 1000
 
 _Posed = tuple[Problem, Tile | None, list[Array] | None]
-
-
-@dataclass
-class Profile:
-    """What ran inside one `with profile(...)` block."""
-
-    device: Device
-    options: dict[str, Any] = field(default_factory=dict)
-    results: list[Result] = field(default_factory=list)
-
-    @property
-    def time_us(self) -> float:
-        return sum(result.time_us for result in self.results)
-
-
-_profiles: ContextVar[tuple[Profile, ...]] = ContextVar("profiles", default=())
-
-
-@contextmanager
-def profile(device: DeviceLike | None = None, **options: Any) -> Iterator[Profile]:
-    """Runs the Paddle calls and PyPTO kernels inside on `device`, and lists their Results."""
-    for name in options:
-        if name not in OPTION_NAMES:
-            raise unknown("keyword", name, OPTION_NAMES)
-    parse_options(options)
-    outer = current_profile()
-    opened = Profile(
-        outer.device if device is None else load_device(device), outer.options | options
-    )
-    token = _profiles.set((*_profiles.get(), opened))
-    try:
-        yield opened
-    finally:
-        _profiles.reset(token)
-
-
-def current_profile() -> Profile:
-    return (_profiles.get() or (Profile(load_device(DEFAULT_DEVICE)),))[-1]
-
-
-def record(result: Result) -> None:
-    """Lists `result`, without its values, in every open profile."""
-    for opened in _profiles.get():
-        opened.results.append(Result(result._run, None, result._explainer))
 
 
 def _pose(
@@ -95,7 +53,9 @@ def _pose(
         }
     )
     tile, cube_tile = keywords.pop("tile", None), keywords.pop("cube_tile", None)
-    call, arrays = bind(declared, operands, keywords)
+    call, arrays = bind(
+        declared, operands, keywords, ("device", "tile", "cube_tile", *OPTION_NAMES)
+    )
     problem = Problem(call, load_device(device), options)
     # As in PyPTO both tiles may be set, and an op reads its own.
     own, other = (cube_tile, tile) if problem.on_cube else (tile, cube_tile)
@@ -238,17 +198,19 @@ def sweep(
     Operands that are functions are called with the value. If none is, `over` names the device
     figure that takes it, such as "memory.ub_bytes".
     """
+    if not isinstance(over, str):
+        raise InputError(f'over is a name, such as "N" or "ub_bytes", not {excerpt(over)}.')
     chosen = named_devices(keywords.pop("device", devices))
     points: dict[float, dict[str, _Posed]] = {}
-    sized = any(map(callable, (*operands, *keywords.values())))
+    sized = any(map(_varies, (*operands, *keywords.values())))
     for given in values if isinstance(values, Iterable) else [values]:
-        if not isinstance(given, Real):
+        if not isinstance(given, Real) or not abs(given) < inf:
             raise InputError(f"a sweep's values are single numbers, not {excerpt(given)}.")
         if len(points) >= MAX_SWEEP_POINTS:
             raise InputError(f"a sweep has at most {MAX_SWEEP_POINTS:,} values. Take fewer.")
         value = given.item() if hasattr(given, "item") else given
-        filled = [operand(value) if callable(operand) else operand for operand in operands]
-        named = {name: x(value) if callable(x) else x for name, x in keywords.items()}
+        filled = [operand(value) if _varies(operand) else operand for operand in operands]
+        named = {name: x(value) if _varies(x) else x for name, x in keywords.items()}
         points[value] = {
             name: _pose(op, filled, device if sized else _what_if(device, over, value), named)
             for name, device in chosen.items()
@@ -257,6 +219,11 @@ def sweep(
         raise InputError("a sweep needs at least one value.")
     comparisons = _compare_all(list(points.values()), tune, executor)
     return Sweep(over, dict(zip(points, comparisons, strict=True)))
+
+
+def _varies(given: object) -> bool:
+    """A class such as np.float16 can be called too, but it stands for a dtype."""
+    return callable(given) and not isinstance(given, type)
 
 
 def _what_if(device: Device, figure: str, value: float) -> Device:

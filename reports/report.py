@@ -16,7 +16,7 @@ from typing import Any, ClassVar, Self, TypeVar
 from pydantic import TypeAdapter
 
 from ascendsim.configs.errors import InputError
-from ascendsim.configs.files import replacing
+from ascendsim.configs.files import file_path, replacing
 
 SCHEMA_VERSION = 1
 FORMATS = (".json", ".csv", ".html")
@@ -72,7 +72,7 @@ class Report(ABC):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes JSON, CSV or HTML, by the file's extension."""
-        path = Path(path)
+        path = file_path(path)
         check_format(path)
         if path.suffix.lower() == ".csv":
             from ascendsim.reports.spreadsheet import csv_text

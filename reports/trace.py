@@ -7,10 +7,9 @@ import json
 import os
 from collections.abc import Iterator, Sequence
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
-from ascendsim.configs.files import replacing
+from ascendsim.configs.files import file_path, replacing
 from ascendsim.simulator.records import Run, Timeline, Track
 
 MAX_TRACE_SLICES = 100_000
@@ -25,6 +24,16 @@ def core_name(track: Track, offset: int = 0) -> str:
     return f"core{core // _VECTOR_CORES_PER_CORE}.veccore{core % _VECTOR_CORES_PER_CORE}"
 
 
+def _span(origin_us: float, start_us: float, duration_us: float) -> dict[str, float]:
+    """In whole nanoseconds. Perfetto rounds a start and a duration apart, so that slices which
+    abut would overlap; here both ends are rounded, and then subtracted."""
+    start_ps = round(origin_us * 1e6) + round(start_us * 1e6)
+    start_ns, end_ns = (
+        (ps + 500) // 1000 for ps in (start_ps, start_ps + round(duration_us * 1e6))
+    )
+    return {"ts": start_ns / 1000, "dur": (end_ns - start_ns) / 1000}
+
+
 def _slices(
     run: Run, timeline: Timeline, start_us: float
 ) -> Iterator[tuple[str, str, dict[str, Any]]]:
@@ -36,12 +45,7 @@ def _slices(
                 if offset < cores:
                     label = timeline.labels[number]
                     args = {"tile": label.tile, "code": label.source or run.call}
-                    event = {
-                        "name": label.name,
-                        "ph": "X",
-                        "ts": round(start_us + ts, 6),
-                        "dur": dur,
-                    }
+                    event = {"name": label.name, "ph": "X"} | _span(start_us, ts, dur)
                     yield core_name(track, offset), track.pipe, event | {"args": args}
 
 
@@ -82,6 +86,6 @@ def save_trace(
         "otherData": {"left_out": " ".join(left_out)},
         "traceEvents": names + events,
     }
-    with replacing(Path(path)) as file:
+    with replacing(file_path(path)) as file:
         file.write(json.dumps(trace, separators=(",", ":")).encode())
     return left_out

@@ -11,6 +11,7 @@ from ascendsim.configs.loader import chip_names
         ("a2", 24, 1850, 192, 1800), ("910b3", 20, 1800, 192, 1750), ("Ascend910B4", 20, 1650, 96, 800),
         ("910_9382", 24, 1800, 192, 1750), ("950PR", 32, 1650, 128, 1600), ("957B", 28, 1650, 112, 1400),
         ("950dt", 32, 1650, 128, 4000), ("ascend950dt_9591", 36, 1800, 128, 4000),
+        ("Ascend910B2C", 24, 1800, 192, 1750), ("Ascend950PR_9599", 36, 1800, 128, 1600), ("Ascend 910C", 24, 1850, 192, 1800),
     ],
 )  # fmt: skip
 def test_published_figures(name, cores, mhz, l2_mib, hbm_gb_s):
@@ -67,6 +68,12 @@ def test_a_file_changes_one_figure_and_can_be_extended(tmp_path):
         ('extends = "a2"\nschema_version = 99', "schema_version"),
         ('extends = "a22"', "Did you mean 'a2'"),
         ('extends = "chip.toml"', "extends itself"),
+        ('extends = "a2"\nclock_mhz = { grade = "measured" }', "clock_mhz has no value"),
+        ('extends = "a2"\n[bandwidth.hbm_peak_gb_s]\nsource = "us"', "hbm_peak_gb_s has no value"),
+        ('extends = "a2"\nclock_mhz = 1.8', "Give it in MHz"),
+        ('extends = "a2"\nbandwidth.hbm_peak_gb_s = 1.6', "Give it in GB/s"),
+        ('extends = "a2"\nmemory.l2_bytes = 192', "Give it in bytes"),
+        ('extends = "a2"\naccuracy.matmul = { low = 1.2, high = 0.9 }', "low is above high"),
         ("clock_mhz = 1", "extends"),
         ("[[[", "not valid TOML"),
         ("a = " + "[" * 5000, "not valid TOML"),

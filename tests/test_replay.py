@@ -218,3 +218,68 @@ def test_a_platform_ini_is_a_device(tmp_path):
     (tmp_path / "old.ini").write_text(text.replace("cube_core_cnt=30\n", ""))
     with pytest.raises(sim.InputError, match="cube_core_cnt"):
         sim.device(tmp_path / "old.ini")
+
+
+HEADER, ROW = "op,inputs,dtypes,median_us,source\n", "exp,64x64,fp16,1.5,lab\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        (HEADER + 'exp,64x64,fp16,1.5,"lab 3\n' + ROW * 50, "line 2: a quote is not closed"),
+        (HEADER + ROW + ('exp,64x64,fp16,1.5,"lab 3\n' + ROW) * 2, "line 3: a quote is not closed"),
+        (HEADER + 'exp,64x64,fp16,1.5,"lab 3\n' + ROW * 9000, "line 2: a quote is not closed"),
+        (HEADER + ROW + ROW.replace(",", ";"), "line 3: the whole row is in one cell"),
+        (HEADER + ",,,ms,\n" + ROW, "line 2: it gives the times in ms"),
+        (HEADER + "-,elements,-,[NS],-\n" + ROW, "times in NS"),
+        ("All times in milliseconds\n" + HEADER + ROW, "line 1: it gives the times in milliseconds"),
+        (HEADER.replace("source", "Unit") + ROW.replace("lab", "ms"), "times in ms"),
+        ("op;inputs;dtypes;median_us\n" + "".join(f"exp;64;fp16;{t}\n" for t in ("1.234", "980", "12.500")), "the point in '1.234'"),
+        *((HEADER.replace("source", title) + ROW, f"'{title}' would not be read. Rename it to {meant}")
+          for title, meant in (("attr", "attrs"), ("Attributes", "attrs"), ("tiles", "tile"), ("Tile shape", "tile"), ("core", "cores"), ("num_cores", "cores"), ("chip", "device"))),
+        (HEADER.replace("_us", "_ms") + ROW, "'median_ms' would not be read"),
+        (HEADER.replace("median_us", "Time (ms)") + ROW, "Rename it to median_us"),
+        ("Name,Type,Accelerator Core,Duration(us),Block Dim\naclnnAdd,N/A,N/A,2.5,0\n", "Level 0. Profile again with record_shapes"),
+        ("Name,Start Time(us),Duration(us)\naclnnAdd,1.0,2.5\n", "Level 0"),
+        (HEADER + "\n" * 1_000_100, "over 1,000,000 rows"),
+    ],
+    ids=lambda text: text[-24:],
+)  # fmt: skip
+def test_what_would_be_misread_is_refused(text, said, tmp_path):
+    (tmp_path / "saved.csv").write_text(text)
+    with pytest.raises(sim.InputError, match=said):
+        read_measurements(tmp_path / "saved.csv")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        HEADER + ",,,us,\n" + ROW * 2,
+        "Run of 12 ms, on Monday, twice, by hand\n" + HEADER + ROW + "Then after lunch\n" + ROW,
+        HEADER + ROW.replace("lab", '"lab,\nnext door"') + ROW,
+        HEADER.replace("source", "notes,p90_us,samples") + ROW * 2,
+        (HEADER + ROW * 2).replace(",", ";"),
+    ],
+)  # fmt: skip
+def test_what_is_clear_is_read(text, tmp_path):
+    (tmp_path / "saved.csv").write_text(text)
+    assert [row.measured_us for row in read_measurements(tmp_path / "saved.csv")] == [1.5, 1.5]
+
+
+def test_a_cell_is_not_half_read():
+    cells = {"op": "exp", "inputs": "64", "dtypes": "fp32"}
+    with pytest.raises(sim.InputError, match="cores is one number"):
+        own_workload(cells | {"cores": "2x24"})
+    skipped = predict(own_workload(cells | {"attrs": '{"exact": true}'}), sim.device("a2"), True)
+    assert "unknown keyword 'exact'. The call is exp(" in skipped.skipped
+
+
+def test_ddr_rate_scales_a_borrowed_bandwidth(tmp_path):
+    text = (DATA / "platform.ini").read_text().replace("950PR_9589", "950DT_9578")
+    rates = "[AICoreMemoryRates]\nddr_rate=54\n[VectorCoreMemoryRates]\nddr_rate=27\n"
+    (tmp_path / "chip.ini").write_text(text + rates)
+    device = sim.device(tmp_path / "chip.ini")
+    assert device.bandwidth.hbm_peak_gb_s == 4000 * 54 / 80
+    assert {device.provenance[f"bandwidth.{x}_peak_gb_s"].grade for x in ("hbm", "l2")} == {
+        "derived"
+    }

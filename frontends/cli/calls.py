@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
 from ascendsim import api
 from ascendsim.cli.operands import (
+    array_paths,
     cube_tile_argument,
     parse_operands,
     save_arrays,
@@ -20,15 +20,11 @@ from ascendsim.cli.operands import (
     tile_argument,
 )
 from ascendsim.cli.output import Json, Output, ReportFile, TraceFile, remark
+from ascendsim.cli.workers import Jobs, processes
 from ascendsim.configs.errors import InputError
 from ascendsim.ops.binding import OPTION_NAMES
 from ascendsim.ops.tensors import Spec
 from ascendsim.reports.result import RuleError
-
-if TYPE_CHECKING:
-    from concurrent.futures import Executor
-
-MAX_JOBS = 256
 
 DeviceName = Annotated[
     str, Option("--device", "-d", help="a2, a3, 950pr, 950dt, a SKU, or a device file.")
@@ -37,7 +33,6 @@ DeviceNames = Annotated[
     list[str] | None,
     Option("--device", "--devices", "-d", help="Repeat it, or separate names with commas."),
 ]
-Jobs = Annotated[int, Option("--jobs", "-j", min=1, max=MAX_JOBS, help="Processes to use.")]
 
 
 def split_devices(given: list[str] | None) -> list[str] | None:
@@ -47,24 +42,6 @@ def split_devices(given: list[str] | None) -> list[str] | None:
         for part in ([text] if Path(text).suffix and "," not in text else text.split(","))
     ]
     return [name.strip() for name in names if name.strip()] or None
-
-
-@contextmanager
-def processes(jobs: int) -> Iterator[Executor | None]:
-    if jobs == 1:
-        yield None
-        return
-    import signal
-    from concurrent.futures import ProcessPoolExecutor
-
-    # Ctrl-C is the parent's to handle.
-    pool = ProcessPoolExecutor(
-        jobs, initializer=signal.signal, initargs=(signal.SIGINT, signal.SIG_IGN)
-    )
-    try:
-        yield pool
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 @dataclass(frozen=True)
@@ -162,7 +139,10 @@ def run(
         raise InputError("--save needs values. Give every tensor as a .npy file, not SHAPE:DTYPE.")
     result = api.simulate(typed.op, *operands, device=device, **keywords)
     if save is not None:
-        for extra in save_arrays(save, result.outputs)[1:]:
+        paths = array_paths(save, len(result.outputs))
+        output.check_again(*paths)
+        save_arrays(paths, result.outputs)
+        for extra in paths[1:]:
             remark(f"A further output is in {extra}.")
     output.send(result)
 

@@ -6,7 +6,7 @@ import os
 import runpy
 import sys
 import traceback
-from contextlib import nullcontext, redirect_stdout
+from contextlib import nullcontext, redirect_stdout, suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -64,7 +64,8 @@ def _run_script(script: Path, arguments: list[str], device: Device) -> int:
         return 1
     finally:
         sys.argv, sys.path[:], start = saved
-        os.chdir(start)
+        with suppress(FileNotFoundError):  # The script may have removed it.
+            os.chdir(start)
         # On the next device, the script's own modules may take other branches.
         for name in sys.modules.keys() - loaded:
             file = vars(sys.modules[name]).get("__file__") or ""
@@ -93,7 +94,7 @@ def kernel(
     names, output = split_devices(device) or [api.DEFAULT_DEVICE], Output(as_json, report, trace)
     if not os.path.isfile(script) or not os.access(script, os.R_OK):
         raise InputError(f"cannot read the script {script}. Name a Python file.")
-    output.check([script, *names])
+    output.check([script, *names, *(arguments or ())])
     launches, status = {}, 0
     for name, chosen in api.named_devices(names).items():
         with (

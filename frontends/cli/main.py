@@ -78,20 +78,57 @@ def _print_json(**fields: object) -> None:
     print(json.dumps({"schema_version": SCHEMA_VERSION, **fields}, indent=2))
 
 
-def main() -> None:
-    gc.freeze()  # What the imports made lives to the end; sweeping it slows a short run by a tenth.
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"ascendsim {version('ascendsim')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    pass
+
+
+def _run() -> None:
+    if sys.stdout is None:
+        raise SimError("standard output is closed. Send it to a file or to /dev/null.")
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
-        try:
-            app()
-        finally:
-            sys.stdout.flush()
+        os.getcwd()
+    except FileNotFoundError:
+        raise SimError("the working folder no longer exists. Change to one that does.") from None
+    try:
+        app()
+    except SystemExit as exit:
+        if isinstance(exit.__context__, BrokenPipeError):  # Typer makes status 1 of it.
+            raise exit.__context__ from None
+        raise
+    finally:
+        sys.stdout.flush()
+
+
+def main() -> None:
+    gc.freeze()  # What the imports made lives to the end; sweeping it slows a short run by a tenth.
+    try:
+        _run()
     except SimError as error:
         remark(f"error: {error}")
         sys.exit(2)
     except MemoryError:
         remark("error: out of memory. Give SHAPE:DTYPE operands to get the timing without values.")
         sys.exit(2)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(141)
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Or Python would fail to flush it at exit.
+        if isinstance(error, BrokenPipeError):
+            sys.exit(141)  # The reader has had enough, as `head` does.
+        remark(f"error: {error.filename or 'cannot write the output'}: {error.strerror or error}.")
+        sys.exit(2)

@@ -10,8 +10,9 @@ from typing import Annotated
 from typer import Argument, Option
 
 from ascendsim import api
-from ascendsim.cli.calls import DeviceNames, Jobs, processes, split_devices
+from ascendsim.cli.calls import DeviceNames, split_devices
 from ascendsim.cli.output import Json, Output, ReportFile, remark
+from ascendsim.cli.workers import Jobs, processes
 from ascendsim.configs.errors import InputError
 from ascendsim.configs.files import replacing
 from ascendsim.configs.loader import load_device, published_device
@@ -108,6 +109,7 @@ def calibrate(
             if shipped
             else device_toml(calibrated, chip, extends, out.stem)
         )
+        output.check_again(out)
         with replacing(out) as written:
             written.write(text.encode())
     output.send(Calibration(calibrated))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -84,13 +85,18 @@ def load_array(path: Path) -> Array:
     return np.asarray(values)
 
 
-def save_arrays(path: Path, arrays: Sequence[Array]) -> list[Path]:
+def array_paths(path: Path, count: int) -> list[Path]:
     """A second output goes to NAME.1.npy, and so on."""
-    paths = [path.with_suffix(f".{n}{path.suffix}") if n else path for n in range(len(arrays))]
-    for target, values in zip(paths, arrays, strict=True):
-        with replacing(target) as file:
+    return [path.with_suffix(f".{n}{path.suffix}") if n else path for n in range(count)]
+
+
+def save_arrays(paths: Sequence[Path], arrays: Sequence[Array]) -> None:
+    """None takes its place until all are written."""
+    with ExitStack() as files:
+        for path, values in zip(paths, arrays, strict=True):
+            file = files.enter_context(replacing(path))
             np.save(file, values)
-    return paths
+            file.flush()
 
 
 def is_file(text: str) -> bool:

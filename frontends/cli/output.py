@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import os
+import io
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
-from ascendsim.configs.errors import InputError
+from ascendsim.cli.targets import check_targets, watch_inputs
 from ascendsim.reports.report import Report, check_format
 from ascendsim.reports.text import printable
 
@@ -28,25 +29,8 @@ TraceFile = Annotated[
 
 
 def remark(text: str) -> None:
-    print(printable(text), file=sys.stderr)
-
-
-def check_targets(targets: Iterable[Path | None], inputs: Iterable[str | Path] = ()) -> None:
-    """Before any work: a run must not fail at its end, nor write over what it reads."""
-    taken = {os.path.realpath(path): "an input" for path in inputs if os.path.isfile(path)}
-    for path in filter(None, targets):
-        real = os.path.realpath(path)
-        if real in taken:
-            raise InputError(f"{path} is also {taken[real]}. Write to another file.")
-        if os.path.isdir(real):
-            raise InputError(f"cannot write {path}: it is a folder. Name a file.")
-        if not os.path.isdir(folder := os.path.dirname(real)):
-            raise InputError(f"cannot write {path}: its folder does not exist. Create it first.")
-        if not os.access(folder, os.W_OK) or (
-            os.path.exists(real) and not os.access(real, os.W_OK)
-        ):
-            raise InputError(f"cannot write {path}: permission denied. Choose another place.")
-        taken[real] = "another output"
+    with suppress(OSError):  # With nowhere to say it, the exit status must still be right.
+        print(printable(text), file=sys.stderr or io.StringIO())
 
 
 @dataclass(frozen=True)
@@ -56,11 +40,19 @@ class Output:
     trace: Path | None = None
 
     def check(self, inputs: Iterable[str | Path], *others: Path | None) -> None:
+        """Before any work, so that a run does not fail at its end."""
         if self.report is not None:
             check_format(self.report)
-        check_targets((self.report, self.trace, *others), inputs)
+        if any(targets := (self.report, self.trace, *others)):
+            watch_inputs()
+            check_targets(targets, inputs)
+
+    def check_again(self, *others: Path | None) -> None:
+        """Before the first write, when all that is read and written is known."""
+        check_targets((self.report, self.trace, *others))
 
     def send(self, report: Report) -> None:
+        self.check_again()
         if self.report is not None:
             report.save(self.report)
         if self.trace is not None and hasattr(report, "save_trace"):

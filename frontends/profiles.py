@@ -1,0 +1,101 @@
+"""The `profile` block: the device that Paddle calls and kernels run on, and their results."""
+
+from __future__ import annotations
+
+import os
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ascendsim.configs.errors import unknown
+from ascendsim.configs.loader import DeviceLike, load_device
+from ascendsim.configs.model import Device
+from ascendsim.ops.binding import OPTION_NAMES
+from ascendsim.ops.options import parse_options
+from ascendsim.reports.result import Result
+
+DEFAULT_DEVICE = "a2"
+
+
+@dataclass
+class Profile:
+    """What ran inside one `with profile(...)` block."""
+
+    device: Device
+    options: dict[str, Any] = field(default_factory=dict)
+    results: list[Result] = field(default_factory=list)
+
+    @property
+    def time_us(self) -> float:
+        return sum(result.time_us for result in self.results)
+
+
+class _Block(NamedTuple):
+    profiles: tuple[Profile, ...]  # Those around it, and then its own.
+    on_main_thread: bool
+    process: int
+
+
+_innermost: ContextVar[_Block | None] = ContextVar("profile", default=None)
+_open: dict[int, _Block] = {}  # Of all threads, oldest first.
+
+
+def _on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def _enclosing() -> tuple[tuple[Profile, ...], str]:
+    """The profiles around the caller, and a warning if they are in doubt.
+
+    Python gives a new thread none of its starter's context, so it joins the main thread's.
+    """
+    if (own := _innermost.get()) is not None:
+        forked = "this call runs in another process than its profile, which will not list it."
+        return own.profiles, forked * (own.process != os.getpid())
+    blocks = [] if _on_main_thread() else list(_open.values())
+    joined = next((block.profiles for block in reversed(blocks) if block.on_main_thread), ())
+    doubt = (
+        "another thread or task has a profile open, and this call is not in it. To join it, "
+        "submit the work as contextvars.copy_context().run, or open a profile in this thread."
+    )
+    return joined, doubt * (len(blocks) > len(joined))
+
+
+@contextmanager
+def profile(device: DeviceLike | None = None, **options: Any) -> Iterator[Profile]:
+    """Runs the Paddle calls and PyPTO kernels inside on `device`, and lists their Results.
+
+    A block on the main thread also covers the threads that work while it is open.
+    """
+    for name in options:
+        if name not in OPTION_NAMES:
+            raise unknown("keyword", name, OPTION_NAMES)
+    parse_options(options)
+    outer = current_profile()
+    opened = Profile(
+        outer.device if device is None else load_device(device), outer.options | options
+    )
+    block = _open[id(opened)] = _Block((*_enclosing()[0], opened), _on_main_thread(), os.getpid())
+    token = _innermost.set(block)
+    try:
+        yield opened
+    finally:
+        del _open[id(opened)]
+        _innermost.reset(token)
+
+
+def current_profile() -> Profile:
+    return (_enclosing()[0] or (Profile(load_device(DEFAULT_DEVICE)),))[-1]
+
+
+def record(result: Result) -> None:
+    """Lists `result`, without its values, in every open profile."""
+    profiles, doubt = _enclosing()
+    if doubt:
+        warnings.warn(doubt, RuntimeWarning, stacklevel=3)
+    for opened in profiles:
+        opened.results.append(Result(result._run, None, result._explainer))
