@@ -179,7 +179,7 @@ def read_measurements(path: Path) -> list[Measurement]:
         times.append((line, cells["time"]))
     if not rows:
         raise InputError(f"{path} has a header but no rows.")
-    if not any(name for _, name, *_ in rows):
+    if not any(name for _, name, *_ in rows) and "op" not in cells:
         raise InputError(f"{path} has no op types or shapes, as at Level 0. {PROFILE_AGAIN}")
     return [
         Measurement(row_id, name, device, source, measured_us, workload, skipped)
