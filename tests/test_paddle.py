@@ -250,4 +250,12 @@ def test_pythons_builtins_take_a_tensor():
     assert (int(one), f"{one:.2f}") == (2, "2.50")
     assert paddle.to_tensor([one, one]).tolist() == [2.5, 2.5]
     assert paddle.to_tensor([paddle.to_tensor(3)] * 2).tolist() == [3, 3]
+    assert list(range(paddle.to_tensor(2))) == [0, 1]
     assert copy.deepcopy(x).tolist() == [-1.5, 2]
+
+
+def test_a_divisor_or_exponent_beyond_the_dtype_keeps_its_value():
+    quotient = paddle.to_tensor([50000.0], "float16") / 100_000
+    np.testing.assert_allclose(quotient.numpy(), [0.5], rtol=2e-3)  # Paddle gives 0.5005.
+    assert (paddle.to_tensor([3, 5], "uint8") ** 300).tolist() == [3**300 % 256, 5**300 % 256]
+    assert (paddle.to_tensor([3], "int8") ** 200).astype("uint8").tolist() == [3**200 % 256]

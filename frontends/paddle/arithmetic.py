@@ -59,6 +59,9 @@ def binary(op: str, x: Array | Scalar, y: Array | Scalar) -> Array:
     if op == "div" and dtype is DType.FP16 and _overflows(y, dtype):
         # Paddle multiplies by the reciprocal, which fp16 can hold.
         return binary("mul", x, 1 / y)
+    if op == "pow" and dtype.kind != "f" and isinstance(y, int) and held(y, dtype) != y:
+        _refuse_wide_scalars(dtype, y)  # An exponent must not wrap: 200 would be -56 in int8.
+        return cast(binary(op, cast(np.asarray(x), DType.INT64), y), dtype)
     if dtype.kind != "f" and op in (*_COMPARISONS, "python_floor_div"):
         _refuse_wide_scalars(dtype, x, y)
     x, y = (cast(v, dtype) if isinstance(v, np.ndarray) else held(v, dtype) for v in (x, y))
