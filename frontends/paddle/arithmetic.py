@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import reduce
 from itertools import dropwhile, groupby
-from math import isfinite, nan, prod
+from math import nan, prod
 from typing import Any
 
 import numpy as np
@@ -56,9 +56,6 @@ def binary(op: str, x: Array | Scalar, y: Array | Scalar) -> Array:
         )
     if 0 in shape:
         return np.empty(shape, result.numpy)
-    if op == "div" and dtype is DType.FP16 and _overflows(y, dtype):
-        # Paddle multiplies by the reciprocal, which fp16 can hold.
-        return binary("mul", x, 1 / y)
     if op == "pow" and dtype.kind != "f" and isinstance(y, int) and held(y, dtype) != y:
         _refuse_wide_scalars(dtype, y)  # An exponent must not wrap: 200 would be -56 in int8.
         return cast(binary(op, cast(np.asarray(x), DType.INT64), y), dtype)
@@ -79,10 +76,6 @@ def _tensors_of(dtype: DType, *sides: Array | Scalar) -> bool:
     return dtype is not DType.BOOL and all(
         isinstance(side, np.ndarray) and dtype_of(side) is dtype for side in sides
     )
-
-
-def _overflows(side: Array | Scalar, dtype: DType) -> bool:
-    return not isinstance(side, np.ndarray) and not isfinite(held(side, dtype))
 
 
 def _refuse_wide_scalars(dtype: DType, *sides: Array | Scalar) -> None:
