@@ -235,7 +235,7 @@ def test_quantize_and_dequantize(run, seed, asymmetric, data):
     assert_close(output, np.rint(wide(x) * scale + zero).clip(*limits), otype)
     x = x.astype(numpy_dtype(listed_dtype(data, "dequantize", how)))
     output = sim.simulate("dequantize", x, given_scale, "fp32", *rest, **how).output
-    assert_close(output, (wide(x) + zero) * scale, "fp32")
+    assert_close(output, (wide(x) - zero) * scale, "fp32")
 
 
 @settings(max_examples=15)

@@ -60,8 +60,8 @@ def _dequantize(
     graph: Builder, x: View, scale: View, zero_points: View | None, otype: DType, axis: int
 ) -> View:
     wide = graph.cast(x, DType.FP32)
-    if zero_points is not None:
-        wide = graph("add", wide, _along(graph, zero_points, x, axis))
+    if zero_points is not None:  # The page adds them; the kernel and its chip test subtract.
+        wide = graph("sub", wide, _along(graph, zero_points, x, axis))
     return graph.cast(graph("mul", wide, _along(graph, scale, x, axis)), otype)
 
 
