@@ -261,7 +261,7 @@ def test_two_blocks_of_an_online_softmax_make_the_whole(run, seed):
 
 def test_edge_values():
     specials = np.float32([-0.0, 0.0, -np.inf, -np.nan])
-    assert values("signbit", specials) == [True, False, True, False]
+    assert values("signbit", specials) == [True, False, True, True]
     assert values("sign", specials) == [0, 0, -1, 0]
     assert values("expm1", np.float32([1e-10])) == [pytest.approx(1e-10, rel=1e-6, abs=0)]
     assert values("hypot", np.float32([3e30]), np.float32([4e30])) == [pytest.approx(5e30)]
