@@ -125,6 +125,7 @@ class InstructionCost(Frozen):
 
 class Vector(Frozen):
     operands_in: Literal["ub", "registers"]
+    intrinsic_subnormals: Literal["kept", "flushed"] = "kept"  # By a bare exp, ln, sqrt or div.
     width_bytes: Annotated[int, Field(ge=8, le=1 << 16)]
     barrier_cycles: Amount  # After each instruction, or each function on a register unit.
     partial_repeat_cycles: Amount  # For masking a row that does not fill its last repeat.

@@ -5,11 +5,12 @@ from __future__ import annotations
 from functools import cache
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from ascendsim.configs.dtypes import DType, dtypes
 from ascendsim.configs.model import Architecture
-from ascendsim.ops.program import Array
+from ascendsim.ops.program import Array, Kernel
 
 CAST_MODES = ("NONE", "RINT", "ROUND", "FLOOR", "CEIL", "TRUNC", "ODD")
 
@@ -67,9 +68,30 @@ def convert(values: Array, target: DType, mode: str = "NONE", saturate: bool = F
             values = values.clip(max(target.limits[0], own.min), min(target.limits[1], own.max))
         return values.astype(target.numpy)
     if values.dtype == target.numpy:
-        return values if mode in ("NONE", "RINT", "ODD") else _whole(values, mode)
+        # PyPTO drops such a cast if it asks for RINT, but not if ODD falls back to RINT.
+        if mode in ("NONE", "RINT"):
+            return values
+        return _whole(values, "RINT" if mode == "ODD" else mode)
     nearest = values.astype(target.numpy)
-    return nearest if mode in ("NONE", "RINT") else _directed(values, nearest, mode)
+    return _directed(values, nearest, mode) if _directs(values, target, mode) else nearest
+
+
+def _directs(values: Array, target: DType, mode: str) -> bool:
+    """Whether a cast to a float has `mode`. One that has not rounds to the nearest, in silence."""
+    if mode == "ODD":
+        return values.dtype == np.float32 and target is DType.FP16
+    has_no_modes = values.dtype == np.int32 and target is DType.FP16
+    return mode not in ("NONE", "RINT") and not has_no_modes
+
+
+def without_subnormals(kernel: Kernel, *operands: Array) -> Array:
+    """`kernel`, with subnormal operands and results taken as zeros of their sign."""
+
+    def flushed(values: Array) -> Array:
+        subnormal = np.abs(values) < ml_dtypes.finfo(values.dtype).smallest_normal
+        return np.where(subnormal, np.copysign(np.zeros_like(values), values), values)
+
+    return flushed(kernel(*map(flushed, operands)))
 
 
 def _whole(values: Array, mode: str) -> Array:
@@ -93,6 +115,9 @@ def _to_integer(whole: Array, target: DType, saturate: bool) -> Array:
 
 def _directed(values: Array, nearest: Array, mode: str) -> Array:
     """Rounds to one of the two floats around each value, given the nearer of them."""
+    if values.dtype.itemsize == 8:  # float64 drops 11 bits: keep one that says if any was set.
+        marked = (values | (values & 0x7FF) + 0x7FF) >> 11 << 11
+        values = np.where(np.abs(values.astype(np.float64)) < 2**53, values, marked)
     exact, near = values.astype(np.float64), nearest.astype(np.float64)
     infinity = np.array(np.inf, nearest.dtype)
     below = np.where(near > exact, np.nextafter(nearest, -infinity), nearest)

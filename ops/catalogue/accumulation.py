@@ -82,7 +82,7 @@ def _exp_of_difference(emit: Emitter, x: Value, y: Value) -> Value:
     working = emit.working_dtype(x.dtype, "exp")
     pair = (emit.cast(operand, working) for operand in (x, y))
     difference = _pairwise(emit, "sub", np.subtract, "add", *pair)
-    return emit.narrow(emit.map("exp", np.exp, [difference], "exp"), x.dtype)
+    return emit.narrow(emit.map("exp", emit.intrinsic(np.exp), [difference], "exp"), x.dtype)
 
 
 elementwise(

@@ -14,6 +14,7 @@ from ascendsim.ops.catalogue.elementwise import (
     NUMBERS,
     UNARY,
     Routine,
+    asks_intrinsic,
     elementwise,
     precision,
 )
@@ -66,7 +67,9 @@ def _div(emit: Emitter, call: Call, x: Operand, y: Operand) -> Value:
     if precise_division(emit, call):
         routine = Routine(np.divide, "div_precise", stretches=True)
     else:
-        routine = Routine(np.divide, "div", "dup div", "div", stretches=True)
+        routine = Routine(
+            np.divide, "div", "dup div", "div", stretches=True, intrinsic=asks_intrinsic(call)
+        )
     return routine.emit(emit, "div", _quotient_dtype(call), x, y)
 
 

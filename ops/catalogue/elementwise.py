@@ -46,6 +46,10 @@ def precision(default: str) -> dict[str, Keyword]:
     return {"precision_type": enum_keyword(default, ("INTRINSIC", "HIGH_PRECISION"))}
 
 
+def asks_intrinsic(call: Call) -> bool:
+    return call.keywords.get("precision_type") == "INTRINSIC"
+
+
 def common_shape(call: Call) -> Shape:
     shapes = [tensor.shape for tensor in call.tensors]
     shape = broadcast(shapes)
@@ -72,6 +76,7 @@ class Routine:
     in_fp32: bool = False  # The routine itself casts narrower types to fp32.
     promoted: bool = False  # PyPTO's compiler casts fp16 to fp32 for it.
     stretches: bool = False  # It reads a broadcast operand as it is.
+    intrinsic: bool = False  # It is a bare exp, ln, sqrt or div: see `Emitter.intrinsic`.
     scratch_tiles: float = 0
     result: DType | None = None  # Of the kernel, if not the dtype it computes in.
     name: str | None = None
@@ -94,8 +99,9 @@ class Routine:
         inputs = [
             emit.stretch(x, shape, self.stretches) if isinstance(x, Value) else x for x in inputs
         ]
+        kernel = emit.intrinsic(self.kernel) if self.intrinsic else self.kernel
         value = emit.map(
-            self.name or name, self.kernel, inputs, mix,
+            self.name or name, kernel, inputs, mix,
             dtype=self.result, scratch_tiles=self.scratch_tiles,
         )  # fmt: skip
         return value if self.result else emit.narrow(value, dtype)

@@ -17,7 +17,14 @@ from ascendsim.configs.dtypes import DType
 from ascendsim.configs.model import Device
 from ascendsim.ops.binding import make_call
 from ascendsim.ops.catalogue import arithmetic  # noqa: F401  Declares pow.
-from ascendsim.ops.catalogue.elementwise import FLOATS, UNARY, Routine, elementwise, precision
+from ascendsim.ops.catalogue.elementwise import (
+    FLOATS,
+    UNARY,
+    Routine,
+    asks_intrinsic,
+    elementwise,
+    precision,
+)
 from ascendsim.ops.catalogue.ub_formulas import (
     Formula,
     fp32_tiles,
@@ -84,7 +91,7 @@ def _expm1(emit: Emitter, call: Call, x: Value) -> Value:
 
 def _logarithm(kernel: Kernel, emit: Emitter, call: Call, x: Value) -> Value:
     mix = f"ln dup {'div_precise' if precise_division(emit, call) else 'div'}"
-    return _routine(kernel, mix, 1)(emit, call, x)
+    return replace(_routine(kernel, mix, 1), intrinsic=asks_intrinsic(call))(emit, call, x)
 
 
 def _erfc(values: Array) -> Array:

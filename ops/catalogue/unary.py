@@ -17,6 +17,7 @@ from ascendsim.ops.catalogue.elementwise import (
     NUMBERS,
     UNARY,
     Routine,
+    asks_intrinsic,
     elementwise,
     precision,
 )
@@ -36,12 +37,18 @@ def precise_division(emit: Emitter, call: Call) -> bool:
     return asked and emit.has("div_precise", DType.FP32)
 
 
+def _intrinsic(routine: Routine) -> Any:
+    """A recipe that is the bare instruction unless the call asks for HIGH_PRECISION."""
+    return lambda emit, call, x: replace(routine, intrinsic=asks_intrinsic(call))(emit, call, x)
+
+
 def _dividing(kernel: Kernel, before: str) -> Any:
     """A recipe that ends in a division of 1 by something."""
 
     def recipe(emit: Emitter, call: Call, x: Value) -> Value:
         mix = f"{before} dup {'div_precise' if precise_division(emit, call) else 'div'}"
-        return Routine(kernel, mix, in_fp32=bool(before), scratch_tiles=1)(emit, call, x)
+        routine = Routine(kernel, mix, in_fp32=bool(before), scratch_tiles=1)
+        return replace(routine, intrinsic=asks_intrinsic(call))(emit, call, x)
 
     return recipe
 
@@ -59,8 +66,7 @@ def _round_floats(decimals: int, values: Array) -> Array:
     scale = np.float32(10.0 ** abs(decimals))
     if decimals < 0:
         return np.asarray(np.rint(values / scale) * scale)
-    rounded = np.rint(values * scale) / scale
-    return np.where(np.isfinite(rounded), rounded, values)
+    return np.asarray(np.rint(values * scale) / scale)
 
 
 def _round(emit: Emitter, call: Call, x: Value) -> Value:
@@ -111,10 +117,12 @@ _SINE_PAGE = Page(dtypes=everywhere("fp16 fp32"), ub_bytes=_fp32_tiles(5))
 _SINE_TILES = tiles("input temporary output", in_fp32=True)
 _SINE = Routine(np.sin, "muls*11 mul*6 adds*5 add*7 cvt*4", in_fp32=True, scratch_tiles=3)
 
-_float_op("exp", UNARY, FLOATS, Routine(np.exp, "exp"), keywords=precision("INTRINSIC"))
-_float_op("sqrt", UNARY, FLOATS, Routine(np.sqrt, "sqrt"), keywords=precision("INTRINSIC"))
+_float_op("exp", UNARY, FLOATS, _intrinsic(Routine(np.exp, "exp")), keywords=precision("INTRINSIC"))
 _float_op(
-    "log", UNARY, FLOATS, Routine(np.log, "ln", in_fp32=True), _IN_FP32,
+    "sqrt", UNARY, FLOATS, _intrinsic(Routine(np.sqrt, "sqrt")), keywords=precision("INTRINSIC")
+)
+_float_op(
+    "log", UNARY, FLOATS, _intrinsic(Routine(np.log, "ln", in_fp32=True)), _IN_FP32,
     keywords=precision("INTRINSIC"),
 )  # fmt: skip
 _float_op(

@@ -12,7 +12,7 @@ import numpy as np
 
 from ascendsim.configs.dtypes import DType
 from ascendsim.configs.model import Device
-from ascendsim.ops.conversions import cast_route, convert
+from ascendsim.ops.conversions import cast_route, convert, without_subnormals
 from ascendsim.ops.program import Array, Constant, Kernel, Mix, VectorWork
 from ascendsim.ops.tensors import Indexed, Scalar, Shape, View, with_extent
 
@@ -81,6 +81,14 @@ class Emitter:
 
     def has(self, instruction: str, dtype: DType) -> bool:
         return self.device.vector.has(instruction, dtype)
+
+    def intrinsic(self, kernel: Kernel) -> Kernel:
+        """`kernel` as a bare exp, ln, sqrt or div instruction computes it.
+
+        Only PyPTO's kernels are known to use the bare ones. Paddle's ops must keep subnormals.
+        """
+        flushes = self.runtime == "pypto" and self.device.vector.intrinsic_subnormals == "flushed"
+        return partial(without_subnormals, kernel) if flushes else kernel
 
     def add(self, value: Value) -> Value:
         self.values.append(value)
