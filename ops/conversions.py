@@ -5,7 +5,6 @@ from __future__ import annotations
 from functools import cache
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from ascendsim.configs.dtypes import DType, dtypes
@@ -88,7 +87,7 @@ def without_subnormals(kernel: Kernel, *operands: Array) -> Array:
     """`kernel`, with subnormal operands and results taken as zeros of their sign."""
 
     def flushed(values: Array) -> Array:
-        subnormal = np.abs(values) < ml_dtypes.finfo(values.dtype).smallest_normal
+        subnormal = np.abs(values) < 2.0 ** (-14 if values.dtype == np.float16 else -126)
         return np.where(subnormal, np.copysign(np.zeros_like(values), values), values)
 
     return flushed(kernel(*map(flushed, operands)))
