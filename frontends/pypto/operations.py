@@ -10,6 +10,7 @@ import numpy as np
 from ascendsim.configs.dtypes import DType
 from ascendsim.configs.errors import InputError, unknown
 from ascendsim.ops.binding import bind
+from ascendsim.ops.catalogue.valid_parts import on_valid_part
 from ascendsim.ops.op import Call, MeaninglessCallError, Op, find_op
 from ascendsim.ops.options import Tile
 from ascendsim.ops.problem import Problem
@@ -29,7 +30,7 @@ _SECOND = ("other", "second", "input2")
 _RENAMED = {"dims": "perm", "padding": "pad", "dtype": "dstDataType"}
 _UPDATED = {"scatter_update": "input", "atomic_add": "dst"}
 _UPDATING_A_COPY = ("scatter", "index_add", "index_add_ub")
-_BROADCASTING = ("elementwise", "normalisation", "activation", "quantization")
+_BROADCASTING = ("elementwise", "normalisation")
 _SCALARS_A_LINE = 4  # Past this, a line's scalar goes through memory, so its iterations stay equal.
 
 Given = dict[str, Any]
@@ -159,7 +160,12 @@ def _valid_views(op: Op, given: Given, tensors: list[Tensor]) -> dict[int, View]
         extras = len(tensors) - 2
         axes = [[a_k, b_k, *[None] * extras], [None, -3 - b_k, *[-1] * extras]]
         axes += [[axis, axis, *[None] * extras] for axis in range(tensors[0].dim - 2)]
-    elif op.family in _BROADCASTING:
+    elif op.family == "quantization":  # The factors lack one axis.
+        kept = [a for a in range(tensors[0].dim) if a != given["axis"] % tensors[0].dim]
+        axes = [[axis, *[n] * (len(tensors) - 1)] for n, axis in enumerate(kept)]
+    elif op.name == "prelu":
+        axes = [[1, 0]] if tensors[0].dim > 1 else []
+    elif op.family in _BROADCASTING or op.name.endswith("interleave"):
         axes = [
             [-n if n <= t.dim else None for t in tensors]
             for n in range(1, 1 + max(t.dim for t in tensors))
@@ -172,7 +178,7 @@ def _valid_views(op: Op, given: Given, tensors: list[Tensor]) -> dict[int, View]
     elif op.name.startswith("index_add"):
         along = given["dim"] % tensors[0].dim
         axes = [[None, 0, a] if a == along else [a, None, a] for a in range(tensors[0].dim)]
-    elif op.family == "index":  # The indices and the source go together.
+    elif op.family == "index" and len(tensors) > 1:  # The indices and the source go together.
         axes = [[None, *(0 for _ in tensors[1:])]]
         if op.name != "index_select":  # So do the rows of the table and of the source.
             rows = tensors[-1].dim - 1 if op.name == "index_put_" else 1
@@ -229,16 +235,25 @@ def apply(op: Op, given: Given, valid: Mapping[str, Any] | None = None) -> Any:
     if isinstance(updated, Tensor):
         before_write(launch, updated, updated._held)
     views = _valid_views(op, given, tensors)
-    if any(0 in seen.shape for seen in views.values()) or 0 in (valid or {}).get("size", ()):
+    call: Call | None = None
+    if not any(0 in seen.shape for seen in views.values()) and 0 not in (valid or {}).get(
+        "size", ()
+    ):
+        call = bind(op, (), _mapped(given, lambda tensor: views[id(tensor)]) | dict(valid or {}))[0]
+        if tensors and tensors[0]._held.shape != tensors[0]._nominal:
+            call = on_valid_part(call, tensors[0]._nominal)
+    if call is None or any(0 in seen.shape for seen in call.tensors):
+        if op.name == "pad":  # The padding is valid even where nothing else is.
+            x = tensors[0]
+            sizes = zip(x._held.shape, nominal[0].shape, x._nominal, strict=True)
+            grown = [held + new - old for held, new, old in sizes]
+            return full(nominal[0].shape, given.get("value", 0), x.dtype, valid_shape=grown)
         results = tuple(
             launch.builder.allocate(Spec((0,) * len(x.shape), x.dtype)) for x in nominal
         )
         if op.name in _UPDATING_A_COPY:  # There is nothing to put in.
             results = (copy_of(launch, given["input"]._held),)
     else:
-        call: Call = bind(
-            op, (), _mapped(given, lambda tensor: views[id(tensor)]) | dict(valid or {})
-        )[0]
         builder, first = launch.builder, len(launch.builder.nodes)
         builder.tile = tile
         try:

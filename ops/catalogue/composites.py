@@ -96,18 +96,20 @@ def _softmax(graph: Builder, x: View, dim: int) -> View:
     return graph.cast(_divide(graph, powers, graph("sum", powers, dim=dim, keepdim=True)), x.dtype)
 
 
-def _row_mean(graph: Builder, x: View) -> View:
-    return graph("mul", graph("sum", x, dim=-1, keepdim=True), 1 / x.shape[-1])
+def _row_mean(graph: Builder, x: View, count: int = 0) -> View:
+    return graph("mul", graph("sum", x, dim=-1, keepdim=True), 1 / (count or x.shape[-1]))
 
 
-def _normalised(graph: Builder, x: View, gamma: View | None, epsilon: float) -> View:
-    root = graph("sqrt", graph("add", _row_mean(graph, graph("mul", x, x)), epsilon))
+def _normalised(
+    graph: Builder, x: View, gamma: View | None, epsilon: float, count: int = 0
+) -> View:
+    root = graph("sqrt", graph("add", _row_mean(graph, graph("mul", x, x), count), epsilon))
     scaled = graph("mul", x, _divide(graph, 1.0, root))
     return scaled if gamma is None else graph("mul", scaled, _wide(graph, gamma, len(x.shape)))
 
 
-def _rms_norm(graph: Builder, x: View, gamma: View | None, epsilon: float) -> View:
-    return graph.cast(_normalised(graph, _wide(graph, x, 1), gamma, epsilon), x.dtype)
+def _rms_norm(graph: Builder, x: View, gamma: View | None, epsilon: float, count: int = 0) -> View:
+    return graph.cast(_normalised(graph, _wide(graph, x, 1), gamma, epsilon, count), x.dtype)
 
 
 def _add_rms_norm(

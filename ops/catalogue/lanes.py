@@ -44,7 +44,7 @@ from ascendsim.ops.tensors import Shape, Spec, View
 
 _WIDEST_BYTES = 8
 # By gathermask's pattern_mode: how many neighbours form a group, and which of them is kept.
-_PATTERNS = {1: (2, 0), 2: (2, 1), 3: (4, 0), 4: (4, 1), 5: (4, 2), 6: (4, 3), 7: (1, 0)}
+PATTERNS = {1: (2, 0), 2: (2, 1), 3: (4, 0), 4: (4, 1), 5: (4, 2), 6: (4, 3), 7: (1, 0)}
 
 
 def _wide(dtype: DType, group: int) -> DType:
@@ -164,18 +164,18 @@ declare(Op(name="deinterleave", expand=_deinterleave, optional=("other",), **_PA
 
 
 def _parse_pattern(name: str, given: Any) -> int:
-    if parse_count(name, given) not in _PATTERNS:
-        raise InputError(f"{name} must be 1 to {len(_PATTERNS)}, not {excerpt(given)}.")
+    if parse_count(name, given) not in PATTERNS:
+        raise InputError(f"{name} must be 1 to {len(PATTERNS)}, not {excerpt(given)}.")
     return int(given)
 
 
 def _gathermask_geometry(call: Call) -> Geometry:
-    group, _ = _PATTERNS[call.keywords["pattern_mode"]]
+    group, _ = PATTERNS[call.keywords["pattern_mode"]]
     return giving(_shrunk(shape_of(call), group), call.dtype)
 
 
 def _gathermask(graph: Builder, x: View, pattern_mode: int) -> View:
-    group, lane = _PATTERNS[pattern_mode]
+    group, lane = PATTERNS[pattern_mode]
     if group == 1:
         return copy(graph, x)
     result = graph.allocate(Spec(_shrunk(x.shape, group), x.dtype))
@@ -184,7 +184,7 @@ def _gathermask(graph: Builder, x: View, pattern_mode: int) -> View:
 
 
 def _whole_groups(call: Call, tile: Shape) -> Iterator[str]:
-    return in_multiples(call, tile, -1, _PATTERNS[call.keywords["pattern_mode"]][0])
+    return in_multiples(call, tile, -1, PATTERNS[call.keywords["pattern_mode"]][0])
 
 
 _MASKED = everywhere("int16 uint16 int32 uint32 fp16 bf16 fp32")

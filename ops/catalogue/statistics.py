@@ -71,10 +71,13 @@ for _name, _reducer in (("argmax", np.maximum), ("argmin", np.minimum)):
     )  # fmt: skip
 
 
-def _var(graph: Builder, x: View, dim: Shape | None, correction: float, keepdim: bool) -> View:
-    count = prod(x.shape[axis] for axis in axes_of(dim, len(x.shape)))
+def _var(
+    graph: Builder, x: View, dim: Shape | None, correction: float, keepdim: bool, count: int = 0
+) -> View:
+    count = count or prod(x.shape[axis] for axis in axes_of(dim, len(x.shape)))
     wide = graph.cast(x, DType.FP32)
-    deviation = graph("sub", wide, graph("mean", wide, dim=dim, keepdim=True))
+    total = graph("sum", wide, dim=dim, keepdim=True)
+    deviation = graph("sub", wide, graph("div", total, float(count), precision_type="INTRINSIC"))
     squares = graph("sum", graph("mul", deviation, deviation), dim=dim, keepdim=True)
     freedom = max(0.0, count - correction)
     return graph.cast(graph("div", squares, freedom, precision_type="INTRINSIC"), x.dtype)
