@@ -108,7 +108,7 @@ def test_the_950s_intrinsics_take_subnormals_as_zero(op, dtype, numbers, true, f
     for device, precision_type, expected in (
         ("950pr", "INTRINSIC", flushed), ("950pr", "HIGH_PRECISION", true), ("a2", "INTRINSIC", true),
     ):  # fmt: skip
-        how = {"device": device, "precision_type": precision_type, "runtime": "pypto"}
+        how = {"device": device, "precision_type": precision_type}
         tolerance = 1e-6 if dtype == "fp32" else 2**-7
         assert values(op, *operands, **how) == [pytest.approx(expected, rel=tolerance, abs=0)]
 

@@ -27,8 +27,11 @@ def launch(
         options["inplace"] = False  # A profile's `inplace` is for the calls that can be.
     if any(np.ndim(x) > MAX_RANK for x in operands):
         operands = tuple(_folded(x, shape) if isinstance(x, np.ndarray) else x for x in operands)
+    # Paddle's values keep subnormals, which the 950's bare instructions would flush.
+    vector = context.device.vector.model_copy(update={"intrinsic_subnormals": "kept"})
+    device = context.device.model_copy(update={"vector": vector})
     try:
-        output = simulate(op, *operands, device=context.device, **options, **keywords).output
+        output = simulate(op, *operands, device=device, **options, **keywords).output
     except RuleError as error:
         # Paddle's own checks have passed, so what is left is the size of the device.
         findings = error.verdict.findings

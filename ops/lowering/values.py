@@ -83,11 +83,8 @@ class Emitter:
         return self.device.vector.has(instruction, dtype)
 
     def intrinsic(self, kernel: Kernel) -> Kernel:
-        """`kernel` as a bare exp, ln, sqrt or div instruction computes it.
-
-        Only PyPTO's kernels are known to use the bare ones. Paddle's ops must keep subnormals.
-        """
-        flushes = self.runtime == "pypto" and self.device.vector.intrinsic_subnormals == "flushed"
+        """`kernel` as a bare exp, ln, sqrt or div instruction computes it."""
+        flushes = self.device.vector.intrinsic_subnormals == "flushed"
         return partial(without_subnormals, kernel) if flushes else kernel
 
     def add(self, value: Value) -> Value:
