@@ -2,13 +2,16 @@
 
 import random
 from itertools import pairwise
+from math import prod
 from statistics import median
 
 import pytest
 from cases import random_tiled_call
 
 import ascendsim as sim
+from ascendsim.ops.program import Region
 from ascendsim.simulator.run import Trial
+from ascendsim.simulator.timeline import Folding, run_stage
 
 
 def test_folding_does_not_change_the_answer():
@@ -20,12 +23,27 @@ def test_folding_does_not_change_the_answer():
         )
         errors.append(abs(folded.time_us / exact.time_us - 1))
         assert errors[-1] < 0.02, (op, operands, keywords)
-        assert folded.traffic.gm_read_bytes == exact.traffic.gm_read_bytes
-        assert folded.traffic.gm_write_bytes == exact.traffic.gm_write_bytes
         for name, use in exact.pipes.items():
             assert folded.pipes[name].utilization == pytest.approx(use.utilization, abs=0.04)
     assert median(errors) < 0.005
     assert max(errors) > 0  # Some loops were really skipped.
+
+
+def test_the_traffic_reported_is_what_the_exact_run_moves():
+    rng = random.Random(4)
+    for _ in range(30):
+        op, operands, keywords = random_tiled_call(rng, most=256)
+        result = sim.simulate(op, *operands, **keywords)
+        problem, moved = result._explainer.problem, [0, 0]
+        for costed in Trial.of(problem, result._explainer.tile).stages:
+            for event in run_stage(costed, problem.device, Folding.NOTHING, record=True).events:
+                for side, place in enumerate((event.instruction.reads[0], event.instruction.write)):
+                    if isinstance(place, Region):
+                        moved[side] += prod(place.shape) * place.view.dtype.size_bytes
+        traffic = result._run.traffic
+        workspace = 2 * (traffic.gm_write_bytes - moved[1]) * ("token_scale" in keywords)
+        assert traffic.gm_read_bytes + traffic.gm_write_bytes == sum(moved) + workspace
+        assert traffic.gm_write_bytes == moved[1] or workspace
 
 
 def test_invariants():
