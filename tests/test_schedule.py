@@ -1,0 +1,74 @@
+"""Small schedules whose cycles are worked out by hand, on tests/data/round_chip.toml."""
+
+import numpy as np
+import pytest
+from support import DATA
+
+import ascendsim as sim
+from ascendsim import pypto
+from ascendsim.configs.loader import with_figures
+
+LAUNCH, START, NOTICE = 1000, 100, 200
+CHIP = with_figures(
+    sim.device(DATA / "round_chip.toml"),
+    {"runtime": {"scheduler_cycles_per_task": 0, "task_start_us": 0.1, "completion_us": 0.2}},
+    "a test",
+)
+EXP = 64 + 100 + 350 + 128 + 50  # A row's load, its latency, exp, the store and its latency.
+TASK = START + EXP + NOTICE
+
+
+def cycles(*moves, device=CHIP, **options):
+    """Each (source, target) is an iteration that stores the exp of one row in another."""
+
+    @pypto.jit
+    def kernel(x):
+        pypto.set_vec_tile_shapes(1, 2048)
+        for n in pypto.loop(len(moves)):
+            source, target = moves[n]
+            x[target] = x[source].exp()
+
+    with sim.profile(device=device, **options) as profile:
+        kernel(np.zeros((100, 2048), np.float32))
+    return profile.results[0].cycles
+
+
+def test_one_task_pays_the_launch_and_its_hand_over():
+    assert cycles((0, 1)) == LAUNCH + TASK
+
+
+@pytest.mark.parametrize(
+    ("moves", "in_turn"),
+    [
+        ([(0, 1), (2, 3)], 1),
+        ([(0, 1), (0, 2)], 1),
+        ([(0, 1), (1, 2)], 2),
+        ([(0, 1), (2, 0)], 2),
+        ([(0, 1), (2, 1)], 2),
+    ],
+    ids=["apart", "read after read", "read after write", "write after read", "write after write"],
+)
+def test_a_task_waits_for_those_that_it_depends_on(moves, in_turn):
+    assert cycles(*moves) == LAUNCH + in_turn * TASK
+
+
+def test_tasks_share_hbm():
+    moves = [(n, 50 + n) for n in range(48)]
+    assert cycles(*moves) == LAUNCH + START + 48 * 8192 // 256 + NOTICE
+
+
+def test_a_core_runs_one_task_at_a_time():
+    one_core = with_figures(CHIP, {"vector_cores": 1}, "a test")
+    assert cycles((0, 1), (2, 3), (4, 5), device=one_core) == LAUNCH + 3 * (START + EXP) + NOTICE
+
+
+def test_the_schedulers_hand_out_one_task_after_another():
+    slow = with_figures(CHIP, {"runtime": {"schedulers": 2, "scheduler_cycles_per_task": 80}}, "")
+    assert cycles((0, 1), (2, 3), (4, 5), device=slow) == LAUNCH + 3 * 80 // 2 + TASK
+
+
+def test_each_cube_tile_is_a_task():
+    a, b = sim.spec((64, 64), "fp16"), sim.spec((64, 3 * 64), "fp16")
+    how = {"device": CHIP, "cube_tile": ((64, 64),) * 3, "cores": 1}
+    static, tasks = (sim.simulate("matmul", a, b, runtime=x, **how) for x in ("static", "pypto"))
+    assert tasks.cycles - static.cycles == 3 * START + NOTICE
