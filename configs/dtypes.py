@@ -14,31 +14,39 @@ from ascendsim.configs.errors import InputError, unknown
 class DType(StrEnum):
     """An element type. `kind` is f (float), i (signed), u (unsigned) or b (bool)."""
 
-    size_bytes: int
+    bits: int
     kind: str
     numpy_name: str
 
-    FP32 = "fp32", 4, "f", "float32"
-    FP16 = "fp16", 2, "f", "float16"
-    BF16 = "bf16", 2, "f", "bfloat16"
-    INT8 = "int8", 1, "i", "int8"
-    UINT8 = "uint8", 1, "u", "uint8"
-    INT16 = "int16", 2, "i", "int16"
-    UINT16 = "uint16", 2, "u", "uint16"
-    INT32 = "int32", 4, "i", "int32"
-    UINT32 = "uint32", 4, "u", "uint32"
-    INT64 = "int64", 8, "i", "int64"
-    UINT64 = "uint64", 8, "u", "uint64"
-    BOOL = "bool", 1, "b", "bool"
+    FP32 = "fp32", 32, "f", "float32"
+    FP16 = "fp16", 16, "f", "float16"
+    BF16 = "bf16", 16, "f", "bfloat16"
+    INT8 = "int8", 8, "i", "int8"
+    UINT8 = "uint8", 8, "u", "uint8"
+    INT16 = "int16", 16, "i", "int16"
+    UINT16 = "uint16", 16, "u", "uint16"
+    INT32 = "int32", 32, "i", "int32"
+    UINT32 = "uint32", 32, "u", "uint32"
+    INT64 = "int64", 64, "i", "int64"
+    UINT64 = "uint64", 64, "u", "uint64"
+    BOOL = "bool", 8, "b", "bool"
 
-    def __new__(cls, name: str, size_bytes: int, kind: str, numpy_name: str) -> DType:
+    def __new__(cls, name: str, bits: int, kind: str, numpy_name: str) -> DType:
         member = str.__new__(cls, name)
         member._value_ = name
-        member.size_bytes, member.kind, member.numpy_name = size_bytes, kind, numpy_name
+        member.bits, member.kind, member.numpy_name = bits, kind, numpy_name
         return member
 
     def __repr__(self) -> str:
         return repr(self.value)
+
+    @cached_property
+    def size_bytes(self) -> int:
+        """What one element takes on its own."""
+        return self.bytes_of(1)
+
+    def bytes_of(self, elements: int) -> int:
+        return -(-elements * self.bits // 8)
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:
@@ -52,7 +60,7 @@ class DType(StrEnum):
     @cached_property
     def lanes(self) -> DType:
         """The type whose instructions move this one: sign and truth make no difference."""
-        return self if self.kind == "f" else parse_dtype(f"int{8 * self.size_bytes}")
+        return self if self.kind == "f" else parse_dtype(f"int{self.bits}")
 
     @cached_property
     def limits(self) -> tuple[float, float]:

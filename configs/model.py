@@ -7,6 +7,7 @@ from typing import Annotated, Literal, Self, cast
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from ascendsim.configs.dtypes import DType
+from ascendsim.configs.errors import InputError
 
 SCHEMA_VERSION = 1
 
@@ -135,6 +136,15 @@ class Vector(Frozen):
     emulation_factor: Rate  # Cost of a dtype with no instruction, against the 32-bit one.
     scalar_element_ns: Rate
     instructions: dict[VectorInstruction, InstructionCost]
+    casts: dict[str, str] = {}  # For each dtype, those that one instruction turns it into.
+
+    @model_validator(mode="after")
+    def _known_dtypes(self) -> Self:
+        for source, targets in self.casts.items():
+            for name in (source, *targets.split()):
+                if name not in tuple(DType):
+                    raise ValueError(f"casts names {name!r}, which is no dtype")
+        return self
 
     def cost(self, instruction: str) -> InstructionCost | None:
         return self.instructions.get(cast(VectorInstruction, instruction))
@@ -156,7 +166,9 @@ class Cube(Frozen):
     l0_latency_cycles: Amount
 
     def rate(self, name: str) -> float:
-        return self.macs_per_cycle[cast(CubeRate, name)]
+        if name not in self.macs_per_cycle:
+            raise InputError(f"the cube has no rate for {name}. Add it to cube.macs_per_cycle.")
+        return self.macs_per_cycle[name]
 
 
 class Launch(Frozen):
@@ -212,6 +224,7 @@ class Device(Frozen):
     product: str
     architecture: Architecture
     memory_system: str  # Chips with the same one share their fitted HBM figures.
+    verdicts: Literal["observed", "borrowed"] = "borrowed"  # Whether PyPTO 0.2.0 compiles for it.
     cube_cores: Cores
     vector_cores: Cores
     clock_mhz: Annotated[float, Field(ge=1, le=1e5)]

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from ascendsim.ops.binding import signature
-from ascendsim.ops.op import find_op, op_names
+from ascendsim.ops.ir.binding import signature
+from ascendsim.ops.ir.op import find_op, op_names
 from ascendsim.ops.rules import advice, cube_tile, operands, vector_tile
 from ascendsim.reports.listings import op_rows
 
@@ -36,7 +36,7 @@ def rules():
                 r.level,
                 r.basis,
                 r.source,
-                "holds" * (r.binding or group is advice.SPEED_ADVICE),
+                "holds" * (r.despite_force or group is advice.SPEED_ADVICE),
             )
             for r in group.rules
         ]

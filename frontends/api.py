@@ -7,26 +7,27 @@ from math import inf
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
+from ascendsim import jobs
 from ascendsim.configs.errors import InputError, excerpt, unknown
 from ascendsim.configs.loader import DeviceLike, load_device, products, with_figures
 from ascendsim.configs.model import Device
-from ascendsim.ops.binding import OPTION_NAMES, bind
-from ascendsim.ops.op import find_op
-from ascendsim.ops.options import Tile, parse_count, parse_cube_tile, parse_options, parse_tile
-from ascendsim.ops.problem import Problem
-from ascendsim.ops.program import Array
+from ascendsim.ops.ir.binding import OPTION_NAMES, bind
+from ascendsim.ops.ir.op import find_op
+from ascendsim.ops.ir.options import Tile, parse_count, parse_cube_tile, parse_options, parse_tile
+from ascendsim.ops.ir.program import Array
 from ascendsim.profiles import DEFAULT_DEVICE as DEFAULT_DEVICE
 from ascendsim.profiles import Profile as Profile
 from ascendsim.profiles import current_profile as current_profile
 from ascendsim.profiles import profile as profile
 from ascendsim.profiles import record as record
 from ascendsim.progress import shown
+from ascendsim.reports.checking import judge
 from ascendsim.reports.comparison import Comparison, Sweep, twin_notes
+from ascendsim.reports.explaining import Simulated
+from ascendsim.reports.records import Check
 from ascendsim.reports.result import Result, RuleError, Verdict
 from ascendsim.reports.tuning import Tuning
-from ascendsim.simulator import jobs
-from ascendsim.simulator.checking import judge
-from ascendsim.simulator.records import Check
+from ascendsim.simulator.search.problem import Problem
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -58,16 +59,16 @@ def _pose(
     )
     problem = Problem(call, load_device(device), options)
     # As in PyPTO both tiles may be set, and an op reads its own.
-    own, other = (cube_tile, tile) if problem.on_cube else (tile, cube_tile)
+    own, other = (cube_tile, tile) if problem.rules.on_cube else (tile, cube_tile)
     if own is None and other is not None and (options.force or not checking):
-        unit, key = ("cube", "cube_tile") if problem.on_cube else ("vector", "tile")
+        unit, key = ("cube", "cube_tile") if problem.rules.on_cube else ("vector", "tile")
         flag = key.replace("_", "-")
         raise InputError(f"{call} runs on the {unit} cores, so its tile is {key} (--{flag}).")
-    parse = parse_cube_tile if problem.on_cube else parse_tile
+    parse = parse_cube_tile if problem.rules.on_cube else parse_tile
     return problem, None if own is None else parse(own), arrays
 
 
-def _public(outcome: jobs.Simulated | Check) -> Result | Verdict:
+def _public(outcome: Simulated | Check) -> Result | Verdict:
     return Verdict(outcome) if isinstance(outcome, Check) else Result._of(outcome)
 
 
@@ -142,7 +143,7 @@ def _compare_all(
         for problem, tile, arrays in point.values()
     ]
     futures = [executor.submit(jobs.best_run, *job) for job in work] if executor else []
-    outcomes: list[jobs.Simulated | Check] = []
+    outcomes: list[Simulated | Check] = []
     try:
         with shown("comparing") as progress:
             for number, job in enumerate(work):

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 from ascendsim.configs.errors import unknown
 from ascendsim.configs.loader import DeviceLike, load_device
 from ascendsim.configs.model import Device
-from ascendsim.ops.binding import OPTION_NAMES
-from ascendsim.ops.options import parse_options
+from ascendsim.ops.ir.binding import OPTION_NAMES
+from ascendsim.ops.ir.options import parse_options
 from ascendsim.reports.result import Result
 
 DEFAULT_DEVICE = "a2"

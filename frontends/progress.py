@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from time import monotonic
 from typing import Any
 
-from ascendsim.simulator.timeline import Progress
+from ascendsim.simulator.progress import Progress
 
 _PATIENCE_S = 1.0
 _LOG_EVERY_S = 5.0

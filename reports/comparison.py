@@ -7,13 +7,15 @@ from itertools import combinations, pairwise
 from typing import Any, Self
 
 from ascendsim.configs.model import Device
-from ascendsim.ops.options import tile_text
-from ascendsim.reports.report import Report, Rows
+from ascendsim.ops.ir.options import tile_text
+from ascendsim.reports.html import charts
+from ascendsim.reports.html.page import Section, headline
+from ascendsim.reports.report import Report
 from ascendsim.reports.result import Result, Verdict
-from ascendsim.reports.spreadsheet import run_row
+from ascendsim.reports.spreadsheet import Rows, run_row
 from ascendsim.reports.terminal import device_text, range_text
 from ascendsim.reports.text import Table, duration, field, printable, table
-from ascendsim.simulator.tuning import TIED_WITHIN
+from ascendsim.simulator.search.search import TIED_WITHIN
 
 
 def twin_notes(devices: dict[str, Device]) -> list[str]:
@@ -78,6 +80,16 @@ class Comparison(Report):
                 field("Refused", f"{device_text(verdict._check)}: {refusal_text(verdict)}")
             )
         return "\n".join([*lines, *(field("Note", note) for note in self._notes)]).rstrip()
+
+    def _sections(self) -> Iterator[Section]:
+        refusals = (
+            ("Refused", f"{device_text(v._check)}: {refusal_text(v)}")
+            for v in self.refused.values()
+        )
+        yield headline(self._headline(), self._call, *refusals, *(("Note", n) for n in self._notes))
+        if runs := {name: result._run for name, result in self.results.items()}:
+            yield Section("Side by side", figure=charts.breakdown(runs), table=self._table())
+            yield Section("Roofline", "Each device against its own peaks.", charts.roofline(runs))
 
     def _fields(self) -> dict[str, Any]:
         return {
@@ -157,6 +169,18 @@ class Sweep(Report):
         return "\n".join(
             [printable(self._headline()), "", table(*self._table()), "", *notes]
         ).rstrip()
+
+    def _sections(self) -> Iterator[Section]:
+        series = {
+            name: {
+                value: c.results[name].time_us
+                for value, c in self.points.items()
+                if name in c.results
+            }
+            for name in self._devices()
+        }
+        yield headline(self._headline(), "", *(("Note", remark) for remark in self._remarks()))
+        yield Section("Time by device", figure=charts.lines(self.over, series), table=self._table())
 
     def _fields(self) -> dict[str, Any]:
         points = [{"value": value, **point._fields()} for value, point in self.points.items()]

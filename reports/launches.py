@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import os
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any, Self
 
-from ascendsim.reports.report import Report, Rows
+from ascendsim.reports.html import charts
+from ascendsim.reports.html.page import Section, headline
+from ascendsim.reports.report import Report
 from ascendsim.reports.result import DRAWN_SLICES, JSON_SLICES, Result
-from ascendsim.reports.spreadsheet import run_row
+from ascendsim.reports.spreadsheet import Rows, run_row
 from ascendsim.reports.text import Table, duration, printable, table
 from ascendsim.reports.trace import save_trace
 
@@ -75,6 +78,20 @@ class Launches(Report):
         return save_trace(
             [(result._run, result._timeline(each)) for result in traced], path, beyond
         )
+
+    def _sections(self) -> Iterator[Section]:
+        yield headline(self._headline())
+        if len(self._by_device) > 1 or len(self._first) > 1:
+            firsts = {name: results[0]._run for name, results in self._by_device.items() if results}
+            figure = charts.breakdown(firsts) if len(firsts) > 1 else None
+            yield Section(
+                "Launches",
+                "The chart is of the first launch." * bool(figure),
+                figure,
+                self._table(),
+            )
+        for result in self._costliest():
+            yield from result._sections()
 
     def _fields(self) -> dict[str, Any]:
         drawn = self._costliest()

@@ -6,8 +6,8 @@ from typing import Any
 
 from ascendsim.configs.loader import chip_names, load_device, products
 from ascendsim.configs.model import Device
-from ascendsim.ops.binding import signature
-from ascendsim.ops.op import find_op
+from ascendsim.ops.ir.binding import signature
+from ascendsim.ops.ir.op import find_op
 from ascendsim.reports.text import printable, size, table
 
 

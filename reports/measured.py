@@ -7,12 +7,16 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, Self
 
-from ascendsim.reports.report import Report, Rows, adapter, dump
+from ascendsim.reports.html import charts
+from ascendsim.reports.html.page import Section, headline, table_sections
+from ascendsim.reports.report import Report, adapter, dump
+from ascendsim.reports.spreadsheet import Rows
 from ascendsim.reports.text import Table, duration, field, printable, table
 from ascendsim.simulator.measured.calibration import FOLDS, Calibrated, FittedRow
 from ascendsim.simulator.measured.replay import Replayed, ReplayedRow
 from ascendsim.simulator.measured.scores import Score, scores
 
+_DIAGONAL = "The solid line is a perfect prediction; the dotted ones are 50% off."
 _SHOWN = 10
 _ALL_ROWS_UP_TO = 40
 
@@ -139,6 +143,18 @@ class Replay(Report):
         hint = ("--report FILE.csv lists every row.",) * (len(self.rows) > _ALL_ROWS_UP_TO)
         return _text(self._headline(), self._tables(), self._replayed.notes + hint)
 
+    def _sections(self) -> Iterator[Section]:
+        yield headline(
+            self._headline(), self._replayed.file, *(("Note", n) for n in self._replayed.notes)
+        )
+        if points := [
+            (row.family, f"{row.id} {row.call}", real, ours) for row, ours, real in self._timed
+        ]:
+            yield Section(
+                "Predicted against measured", _DIAGONAL, charts.predicted_against_measured(points)
+            )
+        yield from table_sections(self._tables())
+
     def _fields(self) -> dict[str, Any]:
         errors = {
             by: {n: dump(s) for n, s in self._scores(by).items()}
@@ -212,6 +228,22 @@ class Calibration(Report):
 
     def __str__(self) -> str:
         return _text(self._headline(), self._tables(), self._calibrated.notes)
+
+    def _sections(self) -> Iterator[Section]:
+        calibrated = self._calibrated
+        points = (
+            (r.family, f"{r.device} {r.call}", r.measured_us, r.held_out_us)
+            for r in calibrated.rows
+        )
+        yield headline(
+            self._headline(), calibrated.file, *(("Note", note) for note in calibrated.notes)
+        )
+        yield Section(
+            "Predicted against measured, cross-validated",
+            _DIAGONAL,
+            charts.predicted_against_measured(points),
+        )
+        yield from table_sections(self._tables())
 
     def _fields(self) -> dict[str, Any]:
         columns = {"before": "before_us", "after": "held_out_us"}

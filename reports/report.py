@@ -5,10 +5,9 @@ from __future__ import annotations
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator
 from functools import cache
 from html import escape
-from importlib import import_module
 from json import dumps
 from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar
@@ -17,12 +16,13 @@ from pydantic import TypeAdapter
 
 from ascendsim.configs.errors import InputError
 from ascendsim.configs.files import file_path, replacing
+from ascendsim.reports.html.page import Section, render
+from ascendsim.reports.spreadsheet import Rows, csv_text
 
 SCHEMA_VERSION = 1
 FORMATS = (".json", ".csv", ".html")
 
 Record = TypeVar("Record")
-Rows = Sequence[dict[str, object]]
 
 
 @cache
@@ -57,6 +57,10 @@ class Report(ABC):
     def _rows(self) -> Rows:
         """The CSV view."""
 
+    @abstractmethod
+    def _sections(self) -> Iterator[Section]:
+        """The HTML view."""
+
     def __repr__(self) -> str:
         return f"<{type(self).__name__}: {str(self).splitlines()[0]}>"
 
@@ -75,12 +79,9 @@ class Report(ABC):
         path = file_path(path)
         check_format(path)
         if path.suffix.lower() == ".csv":
-            from ascendsim.reports.spreadsheet import csv_text
-
             text = csv_text(self._rows())
         elif path.suffix.lower() == ".html":
-            # Looked up by name: the pages know every kind of report, and are slow to import.
-            text = import_module("ascendsim.reports.html").render(self)
+            text = render(self._sections())
         else:
             text = self.to_json() + "\n"
         with replacing(path) as file:

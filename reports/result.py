@@ -3,27 +3,35 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 from ascendsim.configs.errors import SimError
-from ascendsim.ops.program import Array
+from ascendsim.ops.ir.program import Array
 from ascendsim.ops.rules.rule import Finding
-from ascendsim.reports.report import SCHEMA_VERSION, Report, Rows, adapter, dump
-from ascendsim.reports.spreadsheet import run_row
-from ascendsim.reports.terminal import check_text, run_text
+from ascendsim.reports.explaining import Explains, Simulated
+from ascendsim.reports.html import charts
+from ascendsim.reports.html.page import Section, finding_facts, headline
+from ascendsim.reports.records import Check, PlainTile, Run, Timeline
+from ascendsim.reports.report import SCHEMA_VERSION, Report, adapter, dump
+from ascendsim.reports.spreadsheet import Rows, run_row
+from ascendsim.reports.terminal import (
+    check_headline,
+    check_text,
+    next_step_text,
+    request_text,
+    run_facts,
+    run_text,
+    source_table,
+    trust_text,
+)
+from ascendsim.reports.text import duration, paste_line
 from ascendsim.reports.trace import save_trace
-from ascendsim.simulator.jobs import Simulated
-from ascendsim.simulator.records import Check, NextStep, PlainTile, Run, Timeline
 
 JSON_SLICES = 400
 DRAWN_SLICES = 6000
-
-
-class Explains(Protocol):
-    def next_step(self, run: Run) -> NextStep | None: ...
-    def timeline(self, most_slices: int) -> Timeline: ...
 
 
 class Result(Report):
@@ -69,6 +77,27 @@ class Result(Report):
     def __repr__(self) -> str:
         return f"<Result: {self._run.call} on {self.device}, {self.time_us:.2f} us>"
 
+    def _sections(self) -> Iterator[Section]:
+        run, line = self._explained, self._timeline()
+        yield headline(
+            f"{duration(run.time_us)}, {run.verdict}",
+            request_text(run),
+            ("Try", next_step_text(run)),
+            ("Trust", trust_text(run)),
+            *run_facts(run).items(),
+            *(("Note", note) for note in run.notes),
+            *finding_facts(run.findings),
+        )
+        yield Section("Where the time goes", figure=charts.breakdown({run.device: run}))
+        if run.sources:
+            yield Section("Time by source line", table=source_table(run, 60))
+        if line.tracks:
+            hint = "Drag to zoom in; double-click to see the whole run."
+            yield Section("Timeline", f"{hint} {line.left_out}", charts.timeline(line, run.time_us))
+            yield Section("On-chip buffers", figure=charts.buffers(run.memory))
+            yield Section("Pipes", figure=charts.pipes(run), half=True)
+            yield Section("Roofline", figure=charts.roofline({run.device: run}), half=True)
+
     def _fields(self) -> dict[str, Any]:
         return dump(replace(self._explained, timeline=self._timeline(JSON_SLICES)))
 
@@ -101,6 +130,20 @@ class Verdict(Report):
 
     def __str__(self) -> str:
         return check_text(self._check)
+
+    def _sections(self) -> Iterator[Section]:
+        check = self._check
+        mend = paste_line(check.suggestion) if check.suggestion else "No tile can mend this."
+        yield headline(
+            check_headline(check),
+            request_text(check),
+            *finding_facts(check.findings),
+            *(("Note", note) for note in check.notes),
+            ("Tile", mend),
+        )
+        if any(use.peak_bytes for use in check.memory.values()):
+            caption = "As PyPTO's compiler counts them. The dashed line is the capacity."
+            yield Section("On-chip buffers", caption, charts.buffers(check.memory))
 
     def _fields(self) -> dict[str, Any]:
         return dump(self._check)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import csv
 import io
+from collections.abc import Sequence
 
-from ascendsim.ops.options import tile_text
-from ascendsim.reports.report import Rows
-from ascendsim.simulator.records import CUBE_LOADS, HELPER_LOADS, Run
+from ascendsim.ops.ir.options import tile_text
+from ascendsim.reports.records import Run
+from ascendsim.simulator.schedule.totals import CUBE_LOADS, HELPER_LOADS
 
+Rows = Sequence[dict[str, object]]
 _CUBE_COLUMNS = {"CUBE": "aic_mac", "MTE1": "aic_mte1", "MTE2": "aic_mte2", "FIXP": "aic_fixpipe"}
 _VECTOR_COLUMNS = {"VECTOR": "aiv_vec", "MTE2": "aiv_mte2", "MTE3": "aiv_mte3"}
 

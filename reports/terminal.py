@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from itertools import zip_longest
 
-from ascendsim.ops.options import tile_text
+from ascendsim.ops.ir.options import tile_text
 from ascendsim.ops.rules.rule import Finding
+from ascendsim.reports.records import Check, MemoryUse, Request, Run, Trust
 from ascendsim.reports.text import Table, bar, duration, field, paste_line, printable, size, table
-from ascendsim.simulator.records import Check, MemoryUse, Request, Run, Trust
 
 BREAKDOWN_NAMES = {
     "launch_us": "launch",

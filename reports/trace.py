@@ -10,7 +10,7 @@ from itertools import islice
 from typing import Any
 
 from ascendsim.configs.files import file_path, replacing
-from ascendsim.simulator.records import Run, Timeline, Track
+from ascendsim.reports.records import Run, Timeline, Track
 
 MAX_TRACE_SLICES = 100_000
 _THREADS = ("MTE1", "CUBE", "FIXP", "MTE2", "VECTOR", "MTE3")

@@ -2,19 +2,38 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, Self
 
-from ascendsim.ops.options import tile_text
+from ascendsim.ops.ir.options import Tile, tile_text
 from ascendsim.reports.comparison import refusal_text
-from ascendsim.reports.report import Report, Rows, adapter, dump
+from ascendsim.reports.explaining import Explainer
+from ascendsim.reports.html import charts
+from ascendsim.reports.html.page import Section, headline
+from ascendsim.reports.records import Cell, Run, TileMap
+from ascendsim.reports.report import Report, adapter, dump
 from ascendsim.reports.result import Result, Verdict
-from ascendsim.reports.spreadsheet import run_row
+from ascendsim.reports.spreadsheet import Rows, run_row
 from ascendsim.reports.terminal import request_text, trust_text
 from ascendsim.reports.text import Table, duration, field, paste_line, printable, table
-from ascendsim.simulator.jobs import Explainer
-from ascendsim.simulator.records import Run, TileMap
-from ascendsim.simulator.tuning import TIED_WITHIN, tile_map
+from ascendsim.simulator.search.problem import Problem
+from ascendsim.simulator.search.search import TIED_WITHIN
+from ascendsim.simulator.search.spaces import space_of
+from ascendsim.simulator.search.trial import Trial
+
+
+def tile_map(problem: Problem, best: Tile) -> TileMap:
+    """Time over two extents of the tile, with the others as in `best`."""
+    row_name, column_name, tiles = space_of(problem).plane(best)
+    cells = []
+    for (row, column), tile in tiles.items():
+        errors = [f.code for f in problem.tile_findings(tile) if f.level == "error"]
+        cycles = None if errors else Trial.of(problem, tile).folded(problem).cycles
+        cells.append(
+            Cell(row, column, cycles and cycles / problem.device.clock_mhz, "".join(errors[:1]))
+        )
+    return TileMap(row_name, column_name, tuple(cells))
 
 
 def _buffer_use(run: Run) -> str:
@@ -86,6 +105,17 @@ class Tuning(Report):
         head = [self._headline(), printable(request_text(self.best._run, with_tile=False)), ""]
         remarks = [field(name, text) for name, text in self._remarks().items()]
         return "\n".join([*head, table(*self._table()), "", *remarks])
+
+    def _sections(self) -> Iterator[Section]:
+        caption = request_text(self.best._run, with_tile=False)
+        yield headline(self._headline(), caption, *self._remarks().items())
+        shown = [*self.results[:8], *([self.own] if isinstance(self.own, Result) else [])]
+        runs = {"yours: " * (r is self.own) + tile_text(r.tile or ()): r._run for r in shown}
+        caption = (
+            "Microseconds, with the other extents as in the best tile. Grey tiles are illegal."
+        )
+        yield Section("Time over tile shapes", caption, charts.heat_map(self._map))
+        yield Section("The best tiles", figure=charts.breakdown(runs), table=self._table())
 
     def _fields(self) -> dict[str, Any]:
         own = self.own

@@ -15,7 +15,7 @@ from kernels import flash, paged, pages_of, random_kernel
 from support import DATA, PRODUCTS
 
 import ascendsim as sim
-from ascendsim.ops.program import Loop, Region
+from ascendsim.ops.ir.program import Loop, Region
 
 FILE = DATA / "pinned.jsonl"
 

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 import ascendsim as sim
 from ascendsim.configs.dtypes import parse_dtype
-from ascendsim.ops.binding import bind
-from ascendsim.ops.op import find_op
-from ascendsim.ops.options import Options
-from ascendsim.ops.problem import Problem
+from ascendsim.ops.ir.binding import bind
+from ascendsim.ops.ir.op import find_op
+from ascendsim.ops.ir.options import Options
+from ascendsim.simulator.search.problem import Problem
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"

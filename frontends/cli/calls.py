@@ -22,8 +22,8 @@ from ascendsim.cli.operands import (
 from ascendsim.cli.output import Json, Output, ReportFile, TraceFile, remark
 from ascendsim.cli.workers import Jobs, processes
 from ascendsim.configs.errors import InputError
-from ascendsim.ops.binding import OPTION_NAMES
-from ascendsim.ops.tensors import Spec
+from ascendsim.ops.ir.binding import OPTION_NAMES
+from ascendsim.ops.ir.tensors import Spec
 from ascendsim.reports.result import RuleError
 
 DeviceName = Annotated[

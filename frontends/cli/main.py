@@ -15,7 +15,7 @@ from ascendsim.cli import calls, kernel, measurements
 from ascendsim.cli.output import Json, Output, ReportFile, TraceFile, remark
 from ascendsim.configs.errors import InputError, SimError
 from ascendsim.configs.loader import chip_names, load_device
-from ascendsim.ops.op import op_names
+from ascendsim.ops.ir.op import op_names
 from ascendsim.reports import listings
 from ascendsim.reports.loading import load_report
 from ascendsim.reports.report import SCHEMA_VERSION

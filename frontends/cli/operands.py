@@ -15,8 +15,8 @@ import numpy as np
 from ascendsim.configs.dtypes import DType, parse_dtype
 from ascendsim.configs.errors import InputError, excerpt
 from ascendsim.configs.files import replacing
-from ascendsim.ops.program import Array
-from ascendsim.ops.tensors import Shape, Spec, spec
+from ascendsim.ops.ir.program import Array
+from ascendsim.ops.ir.tensors import Shape, Spec, spec
 
 _MAX_DIGITS = 40
 _SEPARATORS = re.compile(r"\s*[xX*,\u00d7\uff0c]\s*|\s+")

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cache
-from importlib.util import source_from_cache
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +19,11 @@ _opened: set[str] = set()
 def _note(event: str, arguments: tuple[Any, ...]) -> None:
     if event == "open" and not isinstance(arguments[0], int):
         name = os.fsdecode(arguments[0])
-        cached = os.path.basename(os.path.dirname(name)) == "__pycache__" and name.endswith(".pyc")
-        _opened.add(os.path.abspath(source_from_cache(name) if cached else name))
+        folder, file = os.path.split(name)
+        if os.path.basename(folder) == "__pycache__":  # Python opens this in its source's place.
+            name = os.path.join(os.path.dirname(folder), file.partition(".")[0] + ".py")
+        with suppress(OSError):  # Whatever a hook raises, `open` raises.
+            _opened.add(os.path.abspath(name))
 
 
 @cache

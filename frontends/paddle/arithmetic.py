@@ -12,9 +12,9 @@ import numpy as np
 
 from ascendsim.configs.dtypes import DType
 from ascendsim.configs.errors import InputError, excerpt
-from ascendsim.ops.catalogue.composites import ADD_N_TERMS
-from ascendsim.ops.program import Array
-from ascendsim.ops.tensors import MAX_RANK, Scalar, broadcast, integers
+from ascendsim.ops.catalogue.fused.composites import ADD_N_TERMS
+from ascendsim.ops.ir.program import Array
+from ascendsim.ops.ir.tensors import MAX_RANK, Scalar, broadcast, integers
 from ascendsim.paddle.launch import full, launch
 from ascendsim.paddle.promotion import common_dtype, dtype_of, held, new_array
 

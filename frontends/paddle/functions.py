@@ -10,8 +10,8 @@ import numpy as np
 
 from ascendsim.configs.dtypes import DType
 from ascendsim.configs.errors import InputError, excerpt, unknown
-from ascendsim.ops.options import parse_count, parse_flag
-from ascendsim.ops.program import Array
+from ascendsim.ops.ir.options import parse_count, parse_flag
+from ascendsim.ops.ir.program import Array
 from ascendsim.paddle import arithmetic
 from ascendsim.paddle.guidance import SUM, checked
 from ascendsim.paddle.promotion import held, new_array

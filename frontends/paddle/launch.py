@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from ascendsim.api import current_profile, simulate
+from ascendsim.api import simulate
 from ascendsim.configs.dtypes import DType
 from ascendsim.configs.errors import InputError
-from ascendsim.ops.program import Array
-from ascendsim.ops.tensors import MAX_RANK, Scalar, Shape, pad_rank
+from ascendsim.ops.ir.program import Array
+from ascendsim.ops.ir.tensors import MAX_RANK, Scalar, Shape, pad_rank
+from ascendsim.profiles import current_profile
 from ascendsim.reports.result import RuleError
 
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from ascendsim.configs.dtypes import DType, parse_dtype
 from ascendsim.configs.errors import InputError, excerpt
-from ascendsim.ops.program import Array
-from ascendsim.ops.tensors import Scalar
+from ascendsim.ops.ir.program import Array
+from ascendsim.ops.ir.tensors import Scalar
 
 MAX_RANK = 9  # Paddle's own limit.
 _CATEGORY = {"b": 0, "u": 1, "i": 1, "f": 2}

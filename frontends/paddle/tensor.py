@@ -10,8 +10,8 @@ import numpy as np
 
 from ascendsim.configs.dtypes import parse_dtype
 from ascendsim.configs.errors import InputError, excerpt
-from ascendsim.ops.program import Array
-from ascendsim.ops.tensors import Scalar
+from ascendsim.ops.ir.program import Array
+from ascendsim.ops.ir.tensors import Scalar
 from ascendsim.paddle import arithmetic
 from ascendsim.paddle.guidance import ON_THE_HOST, missing
 from ascendsim.paddle.promotion import new_array

@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from ascendsim.configs.errors import InputError, unknown
-from ascendsim.ops.op import op_names
+from ascendsim.ops.ir.op import op_names
 from ascendsim.pypto import enums, settings
 from ascendsim.pypto.control import cond, is_loop_begin, is_loop_end, loop, loop_unroll
 from ascendsim.pypto.enums import (

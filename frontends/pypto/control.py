@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from ascendsim.configs.errors import InputError
-from ascendsim.ops.tensors import integers
+from ascendsim.ops.ir.tensors import integers
 from ascendsim.pypto import settings
 from ascendsim.pypto.launch import active
 from ascendsim.pypto.scalars import LoopIndex, SymbolicScalar

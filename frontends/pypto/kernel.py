@@ -12,20 +12,20 @@ from typing import Any
 
 import numpy as np
 
-from ascendsim.api import current_profile, record
 from ascendsim.configs.dtypes import DType, parse_dtype
 from ascendsim.configs.errors import InputError, SimError
-from ascendsim.ops.options import parse_options
-from ascendsim.ops.program import Array, Instruction
-from ascendsim.ops.tensors import View, spec
+from ascendsim.ops.ir.options import parse_options
+from ascendsim.ops.ir.program import Array, Instruction
+from ascendsim.ops.ir.tensors import View, spec
+from ascendsim.profiles import current_profile, record
 from ascendsim.pypto import settings
 from ascendsim.pypto.enums import StatusType, own_dtype
 from ascendsim.pypto.launch import TRAP, Launch, line_at, running
 from ascendsim.pypto.scalars import SymbolicScalar
 from ascendsim.pypto.tensors import Tensor
+from ascendsim.reports.kernel_summary import report
 from ascendsim.reports.result import Result
 from ascendsim.reports.text import printable
-from ascendsim.simulator.kernels.report import report
 
 
 def _array_of(name: str, given: Any) -> Array | None:

@@ -13,14 +13,14 @@ from weakref import WeakValueDictionary
 
 from ascendsim.configs.errors import InputError
 from ascendsim.configs.model import Device
-from ascendsim.ops.graph import Node
-from ascendsim.ops.options import Options
+from ascendsim.ops.ir.graph import Node
+from ascendsim.ops.ir.options import Options
+from ascendsim.ops.ir.tensors import View
 from ascendsim.ops.rules.rule import Finding
-from ascendsim.ops.tensors import View
 from ascendsim.pypto import settings
+from ascendsim.reports.kernel_summary import Line
 from ascendsim.simulator.kernels.marks import Marks
 from ascendsim.simulator.kernels.recording import Recording
-from ascendsim.simulator.kernels.report import Line
 
 if TYPE_CHECKING:
     from ascendsim.pypto.tensors import Tensor

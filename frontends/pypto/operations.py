@@ -2,35 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ascendsim.configs.dtypes import DType
 from ascendsim.configs.errors import InputError, unknown
-from ascendsim.ops.binding import bind
-from ascendsim.ops.catalogue.valid_parts import on_valid_part
-from ascendsim.ops.op import Call, MeaninglessCallError, Op, find_op
-from ascendsim.ops.options import Tile
-from ascendsim.ops.problem import Problem
-from ascendsim.ops.tensors import Shape, Spec, View, with_extent
+from ascendsim.ops.ir.binding import bind
+from ascendsim.ops.ir.op import BROADCASTS, Call, MeaninglessCallError, Op, find_op
+from ascendsim.ops.ir.options import Tile
+from ascendsim.ops.ir.tensors import Shape, Spec, View, with_extent
+from ascendsim.ops.ir.valid import is_empty, valid_call, views_of
 from ascendsim.pypto import settings
 from ascendsim.pypto.enums import DataType, ReLuType, TransMode, own_dtype
 from ascendsim.pypto.launch import Launch, active
 from ascendsim.pypto.scalars import Element, SymbolicScalar
 from ascendsim.pypto.tensors import Extents, Tensor
-from ascendsim.pypto.windows import before_write, copy_of, laid_out, scalar_tensor, view
+from ascendsim.pypto.windows import before_write, laid_out, scalar_tensor, view
+from ascendsim.reports.checking import judge
 from ascendsim.reports.result import RuleError, Verdict
-from ascendsim.simulator.checking import judge, passes
+from ascendsim.simulator.search.problem import Problem
 
 # Names that PyPTO's source gives to parameters, where its pages say otherwise.
 _FIRST = ("input", "input_tensor", "a", "self", "base", "first", "input1", "x")
 _SECOND = ("other", "second", "input2")
 _RENAMED = {"dims": "perm", "padding": "pad", "dtype": "dstDataType"}
-_UPDATED = {"scatter_update": "input", "atomic_add": "dst"}
-_UPDATING_A_COPY = ("scatter", "index_add", "index_add_ub")
-_BROADCASTING = ("elementwise", "normalisation")
 _SCALARS_A_LINE = 4  # Past this, a line's scalar goes through memory, so its iterations stay equal.
 
 Given = dict[str, Any]
@@ -43,6 +40,12 @@ def _plain(given: Any) -> Any:
         return tuple(map(_plain, given))
     if isinstance(given, DataType):
         return own_dtype(given)
+    if isinstance(given, np.ndarray) or (
+        not isinstance(given, Tensor) and hasattr(given, "data_ptr")
+    ):
+        raise InputError(
+            "an op is given an array from outside. Pass it to the kernel as an argument."
+        )
     return int(given) if isinstance(given, SymbolicScalar) else given
 
 
@@ -73,117 +76,19 @@ def _by_name(op: Op, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> G
     return {name: given[name] for name in op.parameters if name in given}
 
 
-def _judged(
-    launch: Launch, op: Op, given: Given, tile: Tile | None, typed: bool
-) -> tuple[Spec, ...]:
+def _judged(launch: Launch, call: Call, tile: Tile | None, typed: bool) -> tuple[Spec, ...]:
     """The nominal results. Equal calls are judged once for each line."""
-    signature = [(name, _signature(value)) for name, value in given.items()]
-    key = op, tile, launch.builder.source, *signature
+    key = call.op, repr((call.arguments, call.keywords)), tile, launch.builder.source
     if key not in launch.verdicts:
-        nominal = _mapped(given, lambda tensor: tensor._spec)
-        problem = Problem(bind(op, (), nominal)[0], launch.device, launch.options)
-        if not passes(problem, tile) or tile is None or problem.geometry is None:
+        problem = Problem(call, launch.device, launch.options)
+        rules = problem.rules
+        if not problem.passes(tile) or tile is None or rules.geometry is None:
             raise RuleError(Verdict(judge(problem, tile)))
-        found = problem.call_findings + problem.tile_findings(tile) + problem.compile_advice(tile)
+        found = problem.findings(tile) + rules.compile_advice(tile)
         launch.warn(f for f in found if not (typed and "Element" in f.message))
-        launch.verdicts[key] = problem.geometry.outputs
+        launch.verdicts[key] = rules.geometry.outputs
     outputs: tuple[Spec, ...] = launch.verdicts[key]
     return outputs
-
-
-def _signature(value: Any) -> Hashable:
-    if isinstance(value, Tensor):
-        return value._nominal, value._held.dtype, value._held.format
-    if isinstance(value, tuple):
-        return tuple(map(_signature, value))
-    if isinstance(value, np.ndarray) or hasattr(value, "data_ptr"):
-        raise InputError(
-            "an op is given an array from outside. Pass it to the kernel as an argument."
-        )
-    return repr(value)  # So that 2 and 2.0 differ.
-
-
-def _agreed(tensors: Sequence[Tensor], axes: Sequence[Sequence[int | None]]) -> dict[int, View]:
-    """Each row of `axes` names, for each tensor, an axis that they share. Its data is valid only
-    as far as it is in all of them."""
-    views = [tensor._held for tensor in tensors]
-    for shared in axes:
-        places = [
-            (n, a) for n, a in enumerate(shared) if a is not None and tensors[n]._nominal[a] > 1
-        ]
-        for n, axis in places:
-            whole = tensors[n]._nominal[axis]
-            extent = min(views[m].shape[a] for m, a in places if tensors[m]._nominal[a] == whole)
-            views[n] = views[n].narrowed(axis % tensors[n].dim, 0, extent)
-    return dict(zip(map(id, tensors), views, strict=True))
-
-
-def _index_cut(dim: int, table: Tensor, index: Tensor, *source: Tensor) -> dict[int, View]:
-    """An index counts only where the source is valid, and off `dim`, where the table is."""
-    axis, held = dim % table.dim, index._held
-    reach = with_extent(table._held.shape, axis, held.shape[axis])
-    shape = tuple(map(min, held.shape, reach, *(tensor._held.shape for tensor in source)))
-    views = {id(tensor): tensor._held for tensor in (table, *source)}
-    return views | {id(index): held.sliced((0,) * index.dim, shape)}
-
-
-def _concatenated(launch: Launch, parts: Sequence[Tensor], dim: int) -> Sequence[Tensor]:
-    """The parts that hold anything."""
-    holding = [n for n, part in enumerate(parts) if 0 not in part._held.shape]
-    for n, part in enumerate(parts[: max(holding, default=0)]):
-        if n not in holding or part._held.shape[dim] < part._nominal[dim]:
-            launch.trap(
-                "concat_gap",
-                f"Input {n} of concat is valid for only {list(part._held.shape)} of {part.shape}. "
-                "Here the later inputs close the gap; on the chip they may not. Use pypto.fillpad.",
-            )
-    return tuple(parts[n] for n in holding) or parts
-
-
-def _without_overhang(given: Given) -> Given:
-    """For judging an atomic_add whose source is partly valid: only that part must lie inside."""
-    src, dst, offsets = map(given.get, ("src", "dst", "offsets"))
-    if not (isinstance(src, Tensor) and isinstance(dst, Tensor) and isinstance(offsets, tuple)):
-        return given
-    if src._held.shape == src._nominal or not src.dim == dst.dim == len(offsets):
-        return given
-    inside = Tensor._of(src._held, list(map(min, src._nominal, dst._nominal)))
-    return given | {"src": inside, "offsets": (0,) * src.dim}
-
-
-def _valid_views(op: Op, given: Given, tensors: list[Tensor]) -> dict[int, View]:
-    axes: list[list[int | None]] = []
-    if all(tensor._held.shape == tensor._nominal for tensor in tensors):
-        pass
-    elif op.family == "matmul":
-        a_k, b_k = -2 if given["a_trans"] else -1, -1 if given["b_trans"] else -2
-        extras = len(tensors) - 2
-        axes = [[a_k, b_k, *[None] * extras], [None, -3 - b_k, *[-1] * extras]]
-        axes += [[axis, axis, *[None] * extras] for axis in range(tensors[0].dim - 2)]
-    elif op.family == "quantization":  # The factors lack one axis.
-        kept = [a for a in range(tensors[0].dim) if a != given["axis"] % tensors[0].dim]
-        axes = [[axis, *[n] * (len(tensors) - 1)] for n, axis in enumerate(kept)]
-    elif op.name == "prelu":
-        axes = [[1, 0]] if tensors[0].dim > 1 else []
-    elif op.family in _BROADCASTING or op.name.endswith("interleave"):
-        axes = [
-            [-n if n <= t.dim else None for t in tensors]
-            for n in range(1, 1 + max(t.dim for t in tensors))
-        ]
-    elif op.name == "concat":
-        along = given.get("dim", 0) % tensors[0].dim
-        axes = [[axis] * len(tensors) for axis in range(tensors[0].dim) if axis != along]
-    elif op.name in ("gather", "scatter", "scatter_"):
-        return _index_cut(given["dim"], *tensors)
-    elif op.name.startswith("index_add"):
-        along = given["dim"] % tensors[0].dim
-        axes = [[None, 0, a] if a == along else [a, None, a] for a in range(tensors[0].dim)]
-    elif op.family == "index" and len(tensors) > 1:  # The indices and the source go together.
-        axes = [[None, *(0 for _ in tensors[1:])]]
-        if op.name != "index_select":  # So do the rows of the table and of the source.
-            rows = tensors[-1].dim - 1 if op.name == "index_put_" else 1
-            axes += [[-n, *[None] * (len(tensors) - 2), -n] for n in range(1, rows + 1)]
-    return _agreed(tensors, axes) if axes else {id(tensor): tensor._held for tensor in tensors}
 
 
 def _through_memory(
@@ -191,7 +96,7 @@ def _through_memory(
 ) -> dict[str, Tensor]:
     moved = {}
     like = next((given[name] for name in op.uniform if isinstance(given.get(name), Tensor)), None)
-    for name in op.scalars if op.family == "elementwise" and op.uniform else ():
+    for name in op.scalars if op.in_kernel is BROADCASTS and op.uniform else ():
         value = given.get(name)
         if like is None and name in elements and isinstance(given.get("condition"), Tensor):
             typed = Spec(given["condition"]._nominal, own_dtype(elements[name].dtype))
@@ -205,77 +110,62 @@ def _through_memory(
     return moved
 
 
+def _added(launch: Launch, call: Call, tile: Tile | None) -> tuple[View, ...]:
+    builder, first = launch.builder, len(launch.builder.nodes)
+    builder.tile = tile
+    try:
+        results = builder.add(call)
+    except MeaninglessCallError as error:
+        shapes = ", ".join(str(list(seen.shape)) for seen in call.tensors)
+        raise InputError(
+            f"{call.op.name} cannot run on the valid shapes {shapes}. {error}"
+        ) from None
+    launch.recorded(builder.nodes[first:])
+    if not call.tensors:
+        launch.filled.add(results[0].storage)
+    return results
+
+
 def apply(op: Op, given: Given, valid: Mapping[str, Any] | None = None) -> Any:
     """`valid` are keywords that differ for the valid part."""
-    launch, now = active(), settings.current.get()
+    launch, now, roles = active(), settings.current.get(), op.in_kernel
     launch.locate()
     elements = {name: value for name, value in given.items() if isinstance(value, Element)}
     given = {name: _plain(value) for name, value in given.items()}
-    # A scalar that goes through memory is judged as any scalar of its type.
     moved = _through_memory(launch, op, given, elements)
-    judged = given | {
-        name: x if name in elements else type(given[name])(1) for name, x in moved.items()
-    }
+    # A scalar that goes through memory is judged as any scalar of its type.
+    typical = {name: type(given[name])(1) for name in moved if name not in elements}
     given |= moved
-    tile = now.cube_tile if op.family == "matmul" else now.tile
-    if op.name == "index_put_" and now.tile and isinstance(given.get("values"), Tensor):
-        tile = (*now.tile, *given["values"]._nominal[len(now.tile) :])  # Its page lets it be short.
-    if op.name == "atomic_add":
-        judged = _without_overhang(judged)
-    nominal = _judged(launch, op, judged, tile, bool(elements))
-
-    if op.name == "concat":
-        given["tensors"] = _concatenated(launch, given["tensors"], given.get("dim", 0))
-    elif op.name == "topk":
-        axis = -1 if given.get("dim") is None else given["dim"]
-        valid = {"k": min(given["k"], given["input"]._held.shape[axis])}
-    tensors: list[Tensor] = []
-    _mapped(given, tensors.append)
-    updated = given.get(_UPDATED.get(op.name, op.parameters[0] * op.name.endswith("_")))
+    updated = given.get(roles.updates)
     if isinstance(updated, Tensor):
         before_write(launch, updated, updated._held)
-    views = _valid_views(op, given, tensors)
-    call: Call | None = None
-    if not any(0 in seen.shape for seen in views.values()) and 0 not in (valid or {}).get(
-        "size", ()
-    ):
-        call = bind(op, (), _mapped(given, lambda tensor: views[id(tensor)]) | dict(valid or {}))[0]
-        if tensors and tensors[0]._held.shape != tensors[0]._nominal:
-            call = on_valid_part(call, tensors[0]._nominal)
-    if call is None or any(0 in seen.shape for seen in call.tensors):
-        if op.name == "pad":  # The padding is valid even where nothing else is.
-            x = tensors[0]
-            sizes = zip(x._held.shape, nominal[0].shape, x._nominal, strict=True)
-            grown = [held + new - old for held, new, old in sizes]
-            return full(nominal[0].shape, given.get("value", 0), x.dtype, valid_shape=grown)
-        results = tuple(
-            launch.builder.allocate(Spec((0,) * len(x.shape), x.dtype)) for x in nominal
-        )
-        if op.name in _UPDATING_A_COPY:  # There is nothing to put in.
-            results = (copy_of(launch, given["input"]._held),)
+    nominal = bind(op, (), _mapped(given, lambda tensor: tensor._spec))[0]
+    held = bind(op, (), _mapped(given, lambda tensor: tensor._held) | dict(valid or {}))[0]
+
+    pairs = zip(op.operands, nominal.arguments, strict=True)
+    judged = Call(op, tuple(typical.get(name, x) for name, x in pairs), nominal.keywords)
+    tile = now.cube_tile if op.cube_tiled else now.tile
+    if roles.short_tile and now.tile:
+        tile = (*now.tile, *nominal.tensors[-1].shape[len(now.tile) :])
+    judged = roles.judged(judged, held) if roles.judged else judged
+    outputs = _judged(launch, judged, tile, bool(elements))
+
+    call = valid_call(nominal, held, launch.trap)
+    if is_empty(call) or 0 in call.keywords.get("size", ()):
+        empty = (Spec((0,) * len(x.shape), x.dtype) for x in outputs)
+        results = tuple(map(launch.builder.allocate, empty))
     else:
-        builder, first = launch.builder, len(launch.builder.nodes)
-        builder.tile = tile
-        try:
-            results = builder.add(call)
-        except MeaninglessCallError as error:
-            shapes = ", ".join(str(list(seen.shape)) for seen in views.values())
-            raise InputError(
-                f"{op.name} cannot run on the valid shapes {shapes}. {error}"
-            ) from None
-        launch.recorded(builder.nodes[first:])
-        if not tensors:
-            launch.filled.add(results[0].storage)
+        results = _added(launch, call, tile)
     if isinstance(updated, Tensor):
         return updated
-    held = {seen.storage for seen in views.values()}
+    operands = {seen.storage for seen in views_of(held)}
     made = [
         Tensor._of(
             result.padded(max(1, len(result.shape))),
             output.shape or (1,),
-            window=result.storage in held,
+            window=result.storage in operands,
         )
-        for result, output in zip(results, nominal, strict=True)
+        for result, output in zip(results, outputs, strict=True)
     ]
     made = [tensor if tensor._fresh else tensor._keep_as_it_is() for tensor in made]
     return made[0] if len(made) == 1 else tuple(made)

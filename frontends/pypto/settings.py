@@ -8,9 +8,9 @@ from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ascendsim.api import current_profile
-from ascendsim.ops.options import CubeTile, parse_cube_tile, parse_tile
-from ascendsim.ops.tensors import Shape, integers
+from ascendsim.ops.ir.options import CubeTile, parse_cube_tile, parse_tile
+from ascendsim.ops.ir.tensors import Shape, integers
+from ascendsim.profiles import current_profile
 
 # These change a kernel's time on the chip, but not here. The report lists those that were set.
 UNMODELLED_OPTIONS = (

@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 
 from ascendsim.configs.dtypes import DType
 from ascendsim.configs.errors import InputError
-from ascendsim.ops.tensors import Shape, Spec, View, spec
+from ascendsim.ops.ir.tensors import Shape, Spec, View, spec
 from ascendsim.pypto import settings
 from ascendsim.pypto.enums import DataType, StatusType, TileOpFormat, own_dtype, pypto_dtype
 from ascendsim.pypto.launch import running

@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 
 from ascendsim.configs.errors import InputError, excerpt
-from ascendsim.ops.tensors import Shape, Spec, View, ceil_div, dense_strides, integers, pad_rank
+from ascendsim.ops.ir.tensors import Shape, Spec, View, ceil_div, dense_strides, integers, pad_rank
 from ascendsim.pypto import settings
 from ascendsim.pypto.enums import DataType, own_dtype
 from ascendsim.pypto.launch import Launch, active
 from ascendsim.pypto.scalars import Element, SymbolicScalar
 from ascendsim.pypto.tensors import Extents, Tensor
-from ascendsim.simulator.memory import as_storage
+from ascendsim.simulator.values.memory import as_storage
 
 
 def _extents(given: Extents, what: str, rank: int) -> Shape:

@@ -5,32 +5,33 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from math import prod
 
-from ascendsim.ops.lowering.tiling import clip
-from ascendsim.ops.lowering.vector import VectorKernel
-from ascendsim.ops.tensors import Shape, ceil_div, round_up
+from ascendsim.ops.ir.tensors import Shape, ceil_div, clip, round_up
+from ascendsim.ops.lowering.vector import Pipeline
 
 SMALLEST_USEFUL_TILE_BYTES = 256
 _WORTH_A_CORE_BYTES = 16 * 1024
 
 
-def element_bytes(kernel: VectorKernel) -> int:
+def element_bytes(pipeline: Pipeline) -> int:
     """The size of the narrowest type that moves along the last axis."""
-    views = [v.view for v in kernel.fused.values if v.view] + [v for _, v in kernel.fused.stores]
-    along = [view for view in views if view.shape[-1] == kernel.space[-1]] or views
+    views = [v.view for v in pipeline.fused.values if v.view] + [
+        v for _, v in pipeline.fused.stores
+    ]
+    along = [view for view in views if view.shape[-1] == pipeline.space[-1]] or views
     return min(view.dtype.size_bytes for view in along)
 
 
-def cut_into(kernel: VectorKernel, tiles: int, columns: int | None = None) -> Shape:
+def cut_into(pipeline: Pipeline, tiles: int, columns: int | None = None) -> Shape:
     """The most even tile that gives at most `tiles`. Reduced and inner axes are cut last."""
-    space, last = kernel.space, len(kernel.space) - 1
+    space, last = pipeline.space, len(pipeline.space) - 1
     tile = list(space)
     if columns is not None:
         tile[last] = min(columns, space[last])
         tiles = max(1, tiles // ceil_div(space[last], columns))
-    for axis in sorted(range(last), key=lambda axis: axis in kernel.reduced):
+    for axis in sorted(range(last), key=lambda axis: axis in pipeline.reduced):
         tile[axis] = ceil_div(space[axis], min(tiles, space[axis]))
         tiles = max(1, tiles // space[axis])
-    size, device = element_bytes(kernel), kernel.device
+    size, device = element_bytes(pipeline), pipeline.device
     extent = ceil_div(tile[last], tiles)
     whole_lines = extent < space[last] and extent * size > device.transfer.line_bytes
     unit_bytes = device.transfer.line_bytes if whole_lines else device.memory.block_bytes
@@ -38,22 +39,25 @@ def cut_into(kernel: VectorKernel, tiles: int, columns: int | None = None) -> Sh
     return tuple(tile)
 
 
-def column_choices(kernel: VectorKernel) -> list[int | None]:
+def column_choices(pipeline: Pipeline) -> list[int | None]:
     """Narrow tiles pay only if an outer axis is reduced, or the tensors disagree on the order."""
-    views = [v.view for v in kernel.fused.values if v.view] + [v for _, v in kernel.fused.stores]
-    last = len(kernel.space) - 1
-    line = max(1, kernel.device.transfer.line_bytes // element_bytes(kernel))
-    if all(axis == last for axis in kernel.reduced) and all(v.strides[-1] < 2 for v in views):
+    views = [v.view for v in pipeline.fused.values if v.view] + [
+        v for _, v in pipeline.fused.stores
+    ]
+    last = len(pipeline.space) - 1
+    line = max(1, pipeline.device.transfer.line_bytes // element_bytes(pipeline))
+    if all(axis == last for axis in pipeline.reduced) and all(v.strides[-1] < 2 for v in views):
         # With few rows to a core, pieces of rows share out more evenly than whole ones.
         few = (
-            kernel.space[-1] > 4 * line and prod(kernel.space[:-1]) < 8 * kernel.device.vector_cores
+            pipeline.space[-1] > 4 * line
+            and prod(pipeline.space[:-1]) < 8 * pipeline.device.vector_cores
         )
         return [
             None,
-            *(round_up(ceil_div(kernel.space[-1], n), line) for n in (3, 6) if few and last),
+            *(round_up(ceil_div(pipeline.space[-1], n), line) for n in (3, 6) if few and last),
         ]
     widths = (4 * line, line, line // 2, line // 4)
-    return [None, *(width for width in widths if 0 < width < kernel.space[-1])]
+    return [None, *(width for width in widths if 0 < width < pipeline.space[-1])]
 
 
 def _tile_counts(fewest: int, cores: int) -> Iterator[int]:
@@ -66,15 +70,15 @@ def _tile_counts(fewest: int, cores: int) -> Iterator[int]:
 
 
 def vector_candidates(
-    kernel: VectorKernel, cores: int, buffers: int | None, legal: Callable[[Shape], bool]
+    pipeline: Pipeline, cores: int, buffers: int | None, legal: Callable[[Shape], bool]
 ) -> list[Shape]:
     """From the largest tile that fits down to small ones; empty if no tile is legal."""
-    total_bytes = prod(kernel.space) * element_bytes(kernel)
+    total_bytes = prod(pipeline.space) * element_bytes(pipeline)
     found: dict[Shape, None] = {}
-    for columns in column_choices(kernel):
+    for columns in column_choices(pipeline):
         taken = doubled = 0
-        for tiles in _tile_counts(ceil_div(total_bytes, kernel.capacity_bytes), cores):
-            if tiles > 2 * prod(kernel.space) + cores or (
+        for tiles in _tile_counts(ceil_div(total_bytes, pipeline.capacity_bytes), cores):
+            if tiles > 2 * prod(pipeline.space) + cores or (
                 doubled and tiles > (8 if columns is None else 2) * doubled
             ):
                 break
@@ -82,9 +86,9 @@ def vector_candidates(
                 break
             if tiles > cores and doubled and tiles < 1.9 * taken:
                 continue
-            tile = cut_into(kernel, tiles, columns)
-            fit = kernel.fit(tile, buffers)
-            if fit.ub_bytes > kernel.capacity_bytes:
+            tile = cut_into(pipeline, tiles, columns)
+            fit = pipeline.fit(tile, buffers)
+            if fit.ub_bytes > pipeline.capacity_bytes:
                 continue
             roomy = fit.slots == (buffers or 2)
             if (roomy or not taken or tiles <= cores) and legal(tile):
@@ -93,23 +97,23 @@ def vector_candidates(
     return list(found)
 
 
-def default_tile(kernel: VectorKernel, cores: int, buffers: int | None) -> Shape:
+def default_tile(pipeline: Pipeline, cores: int, buffers: int | None) -> Shape:
     """A fair tile, chosen without simulating: the largest that is roomy and keeps cores busy."""
-    columns = column_choices(kernel)[-3:][0]
-    total_bytes = prod(kernel.space) * element_bytes(kernel)
+    columns = column_choices(pipeline)[-3:][0]
+    total_bytes = prod(pipeline.space) * element_bytes(pipeline)
     useful = min(cores, ceil_div(total_bytes, _WORTH_A_CORE_BYTES))
-    for tiles in _tile_counts(max(useful, ceil_div(total_bytes, kernel.capacity_bytes)), cores):
-        tile = cut_into(kernel, tiles, columns)
-        fits = kernel.layout(tile, buffers or 2).ub_bytes <= kernel.capacity_bytes
-        if fits or tiles > 2 * prod(kernel.space):
+    for tiles in _tile_counts(max(useful, ceil_div(total_bytes, pipeline.capacity_bytes)), cores):
+        tile = cut_into(pipeline, tiles, columns)
+        fits = pipeline.layout(tile, buffers or 2).ub_bytes <= pipeline.capacity_bytes
+        if fits or tiles > 2 * prod(pipeline.space):
             break
     return tile
 
 
-def halved(kernel: VectorKernel, tile: Shape) -> Shape | None:
+def halved(pipeline: Pipeline, tile: Shape) -> Shape | None:
     """`tile` with its outermost axis halved, reduced axes last; None if it is one element."""
-    tile = clip(tile, kernel.space)
-    for axis in sorted(range(len(tile)), key=lambda axis: axis in kernel.reduced):
+    tile = clip(tile, pipeline.space)
+    for axis in sorted(range(len(tile)), key=lambda axis: axis in pipeline.reduced):
         if tile[axis] > 1:
             return (*tile[:axis], ceil_div(tile[axis], 2), *tile[axis + 1 :])
     return None

@@ -11,24 +11,25 @@ import numpy as np
 
 from ascendsim.configs.dtypes import DType
 from ascendsim.configs.model import Device
-from ascendsim.ops.conversions import convert
-from ascendsim.ops.lowering.candidates import halved
-from ascendsim.ops.lowering.cube_layout import CubeLayout, Product, capacities
-from ascendsim.ops.lowering.tiling import Arena, clip, flags, sweep, tile_classes
-from ascendsim.ops.lowering.vector import BodyWriter, VectorKernel
-from ascendsim.ops.program import (
+from ascendsim.ops.ir.conversions import convert
+from ascendsim.ops.ir.cube import capacities
+from ascendsim.ops.ir.program import (
     Array,
     Body,
+    Compute,
     Constant,
     CubeWork,
     Instruction,
-    Kernel,
     Loop,
     Operand,
     Region,
     Stage,
 )
-from ascendsim.ops.tensors import Shape, View, ceil_div, with_extent
+from ascendsim.ops.ir.tensors import Shape, View, ceil_div, clip, with_extent
+from ascendsim.ops.lowering.candidates import halved
+from ascendsim.ops.lowering.cube_layout import CubeLayout, Product
+from ascendsim.ops.lowering.tiling import Arena, flags, sweep, tile_classes
+from ascendsim.ops.lowering.vector import BodyWriter, Pipeline
 
 
 def multiply(mantissa_bits: int | None, a: Array, b: Array) -> Array:
@@ -73,7 +74,7 @@ class CubeWriter:
         layout: CubeLayout,
         device: Device,
         buffers: int | None,
-        epilogue: VectorKernel | None = None,
+        epilogue: Pipeline | None = None,
     ) -> None:
         self.product, self.layout, self.device = product, layout, device
         self.arena, self.index = Arena(), dict[tuple[str, str], int]()
@@ -101,7 +102,7 @@ class CubeWriter:
         band = self.m_axis, min(rows, ceil_div(space[-2], layout.block_m))
         return Stage("cube", cores, tile, tuple(self.arena.buffers), classes, band=band)
 
-    def _helpers(self, epilogue: VectorKernel, buffers: int | None) -> list[BodyWriter]:
+    def _helpers(self, epilogue: Pipeline, buffers: int | None) -> list[BodyWriter]:
         c = self.product.c
         size_bytes = prod(self.block) * c.dtype.size_bytes
         workspace = self.arena.allocate("C", "WORKSPACE", size_bytes, buffers or 2)
@@ -132,13 +133,13 @@ class CubeWriter:
         pipe: str,
         reads: tuple[Operand | Region | Constant, ...],
         write: Operand | Region,
-        kernel: Kernel | None = None,
+        compute: Compute | None = None,
         work: CubeWork | None = None,
     ) -> Instruction:
         waits = flags(reads, write, [True] * len(self.arena.buffers))
         combine, works = (np.add, (work,)) if work else (None, ())
         return Instruction(
-            name, pipe, reads, write, kernel, combine, works, waits, 0, self.product.source
+            name, pipe, reads, write, compute, combine, works, waits, 0, self.product.source
         )
 
     def _to_table(self, name: str, table: str, view: View, shape: Shape) -> tuple[Body, Operand]:
@@ -170,15 +171,15 @@ class CubeWriter:
         target: Operand | Region = Region(product.c, c_shape, self.per)
         if self.helpers:
             target = self._operand("WORKSPACE", "C", product.c.dtype, c_shape, self.block)
-        kernel = partial(_fixpipe, product.c.dtype, product.relu)
-        tail += (self._instruction("store C", "FIXP", reads, target, kernel),)
+        compute = partial(_fixpipe, product.c.dtype, product.relu)
+        tail += (self._instruction("store C", "FIXP", reads, target, compute),)
         return head + panels + tail + self._epilogue(m, n)
 
     def _panel(self, m: int, k: int, n: int) -> Body:
         product, layout = self.product, self.layout
         loads = []
         for name, view, shape in (("A", product.a, (m, k, 1)), ("B", product.b, (1, k, n))):
-            region = Region(view, self._shape(*shape))
+            region = Region(view, self._shape(*shape), weights=view is product.b)
             held = self._in_l1(name, region.shape)
             loads.append(self._instruction(f"load {name}", "MTE2", (region,), held))
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 from math import prod
 
 from ascendsim.configs.model import Device
-from ascendsim.ops.lowering.cube_layout import ACCUMULATOR_BYTES, SCALE_BYTES, Product, fractal
-from ascendsim.ops.options import CubeTile
-from ascendsim.ops.tensors import View, ceil_div, round_up
+from ascendsim.ops.ir.cube import ACCUMULATOR_BYTES, SCALE_BYTES, fractal
+from ascendsim.ops.ir.options import CubeTile
+from ascendsim.ops.ir.tensors import View, ceil_div, round_up
+from ascendsim.ops.lowering.cube_layout import Product
 
 MIN_PANELS = 4  # With fewer, the first load has nothing to hide behind.
 

@@ -7,12 +7,10 @@ from dataclasses import dataclass, replace
 from ascendsim.configs.dtypes import DType
 from ascendsim.configs.errors import InputError
 from ascendsim.configs.model import Device
-from ascendsim.ops.graph import Node
-from ascendsim.ops.options import CubeTile
-from ascendsim.ops.tensors import Scalar, Shape, View, ceil_div, round_up
-
-ACCUMULATOR_BYTES = 4
-SCALE_BYTES = 8  # The fixpipe keeps each scale in a 64-bit word.
+from ascendsim.ops.ir.cube import ACCUMULATOR_BYTES, SCALE_BYTES, capacities, fractal
+from ascendsim.ops.ir.graph import Node
+from ascendsim.ops.ir.options import CubeTile
+from ascendsim.ops.ir.tensors import Scalar, Shape, View, ceil_div, round_up
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,11 +50,6 @@ class Product:
             "hf32" if keywords["hf32"] else a.dtype, keywords["relu"], keywords["split_k"],
             node.source,
         )  # fmt: skip
-
-
-def fractal(dtype: DType, device: Device) -> int:
-    """What every extent is rounded up to in L1 and L0."""
-    return max(device.cube.fractal_rows, device.memory.block_bytes // dtype.size_bytes)
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,18 +93,6 @@ class CubeLayout:
         return [
             name for name, held in self.sizes(product).items() if sum(held.values()) > room[name]
         ]
-
-
-def capacities(device: Device) -> dict[str, int]:
-    memory = device.memory
-    return {
-        "L1": memory.l1_bytes,
-        "L0A": memory.l0a_bytes,
-        "L0B": memory.l0b_bytes,
-        "L0C": memory.l0c_bytes,
-        "BT": memory.bias_table_bytes,
-        "FB": memory.scale_table_bytes,
-    }
 
 
 def layout_of(product: Product, tile: CubeTile, device: Device, blocks: bool) -> CubeLayout:

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field, replace
 from math import prod
 
 from ascendsim.configs.model import Device
-from ascendsim.ops.graph import Node
-from ascendsim.ops.lowering.values import Emitter, Value
-from ascendsim.ops.tensors import Indexed, Shape, View, pad_rank
+from ascendsim.ops.ir.graph import Node
+from ascendsim.ops.ir.recipes import Emitter, Value
+from ascendsim.ops.ir.tensors import Indexed, Shape, View, pad_rank
+from ascendsim.ops.lowering.stacks import Stack
 
 MOST_WINDOWS = 8  # Of one storage that a group writes. Each takes buffers of its own.
 
@@ -124,7 +125,7 @@ def group_nodes(nodes: Sequence[Node], existing: Collection[int]) -> list[list[N
 
 
 def fuse(
-    nodes: Sequence[Node], needed: Collection[int], device: Device, runtime: str, rank: int = 1
+    nodes: Sequence[Node], needed: Collection[int], device: Device, stack: Stack, rank: int = 1
 ) -> Fused:
     """Runs the nodes' recipes. Only the storages in `needed` are stored."""
     rank = max(rank, *(len(node.space) for node in nodes))
@@ -132,7 +133,7 @@ def fuse(
     reduced = next(
         (tuple(a + rank - len(n.space) for a in n.reduced) for n in nodes if n.reduced), ()
     )
-    emit = Emitter(device, runtime, space, reduced)
+    emit = Emitter(device, stack.promotes, space, reduced)
     held: dict[View, Value] = {}
     stores: dict[View, Value] = {}
     for node in nodes:

@@ -9,7 +9,10 @@ from math import prod
 
 from ascendsim.configs.errors import InputError
 from ascendsim.configs.model import Device
-from ascendsim.ops.graph import Graph, Node
+from ascendsim.ops.ir.graph import Graph, Node
+from ascendsim.ops.ir.options import CubeTile, Options, Tile
+from ascendsim.ops.ir.program import Program, Stage
+from ascendsim.ops.ir.tensors import Shape, Spec, View, ceil_div, dense_strides
 from ascendsim.ops.lowering.candidates import cut_into, default_tile, halved
 from ascendsim.ops.lowering.cube import CubeWriter
 from ascendsim.ops.lowering.cube_candidates import cube_candidates
@@ -24,10 +27,8 @@ from ascendsim.ops.lowering.splitting import (
     split,
     sum_of_parts,
 )
-from ascendsim.ops.lowering.vector import Fit, VectorKernel
-from ascendsim.ops.options import CubeTile, Options, Tile
-from ascendsim.ops.program import Program, Stage
-from ascendsim.ops.tensors import Shape, Spec, View, ceil_div, dense_strides
+from ascendsim.ops.lowering.stacks import stack_of
+from ascendsim.ops.lowering.vector import Fit, Pipeline
 
 _SPILLS = "A row spans several tiles, so it spills: it is read from GM {} times."
 
@@ -51,11 +52,12 @@ class Plan:
 
     def __init__(self, graph: Graph, device: Device, options: Options, merge: bool) -> None:
         self.graph, self.device, self.options, self.merge = graph, device, options, merge
+        self.stack = stack_of(options)
         self.groups: list[range] = []
         for nodes in group_nodes(graph.nodes, {view.storage for view in graph.inputs}):
             start = self.groups[-1].stop if self.groups else 0
             self.groups.append(range(start, start + len(nodes)))
-        self._kernels: dict[range, VectorKernel] = {}
+        self._pipelines: dict[range, Pipeline] = {}
         self._last_read = {v.storage: n for n, node in enumerate(graph.nodes) for v in node.inputs}
         self._last_read |= {
             view.storage: len(graph.nodes) for view in (*graph.inputs, *graph.outputs)
@@ -84,18 +86,31 @@ class Plan:
     def cube_cores(self) -> int:
         return self.options.cores or self.device.cube_cores
 
-    def kernel(self, group: range) -> VectorKernel:
-        if group not in self._kernels:
-            fused = self._fuse(group)
-            self._kernels[group] = self._kernel_of(merge_axes(fused) if self.merge else fused)
-        return self._kernels[group]
+    @property
+    def cores(self) -> int:
+        return self.cube_cores if self.on_cube else self.vector_cores
 
-    def fitted(self, kernel: VectorKernel, tile: Shape) -> Shape:
-        """`tile` with the kernel's rank. A longer one is read from the front, as PyPTO does, and
+    @property
+    def pipeline(self) -> Pipeline | None:
+        """The vector work that the caller's tile is for. A call that only makes a view has none."""
+        return self._pipeline(self.main) if self.groups else None
+
+    @cached_property
+    def product(self) -> Product:
+        return Product.of(self.graph.nodes[self.main.start])
+
+    def _pipeline(self, group: range) -> Pipeline:
+        if group not in self._pipelines:
+            fused = self._fuse(group)
+            self._pipelines[group] = self._pipeline_of(merge_axes(fused) if self.merge else fused)
+        return self._pipelines[group]
+
+    def fitted(self, pipeline: Pipeline, tile: Shape) -> Shape:
+        """`tile` with the pipeline's rank. A longer one is read from the front, as PyPTO does, and
         a shorter one stands for that many contiguous elements."""
-        if len(tile) >= len(kernel.space):
-            return tile[: len(kernel.space)]
-        return cut_into(kernel, ceil_div(prod(kernel.space), prod(tile)))
+        if len(tile) >= len(pipeline.space):
+            return tile[: len(pipeline.space)]
+        return cut_into(pipeline, ceil_div(prod(pipeline.space), prod(tile)))
 
     def lower(self, tile: Tile | None = None) -> Program:
         """`tile` is for the main group. The others take their nodes' own, or a default."""
@@ -120,10 +135,10 @@ class Plan:
 
     def _fuse(self, group: range, rank: int = 1) -> Fused:
         needed = {storage for storage, n in self._last_read.items() if n >= group.stop}
-        return fuse(self._nodes(group), needed, self.device, self.options.runtime, rank)
+        return fuse(self._nodes(group), needed, self.device, self.stack, rank)
 
     @cached_property
-    def _epilogues(self) -> dict[int, VectorKernel]:
+    def _epilogues(self) -> dict[int, Pipeline]:
         """By matmul node, the elementwise group after it that can take its blocks as they come."""
         found = {}
         for before, group in pairwise(self.groups):
@@ -140,14 +155,14 @@ class Plan:
                 and not (fused.reduced or node.call.keywords["split_k"])
                 and not {v.storage for _, v in fused.stores} & {v.storage for v in node.inputs}
             ):
-                found[before.start] = self._kernel_of(fused)
+                found[before.start] = self._pipeline_of(fused)
         return found
 
     def _lower_cube(self, group: range, tile: CubeTile | None, draft: Draft) -> None:
         product, device = Product.of(self.graph.nodes[group.start]), self.device
         cores, buffers = self.cube_cores, self.options.buffers
         tile = tile or cube_candidates(product, cores, device, 1)[0]
-        asked = layout_of(product, tile, device, blocks=self.options.runtime == "static")
+        asked = layout_of(product, tile, device, blocks=self.stack.shares_loads)
         layout = shrunk_to_fit(asked, product, device)
         if layout != asked:
             draft.notes.append(
@@ -155,7 +170,7 @@ class Plan:
                 f"is subdivided into blocks of {layout.block_m} x {layout.block_n}, with kL1 = "
                 f"{layout.panel_k}."
             )
-        k_chunk = k_chunk_of(product, layout, cores, self.options.runtime)
+        k_chunk = k_chunk_of(product, layout, cores, self.stack)
         result = product.c
         if k_chunk is not None:
             parts = (ceil_div(product.space[0], k_chunk), *result.shape[1:])
@@ -166,27 +181,29 @@ class Plan:
             draft.notes.append(f"Single buffers in {', '.join(writer.single)}: two do not fit.")
         if k_chunk is not None:
             total = sum_of_parts(product.c, result, device)
-            self._lower_whole_rows(self._kernel_of(merge_axes(total)), draft)
+            self._lower_whole_rows(self._pipeline_of(merge_axes(total)), draft)
             draft.notes.append(
                 f"K is split in {product.c.shape[0]}; the parts are added through GM."
             )
 
-    def _lower_whole_rows(self, kernel: VectorKernel, draft: Draft) -> None:
-        fit = kernel.fit(default_tile(kernel, self.vector_cores, None), self.options.buffers)
-        draft.stages.append(kernel.stage(self._subdivided(kernel, fit, draft), self.vector_cores))
+    def _lower_whole_rows(self, pipeline: Pipeline, draft: Draft) -> None:
+        fit = pipeline.fit(default_tile(pipeline, self.vector_cores, None), self.options.buffers)
+        draft.stages.append(
+            pipeline.stage(self._subdivided(pipeline, fit, draft), self.vector_cores)
+        )
 
-    def _kernel_of(self, fused: Fused) -> VectorKernel:
+    def _pipeline_of(self, fused: Fused) -> Pipeline:
         memory = self.device.memory
         capacity_bytes = memory.ub_bytes if self.options.force else memory.ub_usable_bytes
-        return VectorKernel(fused, self.device, capacity_bytes)
+        return Pipeline(fused, self.device, capacity_bytes)
 
     def _lower_vector(self, group: range, asked: Shape | None, draft: Draft) -> None:
-        kernel, cores, buffers = self.kernel(group), self.vector_cores, self.options.buffers
-        if not kernel.fused.stores:
+        pipeline, cores, buffers = self._pipeline(group), self.vector_cores, self.options.buffers
+        if not pipeline.fused.stores:
             return
-        tile = self.fitted(kernel, asked) if asked else default_tile(kernel, cores, buffers)
-        fit = kernel.fit(tile, buffers)
-        if fit.ub_bytes > kernel.capacity_bytes and len(group) > 1 and not self.merge:
+        tile = self.fitted(pipeline, asked) if asked else default_tile(pipeline, cores, buffers)
+        fit = pipeline.fit(tile, buffers)
+        if fit.ub_bytes > pipeline.capacity_bytes and len(group) > 1 and not self.merge:
             middle = group.start + len(group) // 2
             draft.notes.append(
                 f"The fused ops need {fit.ub_bytes:,} B of UB for this tile, so intermediates "
@@ -195,46 +212,46 @@ class Plan:
             self._lower_vector(range(group.start, middle), tile, draft)
             self._lower_vector(range(middle, group.stop), tile, draft)
             return
-        fit = self._subdivided(kernel, fit, draft)
-        if can_split(kernel.fused) or not pays_in_rounds(
-            kernel.fused, fit.tile, cores, self.device
+        fit = self._subdivided(pipeline, fit, draft)
+        if can_split(pipeline.fused) or not pays_in_rounds(
+            pipeline.fused, fit.tile, cores, self.device
         ):
-            self._lower_fit(kernel, fit, draft)
+            self._lower_fit(pipeline, fit, draft)
             return
-        parts = rounds(kernel.fused, draft.allocate)
+        parts = rounds(pipeline.fused, draft.allocate)
         draft.notes.append(_SPILLS.format(len(parts)))
-        for part in map(self._kernel_of, parts):
+        for part in map(self._pipeline_of, parts):
             self._lower_fit(part, self._subdivided(part, part.fit(fit.tile, buffers), draft), draft)
 
-    def _lower_fit(self, kernel: VectorKernel, fit: Fit, draft: Draft) -> None:
+    def _lower_fit(self, pipeline: Pipeline, fit: Fit, draft: Draft) -> None:
         cores, buffers = self.vector_cores, self.options.buffers
-        chunk = chunk_of(kernel.fused, fit.tile, cores) if can_split(kernel.fused) else None
+        chunk = chunk_of(pipeline.fused, fit.tile, cores) if can_split(pipeline.fused) else None
         if chunk is not None:
-            partial, final = map(self._kernel_of, split(kernel.fused, chunk, draft.allocate))
+            partial, final = map(self._pipeline_of, split(pipeline.fused, chunk, draft.allocate))
             draft.stages.append(partial.stage(partial.fit(fit.tile, buffers), cores, chunk))
             self._lower_whole_rows(final, draft)
             draft.notes.append(
                 "The reduced axis is split over cores; their partial results meet through GM."
             )
             return
-        stage = kernel.stage(fit, cores)
+        stage = pipeline.stage(fit, cores)
         draft.stages.append(stage)
-        in_passes = sum(block.looped for block in fit.schedule.blocks)
+        in_passes = sum(block.looped for block in fit.ordering.blocks)
         if in_passes > 1:
             draft.notes.append(_SPILLS.format(in_passes))
         if fit.slots < (buffers or 2) and (stage.tiles > cores or in_passes):
             draft.notes.append("Single buffers: UB has no room for two of this tile.")
 
-    def _subdivided(self, kernel: VectorKernel, fit: Fit, draft: Draft) -> Fit:
+    def _subdivided(self, pipeline: Pipeline, fit: Fit, draft: Draft) -> Fit:
         first = fit
-        while fit.ub_bytes > kernel.capacity_bytes:
-            tile = halved(kernel, fit.tile)
+        while fit.ub_bytes > pipeline.capacity_bytes:
+            tile = halved(pipeline, fit.tile)
             if tile is None:
                 raise InputError(
                     f"even a tile of one element needs {fit.ub_bytes:,} B, and UB has "
-                    f"{kernel.capacity_bytes:,}. Use a device with a larger UB."
+                    f"{pipeline.capacity_bytes:,}. Use a device with a larger UB."
                 )
-            fit = kernel.fit(tile, self.options.buffers)
+            fit = pipeline.fit(tile, self.options.buffers)
         if fit is not first:
             draft.notes.append(
                 f"The tile's buffers need {first.ub_bytes:,} B of UB, so it is subdivided "

@@ -9,10 +9,11 @@ from math import prod
 import numpy as np
 
 from ascendsim.configs.model import Device
+from ascendsim.ops.ir.recipes import Emitter, Value
+from ascendsim.ops.ir.tensors import Shape, Spec, View, ceil_div
 from ascendsim.ops.lowering.cube_layout import CubeLayout, Product
 from ascendsim.ops.lowering.fusion import Fused
-from ascendsim.ops.lowering.values import Emitter, Value
-from ascendsim.ops.tensors import Shape, Spec, View, ceil_div
+from ascendsim.ops.lowering.stacks import Stack
 
 MIN_TILES_TO_SPLIT = 4  # Below this the barrier between the two stages costs more than it saves.
 
@@ -101,7 +102,7 @@ def rounds(fused: Fused, allocate: Callable[[Spec], View]) -> list[Fused]:
     return groups
 
 
-def k_chunk_of(product: Product, layout: CubeLayout, cores: int, runtime: str) -> int | None:
+def k_chunk_of(product: Product, layout: CubeLayout, cores: int, stack: Stack) -> int | None:
     """How much of K one core takes, in whole panels; None for all of it."""
     k, *batch, m, n = product.space
     panels = ceil_div(k, layout.panel_k)
@@ -110,11 +111,11 @@ def k_chunk_of(product: Product, layout: CubeLayout, cores: int, runtime: str) -
     parts = product.split_k
     if parts is True:
         blocks = prod(batch) * ceil_div(m, layout.block_m) * ceil_div(n, layout.block_n)
-        parts = panels if runtime == "pypto" else max(2, cores // blocks)
+        parts = panels if stack.splits_every_panel else max(2, cores // blocks)
     return ceil_div(panels, parts) * layout.panel_k
 
 
 def sum_of_parts(parts: View, result: View, device: Device) -> Fused:
-    emit = Emitter(device, "static", parts.shape, (0,))
+    emit = Emitter(device, False, parts.shape, (0,))
     total = emit.cast(emit.reduce("sum", np.add, emit.load(parts, "parts")), result.dtype)
     return Fused.of(parts.shape, (0,), emit.values, [(total, result)])

@@ -7,11 +7,11 @@ from itertools import product
 from math import prod
 from typing import NamedTuple
 
-from ascendsim.ops.program import Body, Buffer, Flag, Loop, Operand, TileClass
-from ascendsim.ops.tensors import Shape
+from ascendsim.ops.ir.program import Body, Buffer, Flag, Loop, Operand, TileClass
+from ascendsim.ops.ir.tensors import Shape
 
 
-class Run(NamedTuple):
+class Stretch(NamedTuple):
     """Equal pieces of one axis."""
 
     start: int
@@ -19,20 +19,20 @@ class Run(NamedTuple):
     extent: int
 
 
-def runs(length: int, step: int) -> list[Run]:
+def stretches(length: int, step: int) -> list[Stretch]:
     """The whole pieces, then the remainder."""
     whole, rest = divmod(length, step)
-    return [run for run in (Run(0, whole, step), Run(whole * step, 1, rest)) if all(run[1:])]
-
-
-def clip(tile: Shape, space: Shape) -> Shape:
-    return tuple(map(min, tile, space))
+    return [
+        stretch
+        for stretch in (Stretch(0, whole, step), Stretch(whole * step, 1, rest))
+        if all(stretch[1:])
+    ]
 
 
 def tile_classes(space: Shape, tile: Shape, body: Callable[[Shape], Body]) -> tuple[TileClass, ...]:
     """Larger tiles come first, so that the small ones even out the last wave."""
     classes = []
-    for box in product(*map(runs, space, tile)):
+    for box in product(*map(stretches, space, tile)):
         origin, counts, shape = zip(*box, strict=True)
         classes.append(TileClass(origin, counts, shape, body(shape)))
     return tuple(sorted(classes, key=lambda tile_class: -prod(tile_class.shape)))
@@ -45,8 +45,8 @@ def sweep(
     if length <= step:
         return body(length)
     return tuple(
-        Loop(axis, run.start, step, run.count, body(run.extent), batchable)
-        for run in runs(length, step)
+        Loop(axis, stretch.start, step, stretch.count, body(stretch.extent), batchable)
+        for stretch in stretches(length, step)
     )
 
 

@@ -1,4 +1,4 @@
-"""Instantiates a fused group's schedule for one tile, as a stage on the vector cores."""
+"""Instantiates a fused group's ordering for one tile, as a stage on the vector cores."""
 
 from __future__ import annotations
 
@@ -7,17 +7,8 @@ from functools import partial
 
 from ascendsim.configs.errors import InputError
 from ascendsim.configs.model import Device
-from ascendsim.ops.lowering.fusion import Fused
-from ascendsim.ops.lowering.reduction import (
-    combining_instruction,
-    identity,
-    reduce_tile,
-    reduction_work,
-)
-from ascendsim.ops.lowering.schedule import Action, Schedule, place_bytes, plane, schedule
-from ascendsim.ops.lowering.tiling import Arena, clip, flags, sweep, tile_classes
-from ascendsim.ops.lowering.values import Costs, parse_mix
-from ascendsim.ops.program import (
+from ascendsim.ops.ir.op import Term
+from ascendsim.ops.ir.program import (
     Body,
     Constant,
     Coordinate,
@@ -29,7 +20,12 @@ from ascendsim.ops.program import (
     Stage,
     VectorWork,
 )
-from ascendsim.ops.tensors import Indexed, Shape, View, ceil_div, with_extent
+from ascendsim.ops.ir.recipes import Costs, parse_mix
+from ascendsim.ops.ir.reduction import combining_instruction, identity, reduce_tile, reduction_work
+from ascendsim.ops.ir.tensors import Indexed, Shape, View, ceil_div, clip, with_extent
+from ascendsim.ops.lowering.fusion import Fused
+from ascendsim.ops.lowering.ordering import Action, Ordering, ordered, place_bytes, plane
+from ascendsim.ops.lowering.tiling import Arena, flags, sweep, tile_classes
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,12 +33,12 @@ class Fit:
     """How a tile is held in UB."""
 
     tile: Shape
-    schedule: Schedule
+    ordering: Ordering
     slots: int
     ub_bytes: int
 
 
-class VectorKernel:
+class Pipeline:
     """A fused group on one device. It serves many tiles, and keeps what they share."""
 
     def __init__(self, fused: Fused, device: Device, capacity_bytes: int) -> None:
@@ -50,7 +46,7 @@ class VectorKernel:
         self.space, self.reduced = fused.space, fused.reduced
         self.run = max((value.routine.run for value in fused.values if value.routine), default=0)
         self.swept = () if self.run else self.reduced  # The axes that one core takes whole.
-        self._schedules: dict[tuple[object, ...], Schedule] = {}
+        self._orderings: dict[tuple[object, ...], Ordering] = {}
 
     def layout(self, tile: Shape, slots: int, tight: bool = False, in_passes: bool = False) -> Fit:
         if self.run and self.reduced:
@@ -59,18 +55,18 @@ class VectorKernel:
         cut = tuple(extent < whole for extent, whole in zip(tile, self.space, strict=True))
         in_passes = in_passes or any(cut[axis] for axis in self.swept)
         key = (in_passes, cut, tight)
-        if key not in self._schedules:
+        if key not in self._orderings:
             registers = self.device.vector.operands_in == "registers"
-            self._schedules[key] = schedule(
+            self._orderings[key] = ordered(
                 self.fused, in_passes=in_passes, cut=cut, tight=tight, registers=registers
             )
         block_bytes = self.device.memory.block_bytes
         ub_bytes = sum(
             place_bytes(place, tile, block_bytes) * (slots if place.streamed else 1)
-            for place in self._schedules[key].places
+            for place in self._orderings[key].places
             if place.memory == "UB"
         )
-        return Fit(tile, self._schedules[key], slots, ub_bytes)
+        return Fit(tile, self._orderings[key], slots, ub_bytes)
 
     def fit(self, tile: Shape, buffers: int | None = None) -> Fit:
         """The roomiest layout that UB holds, or else the smallest, which the caller must refuse."""
@@ -81,6 +77,15 @@ class VectorKernel:
         if self.run and any(tile[axis] < fit.tile[axis] for axis in self.reduced):
             return self._with_fewer_rows(fit, tile, buffers)
         return fit
+
+    def terms(self, fit: Fit) -> list[Term]:
+        """What `fit` holds in UB."""
+        block_bytes = self.device.memory.block_bytes
+        return [
+            Term(x.name, place_bytes(x, fit.tile, block_bytes) * (fit.slots if x.streamed else 1))
+            for x in fit.ordering.places
+            if x.memory == "UB"
+        ]
 
     def _with_fewer_rows(self, fit: Fit, tile: Shape, buffers: int | None) -> Fit:
         """A tile that was widened to a whole run makes up for that on its other axes."""
@@ -106,11 +111,11 @@ class VectorKernel:
 
 
 class BodyWriter:
-    """Allocates a schedule's buffers and writes its instructions for each class of tile."""
+    """Allocates a ordering's buffers and writes its instructions for each class of tile."""
 
     def __init__(
         self,
-        kernel: VectorKernel,
+        pipeline: Pipeline,
         fit: Fit,
         arena: Arena,
         *,
@@ -120,15 +125,15 @@ class BodyWriter:
     ) -> None:
         """`piped` is a tensor that arrives through a workspace, and not from its storage."""
         self.piped = piped
-        self.device, self.reduced, self.fit = kernel.device, kernel.reduced, fit
+        self.device, self.reduced, self.fit = pipeline.device, pipeline.reduced, fit
         self.helper, self.first_buffer = helper, len(arena.buffers)
         self.per = chunk and tuple(n if a in self.reduced else 1 for a, n in enumerate(chunk))
-        self.places = fit.schedule.places
+        self.places = fit.ordering.places
         for place in self.places:
             size_bytes = place_bytes(place, fit.tile, self.device.memory.block_bytes)
             slots = fit.slots if place.streamed else 1
             arena.allocate(place.name, place.memory, size_bytes, slots, helper)
-        self.actions = [action for block in fit.schedule.blocks for action in block.actions]
+        self.actions = [action for block in fit.ordering.blocks for action in block.actions]
         self.shared = [True] * self.first_buffer + [False] * len(self.places)
         for action in self.actions:
             if action.kind in ("load", "store"):
@@ -141,7 +146,7 @@ class BodyWriter:
 
     def body(self, shape: Shape) -> Body:
         body: Body = ()
-        for block in self.fit.schedule.blocks:
+        for block in self.fit.ordering.blocks:
             actions = [action for action in block.actions if not self._hoisted(action)]
             if block.looped:
                 body += self._pass(actions, shape, self.reduced)
@@ -173,7 +178,7 @@ class BodyWriter:
         reads: tuple[Source, ...] = tuple(
             self._operand(read, tile) if isinstance(read, Action) else read for read in action.reads
         )
-        name, pipe, kernel, combine = value.name, "VECTOR", value.kernel, None
+        name, pipe, compute, combine = value.name, "VECTOR", value.compute, None
         write: Operand | Region = self._operand(action.into or action, tile)
         work: tuple[VectorWork, ...] = ()
         if action.view is not None:
@@ -184,10 +189,10 @@ class BodyWriter:
                 if self.piped and action.view == self.piped[0]:
                     reads = (replace(self.piped[1], shape=shape),)
             else:
-                name, pipe, kernel, combine = "store", "MTE3", None, value.combine
+                name, pipe, compute, combine = "store", "MTE3", None, value.combine
                 write = Region(view, shape, self.per)
         elif value.routine is not None:
-            kernel = partial(value.routine.compute, self.reduced)
+            compute = partial(value.routine.compute, self.reduced)
             work = value.routine.work(
                 clip(tile, value.operands[0].shape), self.reduced, self.device
             )
@@ -205,15 +210,16 @@ class BodyWriter:
             mix = parse_mix(combining_instruction(combine))
             work = self._work(action, tile, ((mix, value.dtype),))
         else:
-            kernel = partial(reduce_tile, value.reducer, self.reduced)
+            compute = partial(reduce_tile, value.reducer, self.reduced)
             shape = clip(tile, value.operands[0].shape)
             work = reduction_work(value.reducer, value.dtype, shape, self.reduced, self.device)
         waits = flags(reads, write, self.shared)
         if kind == "store":
             waits += self._loads_of(action.view)
         return Instruction(
-            name, pipe, reads, write, kernel, combine, work, waits, self.helper, value.source
-        )
+            name, pipe, reads, write, compute, combine, work, waits, self.helper, value.source,
+            folds=kind == "reduce",
+        )  # fmt: skip
 
     def _loads_of(self, view: View | None) -> tuple[Flag, ...]:
         """A store must not overtake a load of what it overwrites, even one it does not need."""

@@ -7,11 +7,11 @@ from math import prod
 from typing import NamedTuple
 
 from ascendsim.configs.model import Device
-from ascendsim.ops.bursts import Bursts, bursts
-from ascendsim.ops.options import Options
-from ascendsim.ops.program import Region, Stage, walk
+from ascendsim.ops.ir.bursts import Bursts, bursts
+from ascendsim.ops.ir.options import Options
+from ascendsim.ops.ir.program import Region, Stage, walk
+from ascendsim.ops.ir.tensors import ceil_div
 from ascendsim.ops.rules.rule import HARDWARE, TILING_GUIDE, RuleSet
-from ascendsim.ops.tensors import ceil_div
 
 MAX_COMPILED_TILES = 18_000
 _WORTH_A_CORE_BYTES = 32 * 1024  # With less to move, launching a core costs more than it saves.

@@ -5,13 +5,12 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ascendsim.configs.model import Device
-from ascendsim.ops.catalogue.matmul import Sizes
-from ascendsim.ops.footprint import Term
-from ascendsim.ops.lowering.cube_layout import ACCUMULATOR_BYTES, SCALE_BYTES, capacities, fractal
-from ascendsim.ops.op import Call
-from ascendsim.ops.options import CubeTile
+from ascendsim.ops.catalogue.cube.matmul import Sizes
+from ascendsim.ops.ir.cube import ACCUMULATOR_BYTES, SCALE_BYTES, capacities, fractal
+from ascendsim.ops.ir.op import Call, Term
+from ascendsim.ops.ir.options import CubeTile
+from ascendsim.ops.ir.tensors import Spec, round_up
 from ascendsim.ops.rules.rule import COMPILER, OP_PAGE, RuleSet
-from ascendsim.ops.tensors import Spec, round_up
 
 
 class CubeTileOn(NamedTuple):
@@ -40,7 +39,7 @@ def cube_tile_is_set(tile: CubeTile | None) -> str | None:
     return "No cube tile is set, and PyPTO has no default." if tile is None else None
 
 
-@CUBE_FORM_RULES.rule("tile", "error", "compiler", COMPILER, binding=True)
+@CUBE_FORM_RULES.rule("tile", "error", "compiler", COMPILER, despite_force=True)
 def nested_levels(tile: CubeTile | None) -> str | None:
     """All extents are positive, and each L1 extent is a multiple of its L0 extent."""
     for axis, (inner, outer) in zip("mkn", tile or (), strict=False):
@@ -109,25 +108,25 @@ def _l0_overflow(at: CubeTileOn, memory: str, clipped: bool = True) -> str | Non
     )
 
 
-@CUBE_RULES.rule("l0a_overflow", "error", "compiler", COMPILER, binding=True)
+@CUBE_RULES.rule("l0a_overflow", "error", "compiler", COMPILER, despite_force=True)
 def fits_l0a(at: CubeTileOn) -> str | None:
     """mL0 x kL0 fits L0A. Extents are clipped to the matrix, then padded to 16 (int8: 32)."""
     return _l0_overflow(at, "L0A")
 
 
-@CUBE_RULES.rule("l0b_overflow", "error", "compiler", COMPILER, binding=True)
+@CUBE_RULES.rule("l0b_overflow", "error", "compiler", COMPILER, despite_force=True)
 def fits_l0b(at: CubeTileOn) -> str | None:
     """kL0 x nL0 fits L0B."""
     return _l0_overflow(at, "L0B")
 
 
-@CUBE_RULES.rule("l0c_overflow", "error", "compiler", COMPILER, binding=True)
+@CUBE_RULES.rule("l0c_overflow", "error", "compiler", COMPILER, despite_force=True)
 def fits_l0c(at: CubeTileOn) -> str | None:
     """mL0 x nL0 accumulators of 4 bytes fit L0C."""
     return _l0_overflow(at, "L0C")
 
 
-@CUBE_RULES.rule("l1_overflow", "error", "compiler", COMPILER, binding=True)
+@CUBE_RULES.rule("l1_overflow", "error", "compiler", COMPILER, despite_force=True)
 def fits_l1(at: CubeTileOn) -> str | None:
     """The larger of mL0 x kL1 and nL0 x kL1 fits L1. mL1 and nL1 do not count."""
     axis = "m" if at.held("m", 0) >= at.held("n", 0) else "n"

@@ -8,12 +8,11 @@ from typing import NamedTuple
 
 from ascendsim.configs.dtypes import DType
 from ascendsim.configs.model import Device
-from ascendsim.ops.op import Call, Geometry
+from ascendsim.ops.ir.op import Call, Geometry
+from ascendsim.ops.ir.tensors import Shape, Spec, pad_rank
 from ascendsim.ops.rules.rule import COMPILER, HARDWARE, OP_PAGE, Finding, RuleSet
-from ascendsim.ops.tensors import Shape, Spec, pad_rank
 
 MAX_ELEMENTS = 2**31 - 1
-_TAKE_NZ = ("matmul", "reshape", "view", "assemble")
 
 
 class CallOn(NamedTuple):
@@ -34,12 +33,12 @@ def objections(at: CallOn, force: bool) -> Iterator[Finding]:
     """The findings of the op's own rules."""
     op = at.call.op
     for objection in op.objections(at.call, at.device) if op.objections else ():
-        if objection.binding or not force:
+        if objection.despite_force or not force:
             code, message, level, basis, _ = objection
             yield Finding(code, level, basis, message, op.name)
 
 
-@PAGE_RULES.rule("size", "error", "docs", OP_PAGE, binding=True)
+@PAGE_RULES.rule("size", "error", "docs", OP_PAGE, despite_force=True)
 def not_empty(at: CallOn) -> str | None:
     """No tensor is empty."""
     for tensor in at.tensors:
@@ -60,7 +59,7 @@ def int32_elements(at: CallOn) -> str | None:
     return None
 
 
-@PAGE_RULES.rule("size", "error", "docs", HARDWARE, binding=True)
+@PAGE_RULES.rule("size", "error", "docs", HARDWARE, despite_force=True)
 def fits_hbm(at: CallOn) -> str | None:
     """Operands and results fit HBM together."""
     needed, available = sum(t.size_bytes for t in at.tensors), at.device.memory.hbm_bytes
@@ -106,7 +105,7 @@ def tolerated_dtype(at: CallOn) -> str | None:
     return None
 
 
-@PAGE_RULES.rule("dtype", "error", "docs", OP_PAGE, binding=True)
+@PAGE_RULES.rule("dtype", "error", "docs", OP_PAGE, despite_force=True)
 def meaningful_dtype(at: CallOn) -> str | None:
     """The op means something on the dtype: no bitwise op on floats, no exp on integers."""
     op, dtype = at.call.op, at.call.dtype
@@ -123,21 +122,21 @@ def _mixed_dtypes(call: Call) -> str | None:
     return f"{call.op.name}'s operands must share a dtype, not {' and '.join(given)}. Cast one."
 
 
-@PAGE_RULES.rule("dtype", "error", "compiler", COMPILER, binding=True)
+@PAGE_RULES.rule("dtype", "error", "compiler", COMPILER, despite_force=True)
 def one_dtype(at: CallOn) -> str | None:
     """Tensor operands share one dtype."""
     compiler = at.call.op.compiler
     return None if compiler and compiler.mixes_dtypes else _mixed_dtypes(at.call)
 
 
-@PAGE_RULES.rule("dtype", "error", "docs", OP_PAGE, binding=True)
+@PAGE_RULES.rule("dtype", "error", "docs", OP_PAGE, despite_force=True)
 def one_documented_dtype(at: CallOn) -> str | None:
     """The same for comparisons and where, in which the compiler lets a mix through."""
     compiler = at.call.op.compiler
     return _mixed_dtypes(at.call) if compiler and compiler.mixes_dtypes else None
 
 
-@PAGE_RULES.rule("dtype", "error", "docs", OP_PAGE, binding=True)
+@PAGE_RULES.rule("dtype", "error", "docs", OP_PAGE, despite_force=True)
 def scalar_fits(at: CallOn) -> str | None:
     """A scalar takes the tensor's dtype, so that dtype must hold it."""
     call, dtype = at.call, at.call.dtype
@@ -158,10 +157,10 @@ def scalar_fits(at: CallOn) -> str | None:
     return None
 
 
-@PAGE_RULES.rule("format", "error", "docs", OP_PAGE, binding=True)
+@PAGE_RULES.rule("format", "error", "docs", OP_PAGE, despite_force=True)
 def nd_only(at: CallOn) -> str | None:
     """Vector ops do not take the NZ format."""
-    if at.call.op.name not in _TAKE_NZ and any(t.format == "NZ" for t in at.call.tensors):
+    if not at.call.op.page.takes_nz and any(t.format == "NZ" for t in at.call.tensors):
         return f"{at.call.op.name} does not take NZ tensors. Pass them as ND."
     return None
 

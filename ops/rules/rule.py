@@ -36,7 +36,7 @@ class Rule(Generic[Subject]):
     source: str
     summary: str
     broken: Callable[[Subject], str | None]  # The message, if the subject breaks the rule.
-    binding: bool  # It holds under `force` too.
+    despite_force: bool  # It holds under `force` too.
 
 
 class RuleSet(Generic[Subject]):
@@ -45,13 +45,13 @@ class RuleSet(Generic[Subject]):
         self.rules: list[Rule[Subject]] = []
 
     def rule(
-        self, code: str, level: Level, basis: Basis, source: str, *, binding: bool = False
+        self, code: str, level: Level, basis: Basis, source: str, *, despite_force: bool = False
     ) -> Callable[[Callable[[Subject], str | None]], Rule[Subject]]:
         """Makes a rule of a function: its name is the rule's, and its docstring the summary."""
 
         def register(broken: Callable[[Subject], str | None]) -> Rule[Subject]:
             summary = " ".join((broken.__doc__ or "").split())
-            rule = Rule(broken.__name__, code, level, basis, source, summary, broken, binding)
+            rule = Rule(broken.__name__, code, level, basis, source, summary, broken, despite_force)
             self.rules.append(rule)
             return rule
 
@@ -60,7 +60,7 @@ class RuleSet(Generic[Subject]):
     def apply(self, subject: Subject, force: bool, founding: bool = False) -> Iterator[Finding]:
         """With `founding`, what the op's own page states is an error and never a warning."""
         for rule in self.rules:
-            if (rule.binding or not force) and (message := rule.broken(subject)):
+            if (rule.despite_force or not force) and (message := rule.broken(subject)):
                 level: Level = "error" if founding and rule.source == OP_PAGE else rule.level
                 yield Finding(rule.code, level, rule.basis, message, rule.name)
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from math import prod
 
-from ascendsim.ops.options import CubeTile
-from ascendsim.ops.tensors import Shape, round_up, with_extent
+from ascendsim.ops.ir.options import CubeTile
+from ascendsim.ops.ir.tensors import Shape, round_up, with_extent
 
 
 def nearest_tile(start: Shape, units: Shape, legal: Callable[[Shape], bool]) -> Shape | None:

@@ -6,12 +6,9 @@ from math import prod
 from typing import NamedTuple
 
 from ascendsim.configs.model import Device
-from ascendsim.ops.footprint import Footprint, Term
-from ascendsim.ops.lowering.schedule import place_bytes
-from ascendsim.ops.lowering.vector import Fit, VectorKernel
-from ascendsim.ops.op import Call
+from ascendsim.ops.ir.op import Call, Footprint, Term
+from ascendsim.ops.ir.tensors import Shape, round_up
 from ascendsim.ops.rules.rule import COMPILER, HARDWARE, OP_PAGE, TILING_GUIDE, RuleSet
-from ascendsim.ops.tensors import Shape, round_up
 
 DOCUMENTED_REDUCTION_BYTES = 64 * 1024
 
@@ -29,9 +26,14 @@ class VectorTileOn(NamedTuple):
     device: Device
 
 
+class Buffers(NamedTuple):
+    terms: list[Term]
+    capacity_bytes: int
+
+
 FORM_RULES = RuleSet[TileForm]("The form of a vector tile")
 VECTOR_RULES = RuleSet[VectorTileOn]("The size of a vector tile (each op of a composite)")
-PHYSICAL_RULES = RuleSet[tuple[Fit, VectorKernel]]("The size of a vector tile under force")
+PHYSICAL_RULES = RuleSet[Buffers]("The size of a vector tile under force")
 
 
 @FORM_RULES.rule("tile", "error", "compiler", COMPILER)
@@ -40,7 +42,7 @@ def tile_is_set(at: TileForm) -> str | None:
     return "No TileShape is set, and PyPTO has no default." if at.tile is None else None
 
 
-@FORM_RULES.rule("tile", "error", "compiler", COMPILER, binding=True)
+@FORM_RULES.rule("tile", "error", "compiler", COMPILER, despite_force=True)
 def positive_extents(at: TileForm) -> str | None:
     """Every extent is positive."""
     if at.tile is not None and min(at.tile, default=0) < 1:
@@ -156,18 +158,12 @@ def reduction_within_64_kb(at: VectorTileOn) -> str | None:
     )
 
 
-@PHYSICAL_RULES.rule("ub_overflow", "error", "docs", HARDWARE, binding=True)
-def fits_physical_ub(at: tuple[Fit, VectorKernel]) -> str | None:
+@PHYSICAL_RULES.rule("ub_overflow", "error", "docs", HARDWARE, despite_force=True)
+def fits_physical_ub(at: Buffers) -> str | None:
     """The simulator's own buffers, single and reused in place, fit the whole physical UB."""
-    fit, kernel = at
-    if fit.ub_bytes <= kernel.capacity_bytes:
+    if (needed := total_bytes(at.terms)) <= at.capacity_bytes:
         return None
-    parts = " + ".join(
-        f"{place.name} {place_bytes(place, fit.tile, kernel.device.memory.block_bytes):,} B"
-        for place in fit.schedule.places
-        if place.memory == "UB"
-    )
     return (
-        f"The tile needs {fit.ub_bytes:,} B of UB and {kernel.capacity_bytes:,} B exist: {parts}. "
-        "Shrink it."
+        f"The tile needs {needed:,} B of UB and {at.capacity_bytes:,} B exist: "
+        f"{' + '.join(map(str, at.terms))}. Shrink it."
     )

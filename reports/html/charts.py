@@ -7,10 +7,11 @@ from html import escape as _escape
 from math import log10
 from typing import Any
 
+from ascendsim.reports.records import MemoryUse, Run, TileMap, Timeline
 from ascendsim.reports.terminal import BREAKDOWN_NAMES
 from ascendsim.reports.text import duration, printable, size
 from ascendsim.reports.trace import core_name
-from ascendsim.simulator.records import PIPES, MemoryUse, Run, TileMap, Timeline
+from ascendsim.simulator.schedule.totals import PIPES
 
 Figure = dict[str, Any]
 

@@ -6,8 +6,8 @@ from math import prod
 
 import numpy as np
 
-from ascendsim.ops.program import Array
-from ascendsim.ops.tensors import Indexed, View
+from ascendsim.ops.ir.program import Array
+from ascendsim.ops.ir.tensors import Indexed, View
 
 UNMARKED = 0
 

@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ascendsim.configs.model import Device
-from ascendsim.ops.graph import Graph, Node
+from ascendsim.ops.ir.graph import Graph, Node
+from ascendsim.ops.ir.op import Call
+from ascendsim.ops.ir.options import Options
+from ascendsim.ops.ir.program import Program, Region, Stage
+from ascendsim.ops.ir.tensors import Indexed, Lookup, View, ceil_div
 from ascendsim.ops.lowering.plan import Plan
-from ascendsim.ops.op import Call
-from ascendsim.ops.options import Options
-from ascendsim.ops.program import Program, Region, Stage
-from ascendsim.ops.tensors import Indexed, Lookup, View, ceil_div
-from ascendsim.simulator.tasks import Wave
-from ascendsim.simulator.timeline import Timing, cost_program, run_stages
+from ascendsim.simulator.schedule.tasks import Wave
+from ascendsim.simulator.schedule.timing import Timing, cost_program, run_stages
 
 MAX_WAVES = 8  # A stage hands its results on in at most this many steps.
 

@@ -11,15 +11,15 @@ import numpy as np
 
 from ascendsim.configs.errors import InputError
 from ascendsim.configs.model import Device
-from ascendsim.ops.graph import Builder, Node
-from ascendsim.ops.options import Options
-from ascendsim.ops.program import Array
-from ascendsim.ops.tensors import Spec, View
+from ascendsim.ops.ir.graph import Builder, Node
+from ascendsim.ops.ir.options import Options
+from ascendsim.ops.ir.program import Array
+from ascendsim.ops.ir.tensors import Spec, View
 from ascendsim.simulator.kernels.marks import UNMARKED, Marks
 from ascendsim.simulator.kernels.pieces import Binding, Piece, Stretch, WaveOf
-from ascendsim.simulator.memory import window
-from ascendsim.simulator.run import run_values
-from ascendsim.simulator.timeline import run_stages
+from ascendsim.simulator.schedule.timing import run_stages
+from ascendsim.simulator.values.memory import window
+from ascendsim.simulator.values.run import run_values
 
 MAX_KERNEL_OPS = 2_000_000
 MAX_STRETCH_OPS = 200  # Longer straight code is cut, which bounds the cost of fusing it.

@@ -12,12 +12,12 @@ import numpy as np
 from ascendsim.configs.dtypes import DType
 from ascendsim.configs.errors import InputError
 from ascendsim.configs.model import Device, ErrorRange
-from ascendsim.ops.op import find_op
-from ascendsim.ops.tensors import Spec
+from ascendsim.ops.ir.op import find_op
+from ascendsim.ops.ir.tensors import Spec
 from ascendsim.simulator.measured.fitting import REACHES, Case, Model, fit, improve
 from ascendsim.simulator.measured.replay import predict
 from ascendsim.simulator.measured.workload import Measurement, Workload
-from ascendsim.simulator.timeline import Progress
+from ascendsim.simulator.progress import Progress
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor

@@ -9,12 +9,12 @@ import numpy as np
 
 from ascendsim.configs.loader import with_figures
 from ascendsim.configs.model import Device
-from ascendsim.ops.options import Options
-from ascendsim.ops.program import Array, Program
-from ascendsim.simulator.launch import Launch, launch_of
+from ascendsim.ops.ir.options import Options
+from ascendsim.ops.ir.program import Array, Program
 from ascendsim.simulator.measured.parameters import PARAMETERS, Parameter
 from ascendsim.simulator.measured.workload import Workload
-from ascendsim.simulator.timeline import cost_program, run_stages
+from ascendsim.simulator.schedule.startup import Startup, startup_of
+from ascendsim.simulator.schedule.timing import cost_program, run_stages
 
 # The longest step of each round, which chooses the tiles and measures the slopes anew.
 REACHES = (0.5, 0.4, 0.25, 0.12)
@@ -38,7 +38,7 @@ class Case:
 class _Lowered:
     program: Program
     options: Options
-    launch: Launch
+    launch: Startup
 
 
 class Model:
@@ -90,7 +90,7 @@ class Model:
             problem, tile = case.workload.problem(devices[case.device.name])
             program = problem.program(tile)
             found.append(
-                _Lowered(program, problem.options, launch_of(program.stages, problem.options))
+                _Lowered(program, problem.options, startup_of(program.stages, problem.options))
             )
         return found
 

@@ -14,9 +14,9 @@ from typing import Any
 
 from ascendsim.configs.dtypes import parse_dtype
 from ascendsim.configs.errors import InputError, excerpt
-from ascendsim.ops.op import REGISTRY, Argument
-from ascendsim.ops.options import Options
-from ascendsim.ops.tensors import MAX_RANK, Shape, Spec, broadcast, spec
+from ascendsim.ops.ir.op import REGISTRY, Argument
+from ascendsim.ops.ir.options import Options
+from ascendsim.ops.ir.tensors import MAX_RANK, Shape, Spec, broadcast, spec
 from ascendsim.simulator.measured.workload import Workload
 
 # The library's name for an op, in lower case and without its version, where that is not ours.

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from ascendsim.configs.errors import InputError, excerpt
-from ascendsim.ops.op import Argument, find_op
-from ascendsim.ops.options import parse_flag, parse_options
-from ascendsim.ops.tensors import Shape, Spec, spec
+from ascendsim.ops.ir.op import Argument, find_op
+from ascendsim.ops.ir.options import parse_flag, parse_options
+from ascendsim.ops.ir.tensors import Shape, Spec, spec
 from ascendsim.simulator.measured.profiler import PROFILE_AGAIN, profiled_workload
 from ascendsim.simulator.measured.table import Table, column_key, durations, read_table
 from ascendsim.simulator.measured.workload import Measurement, Workload

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, NamedTuple
 from ascendsim.configs.errors import InputError
 from ascendsim.configs.loader import load_device
 from ascendsim.configs.model import Device
-from ascendsim.simulator import jobs
 from ascendsim.simulator.measured.workload import Measurement, Workload
-from ascendsim.simulator.records import Check
-from ascendsim.simulator.timeline import Progress
+from ascendsim.simulator.progress import Progress
+from ascendsim.simulator.schedule.totals import Totals
+from ascendsim.simulator.search.trial import Trial
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -53,14 +53,15 @@ class Replayed:
 def predict(workload: Workload, device: Device, own_cores: bool) -> Prediction:
     try:
         problem, tile = workload.problem(device, own_cores)
-        outcome = jobs.simulate(problem, tile)
+        timing = Trial.of(problem, tile).folded(problem)
     except InputError as error:
         return Prediction(None, skipped=str(error))
-    if isinstance(outcome, Check):
-        return Prediction(None, skipped=outcome.findings[0].message)
-    run = outcome.run
-    floor_us = device.launch.base_us + max(run.roofline.compute_us, run.roofline.memory_us)
-    return Prediction(run.time_us, floor_us, run.bound, run.call, problem.call.op.family)
+    totals = Totals()
+    for stage in timing.stages:
+        totals.add(stage, device)
+    floor_us = device.launch.base_us + max(totals.roofline_us(device))
+    time_us, bound = timing.cycles / device.clock_mhz, totals.bound(timing.launch_cycles)
+    return Prediction(time_us, floor_us, bound, str(problem.call), problem.call.op.family)
 
 
 def replay(

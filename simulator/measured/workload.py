@@ -8,14 +8,14 @@ from typing import Any
 
 from ascendsim.configs.errors import InputError
 from ascendsim.configs.model import Device
-from ascendsim.ops.binding import bind
+from ascendsim.ops.ir.binding import bind
+from ascendsim.ops.ir.op import Argument, find_op
+from ascendsim.ops.ir.options import CubeTile, Options, Tile
+from ascendsim.ops.ir.tensors import Shape, ceil_div, pad_rank
 from ascendsim.ops.lowering.cube_candidates import with_depth
-from ascendsim.ops.op import Argument, find_op
-from ascendsim.ops.options import CubeTile, Options, Tile
-from ascendsim.ops.problem import Problem
 from ascendsim.ops.rules.rule import has_error
-from ascendsim.ops.tensors import Shape, ceil_div, pad_rank
-from ascendsim.simulator.choosing import choose_tile
+from ascendsim.simulator.search.problem import Problem
+from ascendsim.simulator.search.search import LIBRARY, choose_tile
 
 # Where the vendor's library differs from PyPTO's defaults.
 _LIBRARY_KEYWORDS: dict[str, dict[str, Any]] = {
@@ -50,14 +50,16 @@ class Workload:
         if by_rows and options.buffers is None:
             options = replace(options, buffers=device.library.row_buffers)
         problem = Problem(call, device, options)
-        if has_error(problem.call_findings):
-            raise InputError(problem.call_findings[0].message)
-        tile = self._cube_tile(problem) if self.tile and problem.on_cube else self.tile or None
+        if has_error(problem.rules.call_findings):
+            raise InputError(problem.rules.call_findings[0].message)
+        tile = (
+            self._cube_tile(problem) if self.tile and problem.rules.on_cube else self.tile or None
+        )
         if tile is not None and has_error(findings := problem.tile_findings(tile)):
             raise InputError(findings[0].message)
         if tile := _row_tile(problem) if by_rows else tile:
             return problem, tile
-        if chosen := choose_tile(problem, climbs=0):  # A library picks from a few standard tiles.
+        if chosen := choose_tile(problem, LIBRARY):
             return problem, chosen[0].tile
         raise InputError(f"no tile of {call} fits {device.name}.")
 
@@ -65,18 +67,22 @@ class Workload:
         if len(self.tile) != 3 or min(self.tile) < 1:
             raise InputError("a matmul's tile is m x k x n, such as 128x64x256.")
         m, k, n = self.tile
-        deepest = with_depth(problem.product, m, n, problem.device)
+        deepest = with_depth(problem.plan().product, m, n, problem.device)
         return CubeTile((m, m), (k, max(1, deepest.k[1] // k if deepest else 1) * k), (n, n))
 
 
 def _row_tile(problem: Problem) -> Shape | None:
     """The library's tile, or None if it is the best one or UB cannot hold a row."""
-    kernel, elements = problem.kernel(None), problem.device.library.row_tile_elements
-    if kernel is None or not elements or any(a != len(kernel.space) - 1 for a in kernel.reduced):
+    pipeline, elements = problem.plan().pipeline, problem.device.library.row_tile_elements
+    if (
+        pipeline is None
+        or not elements
+        or any(a != len(pipeline.space) - 1 for a in pipeline.reduced)
+    ):
         return None
-    *outer, columns = kernel.space
-    rows = min(max(1, elements // columns), ceil_div(prod(outer), problem.cores))
-    tile = pad_rank((rows, columns), len(kernel.space))[-len(kernel.space) :]
+    *outer, columns = pipeline.space
+    rows = min(max(1, elements // columns), ceil_div(prod(outer), problem.plan().cores))
+    tile = pad_rank((rows, columns), len(pipeline.space))[-len(pipeline.space) :]
     return None if problem.tile_findings(tile) else tile
 
 

@@ -1,0 +1,1 @@
+"""Ops that move, index and lay out data."""

@@ -1,0 +1,1 @@
+"""Ops whose elements meet along an axis."""

@@ -1,0 +1,1 @@
+"""Tensors, ops, graphs and tile programs: the terms that everything else is written in."""

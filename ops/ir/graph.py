@@ -1,0 +1,108 @@
+"""The graph: calls on views of storages, in program order. A single op is a graph of one node."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ascendsim.configs.dtypes import DType
+from ascendsim.ops.ir.binding import make_call
+from ascendsim.ops.ir.op import Argument, Call, Op, find_op
+from ascendsim.ops.ir.options import Tile
+from ascendsim.ops.ir.tensors import Shape, Spec, View, dense_strides
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    """A call whose tensors are views. Its outputs may be windows on storages that exist."""
+
+    call: Call
+    outputs: tuple[View, ...]
+    space: Shape
+    reduced: tuple[int, ...]
+    tile: Tile | None = None
+    source: str = ""
+
+    @property
+    def inputs(self) -> list[View]:
+        return [argument for argument in self.call.arguments if isinstance(argument, View)]
+
+
+@dataclass(frozen=True, slots=True)
+class Graph:
+    nodes: tuple[Node, ...]
+    storage_bytes: tuple[int, ...]
+    inputs: tuple[View, ...]
+    outputs: tuple[View, ...]
+
+
+class Builder:
+    """Collects nodes. `tile` and `source` are ambient: each node takes the current ones."""
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self.storage_bytes: list[int] = []
+        self.tile: Tile | None = None
+        self.source = ""
+
+    def allocate(self, spec: Spec) -> View:
+        self.storage_bytes.append(spec.size_bytes)
+        storage = len(self.storage_bytes) - 1
+        return View(spec.shape, spec.dtype, spec.format, storage, dense_strides(spec.shape))
+
+    def add(self, call: Call) -> tuple[View, ...]:
+        op = call.op
+        geometry = op.geometry(call)
+        if op.expand is not None:
+            result = op.expand(self, *call.arguments, **call.keywords)
+            views = result if isinstance(result, tuple) else (result,)
+        else:
+            views = tuple(self.allocate(output) for output in geometry.outputs)
+            self.nodes.append(
+                Node(call, views, geometry.space, geometry.reduced, self.tile, self.source)
+            )
+        pairs = zip(views, geometry.outputs, strict=True)
+        return tuple(v if v.shape == out.shape else self.reshape(v, out.shape) for v, out in pairs)
+
+    def __call__(self, name: str, *arguments: Argument, **keywords: Any) -> View:
+        """Applies the op `name` and gives its first output."""
+        return self.add(make_call(find_op(name), *arguments, **keywords))[0]
+
+    def write(self, source: View, target: View) -> None:
+        """Copies `source` into a window of the same shape on a storage that exists."""
+        if source != target:
+            self.place(find_op("clone"), [self.apart(source, target)], [target], source.shape)
+
+    def place(
+        self,
+        op: Op,
+        arguments: Sequence[Argument],
+        outputs: Sequence[View],
+        space: Shape,
+        reduced: Shape = (),
+        **keywords: Any,
+    ) -> None:
+        """Adds a node whose results go to views that the caller chose."""
+        call = make_call(op, *arguments, **keywords)
+        self.nodes.append(Node(call, tuple(outputs), space, reduced, self.tile, self.source))
+
+    def apart(self, source: View, target: View) -> View:
+        """`source`, or a copy of it if writing `target` could change it under another tile."""
+        return self("clone", source) if source.may_overlap(target) else source
+
+    def cast(self, view: View, dtype: DType) -> View:
+        return view if view.dtype is dtype else self("cast", view, out_dtype=dtype)
+
+    def reshape(self, view: View, shape: Shape) -> View:
+        reshaped = view.reshaped(shape) or self("clone", view).reshaped(shape)
+        assert reshaped is not None, "a dense tensor takes any shape of its size"
+        return reshaped
+
+
+def graph_of(call: Call) -> Graph:
+    builder = Builder()
+    views = tuple(builder.allocate(a) if isinstance(a, Spec) else a for a in call.arguments)
+    outputs = builder.add(Call(call.op, views, call.keywords))
+    inputs = tuple(view for view in views if isinstance(view, View))
+    return Graph(tuple(builder.nodes), tuple(builder.storage_bytes), inputs, outputs)

@@ -1,0 +1,26 @@
+"""The two software stacks: how each casts, shares loads, splits work and launches it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ascendsim.ops.ir.options import Options
+
+
+@dataclass(frozen=True, slots=True)
+class Stack:
+    promotes: bool  # It computes fp16 in fp32, and hands the unrounded result to the next op.
+    shares_loads: bool  # The multiplies of one mL1 x nL1 block load their operands once.
+    splits_every_panel: bool  # split_k makes a part of each panel, and not just enough parts.
+    dispatches: bool  # On-chip CPUs hand out its stages as tasks. Else barriers part them.
+
+
+_STACKS = {
+    "static": Stack(promotes=False, shares_loads=True, splits_every_panel=False, dispatches=False),
+    "pypto": Stack(promotes=True, shares_loads=False, splits_every_panel=True, dispatches=True),
+}
+
+
+def stack_of(options: Options) -> Stack:
+    """`static` imitates the vendor's library, and `pypto` PyPTO's compiler and runtime."""
+    return _STACKS[options.runtime]

@@ -1,0 +1,55 @@
+"""A problem and a tile as a Check: every finding at once, and a tile that passes."""
+
+from __future__ import annotations
+
+from itertools import accumulate, chain
+
+from ascendsim.ops.ir.options import Tile
+from ascendsim.ops.rules.rule import Finding, has_error
+from ascendsim.reports.records import BufferUse, Check, MemoryUse
+from ascendsim.reports.summary import plain_tile, request_fields
+from ascendsim.simulator.search.problem import Problem
+from ascendsim.simulator.search.spaces import space_of, suggestion
+
+
+def compiles(findings: tuple[Finding, ...]) -> bool:
+    return all(finding.basis != "compiler" for finding in findings)
+
+
+def _quiet_tile(problem: Problem, legal: Tile) -> Tile | None:
+    """What `strict` accepts: a tile that draws no advice either."""
+    tiles = chain([legal], (space := space_of(problem)).candidates(), space.grid())
+    return next((tile for tile in tiles if problem.passes(tile)), None)
+
+
+def judge(problem: Problem, tile: Tile | None) -> Check:
+    findings = problem.findings(tile)
+    if tile is not None and not has_error(findings):
+        findings += problem.advice(tile, problem.program(tile))
+    mend, notes = suggestion(problem, tile), []
+    if mend is not None and problem.options.strict:
+        mend = _quiet_tile(problem, mend)
+        if mend is None:
+            notes.append("Each tile that was tried draws a warning. Leave strict out to get one.")
+    memory = {}
+    for name, (capacity_bytes, terms) in problem.rules.compiler_footprint(tile).items():
+        starts = accumulate((term.size_bytes for term in terms), initial=0)
+        buffers = tuple(
+            BufferUse(term.name, term.size_bytes, (start,))
+            for term, start in zip(terms, starts, strict=False)
+        )
+        memory[name] = MemoryUse(sum(b.size_bytes for b in buffers), capacity_bytes, buffers)
+    if problem.device.verdicts == "borrowed" and not problem.options.force:
+        notes.append(
+            f"No compiler verdicts exist for {problem.device.product}: the rules observed on A2 "
+            "are applied to its capacities."
+        )
+    return Check(
+        **request_fields(problem, tile),
+        ok=not problem.refuses(findings),
+        compiles=compiles(findings),
+        findings=tuple(sorted(findings, key=lambda finding: finding.level)),
+        suggestion=plain_tile(mend),
+        memory=memory,
+        notes=tuple(notes),
+    )

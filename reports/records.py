@@ -1,0 +1,180 @@
+"""What a run reports, as plain frozen data. These fields are the JSON format."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from ascendsim.ops.rules.rule import Finding
+
+PlainTile = tuple[int, ...] | tuple[tuple[int, int], ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """What was asked."""
+
+    op: str
+    call: str
+    device: str
+    product: str
+    options: dict[str, Any] = field(default_factory=dict)  # Those that are not at their default.
+    tile: PlainTile | None = None
+
+
+@dataclass(frozen=True)
+class PipeUse:
+    busy_us: float  # The mean over the cores that had work.
+    utilization: float  # As a share of the whole time, launch included.
+
+
+@dataclass(frozen=True)
+class BufferUse:
+    name: str
+    size_bytes: int
+    addresses: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class MemoryUse:
+    peak_bytes: int
+    capacity_bytes: int
+    buffers: tuple[BufferUse, ...]
+
+
+@dataclass(frozen=True)
+class Traffic:
+    gm_read_bytes: int
+    gm_write_bytes: int
+    hbm_bytes: int  # The part of both that L2 does not absorb.
+    hbm_gb_s: float
+    hbm_peak_gb_s: float
+
+
+@dataclass(frozen=True)
+class Cores:
+    unit: str
+    used: int
+    available: int
+    tiles: int
+    most_tiles_per_core: int
+    steps_per_tile: int = 1  # Along a reduced axis, or along k.
+
+
+@dataclass(frozen=True)
+class Breakdown:
+    """Parts that add up to the time."""
+
+    launch_us: float
+    ideal_us: float  # On the bounding pipe, shared evenly between all cores.
+    padding_us: float  # Padding, short bursts and instruction start-up.
+    memory_wait_us: float  # Latency, and other cores' use of HBM and L2.
+    fill_drain_us: float  # The bounding pipe waits for the others.
+    uneven_cores_us: float
+
+
+@dataclass(frozen=True)
+class Roofline:
+    compute_us: float  # The arithmetic alone, with every core at its peak.
+    memory_us: float  # The bytes that must cross HBM, at its peak.
+    compute_share: float
+    memory_share: float
+
+
+@dataclass(frozen=True)
+class Trust:
+    """Where the chip's time should lie. With no range, the figure is extrapolated."""
+
+    basis: str
+    low_us: float | None = None
+    high_us: float | None = None
+
+
+@dataclass(frozen=True)
+class NextStep:
+    advice: str
+    time_us: float | None = None  # Simulated, with the advice taken.
+
+
+@dataclass(frozen=True)
+class Track:
+    """One pipe of `cores` neighbouring cores that run in step. The last four fields are columns."""
+
+    unit: str
+    core: int
+    cores: tuple[int, ...]
+    helper: int
+    pipe: str
+    label: tuple[int, ...]
+    start_us: tuple[float, ...]
+    duration_us: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Label:
+    name: str
+    tile: str
+    source: str
+
+
+@dataclass(frozen=True)
+class Timeline:
+    labels: tuple[Label, ...]
+    tracks: tuple[Track, ...]
+    left_out: str  # Empty if every instruction is here.
+
+
+@dataclass(frozen=True)
+class SourceTime:
+    source: str
+    text: str
+    label: str
+    busy_us: float  # Summed over the cores.
+    share: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run(Request):
+    time_us: float
+    cycles: int
+    bound: str
+    verdict: str
+    trust: Trust
+    cores: Cores
+    pipes: dict[str, PipeUse]
+    memory: dict[str, MemoryUse]
+    traffic: Traffic
+    breakdown: Breakdown
+    roofline: Roofline
+    notes: tuple[str, ...] = ()
+    findings: tuple[Finding, ...] = ()
+    sources: tuple[SourceTime, ...] = ()
+    next_step: NextStep | None = None
+    timeline: Timeline | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Check(Request):
+    ok: bool
+    compiles: bool
+    findings: tuple[Finding, ...]
+    suggestion: PlainTile | None
+    memory: dict[str, MemoryUse] = field(default_factory=dict)  # As PyPTO's compiler counts it.
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One tile of a map over two extents: its time, or why it has none."""
+
+    row: int
+    column: int
+    time_us: float | None
+    cause: str = ""
+
+
+@dataclass(frozen=True)
+class TileMap:
+    row_name: str
+    column_name: str
+    cells: tuple[Cell, ...]

@@ -1,0 +1,1 @@
+"""Times one stage: instructions on the pipes of its cores."""

@@ -1,0 +1,7 @@
+"""How long work says how far it has come."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+Progress = Callable[[int, int], None]  # Told how many of how many parts are done.

@@ -1,0 +1,80 @@
+"""What the pipes did, added up over stages."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from ascendsim.configs.model import Device
+from ascendsim.simulator.pipes.stage import StageTiming
+
+PIPES = ("MTE2", "MTE1", "CUBE", "FIXP", "VECTOR", "MTE3")
+# Where both kinds of core work, MTE2 is that of the busier kind, and the other's has its own name.
+HELPER_LOADS = "AIV_MTE2"
+CUBE_LOADS = "AIC_MTE2"
+COMPUTE_PIPES = ("CUBE", "VECTOR")
+_NEAR_TIE = 0.95  # Loads in flight count as busy, so a compute pipe this close is the real limit.
+
+
+def pipe_name(helper: int, pipe: str) -> str:
+    return HELPER_LOADS if helper and pipe == "MTE2" else pipe
+
+
+def bounding_pipe(busy: dict[str, float]) -> str:
+    return max(busy, key=lambda pipe: busy[pipe] / (_NEAR_TIE if pipe in COMPUTE_PIPES else 1))
+
+
+@dataclass(slots=True)
+class Totals:
+    """Cycles and bytes, added up over stages."""
+
+    busy: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PIPES, 0.0))
+    parts: list[float] = field(default_factory=lambda: [0.0] * 5)  # A Breakdown, less the launch.
+    compute_cycles: float = 0
+    read_bytes: int = 0
+    write_bytes: int = 0
+    hbm_bytes: float = 0
+
+    def add(
+        self, timing: StageTiming, device: Device, uses: int = 1, kernel_unit: str = ""
+    ) -> None:
+        """In a kernel, stages run side by side: pipes are averaged over every core of their kind,
+        and only the stages on `kernel_unit`, the busier kind, explain the time."""
+        costed, stage = timing.costed, timing.costed.stage
+        names = [pipe_name(*pipe) for pipe in costed.pipes]
+        busy, alone, ideal = (dict.fromkeys(names, 0.0) for _ in range(3))
+        for name, cycles in zip(names, timing.busy_cycles, strict=True):
+            busy[name] += cycles / names.count(name)
+        for step, times in costed.steps():
+            cost, name = step.cost, names[step.pipe]
+            alone[name] += cost.cycles * times / names.count(name)
+            ideal[name] += cost.ideal_cycles * times / names.count(name)
+            self.read_bytes += cost.read_bytes * times * uses
+            self.write_bytes += cost.write_bytes * times * uses
+            self.hbm_bytes += cost.hbm_bytes * times * uses
+        on_cube = stage.unit == "cube"
+        cores = device.cores_of(stage.unit)
+        for name, cycles in busy.items():
+            name = pipe_name(kernel_unit == "cube" and not on_cube, name)
+            name = CUBE_LOADS if kernel_unit == "vector" and on_cube and name == "MTE2" else name
+            self.busy[name] = self.busy.get(name, 0) + uses * cycles / (
+                cores if kernel_unit else costed.cores
+            )
+        if kernel_unit not in ("", stage.unit):
+            return
+        self.compute_cycles += uses * ideal.get("CUBE" if on_cube else "VECTOR", 0) / cores
+        pipe, finish = bounding_pipe(busy), timing.mean_finish_cycles * costed.cores
+        levels = [ideal[pipe], alone[pipe], busy[pipe], finish, timing.cycles * stage.cores]
+        below = 0.0
+        for number, level in enumerate(levels):
+            level = min(max(level / stage.cores, below), timing.cycles)
+            self.parts[number] += uses * (level - below)
+            below = level
+
+    def bound(self, launch_cycles: float) -> str:
+        pipe = bounding_pipe(self.busy)
+        return pipe if self.busy[pipe] > launch_cycles else "launch"
+
+    def roofline_us(self, device: Device) -> tuple[float, float]:
+        """The arithmetic alone with every core at its peak, and the HBM bytes at HBM's."""
+        memory_us = round(self.hbm_bytes) / device.bandwidth.hbm_peak_gb_s / 1e3
+        return self.compute_cycles / device.clock_mhz, memory_us

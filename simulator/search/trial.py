@@ -1,0 +1,119 @@
+"""One tile of a problem, lowered and costed, and what can be said of it before it is run."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import compress
+
+from ascendsim.ops.ir.options import Tile
+from ascendsim.ops.ir.program import Array, Program
+from ascendsim.simulator.pipes.costs import server_rates
+from ascendsim.simulator.pipes.steps import Costed, walk_steps
+from ascendsim.simulator.progress import Progress
+from ascendsim.simulator.schedule.timing import (
+    Timing,
+    cost_program,
+    lower_bound_cycles,
+    overhead_cycles,
+    run_stages,
+)
+from ascendsim.simulator.search.problem import Problem
+from ascendsim.simulator.values.memory import as_storage
+from ascendsim.simulator.values.run import run_values
+
+_MANY_WAVES = 8
+_BUSY_CUBE = 0.75  # With the cube this busy, the candidates are seldom beaten by much.
+
+
+@dataclass(frozen=True, slots=True)
+class Trial:
+    """A tile, lowered and costed."""
+
+    tile: Tile
+    program: Program
+    stages: list[Costed]
+
+    @staticmethod
+    def of(problem: Problem, tile: Tile) -> Trial:
+        program = problem.program(tile)
+        return Trial(tile, program, cost_program(program, problem.device, problem.options))
+
+    def bound_cycles(self, problem: Problem) -> float:
+        return lower_bound_cycles(self.stages, problem.device, problem.options)
+
+    def folded(self, problem: Problem, record: bool = False) -> Timing:
+        options = (
+            replace(problem.options, exact=False) if problem.options.exact else problem.options
+        )
+        return run_stages(self.stages, problem.device, options, record=record)
+
+    def outlook_cycles(self, problem: Problem) -> tuple[float, float]:
+        """The best that it can hope for with its single buffers, and what is likely."""
+        launch = overhead_cycles(self.stages, problem.device, problem.options)
+        hoped = max(
+            self.bound_cycles(problem), launch + sum(map(_cycles_taking_turns, self.stages))
+        )
+        return hoped, hoped + sum(map(_fill_and_drain_cycles, self.stages))
+
+
+def _cycles_taking_turns(costed: Costed) -> float:
+    """The users of a buffer with one slot cannot overlap. This is the longest of their queues."""
+    queues = [0.0] * len(costed.stage.buffers)
+    for step, times in costed.steps():
+        for buffer in set(step.uses):
+            queues[buffer] += step.cost.cycles * times
+    single = [len(buffer.addresses) == 1 for buffer in costed.stage.buffers]
+    return max(compress(queues, single), default=0) / costed.cores
+
+
+def _fill_and_drain_cycles(costed: Costed) -> float:
+    """Roughly: half of one of each step has nothing to overlap with."""
+    return sum(step.cost.cycles for step, _ in walk_steps(costed.bodies[0])) / 2
+
+
+def is_settled(problem: Problem, trial: Trial, timing: Timing) -> bool:
+    """The candidates are made for long runs of full transfers. In short or ragged runs the last
+    wave and the bursts decide, and a neighbour may well be better."""
+    if not timing.stages:
+        return True
+    main = max(timing.stages, key=lambda stage: stage.cycles).costed
+    multiplying = sum(s.cost.cycles * n for s, n in main.steps() if s.instruction.pipe == "CUBE")
+    if multiplying > _BUSY_CUBE * main.stage.cores * (timing.cycles - timing.launch_cycles):
+        return True
+    transfers = [(step.cost, times) for step, times in main.steps() if step.rates]
+    held = sum(cost.cycles * times for cost, times in transfers)
+    ideal = sum(cost.ideal_cycles * times for cost, times in transfers)
+    hbm_bytes = sum(cost.hbm_bytes * times for cost, times in transfers)
+    floor = timing.launch_cycles + hbm_bytes / server_rates(problem.device)[0]
+    if timing.cycles < 1.06 * floor:
+        return True
+    long_run = main.stage.tiles >= _MANY_WAVES * main.stage.cores and held < 1.15 * ideal
+    return long_run and timing.cycles < 1.12 * trial.bound_cycles(problem)
+
+
+def run_trial(
+    problem: Problem,
+    trial: Trial,
+    arrays: Sequence[Array] | None,
+    progress: Progress | None = None,
+    folded: Timing | None = None,
+) -> tuple[Timing, list[Array] | None]:
+    """`folded` is the trial's folded timing, if that is known."""
+    exact = problem.options.exact
+    timing = folded if folded and not exact else run_stages(
+        trial.stages, problem.device, problem.options,
+        record=exact and arrays is not None, progress=progress,
+    )  # fmt: skip
+    if arrays is None:
+        return timing, None
+    pairs = zip(trial.program.inputs, arrays, strict=True)
+    storages = {view.storage: as_storage(array) for view, array in pairs}
+    for storage in (
+        trial.program.written & storages.keys()
+    ):  # An op in place must spare the caller's.
+        storages[storage] = storages[storage].copy()
+    outputs = run_values(trial.program, timing, storages, exact).outputs()
+    # A result that is only a view of an operand must not let the caller change that operand.
+    pairs = zip(trial.program.outputs, outputs, strict=True)
+    return timing, [x.copy() if view.storage in storages else x for view, x in pairs]

@@ -1,0 +1,1 @@
+"""Executes programs, for their values."""

@@ -1,0 +1,27 @@
+"""Executes a program that has been timed."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from ascendsim.ops.ir.program import Array, Program
+from ascendsim.simulator.schedule.timing import Timing
+from ascendsim.simulator.values.batched import run_batched
+from ascendsim.simulator.values.exact import run_exact
+from ascendsim.simulator.values.memory import GlobalMemory
+
+
+def run_values(
+    program: Program, timing: Timing, storages: Mapping[int, Array], exact: bool
+) -> GlobalMemory:
+    """Executes the program that was timed. In exact mode `timing` must hold its events."""
+    memory = GlobalMemory(program, storages, poison=exact)
+    with np.errstate(all="ignore"):  # The chip gives inf and NaN without a word, as IEEE says.
+        if exact:
+            for stage in timing.stages:
+                run_exact(memory, stage.costed.stage, stage.events)
+        else:
+            run_batched(memory)
+    return memory
