@@ -79,12 +79,12 @@ def test_a_chain_fuses_and_is_not_rounded_on_the_way():
 
 def test_independent_iterations_share_the_cores_and_dependent_ones_wait():
     def independent(x, out):
-        pypto.set_vec_tile_shapes(1, 64)
+        pypto.set_vec_tile_shapes(64)
         for i in pypto.loop(1, 97):
             out[i] = x[i] + x[i - 1]
 
     def dependent(x, out):
-        pypto.set_vec_tile_shapes(1, 64)
+        pypto.set_vec_tile_shapes(64)
         for i in pypto.loop(1, 97):
             out[i] = x[i] + out[i - 1]
 
@@ -170,7 +170,7 @@ def test_loops_scope_their_tiles_and_unroll():
 
 
 def test_equal_iterations_share_one_program(monkeypatch):
-    from ascendsim.simulator.kernels.pieces import Stretch
+    from ascendsim.ops.lowering.tiling import Stretch
 
     lowered, lower = [], Stretch.piece
     monkeypatch.setattr(Stretch, "piece", lambda *arguments: lowered.append(1) or lower(*arguments))

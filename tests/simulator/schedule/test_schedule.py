@@ -23,7 +23,7 @@ def cycles(*moves, device=CHIP, **options):
 
     @pypto.jit
     def kernel(x):
-        pypto.set_vec_tile_shapes(1, 2048)
+        pypto.set_vec_tile_shapes(2048)
         for n in pypto.loop(len(moves)):
             source, target = moves[n]
             x[target] = x[source].exp()
