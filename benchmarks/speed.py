@@ -20,7 +20,8 @@ import numpy as np
 
 import ascendsim as sim
 
-PEERS = Path(__file__).resolve().parent / "peers"
+HERE = Path(__file__).resolve().parent
+PEERS = HERE / "peers"
 COMMAND = str(Path(sys.executable).with_name("ascendsim"))
 NEW_ROWS = [4096 + 128 * n for n in range(7)]  # No shape is asked twice, so no cache can help.
 missed = []
@@ -106,8 +107,7 @@ def against_tilesim(python):
     )
 
 
-def against_pypto(python):
-    theirs = peer_seconds(python, "time_pypto.py")
+def against_pypto(theirs):
     ours = seconds(lambda rows: add(rows, 4096, "fp16", tile=(64, 256)), NEW_ROWS)
     faster("add fp16 4096x4096, tile (64, 256)", ours, "PyPTO", theirs, 300)
     x = sim.spec((4096, 4096), "fp16")
@@ -119,6 +119,23 @@ def against_pypto(python):
         theirs,
         1,
     )
+
+
+def kernel_run(name, heads):
+    """Its seconds, and the megabytes of its whole process."""
+    runs = [process(sys.executable, HERE / "attention.py", name, str(heads)) for _ in range(3)]
+    return min((float(output), megabytes) for output, _, megabytes in runs)
+
+
+def kernels(pypto_s):
+    for name in ("flash", "paged"):
+        (ours, peak_mb), (tenfold, _) = kernel_run(name, 1), kernel_run(name, 10)
+        if pypto_s:
+            faster(f"{name} attention from shapes", ours, "PyPTO's add", pypto_s, 2)
+        report(
+            "  its memory, whole process", f"{peak_mb:.0f} MB", "", "under 300 MB", peak_mb < 300
+        )
+        at_most("  ten times the heads", tenfold, name, ours, 3)
 
 
 def scaling():
@@ -184,9 +201,11 @@ if __name__ == "__main__":
     parser.add_argument("--pypto", type=os.path.abspath)
     peers = parser.parse_args()
     add(8, 8, "fp16")  # Loads the device, as the peers' imports load theirs.
-    for python, against in ((peers.tilesim, against_tilesim), (peers.pypto, against_pypto)):
-        if python:
-            against(python)
+    if peers.tilesim:
+        against_tilesim(peers.tilesim)
+    if pypto_s := peers.pypto and peer_seconds(peers.pypto, "time_pypto.py"):
+        against_pypto(pypto_s)
+    kernels(pypto_s)
     scaling()
     values()
     sys.exit(bool(missed))

@@ -11,6 +11,9 @@ from ascendsim import jobs
 from ascendsim.configs.errors import InputError, excerpt, unknown
 from ascendsim.configs.loader import DeviceLike, load_device, products, with_figures
 from ascendsim.configs.model import Device
+from ascendsim.kernel_verbs import KernelCall
+from ascendsim.launching import Traceable
+from ascendsim.operands import tensor_of
 from ascendsim.ops.ir.binding import OPTION_NAMES, bind
 from ascendsim.ops.ir.op import find_op
 from ascendsim.ops.ir.options import Tile, parse_count, parse_cube_tile, parse_options, parse_tile
@@ -45,6 +48,8 @@ def _pose(
     keywords: dict[str, Any],
     checking: bool = False,
 ) -> _Posed:
+    if callable(op):
+        raise InputError(f"{excerpt(op)} is no op's name. Decorate a kernel with @pypto.jit.")
     declared, keywords = find_op(op), dict(keywords)
     options = parse_options(
         {
@@ -54,6 +59,7 @@ def _pose(
         }
     )
     tile, cube_tile = keywords.pop("tile", None), keywords.pop("cube_tile", None)
+    operands = [x if (tensor := tensor_of(x)) is None else tensor for x in operands]
     call, arrays = bind(
         declared, operands, keywords, ("device", "tile", "cube_tile", *OPTION_NAMES)
     )
@@ -73,15 +79,21 @@ def _public(outcome: Simulated | Check) -> Result | Verdict:
 
 
 def simulate(
-    op: str, *operands: Any, device: DeviceLike = DEFAULT_DEVICE, **keywords: Any
+    op: str | Traceable, *operands: Any, device: DeviceLike = DEFAULT_DEVICE, **keywords: Any
 ) -> Result:
-    """Times one op and, if its operands are arrays, computes its values through the same tiles.
+    """Times an op or a kernel and, given arrays, computes its values through the same tiles.
 
     Operands are arrays, specs or Python scalars. Besides the op's own, the keywords are `tile` or
     `cube_tile` (a good one is chosen if neither is given), `cores`, `buffers`, `cache`,
     `l2_bypass`, `inplace`, `runtime`, `exact`, `force` and `strict`.
     Raises RuleError if `check` would not pass the call.
+
+    A kernel is a `pypto.jit` function. With any spec among its operands, nothing is written.
     """
+    if isinstance(op, Traceable):
+        result = KernelCall(op, operands, keywords).simulate(load_device(device))
+        record(result)
+        return result
     problem, tile, arrays = _pose(op, operands, device, keywords)
     with shown("simulating every instruction") as progress:
         outcome = jobs.simulate(problem, tile, arrays, progress)
@@ -92,8 +104,12 @@ def simulate(
     return result
 
 
-def check(op: str, *operands: Any, device: DeviceLike = DEFAULT_DEVICE, **keywords: Any) -> Verdict:
+def check(
+    op: str | Traceable, *operands: Any, device: DeviceLike = DEFAULT_DEVICE, **keywords: Any
+) -> Verdict:
     """Every finding on a call and its tile, and a tile that passes. Takes what `simulate` takes."""
+    if isinstance(op, Traceable):
+        return KernelCall(op, operands, keywords).check(load_device(device))
     problem, tile, _ = _pose(op, operands, device, keywords, checking=True)
     return Verdict(judge(problem, tile))
 
@@ -132,11 +148,14 @@ def named_devices(given: Iterable[DeviceLike] | DeviceLike | None) -> dict[str, 
     return devices
 
 
+def _check_executor(executor: Executor | None) -> None:
+    if executor is not None and not hasattr(executor, "submit"):
+        raise InputError(f"executor is a concurrent.futures.Executor, not {excerpt(executor)}.")
+
+
 def _compare_all(
     points: Sequence[dict[str, _Posed]], tuned: bool, executor: Executor | None
 ) -> list[Comparison]:
-    if executor is not None and not hasattr(executor, "submit"):
-        raise InputError(f"executor is a concurrent.futures.Executor, not {excerpt(executor)}.")
     work = [
         (problem, tile, tuned, arrays)
         for point in points
@@ -168,7 +187,7 @@ def _compare_all(
 
 
 def compare(
-    op: str,
+    op: str | Traceable,
     *operands: Any,
     devices: Iterable[DeviceLike] | None = None,
     tune: bool = False,
@@ -180,6 +199,9 @@ def compare(
     Each runs on its own good tile, or with `tune` its best, unless a tile is given.
     """
     chosen = named_devices(keywords.pop("device", devices))
+    _check_executor(executor)
+    if isinstance(op, Traceable):
+        return KernelCall(op, operands, keywords).compare(chosen, executor)
     point = {name: _pose(op, operands, device, keywords) for name, device in chosen.items()}
     return _compare_all([point], tune, executor)[0]
 
@@ -202,6 +224,7 @@ def sweep(
     if not isinstance(over, str):
         raise InputError(f'over is a name, such as "N" or "ub_bytes", not {excerpt(over)}.')
     chosen = named_devices(keywords.pop("device", devices))
+    _check_executor(executor)
     points: dict[float, dict[str, _Posed]] = {}
     sized = any(map(_varies, (*operands, *keywords.values())))
     for given in values if isinstance(values, Iterable) else [values]:

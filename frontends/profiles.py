@@ -15,7 +15,7 @@ from ascendsim.configs.errors import unknown
 from ascendsim.configs.loader import DeviceLike, load_device
 from ascendsim.configs.model import Device
 from ascendsim.ops.ir.binding import OPTION_NAMES
-from ascendsim.ops.ir.options import parse_options
+from ascendsim.ops.ir.options import parse_flag, parse_options
 from ascendsim.reports.result import Result
 
 DEFAULT_DEVICE = "a2"
@@ -28,6 +28,8 @@ class Profile:
     device: Device
     options: dict[str, Any] = field(default_factory=dict)
     results: list[Result] = field(default_factory=list)
+    values: bool = True  # Whether kernels compute them.
+    consulted: bool = False  # Whether the code inside has asked which device it is on.
 
     @property
     def time_us(self) -> float:
@@ -66,10 +68,13 @@ def _enclosing() -> tuple[tuple[Profile, ...], str]:
 
 
 @contextmanager
-def profile(device: DeviceLike | None = None, **options: Any) -> Iterator[Profile]:
+def profile(
+    device: DeviceLike | None = None, *, values: bool = True, **options: Any
+) -> Iterator[Profile]:
     """Runs the Paddle calls and PyPTO kernels inside on `device`, and lists their Results.
 
-    A block on the main thread also covers the threads that work while it is open.
+    A block on the main thread also covers the threads that work while it is open. With
+    `values=False`, kernels are timed from their shapes and write nothing.
     """
     for name in options:
         if name not in OPTION_NAMES:
@@ -77,7 +82,9 @@ def profile(device: DeviceLike | None = None, **options: Any) -> Iterator[Profil
     parse_options(options)
     outer = current_profile()
     opened = Profile(
-        outer.device if device is None else load_device(device), outer.options | options
+        outer.device if device is None else load_device(device),
+        outer.options | options,
+        values=parse_flag("values", values) and outer.values,
     )
     block = _open[id(opened)] = _Block((*_enclosing()[0], opened), _on_main_thread(), os.getpid())
     token = _innermost.set(block)
@@ -90,6 +97,13 @@ def profile(device: DeviceLike | None = None, **options: Any) -> Iterator[Profil
 
 def current_profile() -> Profile:
     return (_enclosing()[0] or (Profile(load_device(DEFAULT_DEVICE)),))[-1]
+
+
+def consulted_device() -> Device:
+    """For code that may go on differently for knowing it."""
+    opened = current_profile()
+    opened.consulted = True
+    return opened.device
 
 
 def record(result: Result) -> None:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from itertools import accumulate, chain
 
-from ascendsim.ops.ir.options import Tile
+from ascendsim.configs.model import Device
+from ascendsim.ops.ir.options import Options, Tile
 from ascendsim.ops.rules.rule import Finding, has_error
 from ascendsim.reports.records import BufferUse, Check, MemoryUse
 from ascendsim.reports.summary import plain_tile, request_fields
@@ -20,6 +21,14 @@ def _quiet_tile(problem: Problem, legal: Tile) -> Tile | None:
     """What `strict` accepts: a tile that draws no advice either."""
     tiles = chain([legal], (space := space_of(problem)).candidates(), space.grid())
     return next((tile for tile in tiles if problem.passes(tile)), None)
+
+
+def borrowed_verdicts(device: Device, options: Options) -> tuple[str, ...]:
+    note = (
+        f"No compiler verdicts exist for {device.product}: the rules observed on A2 are applied to "
+        "its capacities."
+    )
+    return (note,) * (device.verdicts == "borrowed" and not options.force)
 
 
 def judge(problem: Problem, tile: Tile | None) -> Check:
@@ -39,11 +48,6 @@ def judge(problem: Problem, tile: Tile | None) -> Check:
             for term, start in zip(terms, starts, strict=False)
         )
         memory[name] = MemoryUse(sum(b.size_bytes for b in buffers), capacity_bytes, buffers)
-    if problem.device.verdicts == "borrowed" and not problem.options.force:
-        notes.append(
-            f"No compiler verdicts exist for {problem.device.product}: the rules observed on A2 "
-            "are applied to its capacities."
-        )
     return Check(
         **request_fields(problem, tile),
         ok=not problem.refuses(findings),
@@ -51,5 +55,5 @@ def judge(problem: Problem, tile: Tile | None) -> Check:
         findings=tuple(sorted(findings, key=lambda finding: finding.level)),
         suggestion=plain_tile(mend),
         memory=memory,
-        notes=tuple(notes),
+        notes=(*notes, *borrowed_verdicts(problem.device, problem.options)),
     )

@@ -8,6 +8,8 @@ from typing import Any
 from ascendsim.ops.rules.rule import Finding
 
 PlainTile = tuple[int, ...] | tuple[tuple[int, int], ...]
+# These came after the first release. JSON leaves them out where they are not set.
+ADDED_FIELDS = ("aicore_us", "of_kernel", "file", "line")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,6 +138,7 @@ class SourceTime:
 @dataclass(frozen=True, kw_only=True)
 class Run(Request):
     time_us: float
+    aicore_us: float | None = None  # From the first task's start to the last one's end.
     cycles: int
     bound: str
     verdict: str
@@ -161,6 +164,7 @@ class Check(Request):
     suggestion: PlainTile | None
     memory: dict[str, MemoryUse] = field(default_factory=dict)  # As PyPTO's compiler counts it.
     notes: tuple[str, ...] = ()
+    of_kernel: bool = False  # Then each finding has its own mend, and there is no one suggestion.
 
 
 @dataclass(frozen=True)

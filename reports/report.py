@@ -17,6 +17,7 @@ from pydantic import TypeAdapter
 from ascendsim.configs.errors import InputError
 from ascendsim.configs.files import file_path, replacing
 from ascendsim.reports.html.page import Section, render
+from ascendsim.reports.records import ADDED_FIELDS
 from ascendsim.reports.spreadsheet import Rows, csv_text
 
 SCHEMA_VERSION = 1
@@ -32,7 +33,14 @@ def adapter(record_type: type[Record]) -> TypeAdapter[Record]:
 
 def dump(record: Any) -> dict[str, Any]:
     plain: dict[str, Any] = adapter(type(record)).dump_python(record, mode="json")  # type: ignore[arg-type]
-    return plain
+    return _without_unset(plain)
+
+
+def _without_unset(fields: dict[str, Any]) -> dict[str, Any]:
+    """So that a stored report is written again as it was."""
+    if "findings" in fields:
+        fields["findings"] = list(map(_without_unset, fields["findings"]))
+    return {name: x for name, x in fields.items() if x or name not in ADDED_FIELDS}
 
 
 def check_format(path: Path) -> None:

@@ -14,7 +14,7 @@ from ascendsim.ops.rules.rule import Finding
 from ascendsim.reports.explaining import Explains, Simulated
 from ascendsim.reports.html import charts
 from ascendsim.reports.html.page import Section, finding_facts, headline
-from ascendsim.reports.records import Check, PlainTile, Run, Timeline
+from ascendsim.reports.records import Check, MemoryUse, PipeUse, PlainTile, Run, Timeline, Traffic
 from ascendsim.reports.report import SCHEMA_VERSION, Report, adapter, dump
 from ascendsim.reports.spreadsheet import Rows, run_row
 from ascendsim.reports.terminal import (
@@ -46,6 +46,12 @@ class Result(Report):
         self.op: str = run.op
         self.device: str = run.device
         self.time_us: float = run.time_us
+        # A report of the first release has only the one clock.
+        in_launch_us = run.time_us - run.breakdown.launch_us
+        self.aicore_us: float = in_launch_us if run.aicore_us is None else run.aicore_us
+        self.pipes: dict[str, PipeUse] = run.pipes
+        self.memory: dict[str, MemoryUse] = run.memory
+        self.traffic: Traffic = run.traffic
         self.cycles: int = run.cycles
         self.bound: str = run.bound
         self.tile: PlainTile | None = run.tile
@@ -139,7 +145,7 @@ class Verdict(Report):
             request_text(check),
             *finding_facts(check.findings),
             *(("Note", note) for note in check.notes),
-            ("Tile", mend),
+            ("Tile", "" if check.of_kernel else mend),
         )
         if any(use.peak_bytes for use in check.memory.values()):
             caption = "As PyPTO's compiler counts them. The dashed line is the capacity."

@@ -27,7 +27,7 @@ from ascendsim.reports.records import (
 from ascendsim.simulator.schedule.timing import Timing
 from ascendsim.simulator.schedule.totals import (
     COMPUTE_PIPES,
-    Totals,
+    totals_of,
 )
 from ascendsim.simulator.search.problem import Problem
 
@@ -90,8 +90,9 @@ def verdict_in_words(bound: str, breakdown: Breakdown, traffic: Traffic) -> str:
     return f"bound by {bound}: {doing.get(bound, 'loads from global memory')}"
 
 
-def figures(totals: Totals, cycles: float, launch_cycles: float, device: Device) -> dict[str, Any]:
-    """The fields of a Run that follow from the totals."""
+def figures(timing: Timing, device: Device) -> dict[str, Any]:
+    """The fields of a Run that follow from the timing."""
+    totals, cycles, launch_cycles = totals_of(timing, device), timing.cycles, timing.launch_cycles
     time_us, peak_gb_s = cycles / device.clock_mhz, device.bandwidth.hbm_peak_gb_s
     bound = totals.bound(launch_cycles)
     breakdown = Breakdown(*(part / device.clock_mhz for part in (launch_cycles, *totals.parts)))
@@ -100,11 +101,15 @@ def figures(totals: Totals, cycles: float, launch_cycles: float, device: Device)
         totals.read_bytes, totals.write_bytes, hbm_bytes, hbm_bytes / time_us / 1e3, peak_gb_s
     )
     compute_us, memory_us = totals.roofline_us(device)
+    verdict = verdict_in_words(bound, breakdown, traffic)
+    if bound == "launch" and timing.handover_cycles > timing.startup_cycles:
+        verdict = "bound by launching its tasks: make them fewer and larger"
     return {
         "time_us": time_us,
+        "aicore_us": timing.aicore_cycles / device.clock_mhz,
         "cycles": round(cycles),
         "bound": bound,
-        "verdict": verdict_in_words(bound, breakdown, traffic),
+        "verdict": verdict,
         "pipes": {n: PipeUse(b / device.clock_mhz, b / cycles) for n, b in totals.busy.items()},
         "traffic": traffic,
         "breakdown": breakdown,
@@ -127,9 +132,7 @@ def trust_of(time_us: float, family: str, device: Device, options: Options) -> T
 
 
 def summarise(problem: Problem, tile: Tile, program: Program, timing: Timing) -> Run:
-    device, totals = problem.device, Totals()
-    for stage_timing in timing.stages:
-        totals.add(stage_timing, device)
+    device = problem.device
     cores = Cores("vector", 0, device.vector_cores, 0, 0)
     if timing.stages:
         main = max(timing.stages, key=lambda t: (t.costed.stage.unit == "cube", t.cycles)).costed
@@ -138,7 +141,7 @@ def summarise(problem: Problem, tile: Tile, program: Program, timing: Timing) ->
         loads = (n for step, n in walk(main.stage.classes[0].body) if step.pipe == "MTE2")
         steps = max(loads, default=1)
         cores = Cores(unit, main.cores, available, tiles, ceil_div(tiles, main.cores), steps)
-    known = figures(totals, timing.cycles, timing.launch_cycles, device)
+    known = figures(timing, device)
     return Run(
         **request_fields(problem, tile),
         **known,

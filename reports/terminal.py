@@ -143,6 +143,8 @@ def check_text(check: Check) -> str:
     lines = [check_headline(check), printable(request_text(check)), ""]
     lines += [*finding_lines(check.findings), *_memory_lines(check.memory)]
     lines += [field("Note", note) for note in check.notes]
+    if check.of_kernel:
+        return "\n".join(lines).rstrip()
     if check.suggestion is None:
         lines += ["", "No tile can mend this."]
     else:

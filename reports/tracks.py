@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import islice
 
 from ascendsim.configs.model import Device
@@ -11,7 +12,7 @@ from ascendsim.ops.ir.program import Region
 from ascendsim.ops.ir.tensors import shape_text
 from ascendsim.reports.records import Label, Timeline, Track
 from ascendsim.simulator.pipes.core import Event
-from ascendsim.simulator.pipes.stage import Folding, instruction_count, run_stage
+from ascendsim.simulator.pipes.stage import Folding, StageTiming, instruction_count, run_stage
 from ascendsim.simulator.pipes.steps import Costed, deal, walk_steps
 from ascendsim.simulator.schedule.timing import Timing
 
@@ -82,6 +83,35 @@ def _unfolded_count(costed: Costed) -> int:
 
 
 def timeline_of(timing: Timing, device: Device, most_slices: int) -> Timeline:
+    return (_in_turn if timing.in_turn else _as_tasks)(timing, device, most_slices)
+
+
+def _as_tasks(timing: Timing, device: Device, most_slices: int) -> Timeline:
+    """Each task shows the instructions of its stage's first core, stretched to its own time."""
+    writer, shown, slices, cut_short = TrackWriter(device), 0, 0, False
+
+    @cache
+    def first_core(timed: StageTiming) -> list[Event]:
+        events = run_stage(timed.costed, device, Folding.CORES_AND_LOOPS, record=True).events
+        return [event for event in events if event.core == 0]
+
+    for offset, wave, placement in timing.placed():
+        if cut_short := slices >= most_slices:
+            break
+        stage, (_, axis, start, stop) = wave.timed.costed.stage, wave.slab
+        begin, end = (wave.timed.cycles * n / stage.counts[axis] for n in (start, stop))
+        own = [e for e in first_core(wave.timed) if begin <= e.start + e.skipped_cycles < end]
+        scale = (placement.end - placement.start) / (end - begin)
+        for core in placement.cores:
+            if slices < most_slices:
+                origin = offset + placement.start - begin * scale
+                writer.add_events(wave.unit, own[: most_slices - slices], origin, core, scale)
+                shown, slices = shown + 1, slices + len(own)
+    left_out = f"Only the first {shown:,} of {timing.tasks:,} tasks are shown."
+    return writer.timeline(left_out if cut_short or shown < timing.tasks else "")
+
+
+def _in_turn(timing: Timing, device: Device, most_slices: int) -> Timeline:
     """Equal cores are drawn once. Steady loops are skipped only if they would not fit."""
     stages = [stage.costed for stage in timing.stages]
     whole = sum(map(_unfolded_count, stages)) <= most_slices

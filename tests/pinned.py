@@ -16,6 +16,7 @@ from support import DATA, PRODUCTS
 
 import ascendsim as sim
 from ascendsim.ops.ir.program import Loop, Region
+from ascendsim.simulator.schedule.batches import lower_blocks
 
 FILE = DATA / "pinned.jsonl"
 
@@ -37,8 +38,8 @@ def _body(body):
 
 def _digest(result):
     explainer = result._explainer
-    if hasattr(explainer, "placed"):
-        programs = dict.fromkeys(piece.program for piece, _, _ in explainer.placed)
+    if hasattr(explainer, "traced"):
+        programs = lower_blocks(explainer.traced.trace, explainer.device, explainer.options)
     else:
         programs = [explainer.problem.program(explainer.tile)]
     stages = [

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -20,6 +21,7 @@ from ascendsim.cli.operands import (
     tile_argument,
 )
 from ascendsim.cli.output import Json, Output, ReportFile, TraceFile, remark
+from ascendsim.cli.scripts import named_kernel
 from ascendsim.cli.workers import Jobs, processes
 from ascendsim.configs.errors import InputError
 from ascendsim.ops.ir.binding import OPTION_NAMES
@@ -48,7 +50,9 @@ def split_devices(given: list[str] | None) -> list[str] | None:
 class Typed:
     """The arguments that the four commands share."""
 
-    op: Annotated[str, Argument(help="`ascendsim ops` lists them.", show_default=False)]
+    op: Annotated[
+        str, Argument(help="An op of `ascendsim ops`, or FILE.py::KERNEL.", show_default=False)
+    ]
     words: Annotated[
         list[str] | None,
         Argument(
@@ -64,7 +68,7 @@ class Typed:
     cores: Annotated[int | None, Option(help="Cube cores for matmul, else vector cores.")] = None
     buffers: Annotated[int | None, Option(help="1 or 2. By default 2 where they fit.")] = None
     cache: Annotated[str | None, Option(help="cold (the default), warm or in-model.")] = None
-    runtime: Annotated[str | None, Option(help="static (the default) or pypto.")] = None
+    runtime: Annotated[str | None, Option(help="static (an op's default) or pypto.")] = None
     l2_bypass: Annotated[bool, Option("--l2-bypass", help="Inputs skip L2.")] = False
     inplace: Annotated[bool, Option("--inplace", help="The result overwrites the input.")] = False
     exact: Annotated[bool, Option("--exact", help="Run every instruction on every core.")] = False
@@ -92,6 +96,10 @@ class Typed:
         }:
             raise InputError(f"{name} is not one of the op's keywords. Give it once, as an option.")
         return operands, keywords | flags
+
+    def subject(self) -> AbstractContextManager[Any]:
+        """The op's name, or the kernel."""
+        return named_kernel(self.op) if "::" in self.op else nullcontext(self.op)
 
     def output(
         self, devices: list[str], trace: Path | None = None, save: Path | None = None
@@ -133,11 +141,12 @@ def run(
     ] = None,
     trace: TraceFile = None,
 ) -> None:
-    """Simulate an op: how long it takes and why, and with .npy operands, its values."""
+    """Simulate an op or a kernel: how long it takes and why, and with .npy files, its values."""
     output, (operands, keywords) = typed.output([device], trace, save), typed.call()
     if save is not None and any(isinstance(x, Spec) for x in (*operands, *keywords.values())):
         raise InputError("--save needs values. Give every tensor as a .npy file, not SHAPE:DTYPE.")
-    result = api.simulate(typed.op, *operands, device=device, **keywords)
+    with typed.subject() as subject:
+        result = api.simulate(subject, *operands, device=device, **keywords)
     if save is not None:
         paths = array_paths(save, len(result.outputs))
         output.check_again(*paths)
@@ -151,7 +160,8 @@ def run(
 def check(typed: Typed, device: DeviceName = api.DEFAULT_DEVICE) -> None:
     """Validate a TileShape: every finding at once, and a tile that fits."""
     output, (operands, keywords) = typed.output([device]), typed.call()
-    verdict = api.check(typed.op, *operands, device=device, **keywords)
+    with typed.subject() as subject:
+        verdict = api.check(subject, *operands, device=device, **keywords)
     output.send(verdict)
     raise Exit(0 if verdict.ok else 1)
 
@@ -164,7 +174,8 @@ def tune(
 ) -> None:
     """Find the fastest legal tiles, and their gain over yours."""
     output, (operands, keywords) = typed.output([device]), typed.call()
-    output.send(api.tune(typed.op, *operands, device=device, top=top, **keywords))
+    with typed.subject() as subject:
+        output.send(api.tune(subject, *operands, device=device, top=top, **keywords))
 
 
 @with_call
@@ -182,13 +193,13 @@ def compare(
     devices = split_devices(device)
     over, values = sweep_argument(sweep) if sweep is not None else ("", [])
     output, (operands, keywords) = typed.output(devices or []), typed.call(over)
-    with processes(jobs) as executor:
+    with processes(jobs) as executor, typed.subject() as subject:
         keywords |= {"devices": devices, "tune": tuned, "executor": executor}
         if sweep is None:
-            points = [api.compare(typed.op, *operands, **keywords)]
+            points = [api.compare(subject, *operands, **keywords)]
             output.send(points[0])
         else:
-            swept = api.sweep(typed.op, *operands, over=over, values=values, **keywords)
+            swept = api.sweep(subject, *operands, over=over, values=values, **keywords)
             points = list(swept.points.values())
             output.send(swept)
     raise Exit(0 if any(point.results for point in points) else 1)

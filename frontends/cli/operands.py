@@ -68,7 +68,7 @@ def _spec(text: str, letter: str = "", value: int = 0) -> Spec:
 
 def load_array(path: Path) -> Array:
     try:
-        values = np.lib.format.open_memmap(path, mode="r")
+        values = np.lib.format.open_memmap(path, mode="c")  # A kernel's writes stay in memory.
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}.") from error
     except Exception as error:  # NumPy lets its header parser's own errors through.

@@ -12,7 +12,7 @@ from typing import Any
 from unittest.mock import patch
 
 from ascendsim import pypto
-from ascendsim.configs.model import Device
+from ascendsim.profiles import consulted_device
 
 
 def _module(name: str, **members: Any) -> ModuleType:
@@ -32,7 +32,7 @@ def _returning(value: Any) -> Callable[..., Any]:
     return lambda *arguments, **keywords: value
 
 
-def _npu(device: Device) -> ModuleType:
+def _npu() -> ModuleType:
     nothing = (
         "set_device",
         "synchronize",
@@ -48,7 +48,8 @@ def _npu(device: Device) -> ModuleType:
         "torch.npu",
         **dict.fromkeys(nothing, _returning(None)),
         is_available=_returning(True), device_count=_returning(1), current_device=_returning(0),
-        get_device_name=_returning(f"Ascend{device.name}"), current_stream=_returning(stream),
+        get_device_name=lambda *ignored: f"Ascend{consulted_device().name}",
+        current_stream=_returning(stream),
         device=_returning(nullcontext()), config=SimpleNamespace(),
     )  # fmt: skip
 
@@ -79,9 +80,9 @@ def _npu_tensors_on_the_cpu(npu: ModuleType) -> Iterator[None]:
 
 
 @contextmanager
-def stand_ins(device: Device) -> Iterator[None]:
+def stand_ins() -> Iterator[None]:
     """`import pypto` finds our front end, and torch finds an NPU that is really the CPU."""
-    npu = _npu(device)
+    npu = _npu()
     torch_npu = _module(
         "torch_npu", npu=npu, npu_format_cast=lambda tensor, *ignored, **also: tensor
     )

@@ -1,11 +1,13 @@
 """A front end that is compatible with PyPTO: `from ascendsim import pypto`.
 
-A kernel's body runs as ordinary Python and builds the same graph as any other call. Ops are not
+A kernel's body runs as ordinary Python and builds the same graphs as any other call. Ops are not
 listed here: each is looked up in the catalogue when it is first used.
 """
 
 from __future__ import annotations
 
+import sys
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -62,6 +64,7 @@ _NOT_MODELLED = (
     "experimental.gather_in_ub experimental.transposed_batchmatmul"
 )
 
+Tensor._look_up = partial(getattr, sys.modules[__name__])
 tensor, element = Tensor, Element
 greater = _function_of("gt")
 DYNAMIC = DYN = StatusType.DYN

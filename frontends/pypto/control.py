@@ -1,100 +1,115 @@
-"""Loops and conditions. The body runs as ordinary Python, with the sizes known."""
+"""Loops and conditions."""
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any, TypeVar
+from functools import partial
+from types import FrameType
+from typing import Any
 
 from ascendsim.configs.errors import InputError
+from ascendsim.ops.ir.recorder import MAX_RECORDED_OPS
 from ascendsim.ops.ir.tensors import integers
-from ascendsim.pypto import settings
-from ascendsim.pypto.launch import active
-from ascendsim.pypto.scalars import LoopIndex, SymbolicScalar
-from ascendsim.simulator.kernels.recording import MAX_KERNEL_OPS
-
-Item = TypeVar("Item")
+from ascendsim.pypto import scalars, settings
+from ascendsim.pypto.carried import Handed, live_names
+from ascendsim.pypto.scalars import SymbolicScalar
+from ascendsim.pypto.tracer import Tracer, active
 
 
-def _range(bounds: tuple[Any, ...], keywords: dict[str, Any]) -> range:
-    given = dict(
-        zip(
-            ("stop",) if len(bounds) == 1 and "stop" not in keywords else ("start", "stop", "step"),
-            bounds,
-            strict=False,
-        )
-    )
-    given = {"start": 0, "step": 1} | given | keywords
-    start, stop, step = integers(
-        [given.get(n) for n in ("start", "stop", "step")], "a loop's bounds", "0, 8"
-    )
-    if not step:
-        raise InputError("a loop's step cannot be 0.")
-    if len(indices := range(start, stop, step)) > MAX_KERNEL_OPS:
-        raise InputError(
-            f"a loop may run {MAX_KERNEL_OPS:,} times, not {len(indices):,}. Simulate fewer."
-        )
-    return indices
-
-
-def _index(value: int, step: int, whole: range) -> LoopIndex:
-    index = LoopIndex(value)
-    index.is_first, index.is_last = value == whole.start, value + step not in whole
-    return index
-
-
-def _scoped(items: Iterable[Item], keywords: dict[str, Any]) -> Iterator[Item]:
+class Loop:
     """Each iteration starts from the settings before the loop, and so does what follows it."""
-    recording = active().recording
-    settings.note_options(**keywords)
-    outer = settings.current.get()
-    inner = replace(outer, label=outer.label or str(keywords.get("name") or ""))
+
+    def __init__(
+        self, bounds: tuple[Any, ...], keywords: dict[str, Any], factors: Iterable[int] | None
+    ) -> None:
+        alone = len(bounds) == 1 and "stop" not in keywords
+        given = dict(zip(("stop",) if alone else ("start", "stop", "step"), bounds, strict=False))
+        given = {"start": 0, "step": 1} | given | keywords
+        self._start, stop, step = scalars.varying_integers(
+            [given.get(n) for n in ("start", "stop", "step")], "a loop's bounds", "0, 8"
+        )
+        if not step:
+            raise InputError("a loop's step cannot be 0.")
+        self._step, self._keywords, self._factors = step, keywords, factors
+        self._trips = scalars.plain(scalars.max(0, -((self._start - stop) // step)))
+        self._items: Iterator[Any] | None = None
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._items is not None:
+            return self._items
+        return self._iterations(sys._getframe(1), sys._getframe(1).f_lasti)
+
+    def __next__(self) -> Any:
+        self._items = self._items or self._iterations(sys._getframe(1), 0)
+        return next(self._items)
+
+    def _iterations(self, frame: FrameType, offset: int) -> Iterator[Any]:
+        tracer = active()
+        settings.note_options(**self._keywords)
+        outer = settings.current.get()
+        label = outer.label or str(self._keywords.get("name") or "")
+        inner, done = replace(outer, label=label, in_loop=True), 0
+        try:
+            for factor in self._factors or (1,):
+                chunks = (self._trips - done) // factor
+                for chunk in _positions(tracer, chunks, frame, offset):
+                    position = done + chunk * factor
+                    index = scalars.symbolic(self._start + position * self._step)
+                    index.ends = position == 0, position + factor >= self._trips
+                    settings.current.set(inner)
+                    yield (index, factor * int(self._step)) if self._factors else index
+                done += chunks * factor
+        finally:
+            settings.current.set(outer)
+
+
+def _positions(tracer: Tracer, trips: int, frame: FrameType, offset: int) -> Iterator[Any]:
+    folder = tracer.folder
+    names = live_names(frame.f_code, offset) if folder else None
+    if folder and names is not None and (folder.in_loop or trips > 1):
+        yield from folder.positions(trips, partial(Handed, frame, names))
+        return
+    if trips > MAX_RECORDED_OPS:
+        raise InputError(
+            f"a loop may run {MAX_RECORDED_OPS:,} times, not {trips:,}. Simulate fewer."
+        )
     try:
-        for item in items:
-            recording.cut()
-            settings.current.set(inner)
-            yield item
+        for position in range(trips):
+            tracer.recorder.cut()
+            yield position
     finally:
-        recording.cut()
-        settings.current.set(outer)
+        tracer.recorder.cut()
 
 
-def loop(*bounds: Any, **keywords: Any) -> Iterator[LoopIndex]:
+def loop(*bounds: Any, **keywords: Any) -> Loop:
     """loop(stop) or loop(start, stop, step=1)"""
-    whole = _range(bounds, keywords)
-    return _scoped((_index(value, whole.step, whole) for value in whole), keywords)
+    return Loop(bounds, keywords, None)
 
 
-def loop_unroll(*bounds: Any, **keywords: Any) -> Iterator[tuple[LoopIndex, int]]:
+def loop_unroll(*bounds: Any, **keywords: Any) -> Loop:
     """Yields (index, n). Each factor, from the largest down to 1, takes as many chunks as fit."""
-    whole = _range(bounds, keywords)
     factors = {1, *integers(list(keywords.pop("unroll_list", None) or ()), "unroll_list", "[4, 2]")}
     if min(factors) < 1:
         raise InputError("the factors of unroll_list must be at least 1.")
-
-    def chunks() -> Iterator[tuple[LoopIndex, int]]:
-        done = 0
-        for factor in sorted(factors, reverse=True):
-            while len(whole) - done >= factor:
-                yield _index(whole[done], factor * whole.step, whole), factor * whole.step
-                done += factor
-
-    return _scoped(chunks(), keywords)
+    return Loop(bounds, keywords, sorted(factors, reverse=True))
 
 
-def _loop_index(scalar: Any) -> LoopIndex:
-    if not isinstance(scalar, LoopIndex):
+def _ends(scalar: Any) -> tuple[Any, Any]:
+    ends: tuple[Any, Any] | None = getattr(scalar, "__dict__", {}).get("ends")
+    if ends is None:
         raise InputError("is_loop_begin and is_loop_end take the index of a pypto.loop itself.")
-    return scalar
+    return ends
 
 
-def is_loop_begin(scalar: LoopIndex) -> SymbolicScalar:
-    return SymbolicScalar(_loop_index(scalar).is_first)
+def is_loop_begin(scalar: SymbolicScalar) -> SymbolicScalar:
+    return scalars.symbolic(_ends(scalar)[0])
 
 
-def is_loop_end(scalar: LoopIndex) -> SymbolicScalar:
-    return SymbolicScalar(_loop_index(scalar).is_last)
+def is_loop_end(scalar: SymbolicScalar) -> SymbolicScalar:
+    return scalars.symbolic(_ends(scalar)[1])
 
 
-def cond(scalar: Item) -> Item:
+def cond(scalar: Any) -> Any:
     return scalar

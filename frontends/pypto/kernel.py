@@ -1,84 +1,58 @@
-"""The jit decorator: binds arrays to a kernel's parameters, runs it and reports the launch."""
+"""The jit decorator: traces a kernel on its operands, and launches it."""
 
 from __future__ import annotations
 
-import dis
 import inspect
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property, partial, update_wrapper
+from types import CodeType
 from typing import Any
 
-import numpy as np
-
-from ascendsim.configs.dtypes import DType, parse_dtype
+from ascendsim import launching
 from ascendsim.configs.errors import InputError, SimError
-from ascendsim.ops.ir.options import parse_options
-from ascendsim.ops.ir.program import Array, Instruction
-from ascendsim.ops.ir.tensors import View, spec
+from ascendsim.configs.model import Device
+from ascendsim.launching import place_of
+from ascendsim.ops.ir.op import MeaninglessCallError
+from ascendsim.ops.ir.options import Options, parse_options
+from ascendsim.ops.ir.program import Array
+from ascendsim.ops.ir.tensors import View, dense_strides
+from ascendsim.ops.rules.traced import Line, Traced, Use
 from ascendsim.profiles import current_profile, record
 from ascendsim.pypto import settings
-from ascendsim.pypto.enums import StatusType, own_dtype
-from ascendsim.pypto.launch import TRAP, Launch, line_at, running
-from ascendsim.pypto.scalars import SymbolicScalar
+from ascendsim.pypto.folding.varying import UnfoldableError
+from ascendsim.pypto.parameters import Passed, operands_of
 from ascendsim.pypto.tensors import Tensor
-from ascendsim.reports.kernel_summary import report
-from ascendsim.reports.result import Result
+from ascendsim.pypto.tracer import Tracer, running
+from ascendsim.pypto.traps import check_outputs, check_reads
 from ascendsim.reports.text import printable
+from ascendsim.simulator.values.memory import as_storage
 
 
-def _array_of(name: str, given: Any) -> Array | None:
-    """The caller's own memory, so that the kernel writes in place. None if it is no tensor."""
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(given, torch.Tensor):
-        dtype, raw = parse_dtype(given.dtype), given.detach()
-        given = (raw.view(torch.int16) if dtype is DType.BF16 else raw).numpy().view(dtype.numpy)
-    if not isinstance(given, np.ndarray):
-        return None
-    if not (given.flags.c_contiguous and given.dtype.isnative):
-        raise InputError(
-            f"{name} must be contiguous and in this machine's byte order. Pass {name}.contiguous() "
-            f"or np.ascontiguousarray({name})."
-        )
-    return given
-
-
-def _shape_of(name: str, array: Array, declared: Tensor) -> list[int]:
-    """Dynamic axes become symbolic. What the annotation fixes must match."""
-    wanted, dtype = declared.shape or [...], parse_dtype(array.dtype)
-    if ... not in wanted and any(isinstance(n, StatusType) for n in wanted):
-        wanted.append(...)  # Such an annotation speaks only of the leading axes.
-    if ... in wanted:
-        at = wanted.index(...)
-        wanted[at : at + 1] = [StatusType.STATIC] * (array.ndim - len(wanted) + 1)
-    fixed = (
-        (n, m) for n, m in zip(wanted, array.shape, strict=False) if isinstance(n, int) and n >= 0
-    )
-    if (
-        len(wanted) != array.ndim
-        or any(n != m for n, m in fixed)
-        or (declared._dtype is not None and own_dtype(declared._dtype) is not dtype)
-    ):
-        raise InputError(
-            f"{name} is annotated {declared}, but {dtype} of shape {list(array.shape)} was passed."
-        )
-    dynamic = [n is StatusType.DYN or n == -1 for n in wanted]
-    return [SymbolicScalar(n) if free else n for n, free in zip(array.shape, dynamic, strict=True)]
-
-
-class Kernel:
+class Kernel(launching.Traceable):
     def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
         self._function, self._options = function, options  # Read at each call: scripts edit them.
         self._warned: set[str] = set()
         update_wrapper(self, function)
 
     def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Any]:
-        return self if instance is None else partial(self, instance)
+        if instance is None:
+            return self
+        bound = Kernel(self._function.__get__(instance), self._options)
+        bound._warned = self._warned
+        return bound
+
+    @property
+    def parameters(self) -> Collection[str]:
+        return inspect.signature(self._function).parameters
 
     @cached_property
-    def _code(self) -> Any:
-        return inspect.unwrap(self._function).__code__
+    def _code(self) -> CodeType:
+        code: CodeType = inspect.unwrap(self._function).__code__
+        return code
 
     @cached_property
     def _annotations(self) -> dict[str, Any]:
@@ -91,126 +65,121 @@ class Kernel:
         if running.get() is not None:  # One kernel calls another: it is inlined.
             return self._function(*arguments, **keywords)
         profile = current_profile()
-        launch = Launch(profile.device, parse_options({"runtime": "pypto"} | profile.options))
-        bound = inspect.signature(self._function).bind(*arguments, **keywords)
-        annotations, outer, token = self._annotations, settings.current.get(), running.set(launch)
+        device, options = profile.device, parse_options({"runtime": "pypto"} | profile.options)
+        rules = launching.KernelRules(device, options)
+        inspect.signature(self._function).bind(*arguments, **keywords)
+        traced, arrays = self.trace(
+            arguments, keywords, device, options, profile.values, rules.insist
+        )
+        result = launching.launch(traced, rules, arrays)
+        record(result)
+        for finding in traced.findings:
+            if finding.message not in self._warned:
+                self._warned.add(finding.message)
+                print(f"warning: {printable(finding.message)}", file=sys.stderr)
+        return None
+
+    def trace(
+        self,
+        arguments: Sequence[Any],
+        keywords: Mapping[str, Any],
+        device: Device,
+        options: Options,
+        values: bool,
+        on_use: Callable[[Use], object] = lambda use: None,
+    ) -> tuple[Traced, dict[str, Array] | None]:
+        """And the memory of each tensor, if `values` are wanted and every one has them.
+
+        Nothing is written yet. For values the body runs once an iteration, as plain Python does.
+        """
+        signature = inspect.signature(self._function)
         try:
-            views = self._bind(launch, bound.arguments, annotations)
+            bound = signature.bind(*arguments, **keywords)
+        except TypeError as error:
+            names = ", ".join(signature.parameters)
+            raise InputError(f"{self._code.co_name} takes {names}: {error}.") from None
+        notes: tuple[str, ...] = ()
+        with self._placing_errors():
+            operands = operands_of(bound.arguments, self._annotations)
+            values = values and all(x.array is not None for x in operands.values())
+            if not values:
+                try:
+                    return self._traced(bound, operands, Tracer(device, options, True, on_use))[
+                        0
+                    ], None
+                except UnfoldableError as obstacle:
+                    notes = (f"Its loops were run iteration by iteration, because {obstacle}.",)
+            traced, arrays = self._traced(bound, operands, Tracer(device, options, False, on_use))
+        return replace(traced, notes=notes + traced.notes), arrays if values else None
+
+    def _traced(
+        self, bound: inspect.BoundArguments, operands: Mapping[str, Passed], tracer: Tracer
+    ) -> tuple[Traced, dict[str, Array]]:
+        outer, token, trace = settings.current.get(), running.set(tracer), None
+        try:
+            storages, arrays = _bind(tracer, bound, operands)
             settings.set_options(**self._options)
-            launch.unmodelled |= settings.current.get().options
+            tracer.unmodelled |= settings.current.get().options
             self._function(*bound.args, **bound.kwargs)
-            unwritten = _unwritten(launch, views)
-            launch.recording.run(set())
-            self._look_for_traps(launch, views, unwritten)
-        except SimError as error:
-            error.place = error.place or self._place_of(launch, error)
+            trace, allocations = (tracer.folder or tracer.recorder).trace()
+            check_reads(tracer, trace, allocations)
+            check_outputs(tracer, trace, self._code, storages)
+        except MeaninglessCallError:  # The rules will say what is wrong with the last use.
+            pass
+        except Exception as error:
+            if isinstance(error, SimError) and not error.place:
+                error.place = place_of(self._line_of(error, tracer.lines))
             raise
         finally:
             running.reset(token)
             settings.current.set(outer)
-        self._report(launch, views)
-        return None
+        name, unmodelled = self._code.co_name, ", ".join(sorted(tracer.unmodelled))
+        return Traced(
+            name,
+            f"{name}({', '.join(str(operand.spec) for operand in operands.values())})",
+            trace,
+            tuple(use for use, _ in tracer.uses.values()),
+            tracer.lines,
+            tuple(tracer.findings.values()),
+            (f"Options that were set but are not modelled: {unmodelled}.",) * bool(unmodelled),
+        ), arrays
 
-    def _bind(
-        self, launch: Launch, arguments: dict[str, Any], annotations: dict[str, Any]
-    ) -> dict[str, View]:
-        views, by_memory = {}, dict[tuple[int, int], View]()
-        for name, given in arguments.items():
-            declared = annotations.get(name)
-            if (array := _array_of(name, given)) is None:
-                if isinstance(declared, Tensor) and given is not None:
-                    raise InputError(
-                        f"{name} must be an array or a torch tensor, not {type(given).__name__}."
-                    )
-                continue
-            declared = declared if isinstance(declared, Tensor) else Tensor()
-            shape, own = (
-                _shape_of(name, array, declared),
-                spec(array.shape, array.dtype, declared.format.name),
-            )
-            memory = array.ctypes.data, array.nbytes
-            if memory in by_memory:  # One array passed twice is one storage.
-                view = View(
-                    own.shape,
-                    own.dtype,
-                    own.format,
-                    by_memory[memory].storage,
-                    launch.builder.allocate(own).strides,
-                )
-            else:
-                view = by_memory[memory] = launch.recording.argument(
-                    own, array.reshape(-1).view(np.uint8)
-                )
-                launch.track(view)
-            views[name], arguments[name] = view, Tensor._of(view, shape, window=True)
-            arguments[name].name = name
-        return views
+    @contextmanager
+    def _placing_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except SimError as error:
+            error.place = error.place or place_of(self._line_of(error, {}))
+            raise
 
-    def _look_for_traps(
-        self, launch: Launch, views: dict[str, View], unwritten: dict[str, float]
-    ) -> None:
-        code = self._code
-        head, warned = line_at(code.co_filename, code.co_firstlineno)._replace(text=""), False
-        for name, view in views.items():
-            if 0 < unwritten[name] < 1 and view.storage not in launch.read:
-                message = f"{unwritten[name]:.0%} of the output {name} is never written."
-                launch.trap(
-                    "unwritten_output", f"{message} Check the loop bounds and offsets.", head
-                )
-            elif unwritten[name] == 1 and view.storage not in launch.recording.needed:
-                for number in _assigned_at(code, name):
-                    line = line_at(code.co_filename, number)
-                    views_itself = (view.storage, line.where) in launch.viewed
-                    if line.where in launch.computing or not views_itself:
-                        message = f"{name} = ... rebinds a name and writes nothing."
-                        launch.trap("rebound_output", f"{message} Write {name}[:] = ...", line)
-                        warned = True
-                        break
-        if views and not warned and all(share == 1 for share in unwritten.values()):
-            message = "The kernel writes none of its arguments. Use out[:] = ..., not return."
-            launch.trap("nothing_written", message, head)
-
-    def _place_of(self, launch: Launch, error: SimError) -> str:
+    def _line_of(self, error: SimError, lines: Mapping[str, Line]) -> Line:
         """The line of the instruction that failed, or else the user's innermost line."""
-        filename, number = self._code.co_filename, self._code.co_firstlineno
-        for frame, at in traceback.walk_tb(error.__traceback__):
-            if not frame.f_globals.get("__name__", "").startswith("ascendsim."):
-                filename, number = frame.f_code.co_filename, at
-            # Values are computed long after their line has run. Only the executor knows which.
-            elif isinstance(instruction := frame.f_locals.get("instruction"), Instruction):
-                filename, number = launch.position(instruction.source) or (filename, number)
-        return f"{printable(filename)}:{number}: {printable(line_at(filename, number).text)}"
-
-    def _report(self, launch: Launch, views: dict[str, View]) -> None:
-        name, findings = self._code.co_name, tuple(launch.findings.values())
-        call = f"{name}({', '.join(map(str, views.values()))})"
-        unmodelled = ", ".join(sorted(launch.unmodelled))
-        notes = (f"Options that were set but are not modelled: {unmodelled}.",) * bool(unmodelled)
-        run, explainer = report(launch.recording, name, call, launch.lines, findings, notes)
-        record(Result(run, None, explainer))
-        for finding in findings:
-            if finding.rule == TRAP and finding.message not in self._warned:
-                self._warned.add(finding.message)
-                print(f"warning: {printable(finding.message)}", file=sys.stderr)
+        line = Line(self._code.co_filename, self._code.co_firstlineno)
+        for frame, number in traceback.walk_tb(error.__traceback__):
+            if not frame.f_globals.get("__name__", "").startswith(("ascendsim.", "contextlib")):
+                line = Line(frame.f_code.co_filename, number)
+        return launching.failed_line(error, lines) or line
 
 
-def _unwritten(launch: Launch, views: dict[str, View]) -> dict[str, float]:
-    """The share of each argument that no op writes."""
-    shares = {name: launch.written[x.storage].unmarked_share(x) for name, x in views.items()}
-    for name, view in views.items():
-        if shares[name] < 1 and not launch.recording.storages[view.storage].flags.writeable:
-            raise InputError(f"the kernel writes {name}, but that array is read-only. Pass a copy.")
-    return shares
-
-
-def _assigned_at(code: Any, name: str) -> Iterator[int]:
-    for instruction in dis.get_instructions(code):
-        names = (
-            instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
-        )
-        stores = instruction.opname.startswith(("STORE_FAST", "STORE_DEREF"))
-        if stores and name in names[: instruction.opname.count("STORE")] and instruction.positions:
-            yield instruction.positions.lineno or code.co_firstlineno
+def _bind(
+    tracer: Tracer, bound: inspect.BoundArguments, operands: Mapping[str, Passed]
+) -> tuple[dict[str, int], dict[str, Array]]:
+    """Puts tensors in the operands' places. Gives each one's storage, and each storage's array."""
+    storages, arrays, by_memory = {}, {}, dict[Hashable, int]()
+    for name, (own, shape, array) in operands.items():
+        memory = name if array is None else (array.ctypes.data, array.nbytes)
+        if memory not in by_memory:  # One array passed twice is one storage.
+            by_memory[memory] = tracer.recorder.argument(own).storage
+            tracer.steering.argument(
+                by_memory[memory], name, None if array is None else as_storage(array)
+            )
+            if array is not None:
+                arrays[name] = array
+        storages[name] = by_memory[memory]
+        view = View(own.shape, own.dtype, own.format, storages[name], dense_strides(own.shape))
+        bound.arguments[name] = Tensor._of(view, shape, window=True)
+        bound.arguments[name].name = name
+    return storages, arrays
 
 
 def jit(func: Callable[..., Any] | None = None, **options: Any) -> Any:

@@ -14,15 +14,13 @@ from ascendsim.ops.ir.op import BROADCASTS, Call, MeaninglessCallError, Op, find
 from ascendsim.ops.ir.options import Tile
 from ascendsim.ops.ir.tensors import Shape, Spec, View, with_extent
 from ascendsim.ops.ir.valid import is_empty, valid_call, views_of
+from ascendsim.ops.rules.traced import Use
 from ascendsim.pypto import settings
 from ascendsim.pypto.enums import DataType, ReLuType, TransMode, own_dtype
-from ascendsim.pypto.launch import Launch, active
 from ascendsim.pypto.scalars import Element, SymbolicScalar
 from ascendsim.pypto.tensors import Extents, Tensor
+from ascendsim.pypto.tracer import Tracer, active
 from ascendsim.pypto.windows import before_write, laid_out, scalar_tensor, view
-from ascendsim.reports.checking import judge
-from ascendsim.reports.result import RuleError, Verdict
-from ascendsim.simulator.search.problem import Problem
 
 # Names that PyPTO's source gives to parameters, where its pages say otherwise.
 _FIRST = ("input", "input_tensor", "a", "self", "base", "first", "input1", "x")
@@ -76,23 +74,19 @@ def _by_name(op: Op, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> G
     return {name: given[name] for name in op.parameters if name in given}
 
 
-def _judged(launch: Launch, call: Call, tile: Tile | None, typed: bool) -> tuple[Spec, ...]:
-    """The nominal results. Equal calls are judged once for each line."""
-    key = call.op, repr((call.arguments, call.keywords)), tile, launch.builder.source
-    if key not in launch.verdicts:
-        problem = Problem(call, launch.device, launch.options)
-        rules = problem.rules
-        if not problem.passes(tile) or tile is None or rules.geometry is None:
-            raise RuleError(Verdict(judge(problem, tile)))
-        found = problem.findings(tile) + rules.compile_advice(tile)
-        launch.warn(f for f in found if not (typed and "Element" in f.message))
-        launch.verdicts[key] = rules.geometry.outputs
-    outputs: tuple[Spec, ...] = launch.verdicts[key]
-    return outputs
+def _used(tracer: Tracer, call: Call, tile: Tile | None, typed: bool) -> tuple[Spec, ...]:
+    """The nominal results. Equal calls are noted once for each line."""
+    key = call.op, repr((call.arguments, call.keywords)), tile, tracer.builder.source
+    if key not in tracer.uses:
+        use = Use(call, tile, tracer.line, typed)
+        tracer.uses[key] = use, ()
+        tracer.on_use(use)
+        tracer.uses[key] = use, call.op.geometry(call).outputs
+    return tracer.uses[key][1]
 
 
 def _through_memory(
-    launch: Launch, op: Op, given: Given, elements: Mapping[str, Element]
+    tracer: Tracer, op: Op, given: Given, elements: Mapping[str, Element]
 ) -> dict[str, Tensor]:
     moved = {}
     like = next((given[name] for name in op.uniform if isinstance(given.get(name), Tensor)), None)
@@ -100,18 +94,21 @@ def _through_memory(
         value = given.get(name)
         if like is None and name in elements and isinstance(given.get("condition"), Tensor):
             typed = Spec(given["condition"]._nominal, own_dtype(elements[name].dtype))
-            moved[name] = scalar_tensor(launch, elements[name].value, typed)
+            moved[name] = scalar_tensor(tracer, elements[name].value, typed)
         elif like is not None and isinstance(value, int | float):
-            seen = launch.scalars.setdefault(f"{launch.builder.source} {op.name} {name}", set())
-            if len(seen) < _SCALARS_A_LINE:
+            if not (isinstance(value, int) or like._held.dtype.kind == "f"):
+                continue
+            seen = tracer.scalars.setdefault(f"{tracer.builder.source} {op.name} {name}", set())
+            varies = isinstance(value, SymbolicScalar) and settings.current.get().in_loop
+            if not varies and len(seen) < _SCALARS_A_LINE:
                 seen.add(value)
-            elif value not in seen and (isinstance(value, int) or like._held.dtype.kind == "f"):
-                moved[name] = scalar_tensor(launch, value, like._spec)
+            elif varies or value not in seen:
+                moved[name] = scalar_tensor(tracer, value, like._spec)
     return moved
 
 
-def _added(launch: Launch, call: Call, tile: Tile | None) -> tuple[View, ...]:
-    builder, first = launch.builder, len(launch.builder.nodes)
+def _added(tracer: Tracer, call: Call, tile: Tile | None) -> tuple[View, ...]:
+    builder, first = tracer.builder, len(tracer.builder.nodes)
     builder.tile = tile
     try:
         results = builder.add(call)
@@ -120,25 +117,25 @@ def _added(launch: Launch, call: Call, tile: Tile | None) -> tuple[View, ...]:
         raise InputError(
             f"{call.op.name} cannot run on the valid shapes {shapes}. {error}"
         ) from None
-    launch.recorded(builder.nodes[first:])
+    tracer.recorded(builder.nodes[first:])
     if not call.tensors:
-        launch.filled.add(results[0].storage)
+        tracer.filled.add(results[0].storage)
     return results
 
 
 def apply(op: Op, given: Given, valid: Mapping[str, Any] | None = None) -> Any:
     """`valid` are keywords that differ for the valid part."""
-    launch, now, roles = active(), settings.current.get(), op.in_kernel
-    launch.locate()
+    tracer, now, roles = active(), settings.current.get(), op.in_kernel
+    tracer.locate()
     elements = {name: value for name, value in given.items() if isinstance(value, Element)}
-    given = {name: _plain(value) for name, value in given.items()}
-    moved = _through_memory(launch, op, given, elements)
+    given = {n: x if isinstance(x, SymbolicScalar) else _plain(x) for n, x in given.items()}
+    moved = _through_memory(tracer, op, given, elements)
     # A scalar that goes through memory is judged as any scalar of its type.
-    typical = {name: type(given[name])(1) for name in moved if name not in elements}
-    given |= moved
+    typical = {n: 1 if isinstance(given[n], int) else 1.0 for n in moved if n not in elements}
+    given = {name: moved[name] if name in moved else _plain(x) for name, x in given.items()}
     updated = given.get(roles.updates)
     if isinstance(updated, Tensor):
-        before_write(launch, updated, updated._held)
+        before_write(tracer, updated, updated._held)
     nominal = bind(op, (), _mapped(given, lambda tensor: tensor._spec))[0]
     held = bind(op, (), _mapped(given, lambda tensor: tensor._held) | dict(valid or {}))[0]
 
@@ -148,14 +145,14 @@ def apply(op: Op, given: Given, valid: Mapping[str, Any] | None = None) -> Any:
     if roles.short_tile and now.tile:
         tile = (*now.tile, *nominal.tensors[-1].shape[len(now.tile) :])
     judged = roles.judged(judged, held) if roles.judged else judged
-    outputs = _judged(launch, judged, tile, bool(elements))
+    outputs = _used(tracer, judged, tile, bool(elements))
 
-    call = valid_call(nominal, held, launch.trap)
+    call = valid_call(nominal, held, tracer.trap)
     if is_empty(call) or 0 in call.keywords.get("size", ()):
         empty = (Spec((0,) * len(x.shape), x.dtype) for x in outputs)
-        results = tuple(map(launch.builder.allocate, empty))
+        results = tuple(map(tracer.builder.allocate, empty))
     else:
-        results = _added(launch, call, tile)
+        results = _added(tracer, call, tile)
     if isinstance(updated, Tensor):
         return updated
     operands = {seen.storage for seen in views_of(held)}
@@ -189,7 +186,7 @@ def cast(input: Tensor, dtype: DataType, mode: Any = None, satmode: Any = None) 
 
 def _valid(shape: Extents, valid_shape: Extents | None) -> Shape:
     return tuple(
-        max(0, min(int(n), int(m))) for n, m in zip(shape, valid_shape or shape, strict=False)
+        int(max(0, min(int(n), m))) for n, m in zip(shape, valid_shape or shape, strict=False)
     )
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from ascendsim.ops.ir.options import CubeTile, parse_cube_tile, parse_tile
 from ascendsim.ops.ir.tensors import Shape, integers
-from ascendsim.profiles import current_profile
+from ascendsim.profiles import consulted_device
 
 # These change a kernel's time on the chip, but not here. The report lists those that were set.
 UNMODELLED_OPTIONS = (
@@ -27,6 +27,7 @@ class Settings:
     k_tiles: Shape = ()  # As they were given: L0, and L1 for A and for B.
     split_k: bool = False
     label: str = ""
+    in_loop: bool = False
     options: frozenset[str] = frozenset()
 
 
@@ -118,4 +119,4 @@ def options(name: str = "", **groups: Any) -> Iterator[None]:
 class Platform:
     @property
     def npuarch(self) -> str:
-        return f"DAV_{current_profile().device.architecture}"
+        return f"DAV_{consulted_device().architecture}"

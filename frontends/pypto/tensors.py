@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial
-from importlib import import_module
-from typing import Any
+from functools import partial
+from typing import Any, ClassVar
 from weakref import WeakValueDictionary
 
 from ascendsim.configs.dtypes import DType
@@ -13,17 +12,15 @@ from ascendsim.configs.errors import InputError
 from ascendsim.ops.ir.tensors import Shape, Spec, View, spec
 from ascendsim.pypto import settings
 from ascendsim.pypto.enums import DataType, StatusType, TileOpFormat, own_dtype, pypto_dtype
-from ascendsim.pypto.launch import running
-from ascendsim.pypto.scalars import SymbolicScalar
+from ascendsim.pypto.folding.varying import Varying
+from ascendsim.pypto.scalars import SymbolicScalar, symbolic
+from ascendsim.pypto.tracer import running
 
 Extents = Sequence[Any]
 
 
-@cache
 def _function(name: str) -> Callable[..., Any]:
-    # Looked up by name: the functions are written in terms of this class.
-    function: Callable[..., Any] = getattr(import_module("ascendsim.pypto"), name)
-    return function
+    return Tensor._look_up(name)
 
 
 def _forward(name: str) -> Callable[..., Any]:
@@ -34,6 +31,8 @@ class Tensor:
     """`shape` is nominal and sizes the buffers. The view covers only the valid part."""
 
     __hash__ = object.__hash__
+    # Finds PyPTO's functions by name. They are written in terms of this class, so it is set later.
+    _look_up: ClassVar[Callable[[str], Callable[..., Any]]]
 
     def __init__(
         self,
@@ -50,18 +49,16 @@ class Tensor:
         self._home: View | None = None  # Where writes go, if other tensors must see them.
         self._fresh = False  # An op made it, and nothing else holds its storage.
         self._rebinds = False  # It is a view, which a move replaces and does not write through.
-        launch = running.get()
+        tracer = running.get()
         if (
-            launch is not None
+            tracer is not None
             and dtype
             and self._shape
             and all(isinstance(n, int) for n in self._shape)
         ):
-            self._hold(launch.builder.allocate(spec(self._shape, own_dtype(dtype))))
-            launch.track(self._held)
-            launch.temporaries[self._held.storage] = (
-                repr(name) if name else f"of {launch.lines[launch.locate()].where}"
-            )
+            called = repr(name) if name else f"of {tracer.locate().where}"
+            self._view = tracer.declare(spec(self._shape, own_dtype(dtype)), called)
+            self._shape = [symbolic(int(n)) if isinstance(n, Varying) else n for n in self._shape]
 
     def __class_getitem__(cls, items: Any) -> Tensor:
         """Tensor[[shape], dtype]: the items are told apart by their types."""
@@ -81,19 +78,14 @@ class Tensor:
         tensor._shape, tensor._fresh = list(shape), not window
         tensor._home = view if window else None
         tensor.format = TileOpFormat[f"TILEOP_{view.format}"]
-        tensor._hold(view)
+        tensor._view = view
         return tensor
-
-    def _hold(self, view: View) -> None:
-        self._view = view
-        if launch := running.get():
-            launch.tensors[id(self)] = self
 
     def _keep_as_it_is(self) -> Tensor:
         """A view keeps the values that it saw, if its source is written later."""
         self._rebinds = True
-        if launch := running.get():
-            launch.windows.setdefault(self._held.storage, WeakValueDictionary())[id(self)] = self
+        if tracer := running.get():
+            tracer.windows.setdefault(self._held.storage, WeakValueDictionary())[id(self)] = self
         return self
 
     @property

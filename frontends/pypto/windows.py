@@ -15,15 +15,21 @@ from ascendsim.configs.errors import InputError, excerpt
 from ascendsim.ops.ir.tensors import Shape, Spec, View, ceil_div, dense_strides, integers, pad_rank
 from ascendsim.pypto import settings
 from ascendsim.pypto.enums import DataType, own_dtype
-from ascendsim.pypto.launch import Launch, active
-from ascendsim.pypto.scalars import Element, SymbolicScalar
+from ascendsim.pypto.folding.varying import Varying, leading
+from ascendsim.pypto.scalars import Element, symbolic, varying_integers
 from ascendsim.pypto.tensors import Extents, Tensor
+from ascendsim.pypto.tracer import Tracer, active
 from ascendsim.simulator.values.memory import as_storage
 
 
 def _extents(given: Extents, what: str, rank: int) -> Shape:
-    extents = integers(given, what, "[16, 64]")
-    if len(extents) != rank or min(extents, default=0) < 0:
+    return tuple(map(int, _offsets(given, what, rank)))
+
+
+def _offsets(given: Extents, what: str, rank: int) -> Shape:
+    """Unlike extents, they may differ between the iterations that one pass stands for."""
+    extents = varying_integers(given, what, "[16, 64]")
+    if len(extents) != rank or any([n < 0 for n in extents]):
         raise InputError(
             f"{what} must be {rank} numbers from 0 up, one for each axis, not {list(extents)}."
         )
@@ -31,129 +37,129 @@ def _extents(given: Extents, what: str, rank: int) -> Shape:
 
 
 def _valid_within(valid_shape: Extents, nominal: Shape) -> Shape:
-    asked = _extents([max(n, 0) for n in valid_shape], "valid_shape", len(nominal))
-    return tuple(map(min, asked, nominal))
+    asked = _offsets([max(n, 0) for n in valid_shape], "valid_shape", len(nominal))
+    return tuple(map(int, map(min, nominal, asked)))
 
 
-def _viewing(input: Tensor, name: str) -> Launch:
+def _viewing(input: Tensor, name: str) -> Tracer:
     """Begins the op `name`, which gives a view of `input`."""
-    launch = active()
-    line = launch.lines[launch.locate()]
+    tracer = active()
+    line = tracer.locate()
     if not isinstance(input, Tensor):
         raise InputError(f"{name} takes a tensor, not {excerpt(input)}.")
-    if input._held.storage in launch.written:
-        launch.viewed.add((input._held.storage, line.where))
-    return launch
+    if input._held.storage < tracer.recorder.arguments:
+        tracer.viewed.add((input._held.storage, line.where))
+    return tracer
 
 
 def _clipped(view: View, starts: Shape, shape: Shape) -> View:
-    room = (
-        max(0, min(n, whole - at)) for n, whole, at in zip(shape, view.shape, starts, strict=True)
-    )
+    axes = zip(shape, view.shape, starts, strict=True)
+    room = [int(max(0, min(n, whole - at))) for n, whole, at in axes]
     return view.sliced(starts, tuple(room))
 
 
-def copy(launch: Launch, source: View, target: View) -> None:
+def copy(tracer: Tracer, source: View, target: View) -> None:
     """The copy takes the tile of the op that made `source`, so that the two fuse."""
     if 0 in source.shape:
         return
-    builder, first = launch.builder, len(launch.builder.nodes)
+    builder, first = tracer.builder, len(tracer.builder.nodes)
     maker = next((n for n in builder.nodes[:-9:-1] if n.outputs[0].storage == source.storage), None)
     tile = maker.tile if maker and maker.call.op.unit == "vector" else settings.current.get().tile
     builder.tile = tile if tile and len(tile) >= len(source.shape) and min(tile) > 0 else None  # type: ignore[operator]
     builder.write(source, target)
-    launch.recorded(builder.nodes[first:])
+    tracer.recorded(builder.nodes[first:])
 
 
-def copy_of(launch: Launch, view: View, shape: Shape | None = None) -> View:
-    spare = launch.builder.allocate(Spec(shape or view.shape, view.dtype))
-    copy(launch, view, spare.sliced((0,) * len(view.shape), view.shape))
+def copy_of(tracer: Tracer, view: View, shape: Shape | None = None) -> View:
+    spare = tracer.builder.allocate(Spec(shape or view.shape, view.dtype))
+    copy(tracer, view, spare.sliced((0,) * len(view.shape), view.shape))
     return spare
 
 
-def _with_gaps(launch: Launch, view: View, shape: Shape) -> View:
+def _with_gaps(tracer: Tracer, view: View, shape: Shape) -> View:
     """A copy in the corner of a larger tensor. The rest reads as zeros, with a warning."""
-    spare = launch.builder.allocate(Spec(shape, view.dtype))
-    launch.track(spare)
-    launch.gapped.add(spare.storage)
-    launch.recording.values(spare)  # Brings the zeros into being.
-    copy(launch, view, spare.sliced((0,) * len(shape), view.shape))
+    spare = tracer.declare(Spec(shape, view.dtype), "")
+    copy(tracer, view, spare.sliced((0,) * len(shape), view.shape))
     return spare
 
 
 def laid_out(tensor: Tensor) -> Tensor:
     """The valid part of `tensor`, inside a tensor that covers its whole nominal shape."""
-    launch = active()
-    launch.locate()
+    tracer = active()
+    tracer.locate()
     if tensor._held.shape == tensor._nominal:
         return tensor
-    return Tensor._of(copy_of(launch, tensor._held, tensor._nominal), tensor.shape)
+    return Tensor._of(copy_of(tracer, tensor._held, tensor._nominal), tensor.shape)
 
 
-def before_write(launch: Launch, tensor: Tensor, target: View) -> None:
+def before_write(tracer: Tracer, tensor: Tensor, target: View) -> None:
     """Earlier views of what is written get a copy. One that is never read again costs nothing."""
-    if target.storage in launch.stand_ins:
+    if target.storage in tracer.stand_ins:
         raise InputError(
             "this write would be lost: the tensor is a reshape or a dtype view of part of "
             "another, and is held as a copy. Convert the value, and write it into the original."
         )
-    launch.filled.discard(target.storage)
-    windows = launch.windows.get(target.storage)
+    tracer.filled.discard(target.storage)
+    windows = tracer.windows.get(target.storage)
     if not windows:
         return
-    was_read = target.storage in launch.read
+    declared = tracer.declared.get(target.storage)
     for key, other in list(windows.items()):
         seen = other._held
-        if other is tensor or 0 in seen.shape or not (seen == target or seen.may_overlap(target)):
-            continue
-        if seen.storage not in launch.temporaries or not launch.written[
-            seen.storage
-        ].unmarked_share(seen):
-            other._view = copy_of(launch, seen)
+        if isinstance(seen.offset, Varying) and seen.offset.cohort and seen.offset.cohort.ended:
+            del windows[key]  # Its iteration is over, and it was not handed on.
+        elif (
+            other is not tensor
+            and 0 not in seen.shape
+            and seen.may_overlap(target)
+            and not (declared and declared.name and not declared.may_hold(seen))
+        ):
+            other._view = copy_of(tracer, seen)
             del windows[key]
-    if not was_read:
-        launch.read.discard(target.storage)
 
 
-def _grow(launch: Launch, tensor: Tensor, ends: Shape) -> None:
+def _grow(tracer: Tracer, tensor: Tensor, ends: Shape) -> None:
     """A write extends the valid part as far as `ends`, within the nominal shape."""
     held = tensor._held
-    shape = tuple(map(max, held.shape, map(min, ends, tensor._nominal)))
+    shape = tuple(map(int, map(max, held.shape, map(min, tensor._nominal, ends))))
     if shape != held.shape:
-        tensor._hold(_with_gaps(launch, held, shape))
+        tensor._view = _with_gaps(tracer, held, shape)
 
 
-def _write(launch: Launch, source: Tensor, starts: Shape, tensor: Tensor) -> None:
+def _write(tracer: Tracer, source: Tensor, starts: Shape, tensor: Tensor) -> None:
     values = source._held
     if values.dtype is not tensor._held.dtype:
         raise InputError(
             f"a {values.dtype} tensor is written into a {tensor._held.dtype} one. Cast it first."
         )
     if tensor._home is None and 0 not in values.shape:
-        _grow(launch, tensor, tuple(map(add, starts, values.shape)))
+        _grow(tracer, tensor, tuple(map(add, starts, values.shape)))
     target = _clipped(tensor._home or tensor._held, starts, values.shape)
     if target.shape != values.shape:
         message = f"{list(values.shape)} at {list(starts)} runs past the end of {tensor.shape}"
-        launch.trap(
+        tracer.trap(
             "write_past_end",
             f"A write of {message}. It is cut here, but would overrun on the chip.",
         )
-    before_write(launch, tensor, target)
-    copy(launch, values.sliced((0,) * len(starts), target.shape), target)
+    before_write(tracer, tensor, target)
+    copy(tracer, values.sliced((0,) * len(starts), target.shape), target)
     tensor._view = tensor._home or tensor._held
 
 
-def scalar_tensor(launch: Launch, value: float, like: Spec) -> Tensor:
+def scalar_tensor(tracer: Tracer, value: float, like: Spec) -> Tensor:
     """One number in memory, to be broadcast."""
     shape = (1,) * len(like.shape)
-    held = launch.builder.allocate(Spec(shape, like.dtype))
     try:
-        launch.recording.storages[held.storage] = as_storage(np.array(value, like.dtype.numpy))
+        if isinstance(value, Varying) and like.dtype.kind != "f":  # Those that overflow drop out.
+            bool((value >= like.dtype.limits[0]) & (value <= like.dtype.limits[1]))
+        number = leading(value) if isinstance(value, int) else value
+        with np.errstate(over="ignore"):
+            data = as_storage(np.array(number, like.dtype.numpy))
     except (OverflowError, ValueError) as error:
         raise InputError(
             f"{like.dtype} cannot hold the scalar {value}. Use a wider dtype."
         ) from error
-    return Tensor._of(held, shape)
+    return Tensor._of(tracer.recorder.constant(Spec(shape, like.dtype), data), shape)
 
 
 def view(
@@ -164,25 +170,25 @@ def view(
     valid_shape: Extents | None = None,
     dtype: DataType | None = None,
 ) -> Tensor:
-    launch = _viewing(input, "view")
+    tracer = _viewing(input, "view")
     if isinstance(shape, DataType):
         shape, dtype = None, shape
     if dtype is not None:
-        return _reinterpreted(launch, input, dtype)
+        return _reinterpreted(tracer, input, dtype)
     source, rank = input._held, input.dim
     nominal = _extents(input.shape if shape is None else shape, "a view's shape", rank)
-    starts = _extents([0] * rank if offsets is None else offsets, "a view's offsets", rank)
+    starts = _offsets([0] * rank if offsets is None else offsets, "a view's offsets", rank)
     valid = nominal if valid_shape is None else _valid_within(valid_shape, nominal)
     tensor = Tensor._of(_clipped(source, starts, valid), nominal, window=True)
     tensor._home = _clipped(input._home or source, starts, valid)
     return tensor._keep_as_it_is()
 
 
-def _reinterpreted(launch: Launch, tensor: Tensor, dtype: DataType) -> Tensor:
+def _reinterpreted(tracer: Tracer, tensor: Tensor, dtype: DataType) -> Tensor:
     source, target = tensor._held, own_dtype(dtype)
     if source.strides != dense_strides(source.shape) or source.offset:
-        source = copy_of(launch, source)
-        launch.stand_ins.add(source.storage)
+        source = copy_of(tracer, source)
+        tracer.stand_ins.add(source.storage)
     old, new = source.dtype.size_bytes, target.size_bytes
     if source.shape[-1] * old % new:
         raise InputError(
@@ -197,7 +203,7 @@ def _reinterpreted(launch: Launch, tensor: Tensor, dtype: DataType) -> Tensor:
 def reshape(
     input: Tensor, shape: Extents, *, valid_shape: Extents | None = None, inplace: bool = False
 ) -> Tensor:
-    launch, source, nominal = _viewing(input, "reshape"), input._held, list(shape)
+    tracer, source, nominal = _viewing(input, "reshape"), input._held, list(shape)
     count, known = (
         prod(input._nominal),
         prod(n for n in integers(nominal, "a shape", "[16, 64]") if n != -1),
@@ -215,17 +221,17 @@ def reshape(
     elif source.shape != input._nominal:
         valid = _valid_after_reshape(source.shape, input._nominal, whole)
     if 0 in source.shape or 0 in valid:
-        return Tensor._of(launch.builder.allocate(Spec((0,) * len(whole), source.dtype)), nominal)
+        return Tensor._of(tracer.builder.allocate(Spec((0,) * len(whole), source.dtype)), nominal)
     if prod(valid) != prod(source.shape) and source.shape != input._nominal:
-        source = _with_gaps(launch, source, input._nominal)  # The valid parts do not correspond.
+        source = _with_gaps(tracer, source, input._nominal)  # The valid parts do not correspond.
     arranged = valid if prod(valid) == prod(source.shape) else whole
-    seen = source.reshaped(arranged) or copy_of(launch, source).reshaped(arranged)
+    seen = source.reshaped(arranged) or copy_of(tracer, source).reshaped(arranged)
     assert seen is not None, "a dense tensor takes any shape of its size"
     tensor = Tensor._of(seen.sliced((0,) * len(valid), valid), nominal, window=True)
     if inplace:  # The two are one tensor, so a write to either shows in both.
         input._home, input._fresh, input._rebinds = input._home or input._held, False, False
         if seen.storage != input._home.storage:
-            launch.stand_ins.add(seen.storage)
+            tracer.stand_ins.add(seen.storage)
         return tensor
     return tensor._keep_as_it_is()
 
@@ -257,8 +263,8 @@ def assemble(
     input: Any, offsets: Any = None, out: Any = None, parallel: bool = False, **named: Any
 ) -> None:
     """assemble(source, offsets, target), or assemble([(source, offsets), ...], target)."""
-    launch = active()
-    launch.locate()
+    tracer = active()
+    tracer.locate()
     pairs = [(input, offsets)] if isinstance(input, Tensor) else input
     target = next((x for x in (out, named.get("dst"), offsets) if isinstance(x, Tensor)), None)
     if target is None:
@@ -271,40 +277,40 @@ def assemble(
             raise InputError(
                 f"assemble needs equal ranks, not {source.shape} into {target.shape}. Reshape it."
             )
-        _write(launch, source, _extents(starts, "assemble's offsets", target.dim), target)
+        _write(tracer, source, _offsets(starts, "assemble's offsets", target.dim), target)
 
 
-def _drops_carried_data(launch: Launch, tensor: Tensor, other: Tensor) -> bool:
+def _drops_carried_data(tracer: Tracer, tensor: Tensor, other: Tensor) -> bool:
     """Whether `other` continues `tensor` but is valid less far. A mere start value may shrink."""
     old, new = tensor._view, other._held
     return (
         old is not None
         and tensor._nominal == other._nominal
         and any(map(lt, new.shape, old.shape))
-        and old.storage not in launch.filled
-        and launch.recording.derives(new.storage, old.storage)
+        and old.storage not in tracer.filled
+        and tracer.derives(new.storage, old.storage)
     )
 
 
 def move(tensor: Tensor, other: Tensor) -> None:
     """Replaces the whole value."""
-    launch = active()
-    launch.locate()
+    tracer = active()
+    tracer.locate()
     if not isinstance(other, Tensor):
         raise InputError(f"only a tensor can be written, not {excerpt(other)}. Use pypto.full.")
     if tensor._rebinds:  # As in PyPTO, the name takes a new value and its source is spared.
-        if views := launch.windows.get(tensor._held.storage):
+        if views := tracer.windows.get(tensor._held.storage):
             views.pop(id(tensor), None)
         tensor._home, tensor._rebinds = None, False
     if tensor._home is None:  # Nothing else sees its storage, so it can take over another.
-        if other._fresh and _drops_carried_data(launch, tensor, other):
-            launch.trap(
+        if other._fresh and _drops_carried_data(tracer, tensor, other):
+            tracer.trap(
                 "carried_value_shrinks",
                 f"The valid shape of a carried value shrinks from {list(tensor._held.shape)} to "
                 f"{list(other._held.shape)}, which drops what the rest held. Use pypto.fillpad on "
                 "the partial operand.",
             )
-        tensor._hold(other._held if other._fresh else copy_of(launch, other._held))
+        tensor._view = other._held if other._fresh else copy_of(tracer, other._held)
         tensor._shape, tensor._dtype, other._fresh = other.shape, other._dtype, False
         if other._held == tensor._held:
             other._keep_as_it_is()
@@ -316,7 +322,7 @@ def move(tensor: Tensor, other: Tensor) -> None:
             raise InputError(
                 f"a tensor of shape {other.shape} cannot replace one of {tensor.shape}. Reshape it."
             )
-    _write(launch, other, (0,) * tensor.dim, tensor)
+    _write(tracer, other, (0,) * tensor.dim, tensor)
 
 
 def _subscripts(tensor: Tensor, key: Any) -> tuple[Shape, Shape, list[int]]:
@@ -335,11 +341,11 @@ def _subscripts(tensor: Tensor, key: Any) -> tuple[Shape, Shape, list[int]]:
         if isinstance(item, slice) and item.step not in (None, 1):
             raise InputError("a slice's step must be 1.")
         ends = (
-            (item.start or 0, whole if item.stop is None else item.stop)
+            (0 if item.start is None else item.start, whole if item.stop is None else item.stop)
             if isinstance(item, slice)
             else (item,)
         )
-        start, *stop = (n + whole if n < 0 else n for n in integers(ends, "an index", "3"))
+        start, *stop = (n + whole if n < 0 else n for n in varying_integers(ends, "an index", "3"))
         if start < 0 or (not stop and start >= whole):
             raise InputError(f"the index {excerpt(key)} lies outside {tensor.shape}.")
         starts.append(start)
@@ -356,17 +362,17 @@ def get_item(tensor: Tensor, key: Any) -> Any:
         return tensor.gather(key.start, key.stop)
     starts, extents, kept = _subscripts(tensor, key)
     if not kept:
-        launch, cell = active(), _clipped(tensor._held, starts, extents)
-        launch.locate()
+        tracer, cell = active(), _clipped(tensor._held, starts, extents)
+        tracer.locate()
         if 0 in cell.shape:
             raise InputError(
                 f"the index {excerpt(key)} lies outside the valid shape {tensor.valid_shape}."
             )
-        value = launch.element(cell)
-        return SymbolicScalar(value) if isinstance(value, int) else value
+        value = tracer.element(cell)
+        return symbolic(value) if isinstance(value, int) else value
     seen = view(tensor, extents, starts)
     if len(kept) < tensor.dim:
-        seen._shape = [extents[axis] for axis in kept]
+        seen._shape = [seen._shape[axis] for axis in kept]
         seen._view, seen._home = (x and _without_axes(x, kept) for x in (seen._view, seen._home))
     return seen
 
@@ -378,13 +384,13 @@ def _without_axes(seen: View, kept: Sequence[int]) -> View:
 
 def set_item(tensor: Tensor, key: Any, value: Any) -> None:
     items: Any = key if isinstance(key, tuple) else (key,)
-    whole = [isinstance(item, slice) and item == slice(None) for item in items]
+    whole = [isinstance(x, slice) and x.start is x.stop is x.step is None for x in items]
     # With an ellipsis PyPTO assembles, which differs from a move only for a view.
     if all(item is ... and not tensor._rebinds for item in compress(items, map(not_, whole))):
         move(tensor, value)
         return
-    launch = active()
-    launch.locate()
+    tracer = active()
+    tracer.locate()
     if isinstance(key, slice) and isinstance(key.stop, Tensor):
         tensor.scatter_(key.start, key.stop, value)
         return
@@ -395,7 +401,7 @@ def set_item(tensor: Tensor, key: Any, value: Any) -> None:
                 f"only a tensor can be written to a slice, not {excerpt(value)}. Use pypto.full."
             )
         value = scalar_tensor(
-            launch, value.value if isinstance(value, Element) else value, tensor._spec
+            tracer, value.value if isinstance(value, Element) else value, tensor._spec
         )
     if value.dim == len(kept):
         for axis in (axis for axis in range(tensor.dim) if axis not in kept):

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ascendsim.configs.dtypes import DType
@@ -28,13 +28,20 @@ class Node:
     def inputs(self) -> list[View]:
         return [argument for argument in self.call.arguments if isinstance(argument, View)]
 
+    def on(self, change: Callable[[View], View]) -> Node:
+        """The same call on other views. They are asked for in turn, inputs first."""
+        call = self.call
+        arguments = tuple([change(x) if isinstance(x, View) else x for x in call.arguments])
+        outputs = tuple(map(change, self.outputs))
+        return replace(self, call=Call(call.op, arguments, call.keywords), outputs=outputs)
+
 
 @dataclass(frozen=True, slots=True)
 class Graph:
     nodes: tuple[Node, ...]
     storage_bytes: tuple[int, ...]
-    inputs: tuple[View, ...]
-    outputs: tuple[View, ...]
+    inputs: tuple[View, ...]  # On the storages that hold data before the first node,
+    outputs: tuple[View, ...]  # and on those that are needed after the last.
 
 
 class Builder:

@@ -199,6 +199,15 @@ class Stage:
         for tile_class in self.classes:
             yield from walk(tile_class.body, tile_class.tiles)
 
+    def regions(self) -> Iterator[tuple[Region, bool, int]]:
+        """Each transfer's end in global memory, whether it is written, and how often."""
+        for instruction, times in self.instructions():
+            for source in instruction.reads:
+                if isinstance(source, Region):
+                    yield source, False, times
+            if isinstance(instruction.write, Region):
+                yield instruction.write, True, times
+
 
 @dataclass(frozen=True, slots=True)
 class Program:
@@ -213,10 +222,9 @@ class Program:
     @property
     def written(self) -> set[int]:
         """The storages that some instruction stores to."""
-        targets = (
-            instruction.write for stage in self.stages for instruction, _ in stage.instructions()
-        )
-        return {target.view.storage for target in targets if isinstance(target, Region)}
+        return {
+            x.view.storage for stage in self.stages for x, writes, _ in stage.regions() if writes
+        }
 
 
 def walk(body: Body, times: int = 1) -> Iterator[tuple[Instruction, int]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, NamedTuple
@@ -192,17 +192,23 @@ class View(Spec):
         if isinstance(self, Indexed) or isinstance(other, Indexed):
             return True
         gap = other.offset * other.dtype.size_bytes - self.offset * self.dtype.size_bytes
-        # Windows side by side lie apart modulo their rows' pitch, or modulo any huge period.
+        if (gap >= self.reach_bytes()) | (-gap >= other.reach_bytes()):
+            return False
+        # Windows side by side lie apart modulo their rows' pitch.
         pitches = {step * view.dtype.size_bytes for view in (self, other) for step in view.strides}
         return not any(
-            self._reach(period) <= gap % period <= period - other._reach(period)
-            for period in (*(pitches - {0}), MAX_EXTENT**2)
+            self.reach_bytes(pitch) <= gap % pitch <= pitch - other.reach_bytes(pitch)
+            for pitch in pitches - {0}
         )
 
-    def _reach(self, period: int) -> int:
-        """How many bytes the view covers from its start, with addresses taken modulo `period`."""
-        size, axes = self.dtype.size_bytes, zip(self.shape, self.strides, strict=True)
-        return size + sum((extent - 1) * (step * size % period) for extent, step in axes)
+    def axes(self) -> Iterator[tuple[int, int]]:
+        """The extent and stride of each direction in which its addresses move."""
+        return zip(self.shape, self.strides, strict=True)
+
+    def reach_bytes(self, period: int = MAX_EXTENT**2) -> int:
+        """How far the view reaches from its start, with addresses taken modulo `period`."""
+        size = self.dtype.size_bytes
+        return size + sum([(extent - 1) * (step * size % period) for extent, step in self.axes()])
 
 
 class Lookup(NamedTuple):
@@ -237,6 +243,10 @@ class Indexed(View):
     def padded(self, rank: int) -> View:
         shape, strides = pad_rank(self.shape, rank), pad_rank(self.strides, rank, 0)
         return replace(self, shape=shape, strides=strides)
+
+    def axes(self) -> Iterator[tuple[int, int]]:
+        for part in (Lookup(self.shape, self.strides), *self.lookups):
+            yield from zip(part.shape, part.strides, strict=True)
 
     def distinct(self) -> Indexed:
         """Shrunk to what the table can hold: further lookups meet elements that L2 has seen."""

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field, replace
 from math import prod
 
 from ascendsim.configs.model import Device
-from ascendsim.ops.ir.graph import Node
+from ascendsim.ops.ir.graph import Graph, Node
 from ascendsim.ops.ir.recipes import Emitter, Value
 from ascendsim.ops.ir.tensors import Indexed, Shape, View, pad_rank
 from ascendsim.ops.lowering.stacks import Stack
 
-MOST_WINDOWS = 8  # Of one storage that a group writes. Each takes buffers of its own.
+MOST_STORES = 8  # Of windows that outlast a group. Each takes buffers of its own.
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -46,6 +46,7 @@ class Fused:
 
 @dataclass(slots=True)
 class Group:
+    lasting: Collection[int] = ()  # Storages that are needed after the last node.
     nodes: list[Node] = field(default_factory=list)
     space: Shape = (1,)
     reduced_from_end: Shape = ()  # Counted from the last axis, since the rank may still grow.
@@ -81,7 +82,13 @@ class Group:
     def _sees_own_tile(self, node: Node, rank: int) -> bool:
         """Whether no tile would touch an element that another tile writes."""
         stored = stored_views(node)
-        if any(len(self.written.get(view.storage, ())) >= MOST_WINDOWS for view in stored):
+        if (
+            any(view.storage in self.lasting for view in stored)
+            and sum(
+                len(views) for storage, views in self.written.items() if storage in self.lasting
+            )
+            >= MOST_STORES
+        ):
             return False
         return not any(
             _clash(view, other, rank)
@@ -110,16 +117,17 @@ def stored_views(node: Node) -> list[View]:
     return views
 
 
-def group_nodes(nodes: Sequence[Node], existing: Collection[int]) -> list[list[Node]]:
-    """`existing` are the storages that hold data before the first node runs."""
-    groups, touched = [Group()], set(existing)
-    for node in nodes:
+def group_nodes(graph: Graph) -> list[list[Node]]:
+    touched = {view.storage for view in graph.inputs}
+    lasting = touched | {view.storage for view in graph.outputs}
+    groups = [Group(lasting)]
+    for node in graph.nodes:
         overwrites = any(view.storage in touched for view in node.outputs)
         touched.update(view.storage for view in node.outputs)
         if node.call.op.unit == "cube" or not node.call.op.fuses:
-            groups += [Group([node]), Group()]
+            groups += [Group(lasting, [node]), Group(lasting)]
         elif not groups[-1].admit(node, overwrites):
-            groups.append(Group())
+            groups.append(Group(lasting))
             groups[-1].admit(node, overwrites)
     return [group.nodes for group in groups if group.nodes]
 

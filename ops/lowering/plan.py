@@ -54,7 +54,7 @@ class Plan:
         self.graph, self.device, self.options, self.merge = graph, device, options, merge
         self.stack = stack_of(options)
         self.groups: list[range] = []
-        for nodes in group_nodes(graph.nodes, {view.storage for view in graph.inputs}):
+        for nodes in group_nodes(graph):
             start = self.groups[-1].stop if self.groups else 0
             self.groups.append(range(start, start + len(nodes)))
         self._pipelines: dict[range, Pipeline] = {}

@@ -13,11 +13,16 @@ class Stack:
     shares_loads: bool  # The multiplies of one mL1 x nL1 block load their operands once.
     splits_every_panel: bool  # split_k makes a part of each panel, and not just enough parts.
     dispatches: bool  # On-chip CPUs hand out its stages as tasks. Else barriers part them.
+    batch: int  # How many instances of blocks may be under way together.
 
 
 _STACKS = {
-    "static": Stack(promotes=False, shares_loads=True, splits_every_panel=False, dispatches=False),
-    "pypto": Stack(promotes=True, shares_loads=False, splits_every_panel=True, dispatches=True),
+    "static": Stack(
+        promotes=False, shares_loads=True, splits_every_panel=False, dispatches=False, batch=1024
+    ),
+    "pypto": Stack(
+        promotes=True, shares_loads=False, splits_every_panel=True, dispatches=True, batch=128
+    ),
 }
 
 

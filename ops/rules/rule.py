@@ -25,6 +25,8 @@ class Finding:
     basis: Basis
     message: str
     rule: str = ""
+    file: str | None = None  # In a kernel: where the user wrote it.
+    line: int | None = None
 
 
 @dataclass(frozen=True, slots=True)

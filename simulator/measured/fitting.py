@@ -14,7 +14,7 @@ from ascendsim.ops.ir.program import Array, Program
 from ascendsim.simulator.measured.parameters import PARAMETERS, Parameter
 from ascendsim.simulator.measured.workload import Workload
 from ascendsim.simulator.schedule.startup import Startup, startup_of
-from ascendsim.simulator.schedule.timing import cost_program, run_stages
+from ascendsim.simulator.schedule.timing import cost_program, time_op
 
 # The longest step of each round, which chooses the tiles and measures the slopes anew.
 REACHES = (0.5, 0.4, 0.25, 0.12)
@@ -98,8 +98,8 @@ class Model:
         devices, cycles = self._devices(point), []
         for row, at in zip(rows, lowered, strict=True):
             device = devices[self.cases[row].device.name]
-            timing = run_stages(cost_program(at.program, device, at.options), device, at.options)
-            cycles.append(max(1.0, timing.cycles - timing.launch_cycles))
+            timing = time_op(cost_program(at.program, device, at.options), device, at.options)
+            cycles.append(max(1.0, timing.cycles - timing.startup_cycles))
         return np.array(cycles)
 
     def timeline_cycles(self, point: Array, rows: Sequence[int]) -> Array:

@@ -12,7 +12,7 @@ from ascendsim.configs.loader import load_device
 from ascendsim.configs.model import Device
 from ascendsim.simulator.measured.workload import Measurement, Workload
 from ascendsim.simulator.progress import Progress
-from ascendsim.simulator.schedule.totals import Totals
+from ascendsim.simulator.schedule.totals import totals_of
 from ascendsim.simulator.search.trial import Trial
 
 if TYPE_CHECKING:
@@ -56,9 +56,7 @@ def predict(workload: Workload, device: Device, own_cores: bool) -> Prediction:
         timing = Trial.of(problem, tile).folded(problem)
     except InputError as error:
         return Prediction(None, skipped=str(error))
-    totals = Totals()
-    for stage in timing.stages:
-        totals.add(stage, device)
+    totals = totals_of(timing, device)
     floor_us = device.launch.base_us + max(totals.roofline_us(device))
     time_us, bound = timing.cycles / device.clock_mhz, totals.bound(timing.launch_cycles)
     return Prediction(time_us, floor_us, bound, str(problem.call), problem.call.op.family)

@@ -6,6 +6,7 @@ start, one weighted core would not stand for many equal ones.
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import simpy
@@ -16,12 +17,18 @@ _FINISHED_CYCLES = 1e-6  # Rounding must not part transfers that end together.
 
 
 @dataclass(slots=True)
-class _Flow:
-    left_cycles: float  # At full speed.
+class Stream:
+    """`weight` equal users of the servers."""
+
     rates: Demand  # Bytes per cycle at full speed.
     weight: int
+    speed: float
+
+
+@dataclass(slots=True)
+class _Flow(Stream):
+    left_cycles: float  # At full speed.
     done: simpy.Event
-    speed: float = 0
 
 
 class Fabric:
@@ -36,7 +43,7 @@ class Fabric:
     def move(self, cycles: float, rates: Demand, weight: int) -> simpy.Event:
         """Starts `weight` equal transfers that would take `cycles` alone."""
         self._advance()
-        flow = _Flow(cycles, rates, weight, simpy.Event(self.env))
+        flow = _Flow(rates, weight, 0, cycles, simpy.Event(self.env))
         self._flows.append(flow)
         self._settle_soon()
         return flow.done
@@ -57,14 +64,7 @@ class Fabric:
         self._unsettled = False
         if not (flows := self._flows):
             return
-        for flow in flows:
-            flow.speed = 1
-        for server, capacity in enumerate(self.capacities):
-            asked: float = 0
-            for flow in flows:
-                asked += flow.rates[server] * flow.speed * flow.weight
-            if asked > capacity:
-                _share_out(flows, server, capacity)
+        set_speeds(flows, self.capacities)
         self._alarm_cycles = min([flow.left_cycles / flow.speed for flow in flows])
         self._alarm = simpy.Timeout(self.env, max(0.0, self._alarm_cycles))
         self._alarm.callbacks.append(self._finish)
@@ -84,7 +84,18 @@ class Fabric:
         self._settle_soon()
 
 
-def _share_out(flows: list[_Flow], server: int, capacity: float) -> None:
+def set_speeds(flows: Collection[Stream], capacities: Demand) -> None:
+    for flow in flows:
+        flow.speed = 1
+    for server, capacity in enumerate(capacities):
+        asked: float = 0
+        for flow in flows:
+            asked += flow.rates[server] * flow.speed * flow.weight
+        if asked > capacity:
+            _share_out(flows, server, capacity)
+
+
+def _share_out(flows: Collection[Stream], server: int, capacity: float) -> None:
     """Max-min fairness: modest flows get what they ask, and the rest split what is left."""
     users = [flow for flow in flows if flow.rates[server]]
     users.sort(key=lambda flow: flow.rates[server] * flow.speed)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from math import prod
 from typing import NamedTuple
 
 from ascendsim.configs.model import Device
 from ascendsim.ops.ir.options import Options
-from ascendsim.ops.ir.program import Program, Region, Stage
-from ascendsim.ops.ir.tensors import View
+from ascendsim.ops.ir.program import Program, Stage
+from ascendsim.ops.ir.tensors import Indexed, View
 
 
 class Access(NamedTuple):
@@ -19,6 +19,13 @@ class Access(NamedTuple):
 
 # By view, and whether it is written.
 Accesses = dict[tuple[View, bool], Access]
+
+
+class Carried(NamedTuple):
+    """What the rest of a kernel means for one program's storages, as shares of their bytes."""
+
+    resident: Mapping[int, float]  # In L2 when it begins.
+    evicted: Mapping[int, float]  # Written back to HBM before the kernel ends.
 
 
 def hit_share(distance_bytes: float, device: Device) -> float:
@@ -77,44 +84,55 @@ def _fetches(
     return fetches * (1 + max(0.0, reads - 1) * (1 - hit_share(wave_bytes, device)))
 
 
-def accesses(program: Program, device: Device, options: Options) -> list[Accesses]:
-    """For each stage."""
+def warmth(weights: bool, activation_bytes: float, device: Device, options: Options) -> float:
+    """How much of an operand was left in L2 before the launch, if there is room for it all."""
+    if options.cache != "in-model":
+        return float(options.cache == "warm")
+    # In a model the previous kernels left some activations in L2, but no weights.
+    resident_bytes = device.cache.in_model_resident_share * device.memory.l2_bytes
+    share = 1.0 if options.inplace else min(1.0, resident_bytes / max(1.0, activation_bytes))
+    return 0.0 if weights else share
+
+
+def accesses(
+    program: Program, device: Device, options: Options, carried: Carried | None = None
+) -> list[Accesses]:
+    """For each stage. Without `carried`, the program is the whole launch."""
     inputs = {view.storage for view in program.inputs}
-    resident: dict[int, float] = {}  # By storage: how much of it an earlier stage left in L2.
-    found = []
+    resident, evicted = carried or Carried({}, {})
+    # When a storage was last written, or a window read, in bytes that had passed through L2.
+    touched: dict[int | tuple[int, int, int], float] = {}
+    found, passed_bytes = [], 0.0
     for stage in program.stages:
         read_bytes: dict[View, int] = {}
         written: set[View] = set()
         weights: set[View] = set()
-        for instruction, times in stage.instructions():
-            for region in instruction.reads:
-                if isinstance(region, Region):
-                    moved = times * prod(region.shape) * region.view.dtype.size_bytes
-                    read_bytes[region.view] = read_bytes.get(region.view, 0) + moved
-                    if region.weights:
-                        weights.add(region.view)
-            if isinstance(instruction.write, Region):
-                written.add(instruction.write.view)
+        for region, writes, times in stage.regions():
+            if writes:
+                written.add(region.view)
+                continue
+            moved = times * prod(region.shape) * region.view.dtype.size_bytes
+            read_bytes[region.view] = read_bytes.get(region.view, 0) + moved
+            if region.weights:
+                weights.add(region.view)
 
         bypassing = {v for v in read_bytes if options.l2_bypass and v.storage in inputs}
         held = [view for view in read_bytes if view not in bypassing]
         held += [] if options.inplace and held else sorted(written, key=lambda v: v.storage)
         total_bytes = max(1.0, _footprint(held, []))
         fits = hit_share(total_bytes, device)
-        # In a model the previous kernels left some activations in L2, but no weights.
         activation_bytes = _footprint(read_bytes.keys() - weights, [])
-        resident_bytes = device.cache.in_model_resident_share * device.memory.l2_bytes
-        in_model_share = (
-            1.0 if options.inplace else min(1.0, resident_bytes / max(1.0, activation_bytes))
-        )
         shares: Accesses = {}
         loops = _grid(stage)
         for view, moved in read_bytes.items():
-            in_model = in_model_share * (view not in weights)
-            warmth = {"cold": 0.0, "warm": 1.0, "in-model": in_model}[options.cache]
+            since = touched.get(view.storage, touched.get(_window(view)))
+            if since is not None:
+                there = hit_share(passed_bytes - since, device)
+            elif (there := resident.get(view.storage, -1)) < 0:
+                there = warmth(view in weights, activation_bytes, device, options) * fits
             reads = moved / view.size_bytes
-            saved = resident.get(view.storage, warmth * fits) * min(1.0, reads)
-            fetched = min(reads, _fetches(view, reads, held, loops, stage.cores, device)) - saved
+            fetches = _fetches(view, reads, held, loops, stage.cores, device)
+            fetched = min(reads, fetches) - there * min(1.0, reads)
             sharers = prod(_sharers(view, loops, stage.cores).values())
             shares[view, False] = Access(1.0 if view in bypassing else fetched / reads, sharers)
         # What was written last is still in L2 when the kernel ends, and is not waited for.
@@ -122,6 +140,13 @@ def accesses(program: Program, device: Device, options: Options) -> list[Accesse
         crowding_bytes = max(0.0, total_bytes - written_bytes) * device.cache.read_crowding
         kept = min(1.0, device.memory.l2_bytes / max(1.0, written_bytes + crowding_bytes))
         for view in written:
-            shares[view, True], resident[view.storage] = Access(1 - kept), fits
+            shares[view, True] = Access(evicted.get(view.storage, 1 - kept))
+            touched[view.storage] = passed_bytes
+        touched |= {_window(v): passed_bytes for v in read_bytes if not isinstance(v, Indexed)}
+        passed_bytes += total_bytes
         found.append(shares)
     return found
+
+
+def _window(view: View) -> tuple[int, int, int]:
+    return view.storage, view.offset, view.size_bytes

@@ -27,7 +27,7 @@ class DeadlockError(SimError):
     """Some pipe waits for what no other will ever do."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class StageTiming:
     costed: Costed
     cycles: float

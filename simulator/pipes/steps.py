@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import compress, pairwise
 from typing import NamedTuple
 
 from ascendsim.configs.model import Device
@@ -66,6 +66,15 @@ class Costed:
         yield from walk_steps(self.prologue, self.cores)
         for tile_class, body in zip(self.stage.classes, self.bodies, strict=True):
             yield from walk_steps(body, tile_class.tiles)
+
+    def cycles_taking_turns(self) -> float:
+        """The users of a buffer with one slot cannot overlap. This is their longest queue."""
+        queues = [0.0] * len(self.stage.buffers)
+        for step, times in self.steps():
+            for buffer in set(step.uses):
+                queues[buffer] += step.cost.cycles * times
+        single = [len(buffer.addresses) == 1 for buffer in self.stage.buffers]
+        return max(compress(queues, single), default=0) / self.cores
 
 
 def walk_steps(steps: Steps, times: int = 1) -> Iterator[tuple[Step, int]]:

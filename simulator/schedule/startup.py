@@ -8,12 +8,10 @@ from typing import NamedTuple
 from ascendsim.configs.model import Device
 from ascendsim.ops.ir.options import Options
 from ascendsim.ops.ir.program import Region, Stage, walk
-from ascendsim.ops.lowering.stacks import stack_of
 
 
 class Startup(NamedTuple):
     cores: int
-    barriers: int
     strided: bool
     reductions: int
     on_cube: bool
@@ -31,13 +29,13 @@ class Startup(NamedTuple):
         )
         if self.cold_code:
             setup_us *= 1 + costs.cold_code_factor + costs.cold_code_factor_per_core * self.cores
-        waking_us = costs.per_core_us * (self.cores - 1) + costs.barrier_us * self.barriers
+        waking_us = costs.per_core_us * (self.cores - 1)
         return device.cycles(1e3 * (setup_us + waking_us))
 
 
-def startup_of(stages: Sequence[Stage], options: Options) -> Startup:
+def startup_of(stages: Sequence[Stage], options: Options, used_cores: int = 1) -> Startup:
     """Cores that were asked for are all launched, whether or not they get a tile."""
-    cores = options.cores or max((min(stage.cores, stage.tiles) for stage in stages), default=1)
+    cores = options.cores or max([used_cores, *(min(x.cores, x.tiles) for x in stages)])
     on_cube = strided = scaled = False
     reductions = 0
     for stage in stages:
@@ -50,10 +48,5 @@ def startup_of(stages: Sequence[Stage], options: Options) -> Startup:
         layouts = {(view.shape, view.strides) for view in views}
         strided |= len(layouts) > 1 or any(view.offset for view in views)
         reductions = max(reductions, sum(instruction.folds for instruction in body))
-    barriers, cold_code = (
-        max(0, len(stages) - 1) * (not stack_of(options).dispatches),
-        options.cache == "in-model",
-    )
-    return Startup(
-        cores, barriers, strided or reductions > 0, reductions, on_cube, scaled, cold_code
-    )
+    cold_code = options.cache == "in-model"
+    return Startup(cores, strided or reductions > 0, reductions, on_cube, scaled, cold_code)

@@ -1,151 +1,103 @@
-"""Stages as tasks: a scheduler gives each one whose inputs are ready to a core of its kind."""
+"""A timed stage as tasks, and what each of them touches."""
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Iterator
 from typing import NamedTuple
 
-import simpy
-
 from ascendsim.configs.model import Device
+from ascendsim.ops.ir.program import Stage
+from ascendsim.ops.ir.tensors import Indexed, View, ceil_div
+from ascendsim.ops.lowering.stacks import Stack
 from ascendsim.simulator.pipes.costs import Demand, server_rates
-from ascendsim.simulator.pipes.fabric import Fabric
-from ascendsim.simulator.pipes.steps import Costed
+from ascendsim.simulator.pipes.stage import StageTiming
+from ascendsim.simulator.pipes.steps import Costed, walk_steps
+
+MAX_SLABS = 8  # A stage hands its results on in at most this many steps.
+
+
+class Slab(NamedTuple):
+    """Neighbouring tiles of a stage: those from `start` to `stop` along one axis."""
+
+    stage: int
+    axis: int
+    start: int
+    stop: int
 
 
 class Wave(NamedTuple):
-    """Equal tasks, one for each of `cores` cores, timed on the pipes beforehand."""
+    """The equal tasks of one slab, timed on the pipes beforehand."""
 
+    slab: Slab
+    timed: StageTiming
     unit: str
-    cores: int
-    cycles: float
-    rates: Demand  # Of one core, while it runs.
-    tasks: float  # How many of PyPTO's tasks each stands for.
+    tasks: int
+    cycles: float  # For which each holds its core.
+    rates: Demand  # Of one task, while it does.
+    tail_cycles: float  # From then until its results are there.
+    handovers: float  # How many of the runtime's tasks each stands for.
 
-    @staticmethod
-    def of(costed: Costed, cycles: float, waves: int = 1) -> Wave:
-        demand = [0.0, 0.0, 0.0]
-        for step, times in costed.steps():
-            for server, asked in enumerate(step.cost.demand or ()):
-                demand[server] += asked * times / costed.cores / cycles
-        stage = costed.stage
-        # PyPTO bundles equal vector subgraphs into one task a core, but not cube ones.
-        tasks = stage.tiles / costed.cores if stage.unit == "cube" else 1
-        return Wave(
-            stage.unit,
-            costed.cores,
-            cycles / waves,
-            (demand[0], demand[1], demand[2]),
-            tasks / waves,
+
+def slabs_of(number: int, stage: Stage, stack: Stack) -> list[Slab]:
+    """Along the outermost axis that is cut. Between barriers a stage stays whole."""
+    if not stack.dispatches:
+        return [Slab(number, 0, 0, stage.counts[0])]
+    counts = stage.counts
+    axis = next((axis for axis, count in enumerate(counts) if count > 1), 0)
+    count = counts[axis]
+    parts = min(MAX_SLABS, count, ceil_div(stage.tiles, stage.cores))
+    if not all(_follows_tiles(x.view, stage, axis) for x, writes, _ in stage.regions() if writes):
+        parts = 1
+    return [Slab(number, axis, n * count // parts, (n + 1) * count // parts) for n in range(parts)]
+
+
+def _follows_tiles(view: View, stage: Stage, axis: int) -> bool:
+    return (
+        not isinstance(view, Indexed)
+        and len(view.shape) == len(stage.tile)
+        and ceil_div(view.shape[axis], stage.tile[axis]) == stage.counts[axis]
+    )
+
+
+def windows_of(slab: Slab, stage: Stage) -> Iterator[tuple[View, bool]]:
+    """What the slab touches, and whether it writes that."""
+    _, axis, start, stop = slab
+    for view, writes in dict.fromkeys((x.view, writes) for x, writes, _ in stage.regions()):
+        if stop - start < stage.counts[axis] and _follows_tiles(view, stage, axis):
+            first, end = start * stage.tile[axis], min(stop * stage.tile[axis], view.shape[axis])
+            view = view.narrowed(axis, first, end - first)
+        yield view, writes
+
+
+def waves_of(slabs: list[Slab], timed: StageTiming, device: Device, stack: Stack) -> list[Wave]:
+    costed, stage = timed.costed, timed.costed.stage
+    demand, held = [0.0, 0.0, 0.0], [0.0] * len(costed.pipes)
+    for step, times in costed.steps():
+        held[step.pipe] += step.cost.cycles * times
+        for server, asked in enumerate(step.cost.demand or ()):
+            demand[server] += asked * times
+    served = max(asked / rate for asked, rate in zip(demand, server_rates(device), strict=True))
+    cycles = timed.cycles
+    if not stack.dispatches:  # A core's next tiles are under way while these fill and drain.
+        least = max(served, max(held) / costed.cores, costed.cycles_taking_turns())
+        cycles = min(cycles, max(least, timed.mean_finish_cycles - _fill_and_drain_cycles(costed)))
+    hbm, l2_reads, l2_writes = (asked / costed.cores / max(cycles, served) for asked in demand)
+    # PyPTO bundles equal vector subgraphs into one task a core, but not cube ones.
+    handovers = stage.tiles / costed.cores if stage.unit == "cube" else 1
+    return [
+        Wave(
+            slab, timed, stage.unit, costed.cores, cycles / len(slabs), (hbm, l2_reads, l2_writes),
+            timed.cycles - cycles, handovers / len(slabs),
         )
+        for slab in slabs
+    ]  # fmt: skip
 
 
-class Placement(NamedTuple):
-    wave: int
-    cores: tuple[int, ...]
-    start: float
-    end: float
-
-
-@dataclass(slots=True)
-class _Pool:
-    idle: list[int]
-    queue: deque[list[int]] = field(default_factory=deque)  # [wave, tasks not yet started]
-
-
-class Scheduler:
-    """Wave n follows the waves `after[n]`. Without `dispatch`, handing over is free."""
-
-    def __init__(
-        self,
-        waves: Sequence[Wave],
-        after: Sequence[Sequence[int]],
-        device: Device,
-        dispatch: bool,
-        kept: int = 0,
-    ) -> None:
-        self.waves, self.env, self.kept = waves, simpy.Environment(), kept
-        self.placements: list[Placement] = []  # The first `kept`.
-        self._capacities = server_rates(device)
-        self._fabric = Fabric(self.env, self._capacities)
-        self._all_cores = device.cube_cores + device.vector_cores
-        self._pools = {
-            "cube": _Pool(list(range(device.cube_cores))[::-1]),
-            "vector": _Pool(list(range(device.vector_cores))[::-1]),
-        }
-        runtime = device.runtime
-        self._start_cycles = dispatch * device.cycles(1e3 * runtime.task_start_us)
-        self._notice_cycles = dispatch * device.cycles(1e3 * runtime.completion_us)
-        self._cycles_per_task = dispatch * runtime.scheduler_cycles_per_task / runtime.schedulers
-        self._schedulers_free_at = 0.0
-        self._waiting = [len(before) for before in after]
-        self._running = [wave.cores for wave in waves]
-        self._successors: list[list[int]] = [[] for _ in waves]
-        for number, before in enumerate(after):
-            for other in before:
-                self._successors[other].append(number)
-
-    def run(self) -> float:
-        """The cycles until the last task's end has been noticed."""
-        self._finished_at = 0.0
-        for number in [n for n, waiting in enumerate(self._waiting) if not waiting]:
-            self._ready(number)
-        self.env.run()
-        return self._finished_at
-
-    def _ready(self, number: int) -> None:
-        wave = self.waves[number]
-        pool = self._pools[wave.unit]
-        pool.queue.append([number, wave.cores])
-        self._hand_out(pool)
-
-    def _hand_out(self, pool: _Pool) -> None:
-        while pool.queue and pool.idle:
-            entry, now = pool.queue[0], self.env.now
-            number, count = entry[0], min(entry[1], len(pool.idle))
-            entry[1] -= count
-            if not entry[1]:
-                pool.queue.popleft()
-            cores = tuple(pool.idle.pop() for _ in range(count))
-            tasks = self.waves[number].tasks
-            free_at = max(now, self._schedulers_free_at)
-            self._schedulers_free_at = free_at + count * tasks * self._cycles_per_task
-            # A core's later tasks are scheduled while its first one runs.
-            wait = (
-                free_at
-                - now
-                + count * min(1, tasks) * self._cycles_per_task
-                + tasks * self._start_cycles
-            )
-            simpy.Timeout(self.env, wait).callbacks.append(partial(self._start, number, cores))
-
-    def _start(self, number: int, cores: tuple[int, ...], _: simpy.Event) -> None:
-        wave = self.waves[number]
-        pairs = zip(wave.rates, self._capacities, strict=True)
-        if any(rate * self._all_cores > capacity for rate, capacity in pairs):
-            done = self._fabric.move(wave.cycles, wave.rates, len(cores))
-        else:  # It asks for less than its fair share, whatever else runs.
-            done = simpy.Timeout(self.env, wave.cycles)
-        done.callbacks.append(partial(self._end, number, cores, self.env.now))
-
-    def _end(self, number: int, cores: tuple[int, ...], start: float, _: simpy.Event) -> None:
-        now, pool = self.env.now, self._pools[self.waves[number].unit]
-        if len(self.placements) < self.kept:
-            self.placements.append(Placement(number, cores, start, now))
-        pool.idle += reversed(cores)
-        self._running[number] -= len(cores)
-        if not self._running[number]:
-            self._finished_at = max(now + self._notice_cycles, self._schedulers_free_at)
-            if self._successors[number]:
-                noticed = simpy.Timeout(self.env, self._notice_cycles)
-                noticed.callbacks.append(partial(self._release, number))
-        self._hand_out(pool)
-
-    def _release(self, number: int, _: simpy.Event) -> None:
-        for successor in self._successors[number]:
-            self._waiting[successor] -= 1
-            if not self._waiting[successor]:
-                self._ready(successor)
+def _fill_and_drain_cycles(costed: Costed) -> float:
+    """The first transfer and the last, as far as spare buffers let other tiles overlap them."""
+    transfers = [step for step, _ in walk_steps(costed.bodies[0]) if step.rates]
+    buffers = costed.stage.buffers
+    return sum(
+        step.cost.latency_cycles + step.cost.cycles * (len(buffers[step.uses[0]].addresses) > 1)
+        for step in (transfers[0], transfers[-1])
+    )

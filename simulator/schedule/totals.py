@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from ascendsim.configs.model import Device
 from ascendsim.simulator.pipes.stage import StageTiming
+from ascendsim.simulator.schedule.timing import Timing
 
 PIPES = ("MTE2", "MTE1", "CUBE", "FIXP", "VECTOR", "MTE3")
 # Where both kinds of core work, MTE2 is that of the busier kind, and the other's has its own name.
@@ -78,3 +79,23 @@ class Totals:
         """The arithmetic alone with every core at its peak, and the HBM bytes at HBM's."""
         memory_us = round(self.hbm_bytes) / device.bandwidth.hbm_peak_gb_s / 1e3
         return self.compute_cycles / device.clock_mhz, memory_us
+
+
+def totals_of(timing: Timing, device: Device) -> Totals:
+    totals, unit = Totals(), "" if timing.in_turn else busier_unit(timing, device)
+    for timed, uses in timing.uses.items():
+        totals.add(timed, device, uses, unit)
+    if unit:  # Cores wait for a task for the rest, and stages that overlap hide fill and drain.
+        left = timing.cycles - timing.launch_cycles
+        for number in range(len(totals.parts) - 1):
+            totals.parts[number] = min(totals.parts[number], left)
+            left -= totals.parts[number]
+        totals.parts[-1] = left
+    return totals
+
+
+def busier_unit(timing: Timing, device: Device) -> str:
+    load = {"cube": 0.0, "vector": 0.0}
+    for timed, uses in timing.uses.items():
+        load[timed.costed.stage.unit] += uses * timed.cycles * timed.costed.cores
+    return max(load, key=lambda unit: (load[unit] / device.cores_of(unit), unit))

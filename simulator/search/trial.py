@@ -4,20 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import compress
 
 from ascendsim.ops.ir.options import Tile
 from ascendsim.ops.ir.program import Array, Program
 from ascendsim.simulator.pipes.costs import server_rates
 from ascendsim.simulator.pipes.steps import Costed, walk_steps
 from ascendsim.simulator.progress import Progress
-from ascendsim.simulator.schedule.timing import (
-    Timing,
-    cost_program,
-    lower_bound_cycles,
-    overhead_cycles,
-    run_stages,
-)
+from ascendsim.simulator.schedule.timing import Timing, cost_program, time_op
+from ascendsim.simulator.search.bounds import launch_cycles, lower_bound_cycles, together
 from ascendsim.simulator.search.problem import Problem
 from ascendsim.simulator.values.memory import as_storage
 from ascendsim.simulator.values.run import run_values
@@ -46,25 +40,16 @@ class Trial:
         options = (
             replace(problem.options, exact=False) if problem.options.exact else problem.options
         )
-        return run_stages(self.stages, problem.device, options, record=record)
+        return time_op(self.stages, problem.device, options, record=record)
 
     def outlook_cycles(self, problem: Problem) -> tuple[float, float]:
         """The best that it can hope for with its single buffers, and what is likely."""
-        launch = overhead_cycles(self.stages, problem.device, problem.options)
-        hoped = max(
-            self.bound_cycles(problem), launch + sum(map(_cycles_taking_turns, self.stages))
+        launch = launch_cycles(self.stages, problem.device, problem.options)
+        in_turns = together(
+            (costed.cycles_taking_turns() for costed in self.stages), problem.options
         )
+        hoped = max(self.bound_cycles(problem), launch + in_turns)
         return hoped, hoped + sum(map(_fill_and_drain_cycles, self.stages))
-
-
-def _cycles_taking_turns(costed: Costed) -> float:
-    """The users of a buffer with one slot cannot overlap. This is the longest of their queues."""
-    queues = [0.0] * len(costed.stage.buffers)
-    for step, times in costed.steps():
-        for buffer in set(step.uses):
-            queues[buffer] += step.cost.cycles * times
-    single = [len(buffer.addresses) == 1 for buffer in costed.stage.buffers]
-    return max(compress(queues, single), default=0) / costed.cores
 
 
 def _fill_and_drain_cycles(costed: Costed) -> float:
@@ -101,7 +86,7 @@ def run_trial(
 ) -> tuple[Timing, list[Array] | None]:
     """`folded` is the trial's folded timing, if that is known."""
     exact = problem.options.exact
-    timing = folded if folded and not exact else run_stages(
+    timing = folded if folded and not exact else time_op(
         trial.stages, problem.device, problem.options,
         record=exact and arrays is not None, progress=progress,
     )  # fmt: skip

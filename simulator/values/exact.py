@@ -26,16 +26,22 @@ from ascendsim.simulator.values.memory import (
 )
 
 
-def run_exact(memory: GlobalMemory, stage: Stage, events: Sequence[Event]) -> None:
-    on_chip = _OnChip(memory, stage)
+def run_exact(
+    memory: GlobalMemory, stage: Stage, events: Sequence[Event], hold_stores: bool = False
+) -> list[Callable[[], None]]:
+    """With `hold_stores`, the writes to global memory are left for the caller to do."""
+    on_chip, held = _OnChip(memory, stage), []
     # An instruction reads when it starts and writes when it ends. At one instant, writes go first.
     times = np.array([event.end for event in events] + [event.start for event in events])
     under_way: dict[int, Callable[[], None]] = {}
     for number in map(int, np.argsort(times, kind="stable")):
         if number >= len(events):
             under_way[number - len(events)] = on_chip.start(events[number - len(events)])
+        elif hold_stores and isinstance(events[number].instruction.write, Region):
+            held.append(under_way.pop(number))
         else:
             under_way.pop(number)()
+    return held
 
 
 class _OnChip:

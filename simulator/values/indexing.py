@@ -14,11 +14,11 @@ from ascendsim.ops.ir.tensors import Indexed, Lookup, SortedRuns
 from ascendsim.simulator.values.memory import GlobalMemory, batched_shape, coordinates
 
 # The first tile's position, and on each axis the number of tiles and the step between them.
-Batch = tuple[Sequence[int], Sequence[int], Sequence[int]]
+TileGrid = tuple[Sequence[int], Sequence[int], Sequence[int]]
 
 
 def load_indexed(
-    memory: GlobalMemory, region: Region, batch: Batch, indices: Sequence[Array]
+    memory: GlobalMemory, region: Region, batch: TileGrid, indices: Sequence[Array]
 ) -> Array:
     view, elements = region.view, _elements(memory, region)
     assert isinstance(view, Indexed)
@@ -30,7 +30,7 @@ def load_indexed(
 def store_indexed(
     memory: GlobalMemory,
     region: Region,
-    batch: Batch,
+    batch: TileGrid,
     indices: Sequence[Array],
     combine: np.ufunc | None,
     data: Array,
@@ -49,7 +49,7 @@ def _elements(memory: GlobalMemory, region: Region) -> Array:
     return np.ndarray(len(storage) // dtype.size_bytes, dtype.numpy, storage)
 
 
-def _addresses(region: Region, batch: Batch, indices: Sequence[Array]) -> Array:
+def _addresses(region: Region, batch: TileGrid, indices: Sequence[Array]) -> Array:
     view = region.view
     assert isinstance(view, Indexed)
     addresses = np.full((1, 1) * len(view.shape), view.offset, np.int64)

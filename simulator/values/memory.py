@@ -29,6 +29,16 @@ def as_storage(values: Array) -> Array:
     return dense.reshape(-1).view(np.uint8)
 
 
+def allocated(size_bytes: int, fill: int) -> Array:
+    try:
+        return np.full(size_bytes, fill, np.uint8) if fill else np.zeros(size_bytes, np.uint8)
+    except MemoryError:
+        raise InputError(
+            f"the values need {size_bytes:,} B more memory than this machine gives. "
+            "Pass specs to get the timing alone."
+        ) from None
+
+
 def window(storage: Array, view: View) -> Array:
     size = view.dtype.size_bytes
     strides = [stride * size for stride in view.strides]
@@ -78,16 +88,8 @@ class GlobalMemory:
 
     def storage(self, number: int) -> Array:
         if number not in self.storages:
-            size_bytes = self.program.storage_bytes[number]
-            try:
-                self.storages[number] = np.zeros(size_bytes, np.uint8)
-            except MemoryError:
-                raise InputError(
-                    f"the values need {size_bytes:,} B more memory than this machine gives. "
-                    "Pass specs to get the timing alone."
-                ) from None
-            if self.poison:
-                self.storages[number].fill(POISON)
+            fill = POISON if self.poison else 0
+            self.storages[number] = allocated(self.program.storage_bytes[number], fill)
         return self.storages[number]
 
     def outputs(self) -> list[Array]:

@@ -169,20 +169,16 @@ def test_loops_scope_their_tiles_and_unroll():
     ]
 
 
-def test_equal_iterations_share_one_program(monkeypatch):
-    from ascendsim.ops.lowering.tiling import Stretch
-
-    lowered, lower = [], Stretch.piece
-    monkeypatch.setattr(Stretch, "piece", lambda *arguments: lowered.append(1) or lower(*arguments))
-
+def test_equal_iterations_share_one_program():
     def rows(x, out):
         pypto.set_vec_tile_shapes(1, 16)
         for i in pypto.loop(500):
             out[i] = x[i] * x[0] + i
 
     x = random_array(0, (500, 16), "fp32")
-    np.testing.assert_array_equal(run(rows, x)[0], x * x[0] + np.float32(np.arange(500))[:, None])
-    assert len(lowered) < 10
+    out, result = run(rows, x)
+    np.testing.assert_array_equal(out, x * x[0] + np.float32(np.arange(500))[:, None])
+    assert len(result._explainer.traced.trace.blocks) <= 2  # In the first, both rows are one.
 
 
 def test_an_error_shows_the_line_and_a_tile_that_fits():

@@ -11,7 +11,7 @@ from ascendsim.ops.ir.graph import Builder, Graph
 from ascendsim.ops.ir.op import find_op
 from ascendsim.ops.ir.options import Options
 from ascendsim.ops.lowering.plan import Plan
-from ascendsim.simulator.schedule.timing import cost_program, run_stages
+from ascendsim.simulator.schedule.timing import cost_program, time_op
 from ascendsim.simulator.values.memory import as_storage
 from ascendsim.simulator.values.memory import window as array_of
 from ascendsim.simulator.values.run import run_values
@@ -36,7 +36,7 @@ class Kernel:
             tuple(built.nodes), tuple(built.storage_bytes), tuple(self.inputs), tuple(outputs)
         )
         self.program = Plan(graph, device, options, False).lower()
-        timing = run_stages(
+        timing = time_op(
             cost_program(self.program, device, options), device, options, record=options.exact
         )
         storages = {view.storage: as_storage(x.copy()) for view, x in self.inputs.items()}

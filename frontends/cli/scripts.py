@@ -1,0 +1,119 @@
+"""Runs the user's Python files, with stand-ins for PyPTO and the NPU."""
+
+from __future__ import annotations
+
+import os
+import runpy
+import sys
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout, suppress
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+
+from ascendsim.cli.output import remark
+from ascendsim.configs.errors import InputError, SimError, unknown
+from ascendsim.launching import Traceable
+from ascendsim.profiles import current_profile
+from ascendsim.reports.result import RuleError
+
+
+@contextmanager
+def _as_script(script: Path, arguments: Sequence[str]) -> Iterator[None]:
+    from ascendsim.cli.standins import stand_ins
+
+    if not os.path.isfile(script) or not os.access(script, os.R_OK):
+        raise InputError(f"cannot read the script {script}. Name a Python file.")
+    folder, saved = os.path.dirname(os.path.realpath(script)), (sys.argv, sys.path[:], os.getcwd())
+    loaded = set(sys.modules)
+    sys.argv = [str(script), *arguments]
+    sys.path.insert(0, folder)
+    try:
+        with stand_ins():
+            yield
+    finally:
+        sys.argv, sys.path[:], start = saved
+        with suppress(FileNotFoundError):  # The script may have removed it.
+            os.chdir(start)
+        # On the next device, the script's own modules may take other branches.
+        for name in sys.modules.keys() - loaded:
+            file = vars(sys.modules[name]).get("__file__") or ""
+            if file.startswith(folder + os.sep) and "site-packages" not in file:
+                del sys.modules[name]
+
+
+@contextmanager
+def _unchecked() -> Iterator[None]:
+    """With no values computed, a script's checks of them could only fail."""
+    from unittest.mock import patch
+
+    with ExitStack() as stack:
+        for module in filter(None, map(sys.modules.get, ("numpy", "torch"))):
+            testing = import_module(f"{module.__name__}.testing")
+            for name in (name for name in dir(testing) if name.startswith("assert_")):
+                stack.enter_context(patch.object(testing, name, lambda *given, **named: None))
+        stack.enter_context(
+            patch.object(runpy, "compile", partial(compile, optimize=1), create=True)
+        )
+        yield
+
+
+def run_script(script: Path, arguments: Sequence[str], values: bool = True) -> int:
+    """As `python SCRIPT ARGUMENTS` would. Gives its exit status."""
+    with _as_script(script, arguments), nullcontext() if values else _unchecked():
+        try:
+            runpy.run_path(str(script), run_name="__main__")
+        except SystemExit as exit:
+            if exit.code is None or isinstance(exit.code, int):
+                return exit.code or 0
+            print(exit.code, file=sys.stderr)
+            return 1
+        except RuleError as error:
+            print(f"error: {error}", file=sys.stderr)
+            return 1
+        except SimError as error:
+            place = "" if error.place else _own_place(error, script)
+            for line in f"error: {place}{error}".splitlines():
+                remark(line)
+            return 1
+        except BrokenPipeError:
+            raise
+        except Exception as error:
+            if isinstance(error, AssertionError) and not values and current_profile().results:
+                remark(f"{_own_place(error, script)}The script ends here, at a check of values.")
+                return 0
+            frames = error.__traceback__  # Its own failure, shown from its own first frame.
+            while frames is not None and frames.tb_frame.f_code.co_filename != str(script):
+                frames = frames.tb_next
+            traceback.print_exception(type(error), error, frames)
+            return 1
+    return 0
+
+
+def _own_place(error: BaseException, script: Path) -> str:
+    own = os.path.dirname(os.path.realpath(script)), str(script)
+    frames = traceback.extract_tb(error.__traceback__)
+    last = [f for f in frames if f.filename.startswith(own) and "site-packages" not in f.filename]
+    return f"{last[-1].filename}:{last[-1].lineno}: {last[-1].line}\n" if last else ""
+
+
+@contextmanager
+def named_kernel(text: str) -> Iterator[Traceable]:
+    """Of FILE.py::KERNEL. The file is loaded as a module, and what it prints goes to stderr."""
+    file, _, name = text.rpartition("::")
+    script = Path(file)
+    with _as_script(script, ()):
+        try:
+            with redirect_stdout(sys.stderr):
+                members = runpy.run_path(file, run_name=script.stem)
+            kernels = {key: x for key, x in members.items() if isinstance(x, Traceable)}
+            if name not in kernels:
+                hint = "" if kernels else f"{file} has no @pypto.jit function at its top level."
+                raise unknown("kernel", name, kernels, hint)
+            yield kernels[name]
+        except (Exception, SystemExit) as error:
+            place = _own_place(error, script)
+            if isinstance(error, SimError) or not (place or isinstance(error, SyntaxError)):
+                raise
+            raise InputError(f"{place}{file} fails with {type(error).__name__}: {error}") from error

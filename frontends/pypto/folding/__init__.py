@@ -1,0 +1,1 @@
+"""Runs one iteration of a loop for all that are like it."""

@@ -1,0 +1,118 @@
+"""Mistakes that show only in the whole trace: data that is read or left, but never written."""
+
+from __future__ import annotations
+
+import dis
+from collections.abc import Iterator, Mapping
+from itertools import accumulate
+from types import CodeType
+
+import numpy as np
+
+from ascendsim.launching import place_of
+from ascendsim.ops.ir.cells import Touch, history
+from ascendsim.ops.ir.graph import Node
+from ascendsim.ops.ir.program import Array
+from ascendsim.ops.ir.trace import Places, Trace
+from ascendsim.ops.rules.rule import Finding
+from ascendsim.ops.rules.traced import Line
+from ascendsim.pypto.tracer import TRAP, Tracer, read_too_soon
+
+
+def _touches(trace: Trace, chosen: Array, reads: bool) -> Iterator[tuple[Node, Touch]]:
+    """Of every op on the `chosen` storages."""
+    for block in trace.blocks:
+        picked = {s: np.flatnonzero(chosen[at.storages]) for s, at in block.places.items()}
+        for number, node in enumerate(block.graph.nodes):
+            for writes, views in ((False, node.inputs * reads), (True, node.outputs)):
+                for view in views:
+                    if len(rows := picked.get(view.storage, ())):
+                        storages, offsets = block.places[view.storage]
+                        when = block.order[rows].astype(np.int64) << 20 | number
+                        yield node, Touch(view, Places(storages[rows], offsets[rows]), when, writes)
+
+
+def check_reads(tracer: Tracer, trace: Trace, allocations: Array) -> None:
+    declared = np.zeros(len(tracer.builder.storage_bytes), bool)
+    declared[list(tracer.declared)] = True
+    found = list(_touches(trace, declared[allocations], reads=True))
+    if all(touch.writes for _, touch in found):
+        return
+    past = history([touch for _, touch in found], trace.families)
+    unwritten = (past.last_before(past.writes) < 0) & ~past.writes
+    shares = np.bincount(past.rows, past.cell_bytes * unwritten) / np.bincount(
+        past.rows, past.cell_bytes
+    )
+    ends = list(accumulate(len(touch.when) for _, touch in found))
+    for (node, touch), own in zip(found, np.split(shares, ends[:-1]), strict=True):
+        if not (share := float(own.max())):
+            continue
+        line = tracer.lines[node.source]
+        name = tracer.declared[int(allocations[touch.places.storages[own.argmax()]])].name
+        if name and share == 1:
+            error = read_too_soon(name)
+            error.place = place_of(line)
+            raise error
+        message = (
+            f"{share:.0%} of what is read from the temporary {name} was never written. The chip "
+            "would find garbage there."
+            if name
+            else f"{share:.0%} of what is read lies between valid parts and was never written. The "
+            "chip would find garbage there. Use pypto.fillpad on the partial tensor first."
+        )
+        tracer.trap("unwritten_read", message, line)
+
+
+def unwritten_shares(trace: Trace) -> list[float]:
+    """For each argument, the share that no op writes."""
+    chosen = np.arange(len(trace.storage_bytes)) < trace.arguments
+    touches = [touch for _, touch in _touches(trace, chosen, reads=False)]
+    if not touches:
+        return [1.0] * trace.arguments
+    past = history(touches, trace.families)
+    firsts = np.unique(past.firsts)
+    storages = np.concatenate([touch.places.storages for touch in touches])[past.rows[firsts]]
+    written = np.bincount(storages, past.cell_bytes[firsts], trace.arguments)
+    return list((1 - written / trace.storage_bytes[: trace.arguments].clip(1)).clip(0).tolist())
+
+
+def check_outputs(
+    tracer: Tracer, trace: Trace, code: CodeType, storages: Mapping[str, int]
+) -> None:
+    read = tracer.steered_by.union(
+        *(
+            np.unique(block.places[view.storage].storages).tolist()
+            for block in trace.blocks
+            for view in block.graph.inputs
+            if block.places[view.storage].storages.min() < trace.arguments
+        )
+    )
+    head, unwritten = Line(code.co_filename, code.co_firstlineno), unwritten_shares(trace)
+    told = []
+    for name, storage in storages.items():
+        if 0 < unwritten[storage] < 1 and storage not in read:
+            told.append(
+                ("unwritten_output", f"{unwritten[storage]:.0%} of the output {name} is never "
+                 "written. Check the loop bounds and offsets.")
+            )  # fmt: skip
+        elif unwritten[storage] == 1 and storage not in read:
+            for line in _assignments(code, name):
+                if line.where in tracer.computing or (storage, line.where) not in tracer.viewed:
+                    message = f"{name} = ... rebinds a name and writes nothing."
+                    tracer.trap("rebound_output", f"{message} Write {name}[:] = ...", line)
+                    break
+    rebound = any(finding.code == "rebound_output" for finding in tracer.findings.values())
+    if storages and not rebound and min(unwritten) == 1:
+        message = "The kernel writes none of its arguments. Use out[:] = ..., not return."
+        told.append(("nothing_written", message))
+    for code_name, message in told:
+        finding = Finding(code_name, "warning", "advice", message, TRAP)
+        tracer.findings[head.where, message] = head.holding(finding)
+
+
+def _assignments(code: CodeType, name: str) -> Iterator[Line]:
+    for step in dis.get_instructions(code):
+        names = step.argval if isinstance(step.argval, tuple) else (step.argval,)
+        stores = step.opname.startswith(("STORE_FAST", "STORE_DEREF"))
+        if stores and name in names[: step.opname.count("STORE")] and step.positions:
+            yield Line(code.co_filename, step.positions.lineno or code.co_firstlineno)

@@ -1,0 +1,167 @@
+"""Times a trace batch by batch. A long kernel repeats itself, so few batches are scheduled."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from math import inf
+
+import numpy as np
+
+from ascendsim.configs.model import Device
+from ascendsim.ops.ir.cells import Touch
+from ascendsim.ops.ir.options import Options
+from ascendsim.ops.ir.program import Array, Program, Stage
+from ascendsim.ops.ir.trace import Places, Trace
+from ascendsim.ops.lowering.plan import Plan
+from ascendsim.ops.lowering.stacks import stack_of
+from ascendsim.simulator.pipes.reuse import Accesses, accesses
+from ascendsim.simulator.pipes.stage import Folding, StageTiming, run_stage
+from ascendsim.simulator.pipes.steps import cost_stage
+from ascendsim.simulator.schedule.dependences import dependences, distinct_pairs
+from ascendsim.simulator.schedule.l2 import l2_states
+from ascendsim.simulator.schedule.scheduler import Handover, Schedule, Scheduler
+from ascendsim.simulator.schedule.tasks import Wave
+from ascendsim.simulator.schedule.timing import Batch, Ordered, Timing, add_up, refuse_endless
+
+# So many tasks are scheduled, and further batches are scaled from those nearest in their work.
+SCHEDULED_TASKS = 20_000
+_REPEAT_COST = 0.2  # Finding that a batch was scheduled before costs this share of scheduling it.
+
+
+def lower_blocks(trace: Trace, device: Device, options: Options) -> list[Program]:
+    return [Plan(block.graph, device, options, merge=False).lower() for block in trace.blocks]
+
+
+def time_trace(
+    trace: Trace, programs: Sequence[Program], device: Device, options: Options
+) -> Timing:
+    """Under `exact`, every batch is scheduled and every instruction kept as an event."""
+    if not trace.instances:
+        return add_up({}, [], 0, 0, device, options)
+    timer = _Timer(trace, programs, device, options)
+    batches = _sampled(timer, inf if options.exact else SCHEDULED_TASKS)
+    return add_up(timer.uses, batches, trace.instances, timer.tasks, device, options)
+
+
+class _Timer:
+    def __init__(
+        self, trace: Trace, programs: Sequence[Program], device: Device, options: Options
+    ) -> None:
+        self._trace, self._device, self._options = trace, device, options
+        self._stack = stack_of(options)
+        self._handover = Handover.of(device, self._stack)
+        self._ordered = [Ordered(program.stages, self._stack) for program in programs]
+        self._blocks, self._rows = trace.sequence()
+        self._stages: dict[Hashable, StageTiming] = {}
+        self._schedules: dict[tuple[bytes, bytes], Schedule] = {}
+        self._written = np.zeros(len(trace.storage_bytes), bool)
+        self.uses, self.tasks = Counter[StageTiming](), 0
+        # A variant is a block in one state of L2.
+        self._waves: list[list[Wave]] = []
+        self._variants = np.empty(trace.instances, np.int32)
+        if options.exact:
+            stages = (stage for program in programs for stage in program.stages)
+            refuse_endless(sum(times for stage in stages for _, times in stage.instructions()))
+        states = l2_states(trace, programs, device, options)
+        for number, (block, program) in enumerate(zip(trace.blocks, programs, strict=True)):
+            met, which = states[number]
+            self._variants[block.order] = len(self._waves) + which
+            for carried, count in zip(met, np.bincount(which).tolist(), strict=True):
+                shares = accesses(program, device, options, carried)
+                timings = list(map(self._timed, program.stages, shares))
+                self._waves.append(self._ordered[number].waves(timings, device))
+                self.uses.update(dict.fromkeys(timings, count))
+                self.tasks += count * sum(wave.tasks for wave in self._waves[-1])
+            for storage in program.written & block.lasting.keys():
+                self._written[block.lasting[storage].storages] = True
+        self.starts = np.arange(0, trace.instances, self._stack.batch)
+        self._wave_counts = np.array([len(waves) for waves in self._waves])
+
+    def _timed(self, stage: Stage, shares: Accesses) -> StageTiming:
+        key, exact = (id(stage), *shares.values()), self._options.exact
+        if key not in self._stages:
+            costed = cost_stage(stage, shares, self._device)
+            folding = Folding.NOTHING if exact else Folding.CORES_AND_LOOPS
+            self._stages[key] = run_stage(costed, self._device, folding, record=exact)
+        return self._stages[key]
+
+    def work_cycles(self) -> Array:
+        """For each batch, summed over its tasks."""
+        each = sum(self._handover[:2])
+        work = [sum(w.tasks * (w.cycles + each) for w in waves) for waves in self._waves]
+        return np.add.reduceat(np.array(work, float)[self._variants], self.starts)
+
+    def kind(self, batch: int) -> bytes:
+        """Batches of one kind have the same tasks."""
+        return self._variants[self.starts[batch] :][: self._stack.batch].tobytes()
+
+    def scheduled(self, batch: int) -> tuple[Batch, float]:
+        """And the effort that it took, in tasks."""
+        first = int(self.starts[batch])
+        own = slice(first, first + self._stack.batch)
+        counts = self._wave_counts[self._variants[own]]
+        pairs = self._pairs(self._blocks[own], self._rows[own], np.cumsum(counts) - counts)
+        key = self.kind(batch), pairs.tobytes()
+        if (schedule := self._schedules.get(key)) is not None:
+            effort = _REPEAT_COST * len(schedule.waves)
+        else:
+            waves = [wave for n in self._variants[own].tolist() for wave in self._waves[n]]
+            schedule = Scheduler(waves, pairs.tolist(), self._device, self._handover).run()
+            self._schedules[key], effort = schedule, len(schedule.placements)
+        return Batch(first, np.repeat(np.arange(len(counts)), counts).tolist(), schedule), effort
+
+    def _pairs(self, blocks: Array, rows: Array, first_waves: Array) -> Array:
+        pairs, touches = [], []
+        for number in np.unique(blocks).tolist():
+            own, ordered = blocks == number, self._ordered[number]
+            firsts, places = first_waves[own], {}
+            inner = np.array(ordered.pairs, int).reshape(-1, 2)
+            pairs.append((firsts[:, None, None] + inner).reshape(-1, 2))
+            for storage, (storages, offsets) in self._trace.blocks[number].lasting.items():
+                if self._written[here := storages[rows[own]]].any():
+                    places[storage] = Places(here, offsets[rows[own]])
+            touches += [
+                Touch(view, places[view.storage], firsts + wave, writes)
+                for wave, view, writes in ordered.windows
+                if view.storage in places
+            ]
+        if len(blocks) > 1:
+            pairs.append(dependences(touches, self._trace.families))
+        return distinct_pairs(np.concatenate(pairs))
+
+
+def _spread(items: list[int]) -> list[int]:
+    """In an order of which every beginning covers the list evenly: the ends, the middle, ..."""
+    places = sorted(
+        range(len(items) - 1), key=lambda n: (-(n & -n) if n else -inf, f"{n:032b}"[::-1])
+    )
+    return items[-1:] + [items[n] for n in places]
+
+
+def _sampled(timer: _Timer, budget: float) -> list[Batch]:
+    work = timer.work_cycles()
+    by_kind: dict[bytes, list[int]] = {}
+    for batch in np.argsort(work, kind="stable").tolist():
+        by_kind.setdefault(timer.kind(batch), []).append(batch)
+    kinds = list(by_kind.values())
+    # The first batch is the one that is drawn. Then come the commonest kinds, and then repeats.
+    examples = sorted(_spread(list(range(len(kinds)))), key=lambda n: -len(kinds[n]).bit_length())
+    repeats = _spread([batch for kind in kinds for batch in kind[1:]])
+    done: dict[int, Batch] = {}
+    for batch in dict.fromkeys([0, *(kinds[n][0] for n in examples), *repeats]):
+        done[batch], effort = timer.scheduled(batch)
+        if (budget := budget - effort) < 0 and len(done) > 2:
+            break
+
+    weights = dict.fromkeys(done, 0.0)
+    known = sorted(done, key=lambda batch: work[batch])
+    for kind in kinds:
+        if same := [batch for batch in kind if batch in done]:
+            for batch in same:
+                weights[batch] += len(kind) / len(same)
+        else:
+            nearest = known[int(np.abs(work[known] - work[kind[0]]).argmin())]
+            weights[nearest] += len(kind) * float(work[kind[0]] / work[nearest])
+    return [replace(done[batch], weight=weights[batch]) for batch in sorted(done)]
