@@ -5,6 +5,7 @@ import json
 import pytest
 from support import command
 
+import ascendsim as sim
 from ascendsim import pypto
 
 torch = pytest.importorskip("torch")
@@ -40,3 +41,18 @@ def test_a_script_takes_its_npu_branch(tmp_path):
     done = command("kernel", "--json", "s.py", cwd=tmp_path)
     assert (done.returncode, done.stderr) == (0, "")
     assert [launch["op"] for launch in json.loads(done.stdout)["launches"]] == ["top"]
+
+
+def test_meta_tensors_are_timed_as_specs_are():
+    @pypto.jit
+    def kernel(x, y, out):
+        pypto.set_vec_tile_shapes(8, 512)
+        out[:] = x + y
+
+    meta, out = (
+        torch.empty(64, 512, dtype=torch.bfloat16, device="meta"),
+        torch.zeros(64, 512).bfloat16(),
+    )
+    mixed = sim.simulate(kernel, meta, torch.ones_like(out), out)
+    assert mixed.time_us == sim.simulate(kernel, *[sim.spec((64, 512), "bf16")] * 3).time_us
+    assert (mixed.output, out.any()) == (None, False)

@@ -17,6 +17,9 @@ from support import (
 )
 
 import ascendsim as sim
+from ascendsim.ops.catalogue.common import FLOATS
+from ascendsim.ops.catalogue.elementwise import elementwise
+from ascendsim.ops.catalogue.elementwise.declaring import Routine
 from ascendsim.ops.ir.op import find_op
 from ascendsim.ops.ir.program import walk
 
@@ -180,3 +183,8 @@ def test_any_memory_layout_is_read_and_left_alone(prepare):
     x.flags.writeable = False
     np.testing.assert_array_equal(sim.simulate("add", x, x, inplace=True).output, before + before)
     np.testing.assert_array_equal(x, before)
+
+
+def test_an_instruction_that_no_chip_has_is_refused_when_it_is_declared():
+    with pytest.raises(sim.InputError, match="instruction 'exq'"):
+        elementwise("misspelt", UNARY, FLOATS, Routine(np.exp, "exq"), kinds="f")
