@@ -92,13 +92,14 @@ def test_independent_iterations_share_the_cores_and_dependent_ones_wait():
     (pairs, fast), (sums, slow) = run(independent, x), run(dependent, x)
     np.testing.assert_array_equal(pairs[1:], x[1:] + x[:-1])
     np.testing.assert_array_equal(sums[1:], np.cumsum(x[1:], 0))
-    assert slow.time_us > 96 * (0.35 + 0.6) > 5 * fast.time_us  # Each hand-over: start and notice.
+    assert slow.aicore_us > 96 * (0.35 + 0.6) > 3 * fast.aicore_us  # A hand-over: start and notice.
 
 
 def test_vector_work_starts_before_the_matmul_ends():
     def both(x, out):
         pypto.set_cube_tile_shapes([128, 128], [64, 256], [128, 128])
         pypto.set_vec_tile_shapes(2, 1024)
+        pypto.set_pass_options(cube_l1_reuse_setting={-1: 1})  # Else tasks go down the columns.
         out[:] = (x @ x[:1024]).softmax(-1)
 
     timeline = run(both, random_array(0, (2048, 1024), "fp32", -0.1, 0.1))[1]._timeline(10**6)
@@ -106,7 +107,8 @@ def test_vector_work_starts_before_the_matmul_ends():
         unit: [s for t in timeline.tracks if t.unit == unit for s in t.start_us]
         for unit in ("cube", "vector")
     }
-    assert min(starts["vector"]) < 0.7 * max(starts["cube"])
+    begun = min(starts["cube"])
+    assert min(starts["vector"]) - begun < 0.7 * (max(starts["cube"]) - begun)
 
 
 def test_elements_steer_control_flow_and_views_keep_their_values():
@@ -260,20 +262,24 @@ def test_options_that_are_not_modelled_are_listed():
 
     @pypto.frontend.jit(runtime_options=options)
     def kernel(x, out):
-        pypto.set_pass_options(vec_nbuffer_setting={-1: 2})
+        pypto.set_pass_options(vec_nbuffer_setting={-1: 2}, enable_slice=False)
         out[:] = x
 
-    options["stitch_function_max_num"] = 128
-    with sim.profile() as profile:
-        kernel(np.ones(8, np.float32), np.ones(8, np.float32))
-    text = " ".join(str(profile.results[0]).split())
-    assert "stitch_function_max_num, vec_nbuffer_setting" in text
-    assert "not calibrated" in text
+    options.update(stitch_function_max_num=128, device_sched_mode=0)
+    texts = []
+    for runtime in ("pypto", "static"):
+        with sim.profile(runtime=runtime) as profile:
+            kernel(np.ones(8, np.float32), np.ones(8, np.float32))
+        texts.append(" ".join(str(profile.results[0]).split()))
+    assert "not modelled: device_sched_mode, enable_slice." in texts[0]
+    assert "not calibrated" in texts[0]
+    assert "enable_slice, stitch_function_max_num, vec_nbuffer_setting" in texts[1]
 
 
 def test_one_op_pays_for_dispatch_under_pyptos_runtime():
     x = sim.spec((1, 64), "fp32")
-    static, tasks = (
-        sim.simulate("exp", x, tile=(1, 64), runtime=r).time_us for r in ("static", "pypto")
-    )
-    assert tasks - static == pytest.approx(0.35 + 0.6 + 830 / 6 / 1850)
+    static, tasks = (sim.simulate("exp", x, tile=(1, 64), runtime=r) for r in ("static", "pypto"))
+    runtime = sim.device("a2").runtime
+    assert tasks.aicore_us - static.aicore_us == pytest.approx(runtime.task_setup_us)
+    around_us = runtime.startup_us + runtime.stitch_us + 200 / 3 / 1850 + 0.35 + 0.6
+    assert tasks.time_us - tasks.aicore_us == pytest.approx(around_us)

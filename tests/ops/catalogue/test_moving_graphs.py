@@ -37,7 +37,11 @@ class Kernel:
         )
         self.program = Plan(graph, device, options, False).lower()
         timing = time_op(
-            cost_program(self.program, device, options), device, options, record=options.exact
+            self.program,
+            cost_program(self.program, device, options),
+            device,
+            options,
+            record=options.exact,
         )
         storages = {view.storage: as_storage(x.copy()) for view, x in self.inputs.items()}
         return run_values(self.program, timing, storages, options.exact).outputs()

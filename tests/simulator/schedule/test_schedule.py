@@ -9,11 +9,11 @@ from ascendsim import pypto
 from ascendsim.configs.loader import with_figures
 
 LAUNCH, START, NOTICE = 1000, 100, 200
-CHIP = with_figures(
-    sim.device(DATA / "round_chip.toml"),
-    {"runtime": {"scheduler_cycles_per_task": 0, "task_start_us": 0.1, "completion_us": 0.2}},
-    "a test",
-)
+RUNTIME = {
+    "startup_us": 1, "stitch_us": 0, "scheduler_cycles_per_task": 0, "task_start_us": 0.06,
+    "task_setup_us": 0.04, "completion_us": 0.2,
+}  # fmt: skip
+CHIP = with_figures(sim.device(DATA / "round_chip.toml"), {"runtime": RUNTIME}, "a test")
 EXP = 64 + 100 + 350 + 128 + 50  # A row's load, its latency, exp, the store and its latency.
 TASK = START + EXP + NOTICE
 
@@ -70,5 +70,6 @@ def test_the_schedulers_hand_out_one_task_after_another():
 def test_each_cube_tile_is_a_task():
     a, b = sim.spec((64, 64), "fp16"), sim.spec((64, 3 * 64), "fp16")
     how = {"device": CHIP, "cube_tile": ((64, 64),) * 3, "cores": 1}
-    static, tasks = (sim.simulate("matmul", a, b, runtime=x, **how) for x in ("static", "pypto"))
-    assert tasks.cycles - static.cycles == 3 * START + NOTICE
+    tile = sim.simulate("matmul", a, a, **how).cycles - LAUNCH
+    tasks = sim.simulate("matmul", a, b, runtime="pypto", **how)
+    assert tasks.cycles == LAUNCH + 3 * (START + tile) + NOTICE
