@@ -109,7 +109,7 @@ def _calibration() -> dict[str, Any]:
 
 def _calibrated_figures(chip: str) -> Figures:
     figures = _chip_figures(chip)
-    for scope in (figures["architecture"][0], figures["memory_system"][0], chip):
+    for scope in (figures["architecture"][0], figures["memory_system"][0]):
         figures |= _flatten(_calibration().get(str(scope), {}), "", {})
     return figures
 
@@ -141,7 +141,9 @@ def _user_file(path: Path, chain: tuple[str, ...]) -> Figures:
             raise _unknown_key(key, base, str(path))
         elif value is None:
             raise InputError(f"{path}: {key} has no value. Write {{ value = ..., grade = ... }}.")
-    return base | own
+    # A range from other measurements must not inherit what the chip's own rested on.
+    renewed = tuple(key.removesuffix("measured_on") for key in own if key.endswith(".measured_on"))
+    return {key: x for key, x in base.items() if not key.startswith(renewed)} | own
 
 
 def _unknown_key(key: str, known: Figures, where: str) -> InputError:

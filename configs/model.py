@@ -177,21 +177,36 @@ class Launch(Frozen):
     barrier_us: Amount  # Between two stages of one kernel.
     # Scalar set-up, on top of the base, for what a kernel does beyond streaming flat tensors.
     strided_setup_us: Amount  # Broadcast, sliced or reduced operands.
-    reduction_setup_us: Amount  # For each reduction.
     cube_setup_us: Amount
-    scale_setup_us: Amount  # Dequantising a matmul.
-    # Inside a model the instruction cache is cold, and the cores fetch the same code in turn.
-    cold_code_factor: Amount  # Extra set-up time, as a share of the base and the set-up.
-    cold_code_factor_per_core: Amount
+    mixed_setup_us: Amount = 0  # The library dequantises on vector cores, which must meet the cube.
+    # Inside a model the instruction cache is cold, and the cores that work fetch the code in turn.
+    code_fetch_us: Amount = 0  # For a kernel that streams flat tensors.
+    code_fetch_per_core_us: Amount = 0
+    strided_fetch_factor: Amount = 1  # How many times as long other kernels wait for their code.
+    cube_fetch_factor: Amount = 1
+    # No built-in chip has these, but device files may.
+    reduction_setup_us: Amount = 0  # For each reduction.
+    scale_setup_us: Amount = 0  # Dequantising a matmul.
+    cold_code_factor: Amount = 0  # In place of the fetch: a share of the base and the set-up.
+    cold_code_factor_per_core: Amount = 0
 
 
 class Runtime(Frozen):
     """PyPTO's task runtime, in which on-chip CPUs hand subgraphs to the cores."""
 
+    startup_us: Amount = 0  # Until the CPUs have begun. msprof counts it, and the swimlane not.
+    stitch_us: Amount = 0  # To add one iteration's tasks to a batch, while the batch before runs.
     schedulers: Cores
-    scheduler_cycles_per_task: Amount
+    scheduler_cycles_per_task: Amount  # To dispatch it, see it end and release its successors.
+    dispatch_cycles: Amount = 0  # The part of those that passes before it starts.
     task_start_us: Amount  # From dispatch until the core begins.
+    task_setup_us: Amount = 0  # From then until its first transfer.
     completion_us: Amount  # Until a finished task is noticed.
+    task_cores: Literal["one kind", "mixed"] = "one kind"  # Whether cube and vector may share one.
+
+    @property
+    def mixes_cores(self) -> bool:
+        return self.task_cores == "mixed"
 
 
 class Library(Frozen):
@@ -203,12 +218,18 @@ class Library(Frozen):
 
 
 class ErrorRange(Frozen):
-    """Measured over predicted time, from the 10th to the 90th percentile, cross-validated."""
+    """Measured over predicted time, for 8 in 10 of the kernels that the fit had not seen."""
 
     low: Rate
     high: Rate
     rows: Annotated[int, Field(ge=1)]
     measured_on: str
+    sources: Annotated[int, Field(ge=0)] = 0  # Left out in turn. With 0, problems were instead.
+    # What those kernels were. One that is not given sets no limit.
+    ops: str = ""
+    caches: str = ""
+    shortest_us: Amount = 0
+    longest_us: Amount = 0
 
     @model_validator(mode="after")
     def _rises(self) -> Self:
@@ -237,7 +258,7 @@ class Device(Frozen):
     launch: Launch
     runtime: Runtime
     library: Library
-    accuracy: dict[str, ErrorRange] = Field(default={}, repr=False)  # By op family.
+    accuracy: dict[str, ErrorRange] = Field(default={}, repr=False)  # By op family, or runtime.
     provenance: dict[str, Provenance] = Field(repr=False)  # By dotted key.
 
     def figures(self) -> dict[str, float]:

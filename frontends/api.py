@@ -29,6 +29,7 @@ from ascendsim.reports.comparison import Comparison, Sweep, twin_notes
 from ascendsim.reports.explaining import Simulated
 from ascendsim.reports.records import Check
 from ascendsim.reports.result import Result, RuleError, Verdict
+from ascendsim.reports.trust import order_notes
 from ascendsim.reports.tuning import Tuning
 from ascendsim.simulator.search.problem import Problem
 
@@ -180,7 +181,8 @@ def _compare_all(
                 str(next(iter(problems.values())).call),
                 {name: Result._of(x) for name, x in found.items() if not isinstance(x, Check)},
                 {name: Verdict(x) for name, x in found.items() if isinstance(x, Check)},
-                twin_notes({name: problem.device for name, problem in problems.items()}),
+                twin_notes({name: problem.device for name, problem in problems.items()})
+                + order_notes([x.run for x in found.values() if not isinstance(x, Check)]),
             )
         )
     return comparisons

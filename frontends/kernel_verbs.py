@@ -15,6 +15,7 @@ from ascendsim.ops.rules.traced import Traced
 from ascendsim.profiles import profile
 from ascendsim.reports.comparison import Comparison, twin_notes
 from ascendsim.reports.result import Result, RuleError, Verdict
+from ascendsim.reports.trust import order_notes
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor, Future
@@ -73,4 +74,5 @@ class KernelCall:
             if isinstance(x, Result)
         }
         refused = {name: x for name, x in done.items() if isinstance(x, Verdict)}
-        return Comparison(traced.call, results, refused, twin_notes(dict(devices)))
+        notes = twin_notes(dict(devices)) + order_notes([x._run for x in results.values()])
+        return Comparison(traced.call, results, refused, notes)

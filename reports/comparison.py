@@ -59,17 +59,22 @@ class Comparison(Report):
     def _table(self) -> Table:
         runs = [result._run for result in self.results.values()]
         least = min((run.time_us for run in runs), default=0)
-        rows: list[tuple[str, ...]] = [
-            (
-                device_text(run), duration(run.time_us), f"{run.time_us / least:.2f}x",
-                range_text(run.trust) or "extrapolated",
-                run.bound, f"{run.roofline.memory_share:.0%}", f"{run.roofline.compute_share:.0%}",
-                tile_text(run.tile) if run.tile else "",
-            )
-            for run in runs
-        ]  # fmt: skip
-        header = ("Device", "Time", "Ratio", "Expect", "Bound", "HBM", "Compute", "Tile")
-        return header, rows, "lrrllrrl"
+        columns: dict[str, list[str]] = {
+            "Device": list(map(device_text, runs)),
+            "Time": [duration(run.time_us) for run in runs],
+            "Ratio": [f"{run.time_us / least:.2f}x" for run in runs],
+            "On cores": [
+                duration(x.aicore_us) if x.cores.tasks and x.aicore_us else "" for x in runs
+            ],
+            "Expect": [range_text(run.trust) or "extrapolated" for run in runs],
+            "Bound": [run.bound for run in runs],
+            "HBM": [f"{run.roofline.memory_share:.0%}" for run in runs],
+            "Compute": [f"{run.roofline.compute_share:.0%}" for run in runs],
+            "Tile": [tile_text(run.tile) if run.tile else "" for run in runs],
+        }
+        shown = {name: cells for name, cells in columns.items() if any(cells)}
+        sides = "".join("l" if x in ("Device", "Expect", "Bound", "Tile") else "r" for x in shown)
+        return tuple(shown), list(zip(*shown.values(), strict=True)), sides
 
     def __str__(self) -> str:
         lines = [printable(self._headline()), printable(self._call), ""]

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from ascendsim.configs.model import SCHEMA_VERSION, Device
 from ascendsim.reports.text import printable
-from ascendsim.simulator.measured.calibration import Calibrated, FittedRow, error_ranges
+from ascendsim.simulator.measured.calibration import Calibrated, FittedRow
+from ascendsim.simulator.measured.ranges import error_ranges
 
 
 def _quoted(text: str) -> str:
@@ -22,11 +23,10 @@ def _figures(calibrated: Calibrated, *scopes: str) -> Iterator[str]:
     return (f"{x.key} = {x.after}" for x in calibrated.figures if x.scope in scopes)
 
 
-def _accuracy(rows: Sequence[FittedRow], measured_on: str = "") -> Iterator[str]:
-    for family, errors in error_ranges(rows).items():
-        figures = f"low = {errors.low}, high = {errors.high}, rows = {errors.rows}"
-        chips = _quoted(measured_on or errors.measured_on)
-        yield f"accuracy.{family} = {{ {figures}, measured_on = {chips} }}"
+def _accuracy(rows: Sequence[FittedRow], by_source: bool, **changes: str) -> Iterator[str]:
+    for key, errors in error_ranges(rows, by_source).items():
+        for name, x in (errors.model_dump() | changes).items():
+            yield f"accuracy.{key}.{name} = {_quoted(x) if isinstance(x, str) else x}"
 
 
 def device_toml(calibrated: Calibrated, device: Device, extends: str, name: str) -> str:
@@ -41,16 +41,14 @@ def device_toml(calibrated: Calibrated, device: Device, extends: str, name: str)
         "",
         *_figures(calibrated, device.architecture, device.memory_system),
     ]
-    return "\n".join([*lines, *_accuracy(rows, name), ""])
+    return "\n".join([*lines, *_accuracy(rows, False, measured_on=name), ""])
 
 
 def shipped_toml(calibrated: Calibrated, devices: Mapping[str, Device]) -> str:
-    """A chip takes its architecture's table, then its memory system's, then its own."""
+    """A chip takes its architecture's table, and then its memory system's."""
     lines = ["# Written by the command in docs/accuracy.md.", f"schema_version = {SCHEMA_VERSION}"]
-    for scope in sorted(
-        {x for d in devices.values() for x in (d.architecture, d.memory_system, d.name)}
-    ):
-        rows = [r for r in calibrated.rows if scope in (r.device, devices[r.device].memory_system)]
-        if entries := [*_figures(calibrated, scope), *_accuracy(rows)]:
+    for scope in sorted({x for d in devices.values() for x in (d.architecture, d.memory_system)}):
+        rows = [row for row in calibrated.rows if scope == devices[row.device].architecture]
+        if entries := [*_figures(calibrated, scope), *_accuracy(rows, True)]:
             lines += ["", f"[{_quoted(scope)}]", *_origin(calibrated), *entries]
     return "\n".join([*lines, ""])

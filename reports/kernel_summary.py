@@ -12,9 +12,10 @@ from ascendsim.ops.ir.program import Program
 from ascendsim.ops.ir.tensors import ceil_div
 from ascendsim.ops.rules.rule import Finding
 from ascendsim.ops.rules.traced import Line, Traced
-from ascendsim.reports.records import Cores, NextStep, Run, SourceTime, Timeline, Trust
-from ascendsim.reports.summary import changed_options, figures, memory_use
+from ascendsim.reports.records import Cores, NextStep, Run, SourceTime, Timeline
+from ascendsim.reports.summary import changed_options, figures, memory_use, task_counts
 from ascendsim.reports.tracks import timeline_of
+from ascendsim.reports.trust import kernel_trust
 from ascendsim.simulator.schedule.batches import lower_blocks, time_trace
 from ascendsim.simulator.schedule.timing import Timing
 from ascendsim.simulator.schedule.totals import busier_unit
@@ -76,20 +77,27 @@ def summarise_kernel(
     device: Device,
     options: Options,
 ) -> Run:
-    unit, stages = busier_unit(timing, device), [timed.costed.stage for timed in timing.uses]
-    tiles = sum(
-        x.tiles * n for x, n in zip(stages, timing.uses.values(), strict=True) if x.unit == unit
-    )
+    unit = busier_unit(timing, device)
+    assert traced.trace is not None
+    runs = zip(programs, (len(block.order) for block in traced.trace.blocks), strict=True)
+    stages = [(stage, times) for program, times in runs for stage in program.stages]
+    tiles = sum(stage.tiles * times for stage, times in stages if stage.unit == unit)
     used, notes = (
         timing.cores[unit],
         dict.fromkeys(x for program in programs for x in program.notes),
     )
     return Run(
         **kernel_request(traced, device, options),
-        **figures(timing, device),
-        trust=Trust("extrapolated: the task runtime is not calibrated against any chip"),
-        cores=Cores(unit, used, device.cores_of(unit), tiles, ceil_div(tiles, max(1, used))),
-        memory=memory_use(stages, device, options.force),
+        **figures(timing, device, options, kernel_trust(device, options)),
+        cores=Cores(
+            unit,
+            used,
+            device.cores_of(unit),
+            tiles,
+            ceil_div(tiles, max(1, used)),
+            tasks=task_counts(timing, options),
+        ),
+        memory=memory_use((stage for stage, _ in stages), device, options.force),
         notes=(*traced.notes, *list(notes)[:_NOTES_SHOWN]),
         findings=findings,
         sources=_sources(timing, traced.lines, device),

@@ -199,11 +199,12 @@ class Calibration(Report):
         before, after = (
             self._scores("all", column)["all"] for column in ("before_us", "held_out_us")
         )
+        unseen = self._scores("all", "other_sources_us").get("all")
         return (
             f"Median error {before.median:.1%} before, {after.median:.1%} after "
             f"(p90 {before.p90:.0%}, {after.p90:.0%}), "
             f"by {FOLDS}-fold cross-validation on {after.rows:,} kernels"
-        )
+        ) + (f"; {unseen.median:.1%} with a source left out" if unseen else "")
 
     def _tables(self) -> dict[str, Table]:
         tables: dict[str, Table] = {}
@@ -256,4 +257,5 @@ class Calibration(Report):
         return cls(adapter(Calibrated).validate_python(fields))
 
     def _rows(self) -> Rows:
-        return [dump(row) for row in self._calibrated.rows]
+        rows = map(dump, self._calibrated.rows)
+        return [{k: x for k, x in row.items() if k != "conditions"} for row in rows]

@@ -33,9 +33,11 @@ def _alternatives(problem: Problem, tile: Tile, run: Run) -> Iterator[tuple[str,
 def next_step(problem: Problem, tile: Tile, run: Run) -> NextStep:
     tried = _alternatives(problem, tile, run)
     advice, cycles = min(tried, key=lambda pair: pair[1], default=("", run.cycles))
-    if cycles < run.cycles * (1 - WORTHWHILE_GAIN):
-        return NextStep(advice, cycles / problem.device.clock_mhz)
-    if run.bound == "launch":
+    clock_mhz = problem.device.clock_mhz
+    changeable = (run.aicore_us or 0) * clock_mhz if run.cores.tasks else run.cycles
+    if cycles < run.cycles - changeable * WORTHWHILE_GAIN:
+        return NextStep(advice, cycles / clock_mhz)
+    if run.bound in ("launch", "dispatch"):
         advice = "fusing it with its neighbours, or batching calls, to share one launch"
     elif run.bound in ("CUBE", "VECTOR"):
         advice = "less arithmetic, or a narrower dtype"

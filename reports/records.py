@@ -9,7 +9,7 @@ from ascendsim.ops.rules.rule import Finding
 
 PlainTile = tuple[int, ...] | tuple[tuple[int, int], ...]
 # These came after the first release. JSON leaves them out where they are not set.
-ADDED_FIELDS = ("aicore_us", "of_kernel", "file", "line")
+ADDED_FIELDS = ("aicore_us", "of_kernel", "file", "line", "tasks", "assumed_us", "conditions")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,6 +61,7 @@ class Cores:
     tiles: int
     most_tiles_per_core: int
     steps_per_tile: int = 1  # Along a reduced axis, or along k.
+    tasks: dict[str, int] | None = None  # By kind of core, where a runtime hands them out.
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,7 @@ class Trust:
     basis: str
     low_us: float | None = None
     high_us: float | None = None
+    assumed_us: dict[str, float] | None = None  # The time that rests on each assumed figure.
 
 
 @dataclass(frozen=True)

@@ -38,8 +38,11 @@ def dump(record: Any) -> dict[str, Any]:
 
 def _without_unset(fields: dict[str, Any]) -> dict[str, Any]:
     """So that a stored report is written again as it was."""
-    if "findings" in fields:
-        fields["findings"] = list(map(_without_unset, fields["findings"]))
+    for name in fields.keys() & {"findings", "rows"}:
+        if isinstance(fields[name], list):
+            fields[name] = list(map(_without_unset, fields[name]))
+    for name in fields.keys() & {"cores", "trust"}:
+        fields[name] = _without_unset(fields[name])
     return {name: x for name, x in fields.items() if x or name not in ADDED_FIELDS}
 
 

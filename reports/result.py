@@ -23,11 +23,12 @@ from ascendsim.reports.terminal import (
     next_step_text,
     request_text,
     run_facts,
+    run_headline,
     run_text,
     source_table,
     trust_text,
 )
-from ascendsim.reports.text import duration, paste_line
+from ascendsim.reports.text import paste_line
 from ascendsim.reports.trace import save_trace
 
 JSON_SLICES = 400
@@ -86,7 +87,7 @@ class Result(Report):
     def _sections(self) -> Iterator[Section]:
         run, line = self._explained, self._timeline()
         yield headline(
-            f"{duration(run.time_us)}, {run.verdict}",
+            run_headline(run),
             request_text(run),
             ("Try", next_step_text(run)),
             ("Trust", trust_text(run)),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 from ascendsim.configs.model import Device
@@ -24,6 +24,7 @@ from ascendsim.reports.records import (
     Traffic,
     Trust,
 )
+from ascendsim.reports.trust import assumed_us, op_trust
 from ascendsim.simulator.schedule.timing import Timing
 from ascendsim.simulator.schedule.totals import (
     COMPUTE_PIPES,
@@ -67,11 +68,16 @@ def memory_use(stages: Iterable[Stage], device: Device, force: bool) -> dict[str
     return {name: found[name] for name in room if name in found}
 
 
-def verdict_in_words(bound: str, breakdown: Breakdown, traffic: Traffic) -> str:
-    total = sum(vars(breakdown).values())
+def verdict_in_words(bound: str, breakdown: Breakdown, traffic: Traffic, startup_us: float) -> str:
+    """`startup_us` is left out of every share."""
+    whole_us = sum(vars(breakdown).values())
+    total = whole_us - startup_us
     if bound == "launch":
         return "bound by launch: too little work to pay for starting it"
-    if traffic.hbm_gb_s > 0.7 * traffic.hbm_peak_gb_s and bound not in COMPUTE_PIPES:
+    if (
+        traffic.hbm_gb_s * whole_us > 0.7 * traffic.hbm_peak_gb_s * total
+        and bound not in COMPUTE_PIPES
+    ):
         return f"bound by {bound}: HBM is running near its limit"
     if breakdown.uneven_cores_us > 0.35 * total:
         return f"bound by {bound} on a few cores, while the others are idle"
@@ -90,26 +96,58 @@ def verdict_in_words(bound: str, breakdown: Breakdown, traffic: Traffic) -> str:
     return f"bound by {bound}: {doing.get(bound, 'loads from global memory')}"
 
 
-def figures(timing: Timing, device: Device) -> dict[str, Any]:
+def _handing_over(timing: Timing) -> str:
+    """What in the kernel makes the runtime its bound."""
+    delays = timing.delays_cycles
+    first_batch = timing.startup_cycles - delays["runtime.startup_us"]
+    causes = {
+        "building its loops' tasks: unroll them, or give an iteration more work": delays[
+            "runtime.stitch_us"
+        ]
+        - first_batch,
+        "handing out its tasks: make them fewer, with larger tiles or by merging": delays[
+            "runtime.scheduler_cycles_per_task"
+        ],
+        "starting one short task after another: give each more work": sum(
+            delays[f"runtime.{key}"] for key in ("task_start_us", "task_setup_us", "completion_us")
+        ),
+    }
+    return f"bound by {max(causes, key=causes.__getitem__)}"
+
+
+def task_counts(timing: Timing, options: Options) -> dict[str, int] | None:
+    counts = {unit: timing.tasks(unit) for unit in ("cube", "vector")}
+    return counts if stack_of(options).dispatches else None
+
+
+def figures(timing: Timing, device: Device, options: Options, trust: Trust) -> dict[str, Any]:
     """The fields of a Run that follow from the timing."""
     totals, cycles, launch_cycles = totals_of(timing, device), timing.cycles, timing.launch_cycles
     time_us, peak_gb_s = cycles / device.clock_mhz, device.bandwidth.hbm_peak_gb_s
-    bound = totals.bound(launch_cycles)
+    stack = stack_of(options)
+    bound = totals.bound(timing, stack)
     breakdown = Breakdown(*(part / device.clock_mhz for part in (launch_cycles, *totals.parts)))
     hbm_bytes = round(totals.hbm_bytes)
     traffic = Traffic(
-        totals.read_bytes, totals.write_bytes, hbm_bytes, hbm_bytes / time_us / 1e3, peak_gb_s
+        round(totals.read_bytes),
+        round(totals.write_bytes),
+        hbm_bytes,
+        hbm_bytes / time_us / 1e3,
+        peak_gb_s,
     )
     compute_us, memory_us = totals.roofline_us(device)
-    verdict = verdict_in_words(bound, breakdown, traffic)
-    if bound == "launch" and timing.handover_cycles > timing.startup_cycles:
-        verdict = "bound by launching its tasks: make them fewer and larger"
+    if bound == "dispatch":
+        verdict = _handing_over(timing)
+    else:
+        startup_us = timing.startup_cycles / device.clock_mhz * stack.dispatches
+        verdict = verdict_in_words(bound, breakdown, traffic, startup_us)
     return {
         "time_us": time_us,
         "aicore_us": timing.aicore_cycles / device.clock_mhz,
         "cycles": round(cycles),
         "bound": bound,
         "verdict": verdict,
+        "trust": replace(trust, assumed_us=assumed_us(timing, totals, device)),
         "pipes": {n: PipeUse(b / device.clock_mhz, b / cycles) for n, b in totals.busy.items()},
         "traffic": traffic,
         "breakdown": breakdown,
@@ -117,35 +155,27 @@ def figures(timing: Timing, device: Device) -> dict[str, Any]:
     }
 
 
-def trust_of(time_us: float, family: str, device: Device, options: Options) -> Trust:
-    if stack_of(options).dispatches:
-        return Trust("extrapolated: PyPTO's runtime is not calibrated against any chip")
-    if any(origin.grade == "user" for origin in device.provenance.values()):
-        return Trust("extrapolated: this device's figures were changed, and not measured")
-    errors = device.accuracy.get(family)
-    if errors is None:
-        return Trust(f"extrapolated: no {family} op was measured on {device.product}")
-    measured_here = device.name in errors.measured_on.split(", ")
-    basis = f"8 in 10 of {errors.rows} {family} kernels, cross-validated on {errors.measured_on}"
-    basis = basis if measured_here else f"extrapolated to this chip; {basis}"
-    return Trust(basis, time_us * errors.low, time_us * errors.high)
-
-
 def summarise(problem: Problem, tile: Tile, program: Program, timing: Timing) -> Run:
     device = problem.device
     cores = Cores("vector", 0, device.vector_cores, 0, 0)
-    if timing.stages:
-        main = max(timing.stages, key=lambda t: (t.costed.stage.unit == "cube", t.cycles)).costed
-        unit, tiles = main.stage.unit, main.stage.tiles
-        available = device.cores_of(unit)
-        loads = (n for step, n in walk(main.stage.classes[0].body) if step.pipe == "MTE2")
-        steps = max(loads, default=1)
-        cores = Cores(unit, main.cores, available, tiles, ceil_div(tiles, main.cores), steps)
-    known = figures(timing, device)
+    if program.stages:
+        spent = (
+            [timed.cycles for timed in timing.stages]
+            if timing.in_turn
+            else [x.tiles for x in program.stages]
+        )
+        main = max(
+            zip(program.stages, spent, strict=True), key=lambda x: (x[0].unit == "cube", x[1])
+        )[0]
+        used = min(main.cores, main.tiles) if timing.in_turn else timing.cores[main.unit]
+        loads = (n for step, n in walk(main.classes[0].body) if step.pipe == "MTE2")
+        cores = Cores(
+            main.unit, used, device.cores_of(main.unit), main.tiles, ceil_div(main.tiles, used),
+            max(loads, default=1), task_counts(timing, problem.options),
+        )  # fmt: skip
     return Run(
         **request_fields(problem, tile),
-        **known,
-        trust=trust_of(known["time_us"], problem.call.op.family, device, problem.options),
+        **figures(timing, device, problem.options, op_trust(problem, timing)),
         cores=cores,
         memory=memory_use(program.stages, device, problem.options.force),
         notes=program.notes,

@@ -40,8 +40,11 @@ def range_text(trust: Trust) -> str:
 
 
 def trust_text(run: Run) -> str:
-    expected = range_text(run.trust)
-    return f"expect {expected} on the chip ({run.trust.basis})" if expected else run.trust.basis
+    if expected := range_text(run.trust):
+        return f"expect {expected} on the chip ({run.trust.basis})"
+    for key, us in (run.trust.assumed_us or {}).items():
+        return f"{run.trust.basis}. The largest assumed figure is {key}, for {duration(us)}"
+    return run.trust.basis
 
 
 def next_step_text(run: Run) -> str:
@@ -74,8 +77,25 @@ def finding_lines(findings: Iterable[Finding]) -> Iterator[str]:
         yield field("advice" if advice else finding.level, f"{finding.message} [{tag}]")
 
 
+def run_headline(run: Run) -> str:
+    on_cores = (
+        f" ({duration(run.aicore_us)} on the cores)" if run.cores.tasks and run.aicore_us else ""
+    )
+    return f"{duration(run.time_us)}{on_cores}, {run.verdict}"
+
+
+def time_parts(run: Run) -> dict[str, float]:
+    """Under a runtime, the launch is its start-up and the dispatch of tasks."""
+    parts = {name: getattr(run.breakdown, key) for key, name in BREAKDOWN_NAMES.items()}
+    if not run.cores.tasks or run.aicore_us is None:
+        return parts
+    startup_us = run.time_us - run.aicore_us
+    return {"start-up": startup_us, "dispatch": parts.pop("launch") - startup_us} | parts
+
+
 def run_facts(run: Run) -> dict[str, str]:
     cores, traffic, roofline = run.cores, run.traffic, run.roofline
+    tasks = [f"{count:,} on {unit} cores" for unit, count in (cores.tasks or {}).items() if count]
     return {
         "Cycles": f"{run.cycles:,}",
         "Traffic": f"{size(traffic.gm_read_bytes)} read, {size(traffic.gm_write_bytes)} written; "
@@ -85,7 +105,7 @@ def run_facts(run: Run) -> dict[str, str]:
         "Tiles": f"{cores.tiles:,} on {cores.used} of {cores.available} {cores.unit} cores, "
         f"at most {cores.most_tiles_per_core:,} per core"
         + (f", each in about {cores.steps_per_tile:,} steps" if cores.steps_per_tile > 1 else ""),
-    }
+    } | ({"Tasks": ", ".join(tasks)} if tasks else {})
 
 
 def source_table(run: Run, most: int) -> Table:
@@ -103,11 +123,11 @@ def run_text(run: Run) -> str:
         for name, use in run.pipes.items()
         if use.busy_us
     ]
-    times = {name: getattr(run.breakdown, key) for key, name in BREAKDOWN_NAMES.items()}
+    times = time_parts(run)
     parts = [f"{name:<18}{duration(us):>10} {us / run.time_us:>4.0%}" for name, us in times.items()]
     cycles, *facts = (field(name, text) for name, text in run_facts(run).items())
     lines = [
-        printable(f"{duration(run.time_us)}, {run.verdict}"),
+        printable(run_headline(run)),
         printable(request_text(run)),
         "",
         cycles,

@@ -87,7 +87,7 @@ def timeline_of(timing: Timing, device: Device, most_slices: int) -> Timeline:
 
 
 def _as_tasks(timing: Timing, device: Device, most_slices: int) -> Timeline:
-    """Each task shows the instructions of its stage's first core, stretched to its own time."""
+    """Each task shows the instructions of the one that was timed, stretched to its own time."""
     writer, shown, slices, cut_short = TrackWriter(device), 0, 0, False
 
     @cache
@@ -98,17 +98,17 @@ def _as_tasks(timing: Timing, device: Device, most_slices: int) -> Timeline:
     for offset, wave, placement in timing.placed():
         if cut_short := slices >= most_slices:
             break
-        stage, (_, axis, start, stop) = wave.timed.costed.stage, wave.slab
-        begin, end = (wave.timed.cycles * n / stage.counts[axis] for n in (start, stop))
-        own = [e for e in first_core(wave.timed) if begin <= e.start + e.skipped_cycles < end]
-        scale = (placement.end - placement.start) / (end - begin)
+        bundle = placement.bundle
+        own = first_core(bundle.timed)
+        scale = (placement.end - placement.start) / bundle.timed.cycles / bundle.repeats
         for core in placement.cores:
             if slices < most_slices:
-                origin = offset + placement.start - begin * scale
+                origin = offset + placement.start
                 writer.add_events(wave.unit, own[: most_slices - slices], origin, core, scale)
                 shown, slices = shown + 1, slices + len(own)
-    left_out = f"Only the first {shown:,} of {timing.tasks:,} tasks are shown."
-    return writer.timeline(left_out if cut_short or shown < timing.tasks else "")
+    tasks = timing.tasks("cube", "vector")
+    left_out = f"Only the first {shown:,} of {tasks:,} tasks are shown."
+    return writer.timeline(left_out if cut_short or shown < tasks else "")
 
 
 def _in_turn(timing: Timing, device: Device, most_slices: int) -> Timeline:

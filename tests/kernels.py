@@ -4,6 +4,7 @@ import random
 
 import numpy as np
 
+import ascendsim as sim
 from ascendsim import pypto
 
 FP32, FP16 = pypto.DT_FP32, pypto.DT_FP16
@@ -63,6 +64,33 @@ def pages_of(batch, most_keys, page=128, seed=0):
     rng, each = np.random.default_rng(seed), most_keys // page
     table = rng.permutation(batch * each).reshape(batch, each).astype(np.int32)
     return table, rng.integers(1, most_keys, batch, np.int32, endpoint=True)
+
+
+@pypto.jit
+def delta_rule(q, k, v, gate, state, out, tuned=True):
+    """One decoding step of gated delta attention: state is [heads, depth, depth], and the others
+    [heads, depth]. Untuned, it multiplies on the cube and sets no scope."""
+    depth = q.shape[1]
+    pypto.set_cube_tile_shapes([16, 16], [128, 128], [128, 128])
+
+    def times_state(row, now):
+        if tuned:
+            return (now * row).sum(-1, keepdim=True).reshape([1, depth])
+        return pypto.matmul(row, now, FP32, b_trans=True)
+
+    for h in pypto.loop(q.shape[0]):
+        pypto.set_pass_options(sg_set_scope=1 if tuned else -1)
+        pypto.set_vec_tile_shapes(1, depth)
+        query, key = (x * (x * x).sum(-1, True).rsqrt() for x in (q[h : h + 1], k[h : h + 1]))
+        pypto.set_vec_tile_shapes(depth, depth)
+        now = state[h] * gate[h : h + 1].exp()
+        now = now + (v[h : h + 1] - times_state(key, now)).reshape([depth, 1]) * key
+        out[h:, :], state[h] = times_state(query, now), now
+
+
+def delta_rule_operands(heads=128, depth=128):
+    rows = sim.spec((heads, depth), "fp32")
+    return rows, rows, rows, rows, sim.spec((heads, depth, depth), "fp32"), rows
 
 
 def random_kernel(seed, most_rows=40):

@@ -44,6 +44,9 @@ def replay(
 
 def calibrate(
     file: File,
+    more: Annotated[
+        list[Path] | None, Argument(metavar="[FILES]...", help="Further tables, fitted with it.")
+    ] = None,
     device: Annotated[
         str | None,
         Option("--device", "-d", help="The chip to fit, if the file names none or several."),
@@ -78,12 +81,15 @@ def calibrate(
     from ascendsim.simulator.measured import calibration, reading
 
     output, load = Output(as_json, report), cache(published_device if shipped else load_device)
-    output.check([file, device or ""], out)
-    measurements = reading.read_measurements(file)
-    if device is None and not all(row.device for row in measurements):
-        raise InputError(
-            f"{file} does not say which chip it was measured on. Name it with --device."
-        )
+    files, measurements = list(dict.fromkeys([file, *(more or ())])), []
+    output.check([*files, device or ""], out)
+    for path in files:
+        measurements += reading.read_measurements(path)
+        if device is None and not all(row.device for row in measurements):
+            raise InputError(
+                f"{path} does not say which chip it was measured on. Name it with --device."
+            )
+    names = " ".join(path.name for path in files)
     rows = [(row, load(row.device or str(device))) for row in measurements]
     if (
         device is not None
@@ -97,10 +103,10 @@ def calibrate(
     devices: dict[str, Device] = {chip.name: chip for _, chip in rows}
     if out is not None and len(devices) > 1 and not shipped:
         raise InputError(
-            f"{file} holds several chips: {', '.join(devices)}. Choose one with --device."
+            f"{names} holds several chips: {', '.join(devices)}. Choose one with --device."
         )
     with processes(jobs) as executor, shown("fitting") as progress:
-        calibrated = calibration.calibrate(file.name, rows, by_source, executor, progress)
+        calibrated = calibration.calibrate(names, rows, by_source or shipped, executor, progress)
     if out is not None:
         (chip, *_), given = devices.values(), device or measurements[0].device
         extends = os.path.relpath(given, out.parent) if os.path.isfile(given) else chip.name

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from types import FrameType
@@ -17,13 +17,14 @@ from ascendsim.pypto.carried import Handed, live_names
 from ascendsim.pypto.scalars import SymbolicScalar
 from ascendsim.pypto.tracer import Tracer, active
 
+_NAMES = ("name", "idx_name", "start", "stop", "step")  # Keywords that are no options.
+
 
 class Loop:
     """Each iteration starts from the settings before the loop, and so does what follows it."""
 
-    def __init__(
-        self, bounds: tuple[Any, ...], keywords: dict[str, Any], factors: Iterable[int] | None
-    ) -> None:
+    def __init__(self, bounds: tuple[Any, ...], keywords: dict[str, Any], in_chunks: bool) -> None:
+        """With `in_chunks`, the body is given each unrolled chunk whole."""
         alone = len(bounds) == 1 and "stop" not in keywords
         given = dict(zip(("stop",) if alone else ("start", "stop", "step"), bounds, strict=False))
         given = {"start": 0, "step": 1} | given | keywords
@@ -32,7 +33,11 @@ class Loop:
         )
         if not step:
             raise InputError("a loop's step cannot be 0.")
-        self._step, self._keywords, self._factors = step, keywords, factors
+        factors = {1, *integers(list(keywords.get("unroll_list") or ()), "unroll_list", "[4, 2]")}
+        if min(factors) < 1:
+            raise InputError("the factors of unroll_list must be at least 1.")
+        self._step, self._keywords, self._in_chunks = step, keywords, in_chunks
+        self._factors = sorted(factors, reverse=True)
         self._trips = scalars.plain(scalars.max(0, -((self._start - stop) // step)))
         self._items: Iterator[Any] | None = None
 
@@ -47,19 +52,24 @@ class Loop:
 
     def _iterations(self, frame: FrameType, offset: int) -> Iterator[Any]:
         tracer = active()
-        settings.note_options(**self._keywords)
+        tracer.note(
+            {name: x for name, x in self._keywords.items() if name not in _NAMES and x is not None}
+        )
+        if self._keywords.get("submit_before_loop"):
+            tracer.recorder.submit()
         outer = settings.current.get()
         label = outer.label or str(self._keywords.get("name") or "")
         inner, done = replace(outer, label=label, in_loop=True), 0
         try:
-            for factor in self._factors or (1,):
-                chunks = (self._trips - done) // factor
+            for factor in self._factors:
+                chunks, width = (self._trips - done) // factor, factor if self._in_chunks else 1
                 for chunk in _positions(tracer, chunks, frame, offset):
-                    position = done + chunk * factor
-                    index = scalars.symbolic(self._start + position * self._step)
-                    index.ends = position == 0, position + factor >= self._trips
-                    settings.current.set(inner)
-                    yield (index, factor * int(self._step)) if self._factors else index
+                    for within in range(0, factor, width):
+                        position = done + chunk * factor + within
+                        index = scalars.symbolic(self._start + position * self._step)
+                        index.ends = position == 0, position + width >= self._trips
+                        settings.current.set(inner)
+                        yield (index, factor * int(self._step)) if self._in_chunks else index
                 done += chunks * factor
         finally:
             settings.current.set(outer)
@@ -85,15 +95,12 @@ def _positions(tracer: Tracer, trips: int, frame: FrameType, offset: int) -> Ite
 
 def loop(*bounds: Any, **keywords: Any) -> Loop:
     """loop(stop) or loop(start, stop, step=1)"""
-    return Loop(bounds, keywords, None)
+    return Loop(bounds, keywords, in_chunks=False)
 
 
 def loop_unroll(*bounds: Any, **keywords: Any) -> Loop:
     """Yields (index, n). Each factor, from the largest down to 1, takes as many chunks as fit."""
-    factors = {1, *integers(list(keywords.pop("unroll_list", None) or ()), "unroll_list", "[4, 2]")}
-    if min(factors) < 1:
-        raise InputError("the factors of unroll_list must be at least 1.")
-    return Loop(bounds, keywords, sorted(factors, reverse=True))
+    return Loop(bounds, keywords, in_chunks=True)
 
 
 def _ends(scalar: Any) -> tuple[Any, Any]:

@@ -119,8 +119,8 @@ class Kernel(launching.Traceable):
         try:
             storages, arrays = _bind(tracer, bound, operands)
             settings.set_options(**self._options)
-            tracer.unmodelled |= settings.current.get().options
             self._function(*bound.args, **bound.kwargs)
+            tracer.note(settings.current.get().options)
             trace, allocations = (tracer.folder or tracer.recorder).trace()
             check_reads(tracer, trace, allocations)
             check_outputs(tracer, trace, self._code, storages)

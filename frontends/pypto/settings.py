@@ -5,19 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ascendsim.ops.ir.directives import Directives, Scope
 from ascendsim.ops.ir.options import CubeTile, parse_cube_tile, parse_tile
 from ascendsim.ops.ir.tensors import Shape, integers
 from ascendsim.profiles import consulted_device
-
-# These change a kernel's time on the chip, but not here. The report lists those that were set.
-UNMODELLED_OPTIONS = (
-    "stitch_function_max_num", "device_sched_mode", "combine_axis", "cube_l1_reuse_setting",
-    "vec_nbuffer_setting", "cube_nbuffer_setting", "sg_set_scope", "auto_mix_partition",
-    "submit_before_loop", "parallel", "unroll_list", "cache_policy",
-)  # fmt: skip
+from ascendsim.pypto.directives import directives_of, scope_of
 
 
 @dataclass(frozen=True)
@@ -28,7 +23,9 @@ class Settings:
     split_k: bool = False
     label: str = ""
     in_loop: bool = False
-    options: frozenset[str] = frozenset()
+    options: Mapping[str, Any] = field(default_factory=dict)  # All that were set, by name.
+    directives: Directives = Directives()  # noqa: RUF009  It is frozen.
+    scope: Scope | None = None
 
 
 current: ContextVar[Settings] = ContextVar("settings", default=Settings())  # noqa: B039  It is frozen.
@@ -73,15 +70,16 @@ def set_semantic_label(label: str) -> None:
 
 
 def note_options(*groups: Mapping[str, Any] | None, **options: Any) -> None:
-    """Options have no effect on values. Those that would on time are remembered for the report."""
-    names = {
-        name
+    """Options have no effect on values. None leaves one as it is."""
+    given = {
+        name: x
         for group in (*groups, options)
         for name, x in (group or {}).items()
-        if x not in (None, False)
+        if x is not None
     }
-    if names := names.intersection(UNMODELLED_OPTIONS):
-        change(options=current.get().options | names)
+    if given:
+        every = {**current.get().options, **given}
+        change(options=every, directives=directives_of(every), scope=scope_of(every))
 
 
 def option_setter(name: str) -> Callable[..., None]:

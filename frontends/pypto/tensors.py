@@ -11,7 +11,14 @@ from ascendsim.configs.dtypes import DType
 from ascendsim.configs.errors import InputError
 from ascendsim.ops.ir.tensors import Shape, Spec, View, spec
 from ascendsim.pypto import settings
-from ascendsim.pypto.enums import DataType, StatusType, TileOpFormat, own_dtype, pypto_dtype
+from ascendsim.pypto.enums import (
+    CachePolicy,
+    DataType,
+    StatusType,
+    TileOpFormat,
+    own_dtype,
+    pypto_dtype,
+)
 from ascendsim.pypto.folding.varying import Varying
 from ascendsim.pypto.scalars import SymbolicScalar, symbolic
 from ascendsim.pypto.tracer import running
@@ -124,7 +131,13 @@ class Tensor:
         return self._view is None
 
     def set_cache_policy(self, policy: Any, value: bool = True) -> None:
-        settings.note_options(cache_policy=value)
+        tracer = running.get()
+        if tracer is None or self._view is None or policy is not CachePolicy.NONE_CACHEABLE:
+            settings.note_options(cache_policy=value)
+        elif value:
+            tracer.recorder.uncached.add(self._view.storage)
+        else:
+            tracer.recorder.uncached.discard(self._view.storage)
 
     def assemble(self, input: Tensor, offsets: Extents) -> None:
         _function("assemble")(input, offsets, self)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from types import FrameType
@@ -14,15 +14,18 @@ import numpy as np
 
 from ascendsim.configs.errors import InputError
 from ascendsim.configs.model import Device
+from ascendsim.ops.ir.directives import Directives
 from ascendsim.ops.ir.graph import Node
 from ascendsim.ops.ir.options import Options
 from ascendsim.ops.ir.program import Array
 from ascendsim.ops.ir.pruning import needed_nodes
 from ascendsim.ops.ir.recorder import Recorder
 from ascendsim.ops.ir.tensors import Spec, View
+from ascendsim.ops.lowering.stacks import stack_of
 from ascendsim.ops.rules.rule import Finding
 from ascendsim.ops.rules.traced import Line, Use
 from ascendsim.pypto import settings
+from ascendsim.pypto.directives import dispatch_of, unmodelled
 from ascendsim.pypto.folding.loops import LoopFolder
 from ascendsim.pypto.folding.varying import UnfoldableError, Varying, leading
 from ascendsim.simulator.values.steering import Steering
@@ -65,7 +68,7 @@ class Tracer:
         self, device: Device, options: Options, fold: bool, on_use: Callable[[Use], object]
     ) -> None:
         """`device` only computes the values that steer the kernel."""
-        self.recorder = Recorder(leading)
+        self.recorder = Recorder(leading, self.directives)
         self.builder = self.recorder.builder
         self.folder = LoopFolder(self.recorder) if fold else None
         self.steering = Steering(self.recorder, device, options)
@@ -74,7 +77,10 @@ class Tracer:
         self.line = Line("", 0)
         self.lines: dict[str, Line] = {}
         self.findings: dict[tuple[str, str], Finding] = {}
+        self.options: dict[str, Any] = {}  # Each that was set anywhere, with its last value.
         self.unmodelled: set[str] = set()
+        self._as_tasks = stack_of(options).dispatches
+        self._noted: Mapping[str, Any] = {}
         self.scalars: dict[str, set[float]] = {}  # Those that each line has passed to an op.
         self.windows: dict[int, WeakValueDictionary[int, Any]] = {}  # Views, by storage.
         self.declared: dict[int, Declared] = {}
@@ -95,10 +101,21 @@ class Tracer:
             source = f"{line.where} [{now.label}]" if now.label else line.where
             source = f"{line.file}:{source.partition(':')[2]}" if source in self.lines else source
             self._sources[key], self.lines[source] = source, line
-        self.unmodelled |= now.options
+        self.note(now.options)
+        self.builder.label, self.builder.scope = now.label, now.scope
         self.builder.source = self._sources[key]
         self.line = self.lines[self.builder.source]
         return self.line
+
+    def note(self, options: Mapping[str, Any]) -> None:
+        if options is not self._noted:
+            self._noted, self.options = options, self.options | dict(options)
+            self.unmodelled.update(unmodelled(options, self._as_tasks))
+            self.recorder.dispatch = dispatch_of(self.options)
+
+    def directives(self) -> Directives:
+        self.note(settings.current.get().options)
+        return settings.current.get().directives
 
     def trap(self, code: str, message: str, line: Line | None = None) -> None:
         """With no `line`, it is the current one."""

@@ -260,7 +260,7 @@ def unsqueeze(input: Tensor, dim: int) -> Tensor:
 
 
 def assemble(
-    input: Any, offsets: Any = None, out: Any = None, parallel: bool = False, **named: Any
+    input: Any, offsets: Any = None, out: Any = None, parallel: bool | None = None, **named: Any
 ) -> None:
     """assemble(source, offsets, target), or assemble([(source, offsets), ...], target)."""
     tracer = active()
@@ -269,7 +269,8 @@ def assemble(
     target = next((x for x in (out, named.get("dst"), offsets) if isinstance(x, Tensor)), None)
     if target is None:
         raise InputError("assemble takes a source, its offsets and the tensor to write into.")
-    settings.note_options(parallel=parallel)
+    if parallel is not None:
+        tracer.note({"parallel": parallel})
     for source, starts in pairs:
         if not isinstance(source, Tensor):
             raise InputError(f"assemble writes tensors, not {excerpt(source)}.")

@@ -15,7 +15,7 @@ class Bursts(NamedTuple):
     padded_rows: int  # Rows that the transfer has to pad to a block, one by one.
 
 
-def bursts(region: Region, device: Device) -> Bursts:
+def bursts(region: Region, device: Device, by_rows: bool = False) -> Bursts:
     view, size = region.view, region.view.dtype.size_bytes
     strides, step, picks = view.strides, view.offset, 1
     if isinstance(view, Indexed) and view.runs:  # A merge streams through its runs.
@@ -36,7 +36,7 @@ def bursts(region: Region, device: Device) -> Bursts:
         return Bursts(1, elements * size, 0, 0)
     run, line_bytes = 1, device.transfer.line_bytes
     for stride, extent, whole in axes:
-        if stride != run:
+        if stride != run or (by_rows and run > 1):
             step = gcd(step, stride)
             continue
         run *= extent

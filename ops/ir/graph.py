@@ -8,6 +8,7 @@ from typing import Any
 
 from ascendsim.configs.dtypes import DType
 from ascendsim.ops.ir.binding import make_call
+from ascendsim.ops.ir.directives import Directives, Scope
 from ascendsim.ops.ir.op import Argument, Call, Op, find_op
 from ascendsim.ops.ir.options import Tile
 from ascendsim.ops.ir.tensors import Shape, Spec, View, dense_strides
@@ -23,6 +24,8 @@ class Node:
     reduced: tuple[int, ...]
     tile: Tile | None = None
     source: str = ""
+    label: str = ""
+    scope: Scope | None = None
 
     @property
     def inputs(self) -> list[View]:
@@ -42,16 +45,19 @@ class Graph:
     storage_bytes: tuple[int, ...]
     inputs: tuple[View, ...]  # On the storages that hold data before the first node,
     outputs: tuple[View, ...]  # and on those that are needed after the last.
+    directives: Directives = Directives()  # noqa: RUF009  It is frozen.
+    uncached: frozenset[int] = frozenset()  # Storages that bypass L2.
 
 
 class Builder:
-    """Collects nodes. `tile` and `source` are ambient: each node takes the current ones."""
+    """Collects nodes. Each takes the current `tile`, `source`, `label` and `scope`."""
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self.storage_bytes: list[int] = []
         self.tile: Tile | None = None
-        self.source = ""
+        self.source = self.label = ""
+        self.scope: Scope | None = None
 
     def allocate(self, spec: Spec) -> View:
         self.storage_bytes.append(spec.size_bytes)
@@ -66,9 +72,7 @@ class Builder:
             views = result if isinstance(result, tuple) else (result,)
         else:
             views = tuple(self.allocate(output) for output in geometry.outputs)
-            self.nodes.append(
-                Node(call, views, geometry.space, geometry.reduced, self.tile, self.source)
-            )
+            self._append(call, views, geometry.space, geometry.reduced)
         pairs = zip(views, geometry.outputs, strict=True)
         return tuple(v if v.shape == out.shape else self.reshape(v, out.shape) for v, out in pairs)
 
@@ -91,8 +95,11 @@ class Builder:
         **keywords: Any,
     ) -> None:
         """Adds a node whose results go to views that the caller chose."""
-        call = make_call(op, *arguments, **keywords)
-        self.nodes.append(Node(call, tuple(outputs), space, reduced, self.tile, self.source))
+        self._append(make_call(op, *arguments, **keywords), tuple(outputs), space, reduced)
+
+    def _append(self, call: Call, outputs: tuple[View, ...], space: Shape, reduced: Shape) -> None:
+        ambient = self.tile, self.source, self.label, self.scope
+        self.nodes.append(Node(call, outputs, space, reduced, *ambient))
 
     def apart(self, source: View, target: View) -> View:
         """`source`, or a copy of it if writing `target` could change it under another tile."""

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from ascendsim.ops.ir.directives import Directives
 from ascendsim.ops.ir.graph import Node
 from ascendsim.ops.ir.tensors import Indexed, View
 
@@ -16,6 +17,10 @@ class Outline:
 
     nodes: tuple[Node, ...]
     storage_bytes: tuple[int, ...]
+    directives: Directives = Directives()  # noqa: RUF009  It is frozen.
+
+
+SUBMIT = Outline((), ())  # Stands where a batch must end.
 
 
 class Instance(NamedTuple):
@@ -33,7 +38,7 @@ class Outliner:
         self._peek = peek
         self._known: dict[Hashable, Outline] = {}
 
-    def instance(self, nodes: Sequence[Node], first_own: int) -> Instance:
+    def instance(self, nodes: Sequence[Node], first_own: int, directives: Directives) -> Instance:
         """The storages from `first_own` on were allocated for these nodes, and stay whole. Of the
         others, each window becomes a storage of its own unless a write ties it to another."""
         views = [view for node in nodes for view in (*node.inputs, *node.outputs)]
@@ -56,9 +61,14 @@ class Outliner:
                 offsets.append(anchor.offset * anchor.dtype.size_bytes if anchor else 0)
             inner = 0 if view is anchor else view.offset - offsets[number] // view.dtype.size_bytes
             placed.append((number, int(inner)))
-        key = tuple(map(_call_key, nodes)), tuple(map(_layout_key, views)), tuple(placed)
+        key = (
+            tuple(map(_call_key, nodes)),
+            tuple(map(_layout_key, views)),
+            tuple(placed),
+            directives,
+        )
         if key not in self._known:
-            self._known[key] = _outline(nodes, placed, len(storages))
+            self._known[key] = Outline(*_localised(nodes, placed, len(storages)), directives)
         return Instance(self._known[key], storages, offsets)
 
     def _anchors(self, windows: list[View], written: set[int]) -> dict[int, View]:
@@ -98,7 +108,7 @@ class Outliner:
 def _call_key(node: Node) -> Hashable:
     call = node.call
     scalars = [x is not None and (isinstance(x, View) or repr(x)) for x in call.arguments]
-    return call.op, tuple(scalars), repr(call.keywords), node.tile, node.source
+    return call.op, tuple(scalars), repr(call.keywords), node.tile, node.source, node.scope
 
 
 def _layout_key(view: View) -> Hashable:
@@ -106,7 +116,9 @@ def _layout_key(view: View) -> Hashable:
     return view.shape, view.strides, view.dtype, view.format, lookups
 
 
-def _outline(nodes: Sequence[Node], placed: list[tuple[int, int]], storages: int) -> Outline:
+def _localised(
+    nodes: Sequence[Node], placed: list[tuple[int, int]], storages: int
+) -> tuple[tuple[Node, ...], tuple[int, ...]]:
     places, sizes = iter(placed), [0] * storages
 
     def local(view: View) -> View:
@@ -114,4 +126,4 @@ def _outline(nodes: Sequence[Node], placed: list[tuple[int, int]], storages: int
         sizes[number] = max(sizes[number], offset * view.dtype.size_bytes + view.reach_bytes())
         return replace(view, storage=number, offset=offset)
 
-    return Outline(tuple([node.on(local) for node in nodes]), tuple(sizes))
+    return tuple([node.on(local) for node in nodes]), tuple(sizes)

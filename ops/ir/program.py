@@ -164,6 +164,7 @@ class Stage:
     classes: tuple[TileClass, ...]
     prologue: tuple[Instruction, ...] = ()  # Run once by each core: loads that every tile shares.
     band: tuple[int, int] | None = None  # (axis, tiles): see `position`.
+    row_bursts: bool = False  # Rows move one by one, even where they are contiguous.
 
     @property
     def tiles(self) -> int:
@@ -209,6 +210,13 @@ class Stage:
                 yield instruction.write, True, times
 
 
+class TaskGroup(NamedTuple):
+    """Stages whose tiles PyPTO would regroup into tasks, less the transfers that this spares."""
+
+    stages: tuple[int, ...]
+    kinds: tuple[Stage, ...]  # Of equal tasks, with a tile for each task.
+
+
 @dataclass(frozen=True, slots=True)
 class Program:
     """Stages that run one after another, on storages in global memory."""
@@ -218,6 +226,8 @@ class Program:
     inputs: tuple[View, ...]
     outputs: tuple[View, ...]
     notes: tuple[str, ...] = ()  # Where the lowering had to depart from what was asked.
+    task_groups: tuple[TaskGroup, ...] = ()  # Only where a runtime hands out tasks.
+    uncached: frozenset[int] = frozenset()  # Storages that bypass L2.
 
     @property
     def written(self) -> set[int]:

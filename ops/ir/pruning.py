@@ -12,7 +12,7 @@ import numpy as np
 
 from ascendsim.ops.ir.graph import Graph, Node
 from ascendsim.ops.ir.op import find_op
-from ascendsim.ops.ir.outlines import Outline
+from ascendsim.ops.ir.outlines import SUBMIT, Outline
 from ascendsim.ops.ir.program import Array
 from ascendsim.ops.ir.tensors import View, dense_strides
 from ascendsim.ops.ir.trace import Block, Places
@@ -38,8 +38,13 @@ def needed_nodes(nodes: Sequence[Node], needed: Collection[int]) -> list[Node]:
     return live[::-1]
 
 
-def pruned(drafts: Sequence[Unpruned], given: Array, arguments: int) -> list[Block]:
-    """`given` marks the storages that hold data from the start. Instances keep their order."""
+def pruned(
+    drafts: Sequence[Unpruned], given: Array, uncached: Array, arguments: int
+) -> tuple[list[Block], Array]:
+    """The blocks, and the instances that must begin a batch. Instances keep their order.
+
+    `given` marks the storages that hold data from the start, and `uncached` those that bypass L2.
+    """
     last_read = np.full(len(given), -1, np.int32)
     last_read[:arguments] = _FOREVER
     while sum([_need_more(draft, last_read) for draft in reversed(drafts)]):
@@ -54,17 +59,26 @@ def pruned(drafts: Sequence[Unpruned], given: Array, arguments: int) -> list[Blo
     for draft, nodes in live.items():
         kept[draft.order] = bool(nodes)
     renumbered = np.cumsum(kept, dtype=np.int32) - 1
-    blocks = []
+    blocks, submits = [], np.zeros(0, np.int32)
     for draft, nodes in live.items():
-        if nodes:
+        if draft.outline is SUBMIT:
+            submits = renumbered[draft.order] + 1
+        elif nodes:
             places, order = draft.places, draft.order
             held = {s for s in draft.read if (first_write[places[s].storages] < order).any()}
             nodes = _stored_directly(nodes, draft)
             views = {v.storage: v for node in nodes for v in (*node.inputs, *node.outputs)}
             inputs, outputs = (tuple(views[s] for s in sorted(x)) for x in (held, draft.needed))
-            graph = Graph(tuple(nodes), draft.outline.storage_bytes, inputs, outputs)
+            outline, bypassing = (
+                draft.outline,
+                (s for s in places if uncached[places[s].storages[0]]),
+            )
+            graph = Graph(
+                tuple(nodes), outline.storage_bytes, inputs, outputs, outline.directives,
+                frozenset(bypassing),
+            )  # fmt: skip
             blocks.append(Block(graph, renumbered[order], places))
-    return blocks
+    return blocks, submits
 
 
 def _written(nodes: Sequence[Node]) -> set[int]:

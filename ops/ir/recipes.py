@@ -73,7 +73,16 @@ def parse_mix(text: str) -> Mix:
 class Emitter:
     """Collects the values of one fused group, in an order in which they can be computed."""
 
-    def __init__(self, device: Device, promotes: bool, space: Shape, reduced: Shape) -> None:
+    def __init__(
+        self,
+        device: Device,
+        promotes: bool,
+        space: Shape,
+        reduced: Shape,
+        combines_axes: bool = True,
+    ) -> None:
+        """Without `combines_axes`, a column is stretched to a whole tile before it is used."""
+        self._combines_axes = combines_axes
         self.device, self.promotes, self.space, self.reduced = device, promotes, space, reduced
         self.values: list[Value] = []
         self.source = ""
@@ -212,10 +221,11 @@ class Emitter:
 
     def stretch(self, value: Value, shape: Shape, within_instruction: bool) -> Value:
         """Prepares an operand that is broadcast to `shape`. Register loads stretch for free."""
-        if value.shape == shape or self.in_registers:
-            return value
         along_rows = value.shape[-1] != shape[-1]
-        if within_instruction:
+        expanded = along_rows and not self._combines_axes
+        if value.shape == shape or (self.in_registers and not expanded):
+            return value
+        if within_instruction and not expanded:
             if not along_rows:
                 return value
             return self.map("widen to a block", None, [value], "brcb*8")

@@ -8,15 +8,16 @@ from typing import NamedTuple
 import numpy as np
 
 from ascendsim.configs.errors import InputError
+from ascendsim.ops.ir.directives import Directives, Dispatch
 from ascendsim.ops.ir.graph import Builder
-from ascendsim.ops.ir.outlines import Instance, Outline, Outliner
+from ascendsim.ops.ir.outlines import SUBMIT, Instance, Outline, Outliner
 from ascendsim.ops.ir.program import Array
 from ascendsim.ops.ir.pruning import Unpruned, pruned
 from ascendsim.ops.ir.tensors import Spec, View
 from ascendsim.ops.ir.trace import Places, Trace
 
 MAX_RECORDED_OPS = 2_000_000
-MAX_BLOCK_OPS = 200  # Longer straight code is cut, which bounds the cost of fusing it.
+MAX_BLOCK_OPS = 600  # Longer straight code is cut, which bounds the cost of fusing it.
 
 
 class Instances(NamedTuple):
@@ -29,8 +30,13 @@ class Instances(NamedTuple):
 
 
 class Recorder:
-    def __init__(self, peek: Callable[[int], int] = int) -> None:
-        self.builder = Builder()
+    def __init__(
+        self, peek: Callable[[int], int] = int, directives: Callable[[], Directives] = Directives
+    ) -> None:
+        """`directives` gives those in force. A block takes the ones at its end, as in PyPTO."""
+        self.builder, self._directives = Builder(), directives
+        self.dispatch = Dispatch()
+        self.uncached: set[int] = set()
         self.instances: list[Instance] = []
         self.arguments = 0
         self.constants: dict[int, Array] = {}
@@ -59,9 +65,16 @@ class Recorder:
                     f"a launch may run {MAX_RECORDED_OPS:,} ops one by one. Simulate fewer "
                     "iterations, or give specs, with which loops are folded."
                 )
-            self.instances.append(self._outliner.instance(nodes, self._first_own))
+            self.instances.append(
+                self._outliner.instance(nodes, self._first_own, self._directives())
+            )
             self.shared.update([s for s in self.instances[-1].storages if s < self._first_own])
         self._first_own = len(self.builder.storage_bytes)
+
+    def submit(self) -> None:
+        """Ends a batch."""
+        self.cut()
+        self.instances.append(Instance(SUBMIT, [], []))
 
     def cut_if_long(self) -> None:
         if len(self.builder.nodes) >= MAX_BLOCK_OPS:
@@ -103,10 +116,18 @@ class Recorder:
         sizes = np.array(self.builder.storage_bytes, np.int64)
         copied = np.array(copies, np.int32).reshape(-1, 2)
         allocations = np.concatenate([np.arange(len(sizes), dtype=np.int32), np.repeat(*copied.T)])
-        given = np.zeros(len(sizes), bool)
+        given, uncached = np.zeros((2, len(sizes)), bool)
+        uncached[list(self.uncached)] = True
         given[[*range(self.arguments), *self.constants]] = True
-        blocks = pruned(drafts, given[allocations], self.arguments)
-        return Trace(tuple(blocks), sizes[allocations], self.arguments, self.constants), allocations
+        blocks, submits = pruned(drafts, given[allocations], uncached[allocations], self.arguments)
+        return Trace(
+            tuple(blocks),
+            sizes[allocations],
+            self.arguments,
+            self.constants,
+            submits,
+            self.dispatch,
+        ), allocations
 
 
 def _joined(parts: list[Instances]) -> Unpruned:

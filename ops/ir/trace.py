@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ascendsim.ops.ir.directives import Dispatch
 from ascendsim.ops.ir.graph import Graph
 from ascendsim.ops.ir.program import Array
 
@@ -43,6 +44,8 @@ class Trace:
     storage_bytes: Array
     arguments: int  # The first storages are the caller's.
     constants: Mapping[int, Array]  # The bytes of other storages that begin with data.
+    submits: Array  # Instances that must begin a batch.
+    dispatch: Dispatch
 
     @cached_property
     def instances(self) -> int:

@@ -25,7 +25,7 @@ from ascendsim.ops.ir.program import (
     Region,
     Stage,
 )
-from ascendsim.ops.ir.tensors import Shape, View, ceil_div, clip, with_extent
+from ascendsim.ops.ir.tensors import Shape, View, ceil_div, clip, pad_rank, with_extent
 from ascendsim.ops.lowering.candidates import halved
 from ascendsim.ops.lowering.cube_layout import CubeLayout, Product
 from ascendsim.ops.lowering.tiling import Arena, flags, sweep, tile_classes
@@ -75,6 +75,7 @@ class CubeWriter:
         device: Device,
         buffers: int | None,
         epilogue: Pipeline | None = None,
+        epilogue_tile: Shape | None = None,
     ) -> None:
         self.product, self.layout, self.device = product, layout, device
         self.arena, self.index = Arena(), dict[tuple[str, str], int]()
@@ -89,7 +90,7 @@ class CubeWriter:
                 self.single.append(memory)
             for name, size_bytes in held.items():
                 self.index[memory, name] = self.arena.allocate(name, memory, size_bytes, slots)
-        self.helpers = self._helpers(epilogue, buffers) if epilogue else []
+        self.helpers = self._helpers(epilogue, epilogue_tile, buffers) if epilogue else []
 
     def stage(self, cores: int, k_chunk: int | None = None) -> Stage:
         """With `k_chunk`, each such piece of K is a product of its own, stored beside the last."""
@@ -102,13 +103,16 @@ class CubeWriter:
         band = self.m_axis, min(rows, ceil_div(space[-2], layout.block_m))
         return Stage("cube", cores, tile, tuple(self.arena.buffers), classes, band=band)
 
-    def _helpers(self, epilogue: Pipeline, buffers: int | None) -> list[BodyWriter]:
+    def _helpers(
+        self, epilogue: Pipeline, asked: Shape | None, buffers: int | None
+    ) -> list[BodyWriter]:
         c = self.product.c
         size_bytes = prod(self.block) * c.dtype.size_bytes
         workspace = self.arena.allocate("C", "WORKSPACE", size_bytes, buffers or 2)
         self.index["WORKSPACE", "C"] = workspace
         count = max(1, self.device.vector_cores // self.device.cube_cores)
         tile = self._shape(ceil_div(self.layout.block_m, count), 1, self.layout.block_n)
+        tile = clip(tile, pad_rank(asked, len(tile))) if asked else tile
         while epilogue.layout(tile, buffers or 2).ub_bytes > epilogue.capacity_bytes:
             if (smaller := halved(epilogue, tile)) is None:
                 break

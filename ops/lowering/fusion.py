@@ -67,7 +67,10 @@ class Group:
                 return False
             if reduced and self.reduced_from_end not in ((), reduced):
                 return False
-            if node.tile != self.nodes[0].tile or not self._sees_own_tile(node, rank):
+            first = self.nodes[0]
+            if (node.tile, node.scope) != (first.tile, first.scope) or not self._sees_own_tile(
+                node, rank
+            ):
                 return False
         self.nodes.append(node)
         self.space = tuple(map(max, ours, theirs))
@@ -117,7 +120,7 @@ def stored_views(node: Node) -> list[View]:
     return views
 
 
-def group_nodes(graph: Graph) -> list[list[Node]]:
+def group_nodes(graph: Graph, stack: Stack) -> list[list[Node]]:
     touched = {view.storage for view in graph.inputs}
     lasting = touched | {view.storage for view in graph.outputs}
     groups = [Group(lasting)]
@@ -129,11 +132,34 @@ def group_nodes(graph: Graph) -> list[list[Node]]:
         elif not groups[-1].admit(node, overwrites):
             groups.append(Group(lasting))
             groups[-1].admit(node, overwrites)
-    return [group.nodes for group in groups if group.nodes]
+    found = [group.nodes for group in groups if group.nodes]
+    return [part for nodes in found for part in _connected(nodes)] if stack.dispatches else found
+
+
+def _connected(nodes: list[Node]) -> list[list[Node]]:
+    """The parts of a group between which no data passes."""
+
+    def window(view: View) -> tuple[int, int]:
+        return view.storage, view.offset
+
+    written = {window(view) for node in nodes for view in node.outputs}
+    parts: list[tuple[set[tuple[int, int]], list[int]]] = []
+    for number, node in enumerate(nodes):
+        windows, numbers = set(map(window, (*node.inputs, *node.outputs))) & written, [number]
+        for part in [part for part in parts if not part[0].isdisjoint(windows)]:
+            parts.remove(part)
+            windows, numbers = windows | part[0], numbers + part[1]
+        parts.append((windows, numbers))
+    return [[nodes[n] for n in numbers] for numbers in sorted(sorted(x) for _, x in parts)]
 
 
 def fuse(
-    nodes: Sequence[Node], needed: Collection[int], device: Device, stack: Stack, rank: int = 1
+    nodes: Sequence[Node],
+    needed: Collection[int],
+    device: Device,
+    stack: Stack,
+    rank: int = 1,
+    combines_axes: bool = True,
 ) -> Fused:
     """Runs the nodes' recipes. Only the storages in `needed` are stored."""
     rank = max(rank, *(len(node.space) for node in nodes))
@@ -141,7 +167,7 @@ def fuse(
     reduced = next(
         (tuple(a + rank - len(n.space) for a in n.reduced) for n in nodes if n.reduced), ()
     )
-    emit = Emitter(device, stack.promotes, space, reduced)
+    emit = Emitter(device, stack.promotes, space, reduced, combines_axes)
     held: dict[View, Value] = {}
     stores: dict[View, Value] = {}
     for node in nodes:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import pairwise
-from math import prod
+from itertools import chain, pairwise
+from math import inf, prod
 
 from ascendsim.configs.errors import InputError
 from ascendsim.configs.model import Device
@@ -28,6 +28,9 @@ from ascendsim.ops.lowering.splitting import (
     sum_of_parts,
 )
 from ascendsim.ops.lowering.stacks import stack_of
+from ascendsim.ops.lowering.tasks.cap import cap_cycles, cut, subgraph_of
+from ascendsim.ops.lowering.tasks.subgraphs import Origin
+from ascendsim.ops.lowering.tasks.writing import with_tasks
 from ascendsim.ops.lowering.vector import Fit, Pipeline
 
 _SPILLS = "A row spans several tiles, so it spills: it is read from GM {} times."
@@ -38,7 +41,11 @@ class Draft:
     """A program under way."""
 
     storage_bytes: list[int]
+    cap_cycles: float = inf  # Of a subgraph.
     stages: list[Stage] = field(default_factory=list)
+    origins: list[Origin] = field(default_factory=list)
+    pieces: dict[int, int] = field(default_factory=dict)  # By stage: see Origin.
+    tiled: list[tuple[Fused, Shape]] = field(default_factory=list)  # Those that a cap could cut.
     notes: list[str] = field(default_factory=list)
 
     def allocate(self, spec: Spec) -> View:
@@ -51,10 +58,12 @@ class Plan:
     """With `merge`, neighbouring axes are merged first, as a library kernel does."""
 
     def __init__(self, graph: Graph, device: Device, options: Options, merge: bool) -> None:
-        self.graph, self.device, self.options, self.merge = graph, device, options, merge
+        self.device, self.options, self.merge = device, options, merge
         self.stack = stack_of(options)
         self.groups: list[range] = []
-        for nodes in group_nodes(graph):
+        grouped = group_nodes(graph, self.stack)
+        self.graph = graph = replace(graph, nodes=tuple(chain.from_iterable(grouped)))
+        for nodes in grouped:
             start = self.groups[-1].stop if self.groups else 0
             self.groups.append(range(start, start + len(nodes)))
         self._pipelines: dict[range, Pipeline] = {}
@@ -114,7 +123,20 @@ class Plan:
 
     def lower(self, tile: Tile | None = None) -> Program:
         """`tile` is for the main group. The others take their nodes' own, or a default."""
-        draft = Draft(list(self.graph.storage_bytes))
+        draft, graph = self._draft(tile, inf), self.graph
+        cap = cap_cycles(draft.stages) if self.stack.dispatches else 0
+        if cap and any(any(subgraph_of(*tiled, cap).values()) for tiled in draft.tiled):
+            draft = self._draft(tile, cap)
+        program = Program(
+            tuple(draft.stages), tuple(draft.storage_bytes), graph.inputs, graph.outputs,
+            tuple(dict.fromkeys(draft.notes)), uncached=graph.uncached,
+        )  # fmt: skip
+        if not self.stack.dispatches:
+            return program
+        return with_tasks(program, draft.origins, graph.directives, cap, self.device)
+
+    def _draft(self, tile: Tile | None, cap: float) -> Draft:
+        draft = Draft(list(self.graph.storage_bytes), cap)
         for group in self.groups:
             node = self.graph.nodes[group.start]
             chosen = tile if node.tile is None and group == self.main else node.tile
@@ -122,20 +144,25 @@ class Plan:
                 self._lower_cube(group, chosen if isinstance(chosen, CubeTile) else None, draft)
             elif group.start - 1 not in self._epilogues:
                 self._lower_vector(group, None if isinstance(chosen, CubeTile) else chosen, draft)
-        return Program(
-            tuple(draft.stages),
-            tuple(draft.storage_bytes),
-            self.graph.inputs,
-            self.graph.outputs,
-            tuple(dict.fromkeys(draft.notes)),
-        )
+            self._note_origins(group, draft)
+        return draft
+
+    def _note_origins(self, group: range, draft: Draft, spills: bool = False) -> None:
+        """Of the stages that have none yet."""
+        nodes = self._nodes(group)
+        labels = frozenset(node.label for node in nodes)
+        for number in range(len(draft.origins), len(draft.stages)):
+            draft.origins.append(
+                Origin(nodes[0].scope, labels, spills, draft.pieces.get(number, 1))
+            )
 
     def _nodes(self, group: range) -> tuple[Node, ...]:
         return self.graph.nodes[group.start : group.stop]
 
     def _fuse(self, group: range, rank: int = 1) -> Fused:
         needed = {storage for storage, n in self._last_read.items() if n >= group.stop}
-        return fuse(self._nodes(group), needed, self.device, self.stack, rank)
+        combines = self.graph.directives.combines_axes or not self.stack.dispatches
+        return fuse(self._nodes(group), needed, self.device, self.stack, rank, combines)
 
     @cached_property
     def _epilogues(self) -> dict[int, Pipeline]:
@@ -144,6 +171,8 @@ class Plan:
         for before, group in pairwise(self.groups):
             node, nodes = self.graph.nodes[before.start], self._nodes(group)
             if node.call.op.unit != "cube" or nodes[0].call.op.unit == "cube":
+                continue
+            if self.stack.dispatches and not self._mixes(node, nodes[0]):
                 continue
             result = node.outputs[0]
             fused = self._fuse(group, len(node.space) + 1)
@@ -157,6 +186,11 @@ class Plan:
             ):
                 found[before.start] = self._pipeline_of(fused)
         return found
+
+    def _mixes(self, first: Node, second: Node) -> bool:
+        """Whether PyPTO may put a cube op and a vector op in one task."""
+        asked = self.graph.directives.mixes or (first.scope and first.scope == second.scope)
+        return bool(asked) and self.device.runtime.mixes_cores
 
     def _lower_cube(self, group: range, tile: CubeTile | None, draft: Draft) -> None:
         product, device = Product.of(self.graph.nodes[group.start]), self.device
@@ -175,7 +209,12 @@ class Plan:
         if k_chunk is not None:
             parts = (ceil_div(product.space[0], k_chunk), *result.shape[1:])
             product = replace(product, c=draft.allocate(Spec(parts, product.accumulator)))
-        writer = CubeWriter(product, layout, device, buffers, self._epilogues.get(group.start))
+        epilogue = self._epilogues.get(group.start)
+        own = epilogue and self.graph.nodes[group.stop].tile
+        helpers_tile = (
+            own[: len(result.shape) - 1] if own and not isinstance(own, CubeTile) else None
+        )
+        writer = CubeWriter(product, layout, device, buffers, epilogue, helpers_tile)
         draft.stages.append(writer.stage(cores, k_chunk))
         if writer.single:
             draft.notes.append(f"Single buffers in {', '.join(writer.single)}: two do not fit.")
@@ -203,6 +242,16 @@ class Plan:
             return
         tile = self.fitted(pipeline, asked) if asked else default_tile(pipeline, cores, buffers)
         fit = pipeline.fit(tile, buffers)
+        too_large = fit.ub_bytes > pipeline.capacity_bytes and len(group) == 1
+        subgraphs = {}
+        if not (too_large or self.graph.nodes[group.start].scope):
+            draft.tiled.append((pipeline.fused, tile))
+            if draft.cap_cycles < inf:
+                subgraphs = subgraph_of(pipeline.fused, tile, draft.cap_cycles)
+        if any(subgraphs.values()):
+            for part in map(self._pipeline_of, cut(pipeline.fused, subgraphs, draft.allocate)):
+                self._lower_pipeline(part, part.fit(tile, buffers), draft)
+            return
         if fit.ub_bytes > pipeline.capacity_bytes and len(group) > 1 and not self.merge:
             middle = group.start + len(group) // 2
             draft.notes.append(
@@ -210,9 +259,16 @@ class Plan:
                 "spill through GM. A smaller tile would keep them on the core."
             )
             self._lower_vector(range(group.start, middle), tile, draft)
+            self._note_origins(group, draft, spills=True)
             self._lower_vector(range(middle, group.stop), tile, draft)
             return
-        fit = self._subdivided(pipeline, fit, draft)
+        self._lower_pipeline(pipeline, fit, draft)
+
+    def _lower_pipeline(self, pipeline: Pipeline, fit: Fit, draft: Draft) -> None:
+        asked, fit = fit.tile, self._subdivided(pipeline, fit, draft)
+        dealt = (axis for axis in range(len(asked)) if axis not in pipeline.swept)
+        draft.pieces[len(draft.stages)] = prod(ceil_div(asked[a], fit.tile[a]) for a in dealt)
+        cores, buffers = self.vector_cores, self.options.buffers
         if can_split(pipeline.fused) or not pays_in_rounds(
             pipeline.fused, fit.tile, cores, self.device
         ):
@@ -239,7 +295,8 @@ class Plan:
         in_passes = sum(block.looped for block in fit.ordering.blocks)
         if in_passes > 1:
             draft.notes.append(_SPILLS.format(in_passes))
-        if fit.slots < (buffers or 2) and (stage.tiles > cores or in_passes):
+        in_turn = stage.tiles > cores and not self.stack.dispatches
+        if fit.slots < (buffers or 2) and (in_turn or in_passes):
             draft.notes.append("Single buffers: UB has no room for two of this tile.")
 
     def _subdivided(self, pipeline: Pipeline, fit: Fit, draft: Draft) -> Fit:

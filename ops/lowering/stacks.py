@@ -12,7 +12,7 @@ class Stack:
     promotes: bool  # It computes fp16 in fp32, and hands the unrounded result to the next op.
     shares_loads: bool  # The multiplies of one mL1 x nL1 block load their operands once.
     splits_every_panel: bool  # split_k makes a part of each panel, and not just enough parts.
-    dispatches: bool  # On-chip CPUs hand out its stages as tasks. Else barriers part them.
+    dispatches: bool  # Its stages are made into tasks for on-chip CPUs. Else barriers part them.
     batch: int  # How many instances of blocks may be under way together.
 
 

@@ -11,10 +11,10 @@ import numpy as np
 
 from ascendsim.configs.dtypes import DType
 from ascendsim.configs.errors import InputError
-from ascendsim.configs.model import Device, ErrorRange
+from ascendsim.configs.model import Device
 from ascendsim.ops.ir.op import find_op
 from ascendsim.ops.ir.tensors import Spec
-from ascendsim.simulator.measured.fitting import REACHES, Case, Model, fit, improve
+from ascendsim.simulator.measured.fitting import REACHES, Case, Model, fit, refit
 from ascendsim.simulator.measured.replay import predict
 from ascendsim.simulator.measured.workload import Measurement, Workload
 from ascendsim.simulator.progress import Progress
@@ -24,8 +24,13 @@ if TYPE_CHECKING:
 
 FOLDS = 5
 MAX_FITTED_KERNELS = 3000
-FEWEST_ROWS_FOR_A_RANGE = 8
-_NARROWEST_SPAN = 5  # Kernels that all take about as long say little about other sizes.
+
+
+@dataclass(frozen=True)
+class Conditions:
+    op: str
+    cache: str
+    runtime: str
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,7 @@ class FittedRow:
     before_us: float
     held_out_us: float  # From a fit that saw no row of its problem.
     other_sources_us: float | None = None  # From a fit that saw no row of its source.
+    conditions: Conditions | None = None
 
 
 @dataclass(frozen=True)
@@ -73,7 +79,7 @@ def folds_of(workloads: Sequence[Workload]) -> list[int]:
     return [fold[key] for key in keys]
 
 
-def _fit_architecture(
+def fit_architecture(
     cases: list[Case],
     measured: list[float],
     groupings: list[list[str]],
@@ -88,11 +94,7 @@ def _fit_architecture(
         for left_out in dict.fromkeys(groups):
             test = [row for row, group in enumerate(groups) if group == left_out]
             train = [row for row, group in enumerate(groups) if group != left_out]
-            # Starting from the full fit would leak the left-out rows, so each starts afresh.
-            refitted = model.start
-            for reach in REACHES[:-1] if train else ():
-                refitted = improve(model, refitted, train, measured_us, reach)
-            predicted[test] = model.predicted_us(refitted, test)
+            predicted[test] = model.predicted_us(refit(model, train, measured_us), test)
             done()
         held_out.append(predicted.tolist())
     figures = [
@@ -129,9 +131,9 @@ def calibrate(
             measured_us = float(np.median([twin.measured_us or 0 for twin, _ in twins]))
             family = find_op(workload.op).family
             cases.append(Case(workload, device))
-            fitted.append(
-                FittedRow(row.id, before.call, family, name, source, measured_us, before.time_us, 0)
-            )
+            conditions = Conditions(workload.op, workload.options.cache, workload.options.runtime)
+            times = measured_us, before.time_us, 0, None
+            fitted.append(FittedRow(row.id, before.call, family, name, source, *times, conditions))
             used += len(twins)
     folds = folds_of([case.workload for case in cases])
     if len(set(folds)) < 2:
@@ -154,10 +156,10 @@ def calibrate(
     total = sum(len(REACHES) + sum(len(set(groups)) for groups in job[2]) for job in work)
     ticks = iter(range(1, total + 1))
     if executor is None:
-        outcomes = [_fit_architecture(*job, lambda: progress(next(ticks), total)) for job in work]
+        outcomes = [fit_architecture(*job, lambda: progress(next(ticks), total)) for job in work]
     else:
         progress(0, total)
-        outcomes = list(executor.map(_fit_architecture, *zip(*work, strict=True)))
+        outcomes = list(executor.map(fit_architecture, *zip(*work, strict=True)))
     for members, (_, (held_out, *others)) in zip(architectures.values(), outcomes, strict=True):
         for place, number in enumerate(members):
             other = others[0][place] if others else None
@@ -167,22 +169,3 @@ def calibrate(
     notes = [f"{len(rows) - used:,} rows could not be used; `ascendsim replay` says why."]
     figures = tuple(figure for found, _ in outcomes for figure in found)
     return Calibrated(file, tuple(fitted), figures, tuple(notes[: used < len(rows)]))
-
-
-def error_ranges(rows: Sequence[FittedRow]) -> dict[str, ErrorRange]:
-    """By op family, where the rows are enough, and varied enough."""
-    ranges = {}
-    for family in sorted({row.family for row in rows}):
-        members = [row for row in rows if row.family == family]
-        times = [row.measured_us for row in members]
-        if len(members) >= FEWEST_ROWS_FOR_A_RANGE and max(times) >= _NARROWEST_SPAN * min(times):
-            low, high = np.quantile(
-                [row.measured_us / row.held_out_us for row in members], [0.1, 0.9]
-            )
-            ranges[family] = ErrorRange(
-                low=round(min(1.0, float(low)), 3),
-                high=round(max(1.0, float(high)), 3),
-                rows=len(members),
-                measured_on=", ".join(sorted({row.device for row in members})),
-            )
-    return ranges

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,14 +21,17 @@ from ascendsim.simulator.schedule.timing import cost_program, time_op
 
 # The longest step of each round, which chooses the tiles and measures the slopes anew.
 REACHES = (0.5, 0.4, 0.25, 0.12)
-_STEPS = 3
+_STEPS = 2  # In each round, each checked by simulating every row.
+_MOST_ITERATIONS, _LONGEST_ITERATION = 25, 0.4
 _NUDGE = 0.08
 _LOSS_POWER = 0.3
 _TYPICAL_ERROR = 0.1  # Rows much further off than this pull less and less.
 # How firmly a figure is held to where it started, by its grade.
 _FIRMNESS = {"spec": 0.5, "measured": 0.5, "derived": 0.25, "vendor-model": 0.25}
 _LEAST_FIRMNESS = 0.05
-_TILED_WEIGHT = 6.0  # A row whose tile is known tests the mechanism alone.
+_TASK_FIRMNESS = 0.15  # Unless tiles vary, the cost of bytes passes for that of a task.
+# How one problem's time changes with its tile tests the mechanism, whatever its source adds.
+_SWEEP_WEIGHT = 6.0
 
 
 @dataclass(frozen=True)
@@ -40,9 +46,34 @@ class _Lowered:
     options: Options
     launch: Startup
 
+    def feels(self, parameter: Parameter) -> bool:
+        """Whether its timeline may change with that figure."""
+        if parameter.acts_on == "tasks":
+            return self.launch.as_tasks
+        on_cube = any(stage.unit == "cube" for stage in self.program.stages)
+        return parameter.acts_on in ("both", "cube" if on_cube else "vector")
+
+
+class Anchor(NamedTuple):
+    """The timelines of some rows, simulated at one point."""
+
+    point: Array
+    timeline_cycles: Array
+
+
+def _firmness(parameter: Parameter, device: Device) -> float:
+    grade = device.provenance[parameter.key].grade
+    if parameter.acts_on == "tasks":
+        return _TASK_FIRMNESS
+    # Boards differ in their memory and their launch, but hardly in their cores.
+    if grade == "fitted" and not parameter.by_memory and parameter.acts_on != "launch":
+        return _FIRMNESS["measured"]
+    return _FIRMNESS.get(grade, _LEAST_FIRMNESS)
+
 
 class Model:
-    """Predictions as a function of the logarithms of the figures. It holds no measured time."""
+    """Predictions for one architecture, as a function of the logarithms of its figures. It holds
+    no measured time."""
 
     def __init__(self, cases: Sequence[Case]) -> None:
         self.cases = cases
@@ -52,24 +83,16 @@ class Model:
             figures = device.figures()
             for parameter in PARAMETERS:
                 if figures.get(parameter.key):  # Zero means that the hardware has no such cost.
-                    grade = device.provenance[parameter.key].grade
-                    firmness = _FIRMNESS.get(grade, _LEAST_FIRMNESS)
-                    # Boards differ in their memory and their launch, but hardly in their cores.
-                    if (
-                        grade == "fitted"
-                        and not parameter.by_memory
-                        and parameter.acts_on != "launch"
-                    ):
-                        firmness = _FIRMNESS["measured"]
-                    starts.setdefault(
-                        (parameter, parameter.scope(device)), (figures[parameter.key], firmness)
-                    )
+                    start = figures[parameter.key], _firmness(parameter, device)
+                    starts.setdefault((parameter, parameter.scope(device)), start)
         self.unknowns = list(starts)
         self.start = np.log([value for value, _ in starts.values()])
         self.firmness = np.array([firmness for _, firmness in starts.values()])
         self.low = np.minimum(np.log([p.low for p, _ in starts]), self.start)
         self.high = np.maximum(np.log([p.high for p, _ in starts]), self.start)
         self.slopes = np.zeros((len(cases), len(starts)))  # Of the timeline's cycles.
+        self.anchor = Anchor(self.start, np.ones(len(cases)))  # Where those were measured.
+        self.of_launch = np.array([p.acts_on == "launch" for p, _ in starts])
         self._lowered: list[_Lowered] = []
 
     def figures(self, point: Array, device: Device) -> dict[str, float]:
@@ -98,7 +121,9 @@ class Model:
         devices, cycles = self._devices(point), []
         for row, at in zip(rows, lowered, strict=True):
             device = devices[self.cases[row].device.name]
-            timing = time_op(cost_program(at.program, device, at.options), device, at.options)
+            timing = time_op(
+                at.program, cost_program(at.program, device, at.options), device, at.options
+            )
             cycles.append(max(1.0, timing.cycles - timing.startup_cycles))
         return np.array(cycles)
 
@@ -106,10 +131,20 @@ class Model:
         return self._cycles(point, rows, [self._lowered[row] for row in rows])
 
     def launch_cycles(self, point: Array, rows: Sequence[int]) -> Array:
-        devices = self._devices(point)
-        return np.array(
-            [self._lowered[r].launch.cycles(devices[self.cases[r].device.name]) for r in rows]
-        )
+        """The fit asks this thousands of times, so no device is built and checked anew."""
+        tables: dict[str, dict[str, float]] = {"launch": {}, "runtime": {}}
+        for column in np.flatnonzero(self.of_launch):
+            table, name = self.unknowns[column][0].key.split(".")
+            tables[table][name] = math.exp(point[column])
+
+        @cache
+        def device(name: str) -> Device:
+            old = self.devices[name]
+            changed = {k: getattr(old, k).model_copy(update=x) for k, x in tables.items()}
+            return old.model_copy(update=changed)
+
+        cycles = cache(lambda launch, name: launch.cycles(device(name)))
+        return np.array([cycles(self._lowered[r].launch, self.cases[r].device.name) for r in rows])
 
     def predicted_us(self, point: Array, rows: Sequence[int]) -> Array:
         """As `replay` would give it: with the tiles chosen for these very figures."""
@@ -130,13 +165,13 @@ class Model:
         every = range(len(self.cases))
         self._lowered = self._lower(point, every)
         here = self.timeline_cycles(point, every)
+        self.anchor = Anchor(point, here)
         for column, (parameter, scope) in enumerate(self.unknowns):
             rows = [
                 row
                 for row in every
                 if scope == parameter.scope(self.cases[row].device)
-                and parameter.acts_on
-                in ("both", "cube" if self._lowered[row].launch.on_cube else "vector")
+                and self._lowered[row].feels(parameter)
             ]
             if rows:
                 moved, nudge = self.nudged(point, column)
@@ -145,69 +180,99 @@ class Model:
                 )
 
 
-def _loss(errors: Array, weights: Array) -> float:
-    """Quadratic in small errors, and growing a little slower than large ones."""
-    return (
-        float(weights @ (1 + (errors / _TYPICAL_ERROR) ** 2) ** _LOSS_POWER)
-        * _TYPICAL_ERROR**2
-        / _LOSS_POWER
-    )
+class _Objective:
+    """The errors of some rows, and of each within its sweep, plus the pull of the start."""
 
+    def __init__(self, model: Model, rows: list[int], measured_us: Array) -> None:
+        self._model, self._rows = model, rows
+        cases = [model.cases[row] for row in rows]
+        self._measured = measured_us[rows] * [case.device.clock_mhz for case in cases]
+        sweeps: dict[object, list[int]] = {}
+        for place, case in enumerate(cases):
+            if (workload := case.workload).tile:
+                key = workload.op, workload.operands, workload.keywords, workload.options.runtime
+                sweeps.setdefault((*key, case.device.name), []).append(place)
+        self._sweeps = [places for places in sweeps.values() if len(places) > 1]
+        swept = sum(map(len, self._sweeps))
+        self._weights = np.repeat([1, _SWEEP_WEIGHT], [len(rows), swept])
 
-def _step(
-    model: Model, point: Array, errors: Array, slopes: Array, weights: Array, reach: float
-) -> Array:
-    """The best step within `reach` if the slopes held, by reweighted least squares."""
-    from scipy.optimize import lsq_linear
+    def _with_sweeps(self, errors: Array) -> Array:
+        return np.concatenate([errors, *(errors[x] - errors[x].mean(0) for x in self._sweeps)])
 
-    bounds = np.maximum(model.low - point, -reach) - 1e-9, np.minimum(model.high - point, reach)
-    prior, step = np.diag(model.firmness), np.zeros(len(point))
-    for _ in range(12):
-        pull = np.sqrt(
-            weights * (1 + ((errors + slopes @ step) / _TYPICAL_ERROR) ** 2) ** (_LOSS_POWER - 1)
-        )
-        system = np.vstack([slopes * pull[:, None], prior])
-        wanted = np.concatenate([-errors * pull, prior @ (model.start - point)])
-        step = lsq_linear(system, wanted, bounds, method="bvls").x
-    return step
+    def anchor(self, point: Array) -> Anchor:
+        return Anchor(point, self._model.timeline_cycles(point, self._rows))
 
+    def loss(self, at: Anchor) -> float:
+        """Quadratic in small errors, and growing a little slower than large ones."""
+        model = self._model
+        total = at.timeline_cycles + model.launch_cycles(at.point, self._rows)
+        errors = self._with_sweeps(np.log(total / self._measured))
+        spread = self._weights @ (1 + (errors / _TYPICAL_ERROR) ** 2) ** _LOSS_POWER
+        moved = np.sum((model.firmness * (at.point - model.start)) ** 2)
+        return float(spread * _TYPICAL_ERROR**2 / _LOSS_POWER + moved)
 
-def improve(model: Model, point: Array, rows: list[int], measured_us: Array, reach: float) -> Array:
-    """Steps from `point` toward the best fit to `rows` alone, on the model's present slopes."""
-    cases = [model.cases[row] for row in rows]
-    measured = measured_us[rows] * [case.device.clock_mhz for case in cases]
-    weights = np.array([_TILED_WEIGHT if case.workload.tile else 1.0 for case in cases])
+    def best_near(self, anchor: Anchor, point: Array, reach: float) -> Array:
+        """If the timelines' slopes held within `reach` of the anchor. Searched from `point`, by
+        reweighted least squares."""
+        from scipy.optimize import lsq_linear
 
-    def evaluate(at: Array) -> tuple[float, Array, Array]:
-        timeline, launch = model.timeline_cycles(at, rows), model.launch_cycles(at, rows)
-        moved = float(np.sum((model.firmness * (at - model.start)) ** 2))
-        return _loss(np.log((timeline + launch) / measured), weights) + moved, timeline, launch
-
-    loss, timeline, launch = evaluate(point)
-    for _ in range(_STEPS):
-        slopes = model.slopes[rows] * timeline[:, None]
-        for column, (parameter, _) in enumerate(model.unknowns):
-            if parameter.acts_on == "launch":
+        model, rows = self._model, self._rows
+        reaches = np.where(model.of_launch, np.inf, reach)
+        low = np.maximum(model.low, anchor.point - reaches)
+        high = np.minimum(model.high, anchor.point + reaches)
+        point, prior = np.clip(point, low, high), np.diag(model.firmness)
+        for _ in range(_MOST_ITERATIONS):
+            timeline = anchor.timeline_cycles * np.exp(model.slopes[rows] @ (point - anchor.point))
+            launch, slopes = (
+                model.launch_cycles(point, rows),
+                model.slopes[rows] * timeline[:, None],
+            )
+            for column in np.flatnonzero(model.of_launch).tolist():
                 moved, nudge = model.nudged(point, column)
-                slopes[:, column] = (
-                    np.log(model.launch_cycles(moved, rows) / launch) / nudge * launch
-                )
-        total = timeline + launch
-        step = _step(
-            model, point, np.log(total / measured), slopes / total[:, None], weights, reach
-        )
-        tried = np.clip(point + step, model.low, model.high)
-        if (outcome := evaluate(tried))[0] < loss:
-            point, (loss, timeline, launch) = tried, outcome
-        else:  # Another pipe has become the bound, and the slopes did not see it coming.
-            reach /= 3
-    return point
+                slopes[:, column] = (model.launch_cycles(moved, rows) - launch) / math.expm1(nudge)
+            total = timeline + launch
+            errors = self._with_sweeps(np.log(total / self._measured))
+            pull = np.sqrt(
+                self._weights * (1 + (errors / _TYPICAL_ERROR) ** 2) ** (_LOSS_POWER - 1)
+            )
+            system = np.vstack([self._with_sweeps(slopes / total[:, None]) * pull[:, None], prior])
+            wanted = np.concatenate([-errors * pull, prior @ (model.start - point)])
+            bounds = (
+                np.maximum(low - point, -_LONGEST_ITERATION) - 1e-9,
+                np.minimum(high - point, _LONGEST_ITERATION),
+            )
+            step = lsq_linear(system, wanted, bounds, method="bvls").x
+            point = np.clip(point + step, low, high)
+            if np.abs(step).max() < 1e-3:
+                break
+        return point
+
+    def improved(self, anchor: Anchor, reach: float) -> Array:
+        loss = self.loss(anchor)
+        for _ in range(_STEPS):
+            tried = self.anchor(self.best_near(anchor, anchor.point, reach))
+            if (tried_loss := self.loss(tried)) < loss:
+                anchor, loss = tried, tried_loss
+            else:  # Another pipe has become the bound, and the slopes did not see it coming.
+                reach /= 3
+        return anchor.point
 
 
 def fit(model: Model, measured_us: Array, done: Callable[[], None]) -> Array:
-    point = model.start
+    point, objective = model.start, _Objective(model, list(range(len(model.cases))), measured_us)
     for reach in REACHES:
         model.linearise(point)
-        point = improve(model, point, list(range(len(model.cases))), measured_us, reach)
+        point = objective.improved(model.anchor, reach)
         done()
     return point
+
+
+def refit(model: Model, rows: list[int], measured_us: Array) -> Array:
+    """To `rows` alone, on the slopes of a model that was fitted. It searches from the start, since
+    the fitted figures would tell of the other rows."""
+    if not rows:
+        return model.start
+    objective = _Objective(model, rows, measured_us)
+    anchor = Anchor(model.anchor.point, model.anchor.timeline_cycles[rows])
+    guess = objective.best_near(anchor, model.start, np.inf)
+    return objective.improved(objective.anchor(guess), REACHES[-2])

@@ -11,7 +11,7 @@ class Parameter(NamedTuple):
     key: str
     low: float
     high: float
-    acts_on: Literal["launch", "vector", "cube", "both"] = "both"
+    acts_on: Literal["launch", "vector", "cube", "both", "tasks"] = "both"
     by_memory: bool = False  # Fitted for each memory system, and not for the whole architecture.
 
     def scope(self, device: Device) -> str:
@@ -22,11 +22,15 @@ PARAMETERS = (
     Parameter("launch.base_us", 0.3, 10, "launch"),
     Parameter("launch.per_core_us", 0.001, 0.3, "launch"),
     Parameter("launch.strided_setup_us", 0.01, 5, "launch"),
-    Parameter("launch.reduction_setup_us", 0.01, 5, "launch"),
     Parameter("launch.cube_setup_us", 0.01, 8, "launch"),
-    Parameter("launch.scale_setup_us", 0.01, 8, "launch"),
-    Parameter("launch.cold_code_factor", 0.01, 5, "launch"),
-    Parameter("launch.cold_code_factor_per_core", 0.001, 0.5, "launch"),
+    Parameter("launch.mixed_setup_us", 0.01, 10, "launch"),
+    Parameter("launch.code_fetch_us", 0.01, 5, "launch"),
+    Parameter("launch.code_fetch_per_core_us", 0.001, 0.5, "launch"),
+    Parameter("launch.strided_fetch_factor", 0.1, 6, "launch"),
+    Parameter("launch.cube_fetch_factor", 0.1, 6, "launch"),
+    Parameter("runtime.startup_us", 0.5, 500, "launch"),
+    Parameter("runtime.task_setup_us", 0.05, 20, "tasks"),
+    Parameter("runtime.scheduler_cycles_per_task", 50, 20_000, "tasks"),
     Parameter("bandwidth.hbm_efficiency", 0.2, 1.05, by_memory=True),
     Parameter("bandwidth.hbm_write_cost", 0.8, 2, by_memory=True),
     Parameter("cache.read_crowding", 0.3, 10, by_memory=True),
@@ -41,6 +45,7 @@ PARAMETERS = (
     Parameter("vector.row_cycles", 0.2, 50, "vector"),
     Parameter("vector.instructions.div_precise.repeat_cycles.fp32", 5, 100, "vector"),
     Parameter("transfer.cube_core_hbm_gb_s", 30, 280, "cube"),
-    Parameter("transfer.l1_load.bytes_per_cycle", 50, 256, "cube"),
-    Parameter("transfer.l1_load.l2_cost", 0.8, 3, "cube"),
+    # The library's matmuls pull these further, but then the tuned samples could not be as fast.
+    Parameter("transfer.l1_load.bytes_per_cycle", 100, 256, "cube"),
+    Parameter("transfer.l1_load.l2_cost", 0.8, 1.22, "cube"),
 )

@@ -120,7 +120,9 @@ def own_workload(cells: Mapping[str, str]) -> Workload:
     operands: list[Argument] = [*tensors]
     if parse_flag("scalar", attributes.pop("scalar", False)):
         operands[-1] = 1
-    given = {name: attributes.pop(name, None) for name in ("buffers", "l2_bypass", "inplace")}
+    given = {
+        name: attributes.pop(name, None) for name in ("buffers", "l2_bypass", "inplace", "runtime")
+    }
     cache, cores = cells.get("cache", "").lower(), cells.get("cores")
     given |= {"cache": None if cache in ("", "unknown") else cache, "force": True}
     if cores and len(_sizes(cores)) > 1:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from ascendsim.configs.errors import InputError
 from ascendsim.configs.loader import load_device
 from ascendsim.configs.model import Device
+from ascendsim.ops.lowering.stacks import stack_of
 from ascendsim.simulator.measured.workload import Measurement, Workload
 from ascendsim.simulator.progress import Progress
 from ascendsim.simulator.schedule.totals import totals_of
@@ -58,7 +59,10 @@ def predict(workload: Workload, device: Device, own_cores: bool) -> Prediction:
         return Prediction(None, skipped=str(error))
     totals = totals_of(timing, device)
     floor_us = device.launch.base_us + max(totals.roofline_us(device))
-    time_us, bound = timing.cycles / device.clock_mhz, totals.bound(timing.launch_cycles)
+    time_us, bound = (
+        timing.cycles / device.clock_mhz,
+        totals.bound(timing, stack_of(problem.options)),
+    )
     return Prediction(time_us, floor_us, bound, str(problem.call), problem.call.op.family)
 
 

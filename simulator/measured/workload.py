@@ -13,6 +13,7 @@ from ascendsim.ops.ir.op import Argument, find_op
 from ascendsim.ops.ir.options import CubeTile, Options, Tile
 from ascendsim.ops.ir.tensors import Shape, ceil_div, pad_rank
 from ascendsim.ops.lowering.cube_candidates import with_depth
+from ascendsim.ops.lowering.stacks import stack_of
 from ascendsim.ops.rules.rule import has_error
 from ascendsim.simulator.search.problem import Problem
 from ascendsim.simulator.search.search import LIBRARY, choose_tile
@@ -55,7 +56,10 @@ class Workload:
         tile = (
             self._cube_tile(problem) if self.tile and problem.rules.on_cube else self.tile or None
         )
-        if tile is not None and has_error(findings := problem.tile_findings(tile)):
+        # A PyPTO kernel that was measured has compiled, however its release fitted the tile in.
+        judge = problem.rules if stack_of(options).dispatches else problem
+        findings = () if tile is None else tuple(judge.tile_findings(tile))
+        if has_error(findings):
             raise InputError(findings[0].message)
         if tile := _row_tile(problem) if by_rows else tile:
             return problem, tile

@@ -63,7 +63,10 @@ def _transfer(instruction: Instruction, stage: Stage, shares: Accesses, device: 
     far = instruction.reads[0] if loading else instruction.write
     if isinstance(far, Region):
         size_bytes = prod(far.shape) * far.view.dtype.size_bytes
-        runs, (to_hbm, sharers) = bursts(far, device), shares[far.view, not loading]
+        runs, (to_hbm, sharers) = (
+            bursts(far, device, stage.row_bursts and not on_cube),
+            shares[far.view, not loading],
+        )
         if on_cube and loading and far.view.format == "ND":
             conversion_ns = transfer.nd_to_nz_latency_ns
     else:  # A workspace, which is contiguous and never leaves L2.

@@ -10,6 +10,7 @@ from ascendsim.configs.model import Device
 from ascendsim.ops.ir.options import Options
 from ascendsim.ops.ir.program import Program, Stage
 from ascendsim.ops.ir.tensors import Indexed, View
+from ascendsim.ops.lowering.stacks import stack_of
 
 
 class Access(NamedTuple):
@@ -69,15 +70,17 @@ def _fetches(
     loops: list[tuple[int, float]],
     cores: int,
     device: Device,
+    in_order: bool,
 ) -> float:
-    """How often each byte of `view` is fetched into L2, if it is read `reads` times."""
+    """How often each byte of `view` is fetched into L2, if it is read `reads` times.
+
+    If the tiles do not run `in_order`, any of the stage's data may pass between two waves.
+    """
     fetches = 1.0
     for level, together in _sharers(view, loops, cores).items():
         # Tiles of one wave share a fetch, whatever the distance.
-        count, missing = (
-            loops[level][1],
-            1 - hit_share(_footprint(held, loops[: level + 1]), device),
-        )
+        count, outer = loops[level][1], loops[: level + 1] * in_order
+        missing = 1 - hit_share(_footprint(held, outer), device)
         fetches *= 1 + (count / together - 1) * missing
         reads /= count
     wave_bytes = min(cores, prod(count for _, count in loops)) * _footprint(held, loops)
@@ -98,7 +101,8 @@ def accesses(
     program: Program, device: Device, options: Options, carried: Carried | None = None
 ) -> list[Accesses]:
     """For each stage. Without `carried`, the program is the whole launch."""
-    inputs = {view.storage for view in program.inputs}
+    uncached = program.uncached | {view.storage for view in program.inputs if options.l2_bypass}
+    in_order = not stack_of(options).dispatches
     resident, evicted = carried or Carried({}, {})
     # When a storage was last written, or a window read, in bytes that had passed through L2.
     touched: dict[int | tuple[int, int, int], float] = {}
@@ -116,9 +120,10 @@ def accesses(
             if region.weights:
                 weights.add(region.view)
 
-        bypassing = {v for v in read_bytes if options.l2_bypass and v.storage in inputs}
+        bypassing = {v for v in read_bytes if v.storage in uncached}
         held = [view for view in read_bytes if view not in bypassing]
-        held += [] if options.inplace and held else sorted(written, key=lambda v: v.storage)
+        cached = [view for view in written if view.storage not in program.uncached]
+        held += [] if options.inplace and held else sorted(cached, key=lambda v: v.storage)
         total_bytes = max(1.0, _footprint(held, []))
         fits = hit_share(total_bytes, device)
         activation_bytes = _footprint(read_bytes.keys() - weights, [])
@@ -131,16 +136,18 @@ def accesses(
             elif (there := resident.get(view.storage, -1)) < 0:
                 there = warmth(view in weights, activation_bytes, device, options) * fits
             reads = moved / view.size_bytes
-            fetches = _fetches(view, reads, held, loops, stage.cores, device)
+            fetches = _fetches(view, reads, held, loops, stage.cores, device, in_order)
             fetched = min(reads, fetches) - there * min(1.0, reads)
             sharers = prod(_sharers(view, loops, stage.cores).values())
             shares[view, False] = Access(1.0 if view in bypassing else fetched / reads, sharers)
         # What was written last is still in L2 when the kernel ends, and is not waited for.
-        written_bytes = _footprint(written, [])
+        written_bytes = _footprint(cached, [])
         crowding_bytes = max(0.0, total_bytes - written_bytes) * device.cache.read_crowding
         kept = min(1.0, device.memory.l2_bytes / max(1.0, written_bytes + crowding_bytes))
         for view in written:
-            shares[view, True] = Access(evicted.get(view.storage, 1 - kept))
+            shares[view, True] = Access(
+                evicted.get(view.storage, 1 - kept) if view in cached else 1.0
+            )
             touched[view.storage] = passed_bytes
         touched |= {_window(v): passed_bytes for v in read_bytes if not isinstance(v, Indexed)}
         passed_bytes += total_bytes

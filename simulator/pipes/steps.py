@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from itertools import compress, pairwise
 from typing import NamedTuple
@@ -66,6 +66,21 @@ class Costed:
         yield from walk_steps(self.prologue, self.cores)
         for tile_class, body in zip(self.stage.classes, self.bodies, strict=True):
             yield from walk_steps(body, tile_class.tiles)
+
+    def likeness(self) -> Hashable:
+        """Equal for stages that run alike on the pipes and come from the same lines."""
+
+        def of(steps: Steps) -> Hashable:
+            return tuple(
+                (x.instruction.source, *x[1:])
+                if isinstance(x, Step)
+                else (x.loop.count, of(x.body))
+                for x in steps
+            )
+
+        stage = self.stage
+        counts = stage.cores, *(tile_class.tiles for tile_class in stage.classes)
+        return counts, self.pipes, stage.buffers, *map(of, (self.prologue, *self.bodies))
 
     def cycles_taking_turns(self) -> float:
         """The users of a buffer with one slot cannot overlap. This is their longest queue."""

@@ -2,32 +2,36 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from itertools import chain
 from math import inf
 
 import numpy as np
 
 from ascendsim.configs.model import Device
-from ascendsim.ops.ir.cells import Touch
+from ascendsim.ops.ir.cells import Touch, ranges
+from ascendsim.ops.ir.directives import Dispatch
 from ascendsim.ops.ir.options import Options
-from ascendsim.ops.ir.program import Array, Program, Stage
+from ascendsim.ops.ir.program import Array, Program
 from ascendsim.ops.ir.trace import Places, Trace
 from ascendsim.ops.lowering.plan import Plan
 from ascendsim.ops.lowering.stacks import stack_of
-from ascendsim.simulator.pipes.reuse import Accesses, accesses
+from ascendsim.simulator.pipes.reuse import accesses
 from ascendsim.simulator.pipes.stage import Folding, StageTiming, run_stage
-from ascendsim.simulator.pipes.steps import cost_stage
+from ascendsim.simulator.pipes.steps import Costed
 from ascendsim.simulator.schedule.dependences import dependences, distinct_pairs
 from ascendsim.simulator.schedule.l2 import l2_states
+from ascendsim.simulator.schedule.ordered import Ordered
 from ascendsim.simulator.schedule.scheduler import Handover, Schedule, Scheduler
 from ascendsim.simulator.schedule.tasks import Wave
-from ascendsim.simulator.schedule.timing import Batch, Ordered, Timing, add_up, refuse_endless
+from ascendsim.simulator.schedule.timing import Batch, Timing, add_up, refuse_endless
 
 # So many tasks are scheduled, and further batches are scaled from those nearest in their work.
 SCHEDULED_TASKS = 20_000
 _REPEAT_COST = 0.2  # Finding that a batch was scheduled before costs this share of scheduling it.
+_LEAST_EFFORT = 40  # In tasks, for a batch however small.
 
 
 def lower_blocks(trace: Trace, device: Device, options: Options) -> list[Program]:
@@ -39,10 +43,10 @@ def time_trace(
 ) -> Timing:
     """Under `exact`, every batch is scheduled and every instruction kept as an event."""
     if not trace.instances:
-        return add_up({}, [], 0, 0, device, options)
+        return add_up({}, [], device, options)
     timer = _Timer(trace, programs, device, options)
     batches = _sampled(timer, inf if options.exact else SCHEDULED_TASKS)
-    return add_up(timer.uses, batches, trace.instances, timer.tasks, device, options)
+    return add_up(timer.uses, batches, device, options)
 
 
 class _Timer:
@@ -51,66 +55,80 @@ class _Timer:
     ) -> None:
         self._trace, self._device, self._options = trace, device, options
         self._stack = stack_of(options)
-        self._handover = Handover.of(device, self._stack)
-        self._ordered = [Ordered(program.stages, self._stack) for program in programs]
+        dispatch = trace.dispatch if self._stack.dispatches else Dispatch()
+        self._handover = Handover.of(device, self._stack, dispatch.schedulers)
+        self._ordered = [Ordered(program, options) for program in programs]
         self._blocks, self._rows = trace.sequence()
         self._stages: dict[Hashable, StageTiming] = {}
         self._schedules: dict[tuple[bytes, bytes], Schedule] = {}
         self._written = np.zeros(len(trace.storage_bytes), bool)
-        self.uses, self.tasks = Counter[StageTiming](), 0
+        self.uses = defaultdict[StageTiming, float](float)
         # A variant is a block in one state of L2.
         self._waves: list[list[Wave]] = []
+        self._events: list[list[list[StageTiming]]] = []
         self._variants = np.empty(trace.instances, np.int32)
         if options.exact:
-            stages = (stage for program in programs for stage in program.stages)
-            refuse_endless(sum(times for stage in stages for _, times in stage.instructions()))
+            refuse_endless(programs)
         states = l2_states(trace, programs, device, options)
         for number, (block, program) in enumerate(zip(trace.blocks, programs, strict=True)):
-            met, which = states[number]
+            (met, which), ordered = states[number], self._ordered[number]
             self._variants[block.order] = len(self._waves) + which
             for carried, count in zip(met, np.bincount(which).tolist(), strict=True):
-                shares = accesses(program, device, options, carried)
-                timings = list(map(self._timed, program.stages, shares))
-                self._waves.append(self._ordered[number].waves(timings, device))
-                self.uses.update(dict.fromkeys(timings, count))
-                self.tasks += count * sum(wave.tasks for wave in self._waves[-1])
+                rounds = ordered.rounds(accesses(program, device, options, carried), device)
+                every = list(chain.from_iterable(rounds))
+                timings = [self._timed(costed) for costed, _ in every]
+                self._waves.append(ordered.waves(rounds, timings, device))
+                self._events.append(ordered.whole_stages(timings, device) if options.exact else [])
+                for timed, one in zip(timings, every, strict=True):
+                    self.uses[timed] += count * one.times
             for storage in program.written & block.lasting.keys():
                 self._written[block.lasting[storage].storages] = True
-        self.starts = np.arange(0, trace.instances, self._stack.batch)
+        edges = np.unique(
+            [0, *trace.submits[: None if self._stack.dispatches else 0], trace.instances]
+        )
+        each = dispatch.stitched or self._stack.batch
+        counts = -(-np.diff(edges) // each)
+        steps, spans = ranges(np.zeros_like(counts), counts)
+        self.starts = edges[spans] + steps * each
+        self._ends = np.append(self.starts[1:], trace.instances)
         self._wave_counts = np.array([len(waves) for waves in self._waves])
 
-    def _timed(self, stage: Stage, shares: Accesses) -> StageTiming:
-        key, exact = (id(stage), *shares.values()), self._options.exact
-        if key not in self._stages:
-            costed = cost_stage(stage, shares, self._device)
-            folding = Folding.NOTHING if exact else Folding.CORES_AND_LOOPS
-            self._stages[key] = run_stage(costed, self._device, folding, record=exact)
+    def _timed(self, costed: Costed) -> StageTiming:
+        """Stages that cost the same, such as those of an unrolled loop, are timed once."""
+        if self._options.exact:
+            return run_stage(costed, self._device, Folding.NOTHING, record=True)
+        if (key := costed.likeness()) not in self._stages:
+            self._stages[key] = run_stage(costed, self._device, Folding.CORES_AND_LOOPS)
         return self._stages[key]
 
     def work_cycles(self) -> Array:
         """For each batch, summed over its tasks."""
-        each = sum(self._handover[:2])
-        work = [sum(w.tasks * (w.cycles + each) for w in waves) for waves in self._waves]
+        each = self._handover.scheduling + self._handover.start + self._handover.setup
+        work = [
+            sum(x.tasks * x.repeats * (x.cycles + each) for wave in waves for x in wave.bundles)
+            for waves in self._waves
+        ]
         return np.add.reduceat(np.array(work, float)[self._variants], self.starts)
 
     def kind(self, batch: int) -> bytes:
         """Batches of one kind have the same tasks."""
-        return self._variants[self.starts[batch] :][: self._stack.batch].tobytes()
+        return self._variants[self.starts[batch] : self._ends[batch]].tobytes()
 
     def scheduled(self, batch: int) -> tuple[Batch, float]:
         """And the effort that it took, in tasks."""
-        first = int(self.starts[batch])
-        own = slice(first, first + self._stack.batch)
-        counts = self._wave_counts[self._variants[own]]
+        own = slice(int(self.starts[batch]), int(self._ends[batch]))
+        counts, variants = self._wave_counts[self._variants[own]], self._variants[own].tolist()
         pairs = self._pairs(self._blocks[own], self._rows[own], np.cumsum(counts) - counts)
         key = self.kind(batch), pairs.tobytes()
         if (schedule := self._schedules.get(key)) is not None:
-            effort = _REPEAT_COST * len(schedule.waves)
+            effort = max(_LEAST_EFFORT, _REPEAT_COST * len(schedule.waves))
         else:
-            waves = [wave for n in self._variants[own].tolist() for wave in self._waves[n]]
+            waves = [wave for n in variants for wave in self._waves[n]]
             schedule = Scheduler(waves, pairs.tolist(), self._device, self._handover).run()
-            self._schedules[key], effort = schedule, len(schedule.placements)
-        return Batch(first, np.repeat(np.arange(len(counts)), counts).tolist(), schedule), effort
+            self._schedules[key], effort = schedule, max(_LEAST_EFFORT, len(schedule.placements))
+        owners = np.repeat(np.arange(len(counts)), counts).tolist()
+        events = [stages for n in variants for stages in self._events[n]]
+        return Batch(own.start, owners, schedule, events=events), effort
 
     def _pairs(self, blocks: Array, rows: Array, first_waves: Array) -> Array:
         pairs, touches = [], []

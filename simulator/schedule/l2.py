@@ -33,8 +33,9 @@ def l2_states(
         return [([None], np.zeros(1, np.int32))]
     windows: list[_Windows] = [{} for _ in programs]
     for block, program, own in zip(trace.blocks, programs, windows, strict=True):
+        through_l2 = block.lasting.keys() - program.uncached
         for region, writes, _ in (x for stage in program.stages for x in stage.regions()):
-            if region.view.storage in block.lasting:
+            if region.view.storage in through_l2:
                 own[region.view, writes] = region.weights
     cached = _long_lived(trace, windows, device)
     touches, weights, owners = [], [], []

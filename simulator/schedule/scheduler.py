@@ -13,7 +13,7 @@ from ascendsim.configs.model import Device
 from ascendsim.ops.lowering.stacks import Stack
 from ascendsim.simulator.pipes.costs import Demand, server_rates
 from ascendsim.simulator.pipes.fabric import Stream, set_speeds
-from ascendsim.simulator.schedule.tasks import Wave
+from ascendsim.simulator.schedule.tasks import Bundle, Wave
 
 _SAME_CYCLE = 1e-6  # Rounding must not part tasks that end together.
 
@@ -21,27 +21,36 @@ _SAME_CYCLE = 1e-6  # Rounding must not part tasks that end together.
 class Handover(NamedTuple):
     """What passing work from core to core costs, in cycles."""
 
-    scheduling: float  # For which each task holds the schedulers.
-    start: float
-    notice: float  # From a task's end until others may follow it.
-    closing: float  # The same, after the last one.
+    scheduling: float = 0  # For which each task holds the schedulers,
+    dispatch: float = 0  # and the part of that before it starts.
+    start: float = 0
+    setup: float = 0  # On its core, before its first instruction.
+    notice: float = 0  # From a task's end until others may follow it.
+    closing: float = 0  # The same, after the last one.
 
     @staticmethod
-    def of(device: Device, stack: Stack) -> Handover:
+    def of(device: Device, stack: Stack, most_schedulers: int | None = None) -> Handover:
         if not stack.dispatches:
-            return Handover(0, 0, device.cycles(1e3 * device.launch.barrier_us), 0)
+            return Handover(notice=device.cycles(1e3 * device.launch.barrier_us))
         runtime = device.runtime
-        notice = device.cycles(1e3 * runtime.completion_us)
-        scheduling = runtime.scheduler_cycles_per_task / runtime.schedulers
-        return Handover(scheduling, device.cycles(1e3 * runtime.task_start_us), notice, notice)
+        schedulers = min(runtime.schedulers, most_schedulers or runtime.schedulers)
+        scheduling = runtime.scheduler_cycles_per_task / schedulers
+        start, setup, notice = (
+            device.cycles(1e3 * us)
+            for us in (runtime.task_start_us, runtime.task_setup_us, runtime.completion_us)
+        )
+        dispatch = min(scheduling, runtime.dispatch_cycles / schedulers)
+        return Handover(scheduling, dispatch, start, setup, notice, notice)
 
 
 @dataclass(slots=True, eq=False)
 class Placement:
-    """Tasks of one wave that ran side by side."""
+    """Equal tasks that ran side by side."""
 
     wave: int
+    bundle: Bundle
     cores: list[int]
+    helpers: list[int]  # The vector cores that they take beside.
     cause: Placement | None  # What they waited for last,
     for_core: bool  # and whether for its cores, or else its results.
     start: float = 0
@@ -78,7 +87,11 @@ class _Running(Stream):
 @dataclass(slots=True)
 class _Pool:
     idle: list[int]
-    queue: deque[list[int]] = field(default_factory=deque)  # [wave, tasks not yet started]
+    queue: deque[tuple[int, Bundle]] = field(default_factory=deque)  # With their wave.
+    started: int = 0  # Of the first bundle's tasks.
+
+    def take(self, count: int) -> list[int]:
+        return [self.idle.pop() for _ in range(count)]
 
 
 class Scheduler:
@@ -93,14 +106,18 @@ class Scheduler:
         handover: Handover,
     ) -> None:
         self._waves, self._handover, self._capacities = waves, handover, server_rates(device)
-        cores = {wave.unit: wave.timed.costed.stage.cores for wave in waves}
+        cores = {"cube": device.cube_cores, "vector": device.vector_cores}
+        cores |= {wave.unit: wave.bundles[0].timed.costed.stage.cores for wave in waves}
         self._pools = {unit: _Pool(list(range(n - 1, -1, -1))) for unit, n in cores.items()}
-        self._waiting, self._unfinished = [0] * len(waves), [wave.tasks for wave in waves]
+        self._waiting = [0] * len(waves)
+        self._unfinished = [sum([bundle.tasks for bundle in wave.bundles]) for wave in waves]
         self._successors: list[list[int]] = [[] for _ in waves]
         for earlier, later in pairs:
             self._successors[earlier].append(later)
             self._waiting[later] += 1
-        self._now = self._schedulers_free_at = 0.0
+        self._now = self._dispatched_at = self._settled_at = 0.0
+        # The schedulers may put off the rest of their work for one task on each core.
+        self._backlog = sum(cores.values()) * (handover.scheduling - handover.dispatch)
         self._events = 0
         self._timers: list[tuple[float, int, bool, Placement]] = []  # To start, or to be noticed.
         self._running: dict[Demand, _Running] = {}
@@ -129,7 +146,7 @@ class Scheduler:
             if changed:
                 set_speeds(running.values(), self._capacities)
         last = max([placement.end for placement in self._placements])
-        cycles = max(last + self._handover.closing, self._schedulers_free_at)
+        cycles = max(last + self._handover.closing, self._settled_at - self._backlog)
         return Schedule(self._waves, self._placements, cycles)
 
     def _at(self, time: float, starts: bool, placement: Placement) -> None:
@@ -138,48 +155,58 @@ class Scheduler:
 
     def _ready(self, number: int, cause: Placement | None) -> None:
         wave = self._waves[number]
-        pool = self._pools[wave.unit]
-        pool.queue.append([number, wave.tasks])
-        self._hand_out(pool, cause, False)
+        self._pools[wave.unit].queue += [(number, bundle) for bundle in wave.bundles]
+        self._hand_out(cause, False)
 
-    def _hand_out(self, pool: _Pool, cause: Placement | None, for_core: bool) -> None:
-        handover, queue, idle = self._handover, pool.queue, pool.idle
-        while queue and idle:
-            entry = queue[0]
-            number, count = entry[0], min(entry[1], len(idle))
-            entry[1] -= count
-            if not entry[1]:
-                queue.popleft()
-            placement = Placement(number, idle[: -count - 1 : -1], cause, for_core)
-            del idle[-count:]
-            self._placements.append(placement)
-            handovers = self._waves[number].handovers
-            free_at = max(self._now, self._schedulers_free_at)
-            self._schedulers_free_at = free_at + count * handovers * handover.scheduling
-            # A core's later tasks are scheduled while its first one runs.
-            scheduled = free_at + count * min(1, handovers) * handover.scheduling
-            self._at(scheduled + handovers * handover.start, True, placement)
+    def _hand_out(self, cause: Placement | None, for_core: bool) -> None:
+        """A cube task that waits for vector cores gets them before any vector task does."""
+        cube, vector = self._pools["cube"], self._pools["vector"]
+        for pool in (cube, vector):
+            while pool.queue and pool.idle:
+                number, bundle = pool.queue[0]
+                count = min(bundle.tasks - pool.started, len(pool.idle))
+                if bundle.helpers and not (count := min(count, len(vector.idle) // bundle.helpers)):
+                    return
+                pool.started += count
+                if pool.started == bundle.tasks:
+                    pool.queue.popleft()
+                    pool.started = 0
+                cores, helpers = pool.take(count), vector.take(count * bundle.helpers)
+                self._dispatch(Placement(number, bundle, cores, helpers, cause, for_core))
+
+    def _dispatch(self, placement: Placement) -> None:
+        self._placements.append(placement)
+        handover, count, repeats = self._handover, len(placement.cores), placement.bundle.repeats
+        begun = max(self._now, self._dispatched_at, self._settled_at - self._backlog)
+        self._dispatched_at = begun + count * handover.dispatch
+        self._settled_at = max(self._now, self._settled_at) + count * repeats * handover.scheduling
+        # Cores that were started one after another also end so, and do not queue again.
+        sent = begun + handover.dispatch if placement.for_core else self._dispatched_at
+        each = handover.dispatch + handover.start + handover.setup
+        self._at(sent - handover.dispatch + repeats * each, True, placement)
 
     def _start(self, placement: Placement) -> None:
-        wave, placement.start = self._waves[placement.wave], self._now
-        if (stream := self._running.get(wave.rates)) is None:
-            stream = self._running[wave.rates] = _Running(wave.rates, 0, 1)
+        bundle, placement.start = placement.bundle, self._now
+        if (stream := self._running.get(bundle.rates)) is None:
+            stream = self._running[bundle.rates] = _Running(bundle.rates, 0, 1)
         stream.weight += len(placement.cores)
         self._events += 1
-        heappush(stream.ends, (stream.clock + wave.cycles, self._events, placement))
+        heappush(
+            stream.ends, (stream.clock + bundle.cycles * bundle.repeats, self._events, placement)
+        )
 
     def _end(self, stream: _Running, placement: Placement) -> None:
-        number, wave = placement.wave, self._waves[placement.wave]
+        number = placement.wave
         stream.weight -= len(placement.cores)
         if not stream.weight:
             del self._running[stream.rates]
-        placement.freed, placement.end = self._now, self._now + wave.tail_cycles
+        placement.freed, placement.end = self._now, self._now + placement.bundle.tail_cycles
         self._unfinished[number] -= len(placement.cores)
         if self._successors[number] and not self._unfinished[number]:
             self._at(placement.end + self._handover.notice, False, placement)
-        pool = self._pools[wave.unit]
-        pool.idle += reversed(placement.cores)
-        self._hand_out(pool, placement, True)
+        self._pools[self._waves[number].unit].idle += reversed(placement.cores)
+        self._pools["vector"].idle += reversed(placement.helpers)
+        self._hand_out(placement, True)
 
     def _notice(self, placement: Placement) -> None:
         for successor in self._successors[placement.wave]:

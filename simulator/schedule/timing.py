@@ -4,27 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import chain, pairwise
-
-import numpy as np
+from itertools import chain
 
 from ascendsim.configs.errors import InputError
 from ascendsim.configs.model import Device
-from ascendsim.ops.ir.cells import Touch
 from ascendsim.ops.ir.options import Options
-from ascendsim.ops.ir.program import Program, Stage
-from ascendsim.ops.ir.tensors import View
-from ascendsim.ops.ir.trace import Places
-from ascendsim.ops.lowering.stacks import Stack, stack_of
+from ascendsim.ops.ir.program import Program
+from ascendsim.ops.lowering.stacks import stack_of
 from ascendsim.simulator.pipes.reuse import accesses
-from ascendsim.simulator.pipes.stage import Folding, StageTiming, instruction_count, run_stage
-from ascendsim.simulator.pipes.steps import Costed, cost_stage
+from ascendsim.simulator.pipes.stage import Folding, StageTiming, run_stage
 from ascendsim.simulator.progress import Progress
-from ascendsim.simulator.schedule.dependences import dependences, distinct_pairs
+from ascendsim.simulator.schedule.ordered import Ordered
 from ascendsim.simulator.schedule.scheduler import Handover, Placement, Schedule, Scheduler
 from ascendsim.simulator.schedule.startup import startup_of
-from ascendsim.simulator.schedule.tasks import Wave, slabs_of, waves_of, windows_of
+from ascendsim.simulator.schedule.tasks import Round, Wave
 
 MAX_EXACT_INSTRUCTIONS = 3_000_000
 
@@ -37,17 +30,22 @@ class Batch:
     owners: Sequence[int]  # For each wave, its instance, counted from `first`.
     schedule: Schedule
     weight: float = 1  # How many times its length it stands for.
+    events: Sequence[Sequence[StageTiming]] = ()  # For exact values: each wave's stages, whole.
+
+    @property
+    def instances(self) -> int:
+        return self.owners[-1] + 1
 
 
 @dataclass(frozen=True, slots=True)
 class Timing:
-    uses: Mapping[StageTiming, int]  # How often each stage runs.
+    uses: Mapping[StageTiming, float]  # How often each stage, or round of tasks, runs.
     batches: Sequence[Batch]  # Those that were scheduled, in order.
     in_turn: bool  # No two stages overlap.
-    tasks: int
     cores: Mapping[str, int]  # How many of each kind work.
     startup_cycles: float
     handover_cycles: float  # Barriers, or the dispatch of tasks, on the critical path.
+    delays_cycles: Mapping[str, float]  # The two above, by the device figure that causes them.
     aicore_cycles: float  # From the first task's start to the last one's end.
     cycles: float
 
@@ -59,6 +57,10 @@ class Timing:
     def launch_cycles(self) -> float:
         return self.startup_cycles + self.handover_cycles
 
+    def tasks(self, *units: str) -> int:
+        own = ((x.costed, n) for x, n in self.uses.items() if x.costed.stage.unit in units)
+        return round(sum(costed.cores * uses for costed, uses in own))
+
     def placed(self) -> Iterator[tuple[float, Wave, Placement]]:
         """The tasks as they start, with when their batch began, up to the first unscheduled one."""
         offset, following = self.startup_cycles, 0
@@ -67,76 +69,58 @@ class Timing:
                 return
             for placement in sorted(batch.schedule.placements, key=lambda x: x.start):
                 yield offset, batch.schedule.waves[placement.wave], placement
-            offset, following = offset + batch.schedule.cycles, batch.first + batch.owners[-1] + 1
+            offset, following = offset + batch.schedule.cycles, batch.first + batch.instances
 
 
 def add_up(
-    uses: Mapping[StageTiming, int],
-    batches: Sequence[Batch],
-    instances: int,
-    tasks: int,
-    device: Device,
-    options: Options,
+    uses: Mapping[StageTiming, float], batches: Sequence[Batch], device: Device, options: Options
 ) -> Timing:
     stack, cores = stack_of(options), {"cube": 0, "vector": 0}
     handover = Handover.of(device, stack)
-    cycles = working = 0.0
+    each_stitch = device.cycles(1e3 * device.runtime.stitch_us) * stack.dispatches
+    cycles = working = late = tasks = dependences = 0.0  # The last two are on the critical path.
     for batch in batches:
         schedule = batch.schedule
+        # A batch is built while the one before it runs, and the first before any.
+        waited = max(0.0, each_stitch * batch.instances - schedule.cycles)
+        late += waited * (batch.weight - (not batch.first))
         cycles += batch.weight * schedule.cycles
-        working += batch.weight * sum([at_work for _, at_work, _ in schedule.critical_path()])
+        for link, at_work, _ in schedule.critical_path():
+            working += batch.weight * at_work
+            tasks += batch.weight * link.bundle.repeats
+            dependences += batch.weight * (link.cause is None or not link.for_core)
         for placement in schedule.placements:
             unit = schedule.waves[placement.wave].unit
             cores[unit] = max(cores[unit], max(placement.cores) + 1)
-    idle_ends = batches[0].schedule.placements[0].start + handover.closing if batches else 0
     stages = [timed.costed.stage for timed in uses]
-    startup = startup_of(stages, options, max(1, *cores.values())).cycles(device)
-    in_turn = instances <= 1 and (not stack.dispatches or len(stages) <= 1)
+    delays = startup_of(stages, options, max(1, *cores.values())).parts_cycles(device)
+    first_batch = each_stitch * batches[0].instances if batches else 0
+    startup, waiting = sum(delays.values()) + first_batch, max(0.0, cycles - working)
+    if stack.dispatches:
+        on_path = {
+            "runtime.task_start_us": tasks * handover.start,
+            "runtime.task_setup_us": tasks * handover.setup,
+            "runtime.completion_us": dependences * handover.notice,
+        }
+        delays["runtime.scheduler_cycles_per_task"] = max(0.0, waiting - sum(on_path.values()))
+        delays |= on_path | {"runtime.stitch_us": first_batch + late}
+    else:
+        delays["launch.barrier_us"] = waiting
+    idle_ends = handover.dispatch + handover.start + handover.closing if batches else 0
+    in_turn = not stack.dispatches and sum(batch.instances for batch in batches) <= 1
     return Timing(
-        uses, batches, in_turn, tasks, cores, startup, max(0.0, cycles - working),
-        cycles - idle_ends, startup + cycles,
+        uses, batches, in_turn, cores, startup, waiting + late, delays, cycles + late - idle_ends,
+        startup + cycles + late,
     )  # fmt: skip
 
 
-class Ordered:
-    """A program's stages in slabs, and which of these follow which."""
-
-    def __init__(self, stages: Sequence[Stage], stack: Stack) -> None:
-        self.stages, self.stack = stages, stack
-        self.slabs = [slabs_of(number, stage, stack) for number, stage in enumerate(stages)]
-
-    def waves(self, timings: Sequence[StageTiming], device: Device) -> list[Wave]:
-        pairs = zip(self.slabs, timings, strict=True)
-        return [wave for pair in pairs for wave in waves_of(*pair, device, self.stack)]
-
-    @cached_property
-    def windows(self) -> list[tuple[int, View, bool]]:
-        """What each slab touches, and whether it writes that."""
-        return [
-            (number, *window)
-            for number, slab in enumerate(chain.from_iterable(self.slabs))
-            for window in windows_of(slab, self.stages[slab.stage])
-        ]
-
-    @cached_property
-    def pairs(self) -> list[Sequence[int]]:
-        if len(self.stages) < 2 or not self.stack.dispatches:
-            return list(pairwise(range(len(self.stages))))
-        written = {view.storage for _, view, writes in self.windows if writes}
-        touches = [
-            Touch(view, Places(np.array([view.storage]), np.zeros(1, int)), np.array([at]), writes)
-            for at, view, writes in self.windows
-            if view.storage in written
-        ]
-        return list(distinct_pairs(dependences(touches, np.arange(max(written) + 1))).tolist())
+def cost_program(program: Program, device: Device, options: Options) -> list[list[Round]]:
+    return Ordered(program, options).rounds(accesses(program, device, options), device)
 
 
-def cost_program(program: Program, device: Device, options: Options) -> list[Costed]:
-    pairs = zip(program.stages, accesses(program, device, options), strict=True)
-    return [cost_stage(stage, shares, device) for stage, shares in pairs]
-
-
-def refuse_endless(instructions: int) -> None:
+def refuse_endless(programs: Sequence[Program]) -> None:
+    stages = (stage for program in programs for stage in program.stages)
+    instructions = sum(times for stage in stages for _, times in stage.instructions())
     if instructions > MAX_EXACT_INSTRUCTIONS:
         raise InputError(
             f"exact mode would run {instructions:,} instructions, and its limit is "
@@ -146,7 +130,8 @@ def refuse_endless(instructions: int) -> None:
 
 
 def time_op(
-    stages: list[Costed],
+    program: Program,
+    rounds: list[list[Round]],
     device: Device,
     options: Options,
     *,
@@ -155,8 +140,9 @@ def time_op(
 ) -> Timing:
     """A launch of one instance. With `record`, every instruction that ran is kept as an event."""
     if options.exact:
-        refuse_endless(instruction_count(stages))
-    total, done = sum(costed.stage.tiles for costed in stages), 0
+        refuse_endless([program])
+    every = list(chain.from_iterable(rounds))
+    total, done = sum(costed.stage.tiles for costed, _ in every), 0
 
     def tile_done() -> None:
         nonlocal done
@@ -166,11 +152,11 @@ def time_op(
 
     told = tile_done if progress and options.exact else None
     folding = Folding.NOTHING if options.exact else Folding.CORES_AND_LOOPS
-    timings = [run_stage(costed, device, folding, record, told) for costed in stages]
-    ordered, batches = Ordered([costed.stage for costed in stages], stack_of(options)), []
-    if waves := ordered.waves(timings, device):
+    timings = [run_stage(costed, device, folding, record, told) for costed, _ in every]
+    ordered, batches = Ordered(program, options), []
+    if waves := ordered.waves(rounds, timings, device):
         scheduler = Scheduler(waves, ordered.pairs, device, Handover.of(device, ordered.stack))
-        batches.append(Batch(0, [0] * len(waves), scheduler.run()))
-    return add_up(
-        dict.fromkeys(timings, 1), batches, 1, sum(wave.tasks for wave in waves), device, options
-    )
+        events = ordered.whole_stages(timings, device) if record else ()
+        batches.append(Batch(0, [0] * len(waves), scheduler.run(), events=events))
+    uses = {timed: one.times for timed, one in zip(timings, every, strict=True)}
+    return add_up(uses, batches, device, options)

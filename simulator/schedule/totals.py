@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from ascendsim.configs.model import Device
+from ascendsim.ops.lowering.stacks import Stack
 from ascendsim.simulator.pipes.stage import StageTiming
 from ascendsim.simulator.schedule.timing import Timing
 
@@ -31,12 +32,13 @@ class Totals:
     busy: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PIPES, 0.0))
     parts: list[float] = field(default_factory=lambda: [0.0] * 5)  # A Breakdown, less the launch.
     compute_cycles: float = 0
-    read_bytes: int = 0
-    write_bytes: int = 0
+    read_bytes: float = 0
+    write_bytes: float = 0
     hbm_bytes: float = 0
+    demand: list[float] = field(default_factory=lambda: [0.0] * 3)  # Of the shared servers.
 
     def add(
-        self, timing: StageTiming, device: Device, uses: int = 1, kernel_unit: str = ""
+        self, timing: StageTiming, device: Device, uses: float = 1, kernel_unit: str = ""
     ) -> None:
         """In a kernel, stages run side by side: pipes are averaged over every core of their kind,
         and only the stages on `kernel_unit`, the busier kind, explain the time."""
@@ -52,6 +54,8 @@ class Totals:
             self.read_bytes += cost.read_bytes * times * uses
             self.write_bytes += cost.write_bytes * times * uses
             self.hbm_bytes += cost.hbm_bytes * times * uses
+            for server, asked in enumerate(cost.demand or ()):
+                self.demand[server] += asked * times * uses
         on_cube = stage.unit == "cube"
         cores = device.cores_of(stage.unit)
         for name, cycles in busy.items():
@@ -71,9 +75,12 @@ class Totals:
             self.parts[number] += uses * (level - below)
             below = level
 
-    def bound(self, launch_cycles: float) -> str:
+    def bound(self, timing: Timing, stack: Stack) -> str:
+        """Nothing in a kernel changes the start-up of a runtime, so that is left aside."""
         pipe = bounding_pipe(self.busy)
-        return pipe if self.busy[pipe] > launch_cycles else "launch"
+        if stack.dispatches and timing.uses:
+            return pipe if timing.handover_cycles < sum(self.parts) else "dispatch"
+        return pipe if self.busy[pipe] > timing.launch_cycles else "launch"
 
     def roofline_us(self, device: Device) -> tuple[float, float]:
         """The arithmetic alone with every core at its peak, and the HBM bytes at HBM's."""

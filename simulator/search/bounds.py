@@ -8,15 +8,16 @@ from ascendsim.configs.model import Device
 from ascendsim.ops.ir.options import Options
 from ascendsim.ops.lowering.stacks import stack_of
 from ascendsim.simulator.pipes.costs import server_rates
-from ascendsim.simulator.pipes.steps import Costed, deal, walk_steps
+from ascendsim.simulator.pipes.steps import deal, walk_steps
 from ascendsim.simulator.schedule.scheduler import Handover
 from ascendsim.simulator.schedule.startup import startup_of
+from ascendsim.simulator.schedule.tasks import Round
 
 
-def launch_cycles(stages: list[Costed], device: Device, options: Options) -> float:
+def launch_cycles(rounds: list[Round], device: Device, options: Options) -> float:
     stack = stack_of(options)
-    barriers = 0 if stack.dispatches else max(0, len(stages) - 1)
-    startup = startup_of([costed.stage for costed in stages], options).cycles(device)
+    barriers = 0 if stack.dispatches else max(0, len(rounds) - 1)
+    startup = startup_of([costed.stage for costed, _ in rounds], options).cycles(device)
     return startup + barriers * Handover.of(device, stack).notice
 
 
@@ -25,10 +26,10 @@ def together(cycles: Iterable[float], options: Options) -> float:
     return max(cycles, default=0) if stack_of(options).dispatches else sum(cycles)
 
 
-def lower_bound_cycles(stages: list[Costed], device: Device, options: Options) -> float:
+def lower_bound_cycles(rounds: list[Round], device: Device, options: Options) -> float:
     """No run beats its busiest pipe or server, nor the chain through its last tile."""
-    least = []
-    for costed in stages:
+    least, handover = [], Handover.of(device, stack_of(options))
+    for costed, tasks in rounds:
         per_tile, demand = [], [0.0, 0.0, 0.0]
         for tile_class, body in zip(costed.stage.classes, costed.bodies, strict=True):
             held = [0.0] * len(costed.pipes)
@@ -50,5 +51,6 @@ def lower_bound_cycles(stages: list[Costed], device: Device, options: Options) -
             for s, _ in walk_steps(costed.bodies[-1])
             if s.rates
         )
-        least.append(max(pipes, servers) + last)
-    return launch_cycles(stages, device, options) + together(least, options)
+        each = max(pipes, servers) + last + handover.start + handover.setup
+        least.append(each * max(1, tasks // costed.cores))
+    return launch_cycles(rounds, device, options) + together(least, options)

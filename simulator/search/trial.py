@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 
 from ascendsim.ops.ir.options import Tile
 from ascendsim.ops.ir.program import Array, Program
 from ascendsim.simulator.pipes.costs import server_rates
 from ascendsim.simulator.pipes.steps import Costed, walk_steps
 from ascendsim.simulator.progress import Progress
+from ascendsim.simulator.schedule.tasks import Round
 from ascendsim.simulator.schedule.timing import Timing, cost_program, time_op
 from ascendsim.simulator.search.bounds import launch_cycles, lower_bound_cycles, together
 from ascendsim.simulator.search.problem import Problem
@@ -26,25 +28,33 @@ class Trial:
 
     tile: Tile
     program: Program
-    stages: list[Costed]
+    rounds: list[list[Round]]  # For each group of stages.
 
     @staticmethod
     def of(problem: Problem, tile: Tile) -> Trial:
         program = problem.program(tile)
         return Trial(tile, program, cost_program(program, problem.device, problem.options))
 
+    @property
+    def stages(self) -> list[Costed]:
+        return [costed for group in self.rounds for costed, _ in group]
+
     def bound_cycles(self, problem: Problem) -> float:
-        return lower_bound_cycles(self.stages, problem.device, problem.options)
+        return lower_bound_cycles(
+            list(chain.from_iterable(self.rounds)), problem.device, problem.options
+        )
 
     def folded(self, problem: Problem, record: bool = False) -> Timing:
         options = (
             replace(problem.options, exact=False) if problem.options.exact else problem.options
         )
-        return time_op(self.stages, problem.device, options, record=record)
+        return time_op(self.program, self.rounds, problem.device, options, record=record)
 
     def outlook_cycles(self, problem: Problem) -> tuple[float, float]:
         """The best that it can hope for with its single buffers, and what is likely."""
-        launch = launch_cycles(self.stages, problem.device, problem.options)
+        launch = launch_cycles(
+            list(chain.from_iterable(self.rounds)), problem.device, problem.options
+        )
         in_turns = together(
             (costed.cycles_taking_turns() for costed in self.stages), problem.options
         )
@@ -60,8 +70,8 @@ def _fill_and_drain_cycles(costed: Costed) -> float:
 def is_settled(problem: Problem, trial: Trial, timing: Timing) -> bool:
     """The candidates are made for long runs of full transfers. In short or ragged runs the last
     wave and the bursts decide, and a neighbour may well be better."""
-    if not timing.stages:
-        return True
+    if not timing.in_turn or not timing.stages:
+        return not timing.stages
     main = max(timing.stages, key=lambda stage: stage.cycles).costed
     multiplying = sum(s.cost.cycles * n for s, n in main.steps() if s.instruction.pipe == "CUBE")
     if multiplying > _BUSY_CUBE * main.stage.cores * (timing.cycles - timing.launch_cycles):
@@ -87,7 +97,7 @@ def run_trial(
     """`folded` is the trial's folded timing, if that is known."""
     exact = problem.options.exact
     timing = folded if folded and not exact else time_op(
-        trial.stages, problem.device, problem.options,
+        trial.program, trial.rounds, problem.device, problem.options,
         record=exact and arrays is not None, progress=progress,
     )  # fmt: skip
     if arrays is None:

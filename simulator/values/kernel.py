@@ -95,13 +95,17 @@ def _run_batch(batch: Batch, storages: _Storages) -> None:
             continue
         if owner not in memories:
             memories[owner] = storages.seen_by(batch.first + owner)
-        stage, (_, axis, start, stop) = wave.timed.costed.stage, wave.slab
-        shared = set(map(id, stage.prologue))
-        events = [
-            event
-            for event in wave.timed.events
-            if start <= event.position[axis] // stage.tile[axis] < stop
-            or id(event.instruction) in shared
-        ]
-        stores[number] = run_exact(memories[owner], stage, events, hold_stores=True)
+        stores[number] = []
+        for timed, (_, axis, start, stop) in zip(batch.events[number], wave.slabs, strict=True):
+            for store in stores[number]:  # The stages of one task see each other's results.
+                store()
+            stage = timed.costed.stage
+            shared = set(map(id, stage.prologue))
+            events = [
+                event
+                for event in timed.events
+                if start <= event.position[axis] // stage.tile[axis] < stop
+                or id(event.instruction) in shared
+            ]
+            stores[number] = run_exact(memories[owner], stage, events, hold_stores=True)
     storages.free(batch.first + len(left))

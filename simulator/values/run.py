@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from itertools import chain
 
 import numpy as np
 
@@ -20,7 +21,8 @@ def run_values(
     memory = GlobalMemory(program, storages, poison=exact)
     with np.errstate(all="ignore"):  # The chip gives inf and NaN without a word, as IEEE says.
         if exact:
-            for stage in timing.stages:
+            waves = (stages for batch in timing.batches for stages in batch.events)
+            for stage in dict.fromkeys(chain.from_iterable(waves)):
                 run_exact(memory, stage.costed.stage, stage.events)
         else:
             run_batched(memory)

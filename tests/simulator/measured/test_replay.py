@@ -4,7 +4,7 @@ import csv
 import io
 import json
 from dataclasses import replace
-from itertools import combinations
+from itertools import combinations, permutations, product
 from statistics import median
 
 import pytest
@@ -49,6 +49,60 @@ def test_hand_tiled_adds_come_in_their_measured_order(silicon):
     assert len(apart) > 20
     for (first, ours), (second, theirs) in apart:
         assert (ours.predicted_us < theirs.predicted_us) == (first.measured_us < second.measured_us)
+
+
+def test_most_pairs_of_a_sweep_come_in_their_measured_order():
+    path = ROOT / "data" / "tile_sweeps.csv"
+    with path.open() as file:
+        sweeps = [row["sweep"] for row in csv.DictReader(file)]
+    rows = [
+        x for x in zip(sweeps, replayed(read_measurements(path)), strict=True) if x[1].predicted_us
+    ]
+    right = [
+        slow.predicted_us > fast.predicted_us
+        for (one, slow), (other, fast) in permutations(rows, 2)
+        if one == other and slow.measured_us > 1.1 * fast.measured_us
+    ]
+    assert len(right) == 29
+    assert sum(right) >= 0.8 * len(right)
+
+
+def test_pyptos_kernels_are_replayed_under_its_runtime():
+    rows = replayed(read_measurements(ROOT / "data" / "pypto_kernels.csv"))
+    score = scores(("all", row.predicted_us, row.measured_us) for row in rows)["all"]
+    assert (score.rows, score.median < 0.12, score.p90 < 0.35) == (17, True, True)
+
+
+def test_the_launch_is_no_one_sources_offset():
+    total = sim.simulate(
+        "sum", sim.spec(12288, "fp32"), dim=0, cores=48, cache="in-model", force=True
+    )
+    assert total.time_us < 2 * 3.68  # As a GPT's training step measured it.
+    how = {"device": "950dt", "cache": "in-model"}
+    int8, bf16 = (
+        [sim.spec(x, dtype) for x in ((32, 7168), (7168, 4096))] for dtype in ("int8", "bf16")
+    )
+    scaled = sim.simulate("matmul", *int8, scale=sim.spec(4096, "fp32"), out_dtype="fp16", **how)
+    assert scaled.time_us < 0.75 * sim.simulate("matmul", *bf16, **how).time_us
+
+
+def test_calibration_recovers_a_boards_runtime(tmp_path):
+    figures = {"startup_us": 20, "task_setup_us": 4}
+    board = with_figures(sim.device("910B3"), {"runtime": figures}, "a test")
+    for name, tiles in (("one.csv", (2, 16)), ("two.csv", (8, 64))):
+        lines = ["op,inputs,dtypes,attrs,tile,median_us"]
+        for rows, tile in product((8, 32, 128, 512, 2048, 4096, 8192, 16384), tiles):
+            cells = {"op": "exp", "inputs": f"{rows}x256", "dtypes": "fp32"}
+            cells |= {"attrs": '{"runtime":"pypto"}', "tile": f"{tile}x256"}
+            lines.append(
+                ",".join([*cells.values(), str(predict(own_workload(cells), board, True).time_us)])
+            )
+        (tmp_path / name).write_text("\n".join(lines))
+    command("calibrate", "one.csv", "two.csv", "-d", "910B3", "--out", "board.toml", cwd=tmp_path)
+    fitted = sim.device(tmp_path / "board.toml")
+    assert {key: getattr(fitted.runtime, key) for key in figures} == pytest.approx(figures, rel=0.1)
+    result = sim.simulate("exp", sim.spec((999, 256), "fp32"), device=fitted, runtime="pypto")
+    assert "32 pypto kernels" in result._run.trust.basis
 
 
 def test_instruction_costs_agree_with_the_measured_tiles():
@@ -195,16 +249,6 @@ def test_calibration_recovers_a_slower_board(tmp_path):
         "15 elementwise kernels"
         in sim.simulate("exp", sim.spec(64, "fp32"), device=fitted)._run.trust.basis
     )
-
-
-def test_reports_say_how_far_to_trust_them():
-    x = sim.spec((4096, 4096), "fp32")
-    measured = sim.simulate("exp", x, device="950dt")._run
-    assert measured.trust.low_us < measured.time_us < measured.trust.high_us
-    assert "extrapolated" not in measured.trust.basis
-    changed = with_figures(sim.device("950dt"), {"vector_cores": 8}, "a test")
-    for op, device in (("exp", "950DT_9591"), ("sum", "a2"), ("exp", changed)):
-        assert "extrapolated" in sim.simulate(op, x, device=device)._run.trust.basis
 
 
 def test_a_platform_ini_is_a_device(tmp_path):

@@ -1,0 +1,66 @@
+"""Draws data/profiles.csv from whole-model profiles: a row for each kernel, at its median.
+
+Usage: uv run python benchmarks/profile_rows.py NAME_CHIP.csv... > data/profiles.csv
+"""
+
+import csv
+import json
+import sys
+from pathlib import Path
+from statistics import median
+
+from ascendsim.ops.ir.tensors import Spec
+from ascendsim.simulator.measured.reading import read_measurements
+
+COLUMNS = (
+    "id",
+    "device",
+    "op",
+    "inputs",
+    "dtypes",
+    "attrs",
+    "cores",
+    "cache",
+    "samples",
+    "median_us",
+    "source",
+)
+SOURCES = {"deepseek_v3_prefill": "msopmodeling"}  # Rows of kernels.csv come from the same runs.
+
+
+def cells_of(workload):
+    """None if our own format cannot say what it is."""
+    operands, attrs = list(workload.operands), {k: x for k, x in workload.keywords if x}
+    while operands and operands[-1] is None:
+        operands.pop()
+    if len(operands) > 1 and operands[-1] == 1:
+        operands[-1], attrs["scalar"] = Spec((1,), operands[0].dtype), True
+    if not operands or not all(isinstance(x, Spec) and x.shape for x in operands):
+        return None
+    if workload.op == "matmul":
+        scales = {
+            "per_channel": attrs.pop("scale", None),
+            "per_token": attrs.pop("token_scale", None),
+        }
+        attrs |= {
+            "dequant": "+".join(k for k, x in scales.items() if x),
+            "b_format": operands[1].format,
+        }
+        operands += filter(None, [attrs.pop("bias", None)])
+    inputs = ";".join("x".join(map(str, x.shape)) for x in operands)
+    text = json.dumps({k: x for k, x in attrs.items() if x}, separators=(",", ":"))
+    dtypes = ";".join(x.dtype for x in operands)
+    return workload.op, inputs, dtypes, text * (text != "{}"), workload.options.cores, "in-model"
+
+
+if __name__ == "__main__":
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(COLUMNS)
+    for path in map(Path, sys.argv[1:]):
+        (model, _, chip), times = path.stem.rpartition("_"), {}
+        for row in read_measurements(path):
+            if row.workload and row.measured_us and (cells := cells_of(row.workload)):
+                times.setdefault(cells, []).append(row.measured_us)
+        for number, (cells, found) in enumerate(times.items(), 1):
+            figures = len(found), round(median(found), 2), SOURCES.get(model, model)
+            writer.writerow((f"{model}-{number}", chip, *cells, *figures))

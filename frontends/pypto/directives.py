@@ -1,0 +1,68 @@
+"""Reads PyPTO's options as directives, and tells which of them have no effect here."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ascendsim.configs.errors import InputError, excerpt
+from ascendsim.ops.ir.directives import Directives, Dispatch, Merge, Scope
+from ascendsim.ops.ir.options import parse_choice, parse_count
+
+_MERGE_SETTINGS = ("vec_nbuffer_setting", "cube_l1_reuse_setting", "cube_nbuffer_setting")
+_FOR_TASKS = (
+    *_MERGE_SETTINGS, "sg_set_scope", "auto_mix_partition", "combine_axis", "unroll_list",
+    "submit_before_loop", "stitch_function_max_num", "launch_sched_aicpu_num",
+)  # fmt: skip
+_OF_ONE_FUNCTION = re.compile(r"func\d+_\d+")  # The number is known only to the compiler.
+_SIDES = ("auto", "left", "right")
+
+
+def _merges(name: str, setting: Any) -> tuple[Merge, ...]:
+    if not isinstance(setting, Mapping):
+        raise InputError(f'{name} is a dict such as {{"DEFAULT": 4}}, not {excerpt(setting)}.')
+    found = []
+    for key, value in setting.items():
+        sided = isinstance(value, tuple | list) and len(value) == 2
+        count, side = value if sided else (value, "auto")
+        count = parse_count(f"each value of {name}", count, 0)
+        found.append(Merge(key, max(1, count), parse_choice("side", side, _SIDES) == "left"))
+    return tuple(found)
+
+
+def directives_of(options: Mapping[str, Any]) -> Directives:
+    merges = {
+        name.removesuffix("_setting"): _merges(name, options[name])
+        for name in _MERGE_SETTINGS
+        if name in options
+    }
+    mixes, combines = options.get("auto_mix_partition"), options.get("combine_axis", True)
+    return Directives(**merges, mixes=bool(mixes), combines_axes=bool(combines))
+
+
+def scope_of(options: Mapping[str, Any]) -> Scope | None:
+    given = options.get("sg_set_scope", -1)
+    number, *flags = given if isinstance(given, tuple | list) and given else (given,)
+    number = parse_count("sg_set_scope", int(number) if isinstance(number, int) else number, -1)
+    return None if number < 0 else Scope(number, *map(bool, flags[:2]))
+
+
+def dispatch_of(options: Mapping[str, Any]) -> Dispatch:
+    """As in PyPTO, a count of schedulers that is not positive leaves it to the runtime."""
+    stitched, schedulers = (
+        options.get("stitch_function_max_num"),
+        options.get("launch_sched_aicpu_num"),
+    )
+    return Dispatch(
+        None if stitched is None else parse_count("stitch_function_max_num", stitched),
+        schedulers if isinstance(schedulers, int) and schedulers > 0 else None,
+    )
+
+
+def unmodelled(options: Mapping[str, Any], as_tasks: bool) -> Iterator[str]:
+    for name, value in options.items():
+        if name != "run_mode" and not (as_tasks and name in _FOR_TASKS):
+            yield name
+        elif name in _MERGE_SETTINGS:
+            yield from (f"{key} of {name}" for key in value if _OF_ONE_FUNCTION.fullmatch(str(key)))
