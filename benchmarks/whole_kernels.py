@@ -1,6 +1,6 @@
 """Holds kernels that others wrote and measured against their times on the cores. Needs torch.
 
-Usage: python benchmarks/whole_kernels.py FUSED_RECURRENT_KDA_IMPL.py
+Usage: python benchmarks/whole_kernels.py FUSED_RECURRENT_KDA_IMPL.py PYPTO_CHECKOUT
 docs/runtime.md says where that file is.
 """
 
@@ -8,7 +8,7 @@ import runpy
 import sys
 
 import ascendsim as sim
-from ascendsim.cli.standins import stand_ins
+from ascendsim.npu.standins import stand_ins
 
 WITHIN = 1.5
 
@@ -26,8 +26,15 @@ def kda(path):
     )  # fmt: skip
 
 
+def indexer_prolog(checkout):
+    folder = f"{checkout}/models/deepseek_v32_exp"
+    sys.path.insert(0, folder)
+    script = runpy.run_path(f"{folder}/deepseekv32_lightning_indexer_prolog_quant.py")
+    script["test_b4_s1_2_s2_64k"]()
+
+
 def is_near(name, launch, path, device, measured_us):
-    with stand_ins(), sim.profile(device=device, values=False) as profile:
+    with stand_ins(), sim.profile(device=device) as profile:
         launch(path)
     (result,) = profile.results
     ratio, tasks = result.aicore_us / measured_us, sum(result.to_dict()["cores"]["tasks"].values())
@@ -36,4 +43,8 @@ def is_near(name, launch, path, device, measured_us):
 
 
 if __name__ == "__main__":
-    sys.exit(not is_near("KDA decode", kda, sys.argv[1], "910B3", 36))
+    near = [
+        is_near("KDA decode", kda, sys.argv[1], "910B3", 36),
+        is_near("Indexer prolog", indexer_prolog, sys.argv[2], "a2", 49),
+    ]
+    sys.exit(not all(near))

@@ -8,11 +8,14 @@ import pypto
 
 FP32 = pypto.DT_FP32
 DEPTH, QUERIES, KEYS = 64, 64, 256
-Rows = pypto.Tensor([pypto.DYNAMIC, DEPTH], FP32)
+
+
+def rows_type():
+    return pypto.Tensor([pypto.DYNAMIC, DEPTH], FP32)
 
 
 @pypto.frontend.jit
-def attention(q: Rows, k: Rows, v: Rows, out: Rows):
+def attention(q: rows_type(), k: rows_type(), v: rows_type(), out: rows_type()):
     pypto.set_cube_tile_shapes([64, 64], [64, 64], [128, 128])
     pypto.set_vec_tile_shapes(32, 256)
     for i in pypto.loop(0, q.shape[0], QUERIES, name="attend"):

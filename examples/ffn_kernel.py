@@ -3,11 +3,19 @@
 import numpy as np
 import pypto
 
-Matrix = pypto.Tensor([pypto.STATIC, pypto.STATIC], pypto.DT_FP16)
+
+def matrix_type():
+    return pypto.Tensor([pypto.STATIC, pypto.STATIC], pypto.DT_FP16)
 
 
 @pypto.frontend.jit
-def gated_ffn(x: Matrix, gate: Matrix, up: Matrix, down: Matrix, out: Matrix):
+def gated_ffn(
+    x: matrix_type(),
+    gate: matrix_type(),
+    up: matrix_type(),
+    down: matrix_type(),
+    out: matrix_type(),
+):
     pypto.set_cube_tile_shapes([128, 128], [64, 256], [128, 128])
     pypto.set_vec_tile_shapes(8, 1024)
     pypto.set_semantic_label("project")

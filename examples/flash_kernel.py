@@ -10,7 +10,10 @@ import pypto
 
 FP16, FP32 = pypto.DT_FP16, pypto.DT_FP32
 BLOCK = DEPTH = 128
-Heads = pypto.Tensor([pypto.DYNAMIC, pypto.DYNAMIC, DEPTH], FP16)
+
+
+def heads_type():
+    return pypto.Tensor([pypto.DYNAMIC, pypto.DYNAMIC, DEPTH], FP16)
 
 
 def block_of(x, head, start):
@@ -18,7 +21,7 @@ def block_of(x, head, start):
 
 
 @pypto.frontend.jit
-def flash(q: Heads, k: Heads, v: Heads, out: Heads):
+def flash(q: heads_type(), k: heads_type(), v: heads_type(), out: heads_type()):
     pypto.set_cube_tile_shapes([128, 128], [64, 128], [128, 128])
     for h in pypto.loop(q.shape[0]):
         for i in pypto.loop(0, q.shape[1], BLOCK):

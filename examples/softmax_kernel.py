@@ -3,12 +3,16 @@
 import numpy as np
 import pypto
 
-Rows = pypto.Tensor([pypto.DYNAMIC, 1024], pypto.DT_FP32)
+
+def rows_type():
+    return pypto.Tensor([pypto.DYNAMIC, 1024], pypto.DT_FP32)
+
+
 BLOCK = 128
 
 
 @pypto.frontend.jit
-def softmax(x: Rows, out: Rows):
+def softmax(x: rows_type(), out: rows_type()):
     pypto.set_vec_tile_shapes(8, 1024)
     for start in pypto.loop(0, x.shape[0], BLOCK, name="rows"):
         rows = pypto.view(x, [BLOCK, 1024], [start, 0])

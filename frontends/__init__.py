@@ -1,17 +1,22 @@
 """ascendsim: a cycle and memory simulator for Huawei Ascend NPUs.
 
-These names, with `ascendsim.paddle` and `ascendsim.pypto`, are the public interface.
+These names, with `ascendsim.paddle` and `ascendsim.pypto`, are the public interface. They load on
+first use, because pytest imports this package for its plugin on every run. PYTEST_DONT_REWRITE
 """
 
-from ascendsim.api import check, compare, simulate, sweep, tune
-from ascendsim.configs.errors import InputError, SimError
-from ascendsim.configs.loader import load_device as device
-from ascendsim.configs.model import Device
-from ascendsim.ops.ir.op import op_names
-from ascendsim.ops.ir.tensors import spec
-from ascendsim.profiles import profile
-from ascendsim.reports.loading import load_report
-from ascendsim.reports.result import Result, RuleError, Verdict
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ascendsim.api import check, compare, simulate, sweep, tune
+    from ascendsim.configs.errors import InputError, SimError
+    from ascendsim.configs.loader import load_device as device
+    from ascendsim.configs.model import Device
+    from ascendsim.ops.ir.op import op_names
+    from ascendsim.ops.ir.tensors import spec
+    from ascendsim.profiles import profile
+    from ascendsim.reports.loading import load_report
+    from ascendsim.reports.result import Result, RuleError, Verdict
 
 __all__ = [
     "Device",
@@ -31,3 +36,30 @@ __all__ = [
     "sweep",
     "tune",
 ]
+
+_HOMES = {
+    "api": "check compare simulate sweep tune",
+    "configs.errors": "InputError SimError",
+    "configs.loader": "device",
+    "configs.model": "Device",
+    "ops.ir.op": "op_names",
+    "ops.ir.tensors": "spec",
+    "profiles": "profile",
+    "reports.loading": "load_report",
+    "reports.result": "Result RuleError Verdict",
+}
+
+
+def __getattr__(name: str) -> object:
+    for home, names in _HOMES.items():
+        if name in names.split():
+            import_module("ascendsim.api")  # It declares the ops.
+            found = getattr(
+                import_module(f"ascendsim.{home}"), {"device": "load_device"}.get(name, name)
+            )
+            return globals().setdefault(name, found)
+    raise AttributeError(f"module 'ascendsim' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

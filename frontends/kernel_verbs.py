@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from ascendsim.configs.errors import unknown
 from ascendsim.configs.model import Device
-from ascendsim.launching import KernelRules, Traceable, outcome
+from ascendsim.kernel_rules import KernelRules
+from ascendsim.launching import Traceable, outcome
 from ascendsim.ops.ir.binding import OPTION_NAMES
 from ascendsim.ops.ir.options import parse_options
 from ascendsim.ops.ir.program import Array

@@ -4,25 +4,27 @@ from __future__ import annotations
 
 import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from ascendsim.configs.errors import InputError, SimError
 from ascendsim.configs.model import Device
+from ascendsim.kernel_rules import KernelRules
 from ascendsim.ops.ir.options import Options
-from ascendsim.ops.ir.program import Array, Instruction
-from ascendsim.ops.rules.rule import Finding, has_error
-from ascendsim.ops.rules.traced import Line, Traced, Use
+from ascendsim.ops.ir.program import Array, Instruction, Program
+from ascendsim.ops.rules.rule import ASIDE, KERNEL_RULE, TRAP, Finding
+from ascendsim.ops.rules.traced import Line, Traced
 from ascendsim.progress import shown
-from ascendsim.reports.checking import borrowed_verdicts, compiles, judge
-from ascendsim.reports.kernel_summary import KernelExplainer, kernel_request, summarise_kernel
+from ascendsim.reports.kernel_summary import KernelExplainer, summarise_kernel
 from ascendsim.reports.records import Check
-from ascendsim.reports.result import Result, RuleError, Verdict
-from ascendsim.reports.text import paste_line, printable
+from ascendsim.reports.result import Result, Verdict
+from ascendsim.reports.text import printable
 from ascendsim.simulator.schedule.batches import lower_blocks, time_trace
-from ascendsim.simulator.search.problem import Problem
-from ascendsim.simulator.values.kernel import run_trace
+from ascendsim.simulator.schedule.timing import Timing
+from ascendsim.simulator.values.kernel import run_trace, running_instruction
 from ascendsim.simulator.values.memory import as_storage
 
 
@@ -48,65 +50,45 @@ def place_of(line: Line) -> str:
     return f"{printable(line.file)}:{line.number}: {printable(line.text)}"
 
 
-def failed_line(error: SimError, lines: Mapping[str, Line]) -> Line | None:
+def failed_line(error: BaseException, lines: Mapping[str, Line]) -> Line | None:
     """Values are computed long after their line has run. Only the executor knows which it was."""
-    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
-        if isinstance(instruction := frame.f_locals.get("instruction"), Instruction):
-            return lines.get(instruction.source)
-    return None
+    instruction = running_instruction(reversed(list(traceback.walk_tb(error.__traceback__))))
+    return lines.get(instruction.source) if instruction else None
 
 
-class KernelRules:
-    def __init__(self, device: Device, options: Options) -> None:
-        self.device, self.options = device, options
-        self._judged: dict[int, tuple[Use, tuple[Finding, ...], Check | None]] = {}
-
-    def _judge(self, use: Use) -> tuple[tuple[Finding, ...], Check | None]:
-        """Its findings, and the check that refuses it."""
-        if id(use) not in self._judged:
-            problem, tile = Problem(use.call, self.device, self.options), use.tile
-            if tile is None or not problem.passes(tile):
-                refusal = judge(problem, tile)
-                self._judged[id(use)] = use, _with_mend(refusal), refusal
-            else:
-                found = problem.findings(tile) + problem.rules.compile_advice(tile)
-                found = tuple(f for f in found if not (use.typed and "Element" in f.message))
-                self._judged[id(use)] = use, found, None
-        return self._judged[id(use)][1:]
-
-    def insist(self, use: Use) -> None:
-        if (refusal := self._judge(use)[1]) is not None:
-            raise RuleError(Verdict(refusal))
-
-    def findings(self, traced: Traced) -> tuple[Finding, ...]:
-        """One of a kind for each line."""
-        found: dict[tuple[str, ...], Finding] = {}
-        for use in traced.uses:
-            for finding in self._judge(use)[0]:
-                key = use.line.where, finding.rule, finding.code
-                found.setdefault(key, use.line.holding(finding))
-        return (*found.values(), *traced.findings)
-
-    def check(self, traced: Traced) -> Check:
-        findings = self.findings(traced)
-        refused = any(self._judge(use)[1] for use in traced.uses)
-        return Check(
-            **kernel_request(traced, self.device, self.options),
-            ok=not (refused or has_error(findings) or (self.options.strict and findings)),
-            compiles=compiles(findings),
-            findings=tuple(sorted(findings, key=lambda finding: finding.level)),
-            suggestion=None,
-            notes=borrowed_verdicts(self.device, self.options),
-            of_kernel=True,
-        )
+def _computed(
+    traced: Traced, programs: Sequence[Program], timing: Timing | None, arrays: Mapping[str, Array]
+) -> tuple[list[Array], Traced]:
+    """The arrays that it writes, and `traced` with what the values have shown."""
+    assert traced.trace is not None
+    written, outputs = traced.trace.written_arguments(), []
+    for storage, (name, array) in enumerate(arrays.items()):
+        if storage in written and not array.flags.writeable:
+            raise InputError(f"the kernel writes {name}, but that array is read-only. Pass a copy.")
+        outputs += [array] * (storage in written)
+    memory = list(map(as_storage, arrays.values()))
+    try:
+        with shown(f"computing the values of {traced.name}") as progress:
+            overflowing = run_trace(traced.trace, programs, timing, memory, progress)
+    except SimError as error:
+        if line := failed_line(error, traced.lines):
+            error.place = place_of(line)
+        raise
+    found = _overflow(overflowing, traced.lines, outputs)
+    return outputs, replace(traced, findings=(*traced.findings, *found))
 
 
-def _with_mend(refusal: Check) -> tuple[Finding, ...]:
-    if refusal.suggestion is None or not refusal.findings:
-        return refusal.findings
-    first, *others = refusal.findings
-    mend = f"{first.message} This fits: {paste_line(refusal.suggestion)}"
-    return replace(first, message=mend), *others
+def _overflow(
+    overflowing: Sequence[Instruction], lines: Mapping[str, Line], outputs: Sequence[Array]
+) -> Iterator[Finding]:
+    """Of the first. Where no output shows it, as in 1 / (1 + exp(-x)), it may well be meant."""
+    for instruction in overflowing[:1]:
+        with np.errstate(all="ignore"):
+            shows = not all(np.isfinite(output).all() for output in outputs)
+        message = "A finite value overflows to inf here. Scale it down, or compute in fp32."
+        finding = Finding("overflow", "warning", "advice", message, TRAP if shows else ASIDE)
+        if line := lines.get(instruction.source):
+            yield line.holding(finding)
 
 
 def launch(traced: Traced, rules: KernelRules, arrays: Mapping[str, Array] | None) -> Result:
@@ -114,28 +96,27 @@ def launch(traced: Traced, rules: KernelRules, arrays: Mapping[str, Array] | Non
     trace, device, options = traced.trace, rules.device, rules.options
     assert trace is not None, "the rules refuse an op that has no meaning"
     programs = lower_blocks(trace, device, options)
-    timing = time_trace(trace, programs, device, options)
-    outputs = []
+    timing, outputs = time_trace(trace, programs, device, options), list[Array]()
     if arrays is not None:
-        written = trace.written_arguments()
-        for storage, (name, array) in enumerate(arrays.items()):
-            if storage in written and not array.flags.writeable:
-                raise InputError(
-                    f"the kernel writes {name}, but that array is read-only. Pass a copy."
-                )
-            outputs += [array] * (storage in written)
-        memory = list(map(as_storage, arrays.values()))
-        try:
-            with shown(f"computing the values of {traced.name}") as progress:
-                run_trace(trace, programs, timing, memory, options.exact, progress)
-        except SimError as error:
-            if line := failed_line(error, traced.lines):
-                error.place = place_of(line)
-            raise
+        outputs, traced = _computed(traced, programs, timing if options.exact else None, arrays)
     run = summarise_kernel(traced, rules.findings(traced), programs, timing, device, options)
     return Result(
         run, outputs, KernelExplainer(traced, device, options, None if options.exact else timing)
     )
+
+
+def checked(traced: Traced, rules: KernelRules, arrays: Mapping[str, Array] | None) -> Check:
+    """With `arrays` the kernel also runs, untimed, and what goes wrong then is a finding."""
+    if arrays is not None and traced.trace is not None and not rules.refuse_an_op(traced):
+        programs = lower_blocks(traced.trace, rules.device, rules.options)
+        try:
+            traced = _computed(traced, programs, None, arrays)[1]
+        except SimError as error:
+            if (line := failed_line(error, traced.lines)) is None:
+                raise
+            finding = Finding("out_of_range", "error", "advice", error.args[0], KERNEL_RULE)
+            traced = replace(traced, findings=(*traced.findings, line.holding(finding)))
+    return rules.check(traced)
 
 
 def outcome(

@@ -22,3 +22,10 @@ def tensor_of(given: Any) -> Spec | Array | None:
         return spec(tuple(raw.shape), dtype)
     array: Array = (raw.view(torch.int16) if dtype is DType.BF16 else raw).numpy()
     return array.view(dtype.numpy)
+
+
+def npu_format(given: Any) -> str:
+    """ND or NZ for a torch tensor that is on the stand-in NPU, and else nothing."""
+    if not hasattr(given, "untyped_storage"):
+        return ""
+    return str(getattr(given.untyped_storage(), "npu_format", ""))

@@ -16,9 +16,19 @@ from ascendsim.configs.loader import DeviceLike, load_device
 from ascendsim.configs.model import Device
 from ascendsim.ops.ir.binding import OPTION_NAMES
 from ascendsim.ops.ir.options import parse_flag, parse_options
+from ascendsim.reports.records import Check
 from ascendsim.reports.result import Result
 
 DEFAULT_DEVICE = "a2"
+
+
+@dataclass
+class Gate:
+    """Has each kernel judged whole, with the branches that it does not take."""
+
+    only_checks: bool = False  # Kernels are not timed, and one that is refused stops nothing.
+    checks: list[Check] = field(default_factory=list)  # Then, one for each launch.
+    skipped_values: bool = False
 
 
 @dataclass
@@ -30,6 +40,7 @@ class Profile:
     results: list[Result] = field(default_factory=list)
     values: bool = True  # Whether kernels compute them.
     consulted: bool = False  # Whether the code inside has asked which device it is on.
+    gate: Gate | None = None
 
     @property
     def time_us(self) -> float:
@@ -85,6 +96,7 @@ def profile(
         outer.device if device is None else load_device(device),
         outer.options | options,
         values=parse_flag("values", values) and outer.values,
+        gate=outer.gate,
     )
     block = _open[id(opened)] = _Block((*_enclosing()[0], opened), _on_main_thread(), os.getpid())
     token = _innermost.set(block)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate, chain
 
 from ascendsim.configs.model import Device
 from ascendsim.ops.ir.options import Options, Tile
+from ascendsim.ops.rules.old_release import NEW_OPS
 from ascendsim.ops.rules.rule import Finding, has_error
 from ascendsim.reports.records import BufferUse, Check, MemoryUse
 from ascendsim.reports.summary import plain_tile, request_fields
@@ -48,12 +51,29 @@ def judge(problem: Problem, tile: Tile | None) -> Check:
             for term, start in zip(terms, starts, strict=False)
         )
         memory[name] = MemoryUse(sum(b.size_bytes for b in buffers), capacity_bytes, buffers)
+    name = problem.call.op.name
+    is_new = name in NEW_OPS and not problem.options.force
+    notes += [f"PyPTO 0.2.0 has no {name}. 9.2 has."] * is_new
     return Check(
         **request_fields(problem, tile),
         ok=not problem.refuses(findings),
-        compiles=compiles(findings),
+        compiles=compiles(findings) and not is_new,
         findings=tuple(sorted(findings, key=lambda finding: finding.level)),
         suggestion=plain_tile(mend),
         memory=memory,
         notes=(*notes, *borrowed_verdicts(problem.device, problem.options)),
+    )
+
+
+def merged_checks(script: str, checks: Sequence[Check], notes: tuple[str, ...]) -> Check:
+    """Of all the launches of a script."""
+    findings = dict.fromkeys(finding for check in checks for finding in check.findings)
+    return replace(
+        checks[0],
+        op=script,
+        call=f"{script}: {len(checks):,} launch{'es' * (len(checks) > 1)}",
+        ok=all(check.ok for check in checks),
+        compiles=all(check.compiles for check in checks),
+        findings=tuple(sorted(findings, key=lambda finding: finding.level)),
+        notes=(*dict.fromkeys(note for check in checks for note in check.notes), *notes),
     )

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import zip_longest
 
 from ascendsim.ops.ir.options import tile_text
-from ascendsim.ops.rules.rule import Finding
+from ascendsim.ops.rules.rule import ONE_RELEASE, Finding, is_aside
 from ascendsim.reports.records import Check, MemoryUse, Request, Run, Trust
 from ascendsim.reports.text import Table, bar, duration, field, paste_line, printable, size, table
 
@@ -77,6 +77,16 @@ def finding_lines(findings: Iterable[Finding]) -> Iterator[str]:
         yield field("advice" if advice else finding.level, f"{finding.message} [{tag}]")
 
 
+def _without_asides(findings: Sequence[Finding], kept: Callable[[Finding], bool]) -> Iterator[str]:
+    shown = [finding for finding in findings if kept(finding) or not is_aside(finding)]
+    yield from finding_lines(shown)
+    if more := len(findings) - len(shown):
+        kind = "of a kind that working kernels draw too. --strict or --json shows"
+        yield field(
+            "Note", f"{more} more warning{'s' * (more > 1)}, {kind} {'them' if more > 1 else 'it'}."
+        )
+
+
 def run_headline(run: Run) -> str:
     on_cores = (
         f" ({duration(run.aicore_us)} on the cores)" if run.cores.tasks and run.aicore_us else ""
@@ -139,7 +149,7 @@ def run_text(run: Run) -> str:
         *facts,
         *_memory_lines(run.memory),
         *(field("Note", note) for note in run.notes),
-        *finding_lines(run.findings),
+        *_without_asides(run.findings, lambda finding: False),
     ]
     if run.sources:
         lines += ["", table(*source_table(run, _SOURCES_SHOWN))]
@@ -161,7 +171,11 @@ def check_headline(check: Check) -> str:
 
 def check_text(check: Check) -> str:
     lines = [check_headline(check), printable(request_text(check)), ""]
-    lines += [*finding_lines(check.findings), *_memory_lines(check.memory)]
+    strict = bool(check.options.get("strict"))
+    lines += _without_asides(
+        check.findings, lambda x: strict or x.basis == "compiler" or x.rule == ONE_RELEASE
+    )
+    lines += _memory_lines(check.memory)
     lines += [field("Note", note) for note in check.notes]
     if check.of_kernel:
         return "\n".join(lines).rstrip()

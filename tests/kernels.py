@@ -14,7 +14,7 @@ def attend(q, k, v, first, peak, total, mixed):
     """One block of an online softmax, into the three carried tensors."""
     scores = pypto.matmul(q, k, FP32, b_trans=True) * q.shape[-1] ** -0.5
     top = scores.amax(-1, keepdim=True)
-    if first:
+    if pypto.cond(first):
         weights = (scores - top).exp()
         total[:] = weights.sum(-1, keepdim=True)
         mixed[:] = pypto.matmul(pypto.cast(weights, FP16), v, FP32)
@@ -27,7 +27,7 @@ def attend(q, k, v, first, peak, total, mixed):
 
 
 @pypto.jit
-def flash(q, k, v, out, block=128):
+def flash(q: pypto.Tensor(), k: pypto.Tensor(), v: pypto.Tensor(), out: pypto.Tensor(), block=128):
     """Attention on [heads, tokens, depth], causal by blocks."""
     heads, tokens, depth = q.shape
     pypto.set_cube_tile_shapes([128, 128], [64, 128], [128, 128])
@@ -42,7 +42,14 @@ def flash(q, k, v, out, block=128):
 
 
 @pypto.jit
-def paged(q, k, v, table, lengths, out):
+def paged(
+    q: pypto.Tensor(),
+    k: pypto.Tensor(),
+    v: pypto.Tensor(),
+    table: pypto.Tensor(),
+    lengths: pypto.Tensor(),
+    out: pypto.Tensor(),
+):
     """Decoding: q is [batch, KV heads, group, depth], and k and v [pages, page, KV heads, depth]."""
     batch, heads, group, depth = q.shape
     page = k.shape[1]
@@ -54,7 +61,8 @@ def paged(q, k, v, table, lengths, out):
             peak, total, mixed = (pypto.tensor([group, n], FP32) for n in (1, 1, depth))
             for j in pypto.loop(pypto.ceildiv(length, page)):
                 at, valid = table[b, j], [(length - j * page).min(page), depth]
-                keys, values = (pypto.view(x[at, :, h], valid_shape=valid) for x in (k, v))
+                keys = pypto.view(k[at, :, h], [page, depth], [0, 0], valid_shape=valid)
+                values = pypto.view(v[at, :, h], [page, depth], [0, 0], valid_shape=valid)
                 attend(q[b, h], keys, values, pypto.is_loop_begin(j), peak, total, mixed)
             out[b, h] = pypto.cast(mixed / total, FP16)
 
@@ -66,8 +74,16 @@ def pages_of(batch, most_keys, page=128, seed=0):
     return table, rng.integers(1, most_keys, batch, np.int32, endpoint=True)
 
 
-@pypto.jit
-def delta_rule(q, k, v, gate, state, out, tuned=True):
+@pypto.jit(create_new_logical_tensor=True)
+def delta_rule(
+    q: pypto.Tensor(),
+    k: pypto.Tensor(),
+    v: pypto.Tensor(),
+    gate: pypto.Tensor(),
+    state: pypto.Tensor(),
+    out: pypto.Tensor(),
+    tuned=True,
+):
     """One decoding step of gated delta attention: state is [heads, depth, depth], and the others
     [heads, depth]. Untuned, it multiplies on the cube and sets no scope."""
     depth = q.shape[1]
@@ -114,12 +130,18 @@ def random_kernel(seed, most_rows=40):
         return 0, count if reach == "all" else i + 1 if reach == "triangle" else lengths[i]
 
     @pypto.jit
-    def kernel(x, w, lengths, order, out):
+    def kernel(
+        x: pypto.Tensor(),
+        w: pypto.Tensor(),
+        lengths: pypto.Tensor(),
+        order: pypto.Tensor(),
+        out: pypto.Tensor(),
+    ):
         pypto.set_vec_tile_shapes(*tile)
         pypto.set_cube_tile_shapes([16, 16], [32, 32], [32, 32])
         for r in pypto.loop(repeats):
             for i in pypto.loop(count):
-                total = pypto.zeros([block, width], FP32)
+                total = pypto.zeros([block, width], dtype=FP32)
                 start, stop = bounds(i, lengths, pypto.max)
                 for j in pypto.loop(start, stop):
                     at = order[j] * block

@@ -180,6 +180,15 @@ def index_select(rng):
     return Case([x, dim, index], {}, [np.take(x, index, dim)])
 
 
+def paged_gather(rng, to_l1=False):
+    size, blocks, columns = whole(rng, 1, 5), whole(rng, 1, 4), whole(rng, 1, 40)
+    cache = rng.uniform(-9, 9, (size * blocks, columns)).astype(np.float32)
+    table, at = np.int32([rng.permutation(blocks)]), indices(rng, [1, whole(rng, 1, 9)], len(cache))
+    rows = cache.reshape(blocks, size, columns)[table[0]].reshape(cache.shape)[at[0]]
+    kept = whole(rng, 1, columns) if to_l1 else columns
+    return Case([cache, at, table, size], {"size": kept} if to_l1 else {}, [rows[:, :kept]])
+
+
 def scatter(rng):
     x = tensor(rng, "fp32 int32 int8")
     dim, reduce = some_dim(rng, x), pick(rng, (None, "add", "multiply"))
@@ -271,6 +280,8 @@ CASES = {
     )},
     **dict.fromkeys(("index_add", "index_add_", "index_add_ub", "index_add__ub"), index_add),
     "atomic_add": lambda rng: assemble(rng, adds=True),
+    "experimental.gather_in_ub": paged_gather,
+    "experimental.gather_in_l1": lambda rng: paged_gather(rng, to_l1=True),
     "scatter_": scatter,
     "index_put_": index_put,
 }  # fmt: skip

@@ -1,5 +1,6 @@
 """What several test files share."""
 
+import inspect
 import json
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 import ascendsim as sim
+from ascendsim import pypto
 from ascendsim.configs.dtypes import parse_dtype
 from ascendsim.ops.ir.binding import bind
 from ascendsim.ops.ir.op import find_op
@@ -93,3 +95,18 @@ def command(*arguments, cwd=None, **keywords):
     return subprocess.run(
         [program, *map(str, arguments)], capture_output=True, text=True, cwd=cwd, **keywords
     )
+
+
+def called(kernel, *operands, **options):
+    """The result of a plain call, which runs even what PyPTO would refuse."""
+    with sim.profile(**options) as profile:
+        kernel(*operands)
+    return profile.results[0]
+
+
+def annotated(body):
+    """Marks as tensors the parameters that have neither an annotation nor a default."""
+    for name, parameter in inspect.signature(body).parameters.items():
+        if parameter.default is parameter.empty:
+            body.__annotations__.setdefault(name, pypto.Tensor())
+    return body

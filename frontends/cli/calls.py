@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -21,7 +21,7 @@ from ascendsim.cli.operands import (
     tile_argument,
 )
 from ascendsim.cli.output import Json, Output, ReportFile, TraceFile, remark
-from ascendsim.cli.scripts import named_kernel
+from ascendsim.cli.scripts import check_script, named_kernel
 from ascendsim.cli.workers import Jobs, processes
 from ascendsim.configs.errors import InputError
 from ascendsim.ops.ir.binding import OPTION_NAMES
@@ -51,7 +51,11 @@ class Typed:
     """The arguments that the four commands share."""
 
     op: Annotated[
-        str, Argument(help="An op of `ascendsim ops`, or FILE.py::KERNEL.", show_default=False)
+        str,
+        Argument(
+            help="An op of `ascendsim ops`, FILE.py::KERNEL, or to check, SCRIPT.py.",
+            show_default=False,
+        ),
     ]
     words: Annotated[
         list[str] | None,
@@ -158,10 +162,15 @@ def run(
 
 @with_call
 def check(typed: Typed, device: DeviceName = api.DEFAULT_DEVICE) -> None:
-    """Validate a TileShape: every finding at once, and a tile that fits."""
-    output, (operands, keywords) = typed.output([device]), typed.call()
-    with typed.subject() as subject:
-        verdict = api.check(subject, *operands, device=device, **keywords)
+    """Validate a TileShape, a kernel or a script's launches: every finding at once, with mends."""
+    output = typed.output([device, typed.op])
+    if typed.op.endswith(".py"):
+        options = replace(typed, words=None).call()[1]
+        verdict = check_script(Path(typed.op), typed.words or (), device, options)
+    else:
+        operands, keywords = typed.call()
+        with typed.subject() as subject:
+            verdict = api.check(subject, *operands, device=device, **keywords)
     output.send(verdict)
     raise Exit(0 if verdict.ok else 1)
 

@@ -12,12 +12,15 @@ from typer import Argument, Exit, Option
 from ascendsim import api
 from ascendsim.cli.calls import DeviceNames, split_devices
 from ascendsim.cli.output import Json, Output, ReportFile, TraceFile, remark
-from ascendsim.cli.scripts import run_script
+from ascendsim.cli.scripts import refuse_if_tests, run_script
+from ascendsim.configs.errors import InputError
 from ascendsim.configs.model import Device
 from ascendsim.launching import outcome
+from ascendsim.profiles import Gate
 from ascendsim.reports.kernel_summary import KernelExplainer
 from ascendsim.reports.launches import Launches
 from ascendsim.reports.result import Result
+from ascendsim.reports.terminal import finding_lines
 
 
 def _retimed(results: list[Result], device: Device) -> list[Result] | None:
@@ -46,6 +49,7 @@ def kernel(
     cache: Annotated[str | None, Option(help="cold (the default), warm or in-model.")] = None,
     exact: Annotated[bool, Option("--exact", help="Run every instruction on every core.")] = False,
     force: Annotated[bool, Option("--force", help="Set PyPTO's rules aside.")] = False,
+    strict: Annotated[bool, Option("--strict", help="Exit 1 on any error or warning.")] = False,
     no_values: Annotated[
         bool, Option("--no-values", help="Time it from its shapes, and skip its assertions.")
     ] = False,
@@ -66,11 +70,21 @@ def kernel(
             api.profile(chosen, values=not no_values, **options) as profile,
             redirect_stdout(sys.stderr) if as_json else nullcontext(),
         ):
+            profile.gate = Gate()
             failed = run_script(script, arguments or [], not no_values)
         launches[name], status = profile.results, failed or status
         portable = None if failed or profile.consulted else profile.results
     if no_values:
         remark("No values were computed, so the script's assertions were skipped.")
+    if not (status or any(launches.values())):
+        refuse_if_tests(script)
     if any(launches.values()) or as_json or not status:
         output.send(Launches(script.name, launches))
+    runs = (result._run for results in launches.values() for result in results)
+    if strict and (findings := dict.fromkeys(x for run in runs for x in run.findings)):
+        remark(f"--strict fails on {len(findings)} finding{'s' * (len(findings) > 1)}:")
+        print(*finding_lines(findings), sep="\n", file=sys.stderr)
+        status = status or 1
+    elif strict and not (status or any(launches.values())):
+        raise InputError(f"{script} launched no kernel, so nothing was checked.")
     raise Exit(status)

@@ -2,26 +2,30 @@
 
 from __future__ import annotations
 
+import ast
 import os
+import re
 import runpy
+import shlex
 import sys
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout, suppress
-from functools import partial
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 from ascendsim.cli.output import remark
 from ascendsim.configs.errors import InputError, SimError, unknown
 from ascendsim.launching import Traceable
-from ascendsim.profiles import current_profile
-from ascendsim.reports.result import RuleError
+from ascendsim.profiles import Gate, current_profile, profile
+from ascendsim.reports.checking import merged_checks
+from ascendsim.reports.result import RuleError, Verdict
 
 
 @contextmanager
 def _as_script(script: Path, arguments: Sequence[str]) -> Iterator[None]:
-    from ascendsim.cli.standins import stand_ins
+    from ascendsim.npu.standins import stand_ins
 
     if not os.path.isfile(script) or not os.access(script, os.R_OK):
         raise InputError(f"cannot read the script {script}. Name a Python file.")
@@ -43,6 +47,19 @@ def _as_script(script: Path, arguments: Sequence[str]) -> Iterator[None]:
                 del sys.modules[name]
 
 
+def _with_kernel_asserts_only(source: bytes, file: str, mode: str) -> Any:
+    """Compiles a script whose assert statements hold only while a kernel is being traced."""
+    tree = ast.parse(source, file)
+    for node in [node for node in ast.walk(tree) if isinstance(node, ast.Assert)]:
+        outside = ast.parse(
+            "__import__('ascendsim.pypto').pypto.tracer.running.get() is None", mode="eval"
+        ).body
+        for part in ast.walk(outside):
+            ast.copy_location(part, node)
+        node.test = ast.copy_location(ast.BoolOp(ast.Or(), [outside, node.test]), node.test)
+    return compile(tree, file, mode, dont_inherit=True)
+
+
 @contextmanager
 def _unchecked() -> Iterator[None]:
     """With no values computed, a script's checks of them could only fail."""
@@ -53,9 +70,7 @@ def _unchecked() -> Iterator[None]:
             testing = import_module(f"{module.__name__}.testing")
             for name in (name for name in dir(testing) if name.startswith("assert_")):
                 stack.enter_context(patch.object(testing, name, lambda *given, **named: None))
-        stack.enter_context(
-            patch.object(runpy, "compile", partial(compile, optimize=1), create=True)
-        )
+        stack.enter_context(patch.object(runpy, "compile", _with_kernel_asserts_only, create=True))
         yield
 
 
@@ -80,7 +95,9 @@ def run_script(script: Path, arguments: Sequence[str], values: bool = True) -> i
         except BrokenPipeError:
             raise
         except Exception as error:
-            if isinstance(error, AssertionError) and not values and current_profile().results:
+            opened = current_profile()
+            launched = opened.results or (opened.gate and opened.gate.checks)
+            if isinstance(error, AssertionError) and not values and launched:
                 remark(f"{_own_place(error, script)}The script ends here, at a check of values.")
                 return 0
             frames = error.__traceback__  # Its own failure, shown from its own first frame.
@@ -117,3 +134,28 @@ def named_kernel(text: str) -> Iterator[Traceable]:
             if isinstance(error, SimError) or not (place or isinstance(error, SyntaxError)):
                 raise
             raise InputError(f"{place}{file} fails with {type(error).__name__}: {error}") from error
+
+
+def refuse_if_tests(script: Path) -> None:
+    """For a script that launched nothing."""
+    if re.search(rb"^(def test|class Test)", script.read_bytes(), re.MULTILINE):
+        raise InputError(
+            f"{script} launched no kernel, but it holds tests. Run: pytest --ascendsim a2 "
+            f"{shlex.quote(str(script))}"
+        )
+
+
+def check_script(
+    script: Path, arguments: Sequence[str], device: str, options: Mapping[str, Any]
+) -> Verdict:
+    """One verdict on all its launches. What it prints goes to stderr."""
+    with profile(device, **options) as opened, redirect_stdout(sys.stderr):
+        gate = opened.gate = Gate(only_checks=True)
+        failed = run_script(script, arguments, values=False)
+    if failed and all(check.ok for check in gate.checks) and not gate.skipped_values:
+        raise InputError(f"{script} failed, so it was not checked to its end. Mend that first.")
+    if not gate.checks:
+        refuse_if_tests(script)
+        raise InputError(f"{script} launched no kernel, so nothing was checked. Call one in it.")
+    ended = "The script ended early, so any later launch was not checked."
+    return Verdict(merged_checks(script.name, gate.checks, (ended,) * bool(failed)))

@@ -11,95 +11,119 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from ascendsim.configs.errors import InputError, unknown
+from ascendsim.configs.errors import unknown
 from ascendsim.ops.ir.op import op_names
-from ascendsim.pypto import enums, settings
+from ascendsim.pypto import debugging, enums, errors, setters
+from ascendsim.pypto.branches import parsed_helper
+from ascendsim.pypto.builder import Function as _Function
+from ascendsim.pypto.builder import from_torch, run_latest
+from ascendsim.pypto.compiler.options import DEFAULTS as _DEFAULTS
+from ascendsim.pypto.compiler.refusals import UnmodelledNameError, UnsupportedError
 from ascendsim.pypto.control import cond, is_loop_begin, is_loop_end, loop, loop_unroll
 from ascendsim.pypto.enums import (
+    AtomicRMWMode,
+    AtomicType,
     CachePolicy,
     CastMode,
     CompStage,
     DataType,
+    DequantScaleRoundingMode,
+    OpType,
+    OutType,
+    PassConfigKey,
     PrecisionType,
+    ReduceMode,
     ReLuType,
     RunMode,
     SaturationMode,
+    ScatterMode,
     StatusType,
     TileOpFormat,
     TopKAlgo,
     TransMode,
 )
+from ascendsim.pypto.errors import InternalError
+from ascendsim.pypto.experimental_ops import EXPERIMENTAL as _EXPERIMENTAL
+from ascendsim.pypto.experimental_ops import scalar_div as _scalar_div
 from ascendsim.pypto.kernel import jit
 from ascendsim.pypto.operations import cast, expand_clone, fillpad, full, matmul, ones, zeros
 from ascendsim.pypto.operations import function_of as _function_of
 from ascendsim.pypto.scalars import Element, SymbolicScalar, ceildiv, max, min, symbolic_scalar
-from ascendsim.pypto.settings import (
+from ascendsim.pypto.setters import (
     get_cube_tile_shapes,
     get_vec_tile_shapes,
     options,
+    reset_options,
     set_cube_tile_shapes,
     set_options,
     set_semantic_label,
     set_vec_tile_shapes,
 )
+from ascendsim.pypto.subscripts import get_item as _get_item  # noqa: F401  Tensor looks these two up.
+from ascendsim.pypto.subscripts import set_item as _set_item  # noqa: F401
 from ascendsim.pypto.tensors import Tensor
-from ascendsim.pypto.windows import assemble, move, reshape, unsqueeze, view
-from ascendsim.pypto.windows import get_item as _get_item  # noqa: F401  Tensor looks these two up.
-from ascendsim.pypto.windows import set_item as _set_item  # noqa: F401
+from ascendsim.pypto.windows import reshape, unsqueeze, view
+from ascendsim.pypto.writes import assemble, move
 
 __all__ = [
-    "DYN", "DYNAMIC", "STATIC", "CachePolicy", "CastMode", "CompStage", "DataType", "Element",
-    "PrecisionType", "ReLuType", "RunMode", "SaturationMode", "StatusType", "SymbolicScalar",
-    "Tensor", "TileOpFormat", "TopKAlgo", "TransMode", "assemble", "bytes_of", "cast", "ceildiv",
-    "cond", "expand_clone", "fillpad", "from_torch", "full", "get_cube_tile_shapes",
-    "get_vec_tile_shapes", "is_loop_begin", "is_loop_end", "jit", "loop", "loop_unroll", "matmul",
-    "max", "min", "move", "ones", "options", "reshape", "set_cube_tile_shapes", "set_options",
-    "set_semantic_label", "set_vec_tile_shapes", "symbolic_scalar", "tensor", "unsqueeze", "view",
-    "zeros",
+    "DYN", "DYNAMIC", "ROUND_DOWN", "ROUND_UP", "STATIC", "AtomicRMWMode", "AtomicType",
+    "CachePolicy", "CastMode", "CompStage", "DataType", "DequantScaleRoundingMode", "Element",
+    "InternalError", "OpType", "OutType", "PassConfigKey", "PrecisionType", "ReLuType",
+    "ReduceMode", "RunMode", "SaturationMode", "ScatterMode", "StatusType", "SymInt",
+    "SymbolicScalar", "Tensor", "TileOpFormat", "TopKAlgo", "TransMode", "assemble", "bytes_of",
+    "cast", "ceildiv", "cond", "expand_clone", "fillpad", "from_torch", "full", "function",
+    "get_cube_tile_shapes", "get_vec_tile_shapes", "is_loop_begin", "is_loop_end", "jit", "loop",
+    "loop_unroll", "matmul", "max", "min", "move", "ones", "options", "reset_options", "reshape",
+    "set_cube_tile_shapes", "set_options", "set_semantic_label", "set_vec_tile_shapes",
+    "symbolic_scalar", "tensor", "unsqueeze", "view", "zeros",
 ]  # fmt: skip
 
-_NOT_IN_PYPTO = "add_rms_norm gelu layer_norm logical_or mean silu square swiglu"
-_NOT_MODELLED = (
-    "conv normal quant_mx scaled_mm uniform function distributed experimental.gather_in_l1 "
-    "experimental.gather_in_ub experimental.transposed_batchmatmul"
-)
+_NOT_IN_PYPTO = """
+    add_rms_norm gelu layer_norm logical_or mean silu square swiglu
+""".split()
+_NOT_MODELLED = """
+    conv ConvParams ConvTile get_conv_tile_shapes set_conv_tile_shapes normal uniform quant_mx
+    scaled_mm nop distributed shmem_load shmem_store verify Function get_last_function
+    get_current_function get_current_scope get_options_tree get_global_config get_pass_configs
+    PassConfigs ConfigScope CubeTile SatStatus ShmemTensor cost_model ir convert_to_element
+    get_scatter_mode uniform_impl
+""".split()
 
 Tensor._look_up = partial(getattr, sys.modules[__name__])
-tensor, element = Tensor, Element
+tensor, element, function = Tensor, Element, _Function
 greater = _function_of("gt")
+SymInt = int | SymbolicScalar
 DYNAMIC = DYN = StatusType.DYN
 STATIC = StatusType.STATIC
-platform = settings.Platform()
-
-
-class UnsupportedError(InputError, AttributeError):
-    """A name that this front end lacks."""
+ROUND_UP, ROUND_DOWN = DequantScaleRoundingMode.ROUND_UP, DequantScaleRoundingMode.ROUND_DOWN
+platform = setters.Platform()
 
 
 def bytes_of(dtype: DataType) -> int:
     return enums.own_dtype(dtype).size_bytes
 
 
-def from_torch(tensor: Any, name: str = "", *ignored: Any, **also_ignored: Any) -> Tensor:
-    """Only a description: as in PyPTO, a jit kernel takes the torch tensor itself."""
-    from ascendsim.configs.dtypes import parse_dtype
-
-    return Tensor(list(tensor.shape), enums.pypto_dtype(parse_dtype(tensor.dtype)), name)
+def _op_names() -> list[str]:
+    return [name for name in op_names() if name not in _NOT_IN_PYPTO and "." not in name]
 
 
 def _look_up(name: str) -> Any:
-    short = name.rpartition(".")[2]
     if name in DataType.__members__:
         return DataType[name]
-    if short.startswith("set_") and short.endswith(("_options", "_config", "_size")):
-        return settings.option_setter(short)
-    known = set(op_names()) - set(_NOT_IN_PYPTO.split())
-    if name in known:
+    if name in debugging.NAMES:
+        return debugging.NAMES[name]
+    if name.startswith("set_") and name.endswith(("_options", "_config", "_size")):
+        return setters.option_setter(name)
+    if name.startswith("get_") and name.removeprefix("get_") in _DEFAULTS:
+        return setters.option_getter(name.removeprefix("get_"))
+    if name in (known := _op_names()):
         return _function_of(name)
-    if name in _NOT_MODELLED.split():
-        raise UnsupportedError(f"pypto.{name} is not modelled. `ascendsim ops` lists what is.")
-    if name in _NOT_IN_PYPTO.split():
+    if name in _NOT_MODELLED:
+        raise UnmodelledNameError(f"pypto.{name} is not modelled. `ascendsim ops` lists what is.")
+    if name in _NOT_IN_PYPTO:
         raise UnsupportedError(f"PyPTO has no {name}. Build it from the basic ops.")
+    if name in _EXPERIMENTAL:
+        raise UnsupportedError(f"{name} is in pypto.experimental. Call it from there.")
     hint = "`ascendsim ops` lists the ops that are modelled."
     raise UnsupportedError(str(unknown("PyPTO name", name, [*known, *__all__], hint)))
 
@@ -110,20 +134,48 @@ def __getattr__(name: str) -> Any:
     return globals().setdefault(name, _look_up(name))
 
 
-def _submodule(name: str, **members: Any) -> ModuleType:
-    def missing(member: str) -> Any:
-        if member.startswith("__"):
-            raise AttributeError(member)
-        return _look_up(f"{name}.{member}")
+__all__ += [name for name in (*_op_names(), *DataType.__members__) if name not in __all__]
 
-    module = ModuleType(f"pypto.{name}")
-    vars(module).update(members, __getattr__=missing)
+SUBMODULES: dict[str, ModuleType] = {}  # By the names under which a script imports them.
+
+
+def _submodule(name: str, closed: bool = False, /, **members: Any) -> ModuleType:
+    """Unless it is `closed`, it has every name of the package too."""
+
+    def missing(member: str) -> Any:
+        if member.startswith("__") and (closed or member != "__all__"):
+            raise AttributeError(member)
+        if closed or (member.startswith("_") and member != "__all__"):
+            raise UnmodelledNameError(f"pypto.{name}.{member} is not modelled.")
+        return Tensor._look_up(member)
+
+    module = SUBMODULES[f"pypto.{name}"] = ModuleType(f"pypto.{name}")
+    vars(module).update(members, __getattr__=missing, __path__=[])
     return module
 
 
-frontend = _submodule(
-    "frontend", jit=jit, dynamic=lambda name="": DYNAMIC,
-    function=lambda func=None, **options: func or (lambda inner: inner),
+def _nothing(*arguments: Any) -> None:
+    """There is no device to start, wait for or stop."""
+
+
+frontend = _submodule("frontend", jit=jit, dynamic=lambda name="": DYNAMIC, function=parsed_helper)
+experimental = _submodule("experimental", **_EXPERIMENTAL)
+runtime = _submodule(
+    "runtime", _device_init=_nothing, _device_fini=_nothing, _device_synchronize=_nothing,
+    _device_run_once_data_from_host=run_latest,
 )  # fmt: skip
-experimental = _submodule("experimental")
-runtime = _submodule("runtime", _device_synchronize=lambda: None)
+pypto_impl = _submodule(
+    "pypto_impl", True, Element=Element, DataType=DataType, ScalarDivS=_scalar_div,
+    SetGlobalConfig=debugging.without_effect("SetGlobalConfig"), Reset=_nothing,
+    GetCompilerMonitorTotalElapsed=lambda: 0.0,  # Nothing is compiled.
+)  # fmt: skip
+error = _submodule("error", **{n: x for n, x in vars(errors).items() if n.endswith("Error")})
+operation = _submodule("operation", op_wrapper=lambda function: function)
+config, converter, enum, operator, pass_config, logging = map(
+    _submodule, ("config", "converter", "enum", "operator", "pass_config", "logging")
+)
+_OP_FILES = "comparison creation indexing joining math matmul mutating other quantization reduction"
+_files = {name: _submodule(f"op.{name}") for name in _OP_FILES.split()}
+op = _submodule("op", **_files | {"matmul": matmul})
+for _name in ("tensor", "symbolic_scalar"):  # As attributes, these two name the classes.
+    _submodule(_name)

@@ -6,7 +6,8 @@ from enum import Enum, IntEnum
 from functools import cache
 
 from ascendsim.configs.dtypes import DType
-from ascendsim.configs.errors import InputError
+from ascendsim.configs.errors import InputError, excerpt
+from ascendsim.pypto.compiler.refusals import NotModelledError
 
 # A kernel may name these, but no op takes them.
 _UNMODELLED = (
@@ -25,6 +26,14 @@ TransMode = Enum("TransMode", "CAST_NONE CAST_RINT CAST_ROUND")
 CachePolicy = Enum("CachePolicy", "PREFETCH NONE_CACHEABLE")
 TopKAlgo = Enum("TopKAlgo", "MERGE_SORT RADIX_SELECT")
 StatusType = Enum("StatusType", "DYN STATIC")
+ReduceMode = Enum("ReduceMode", "ATOMIC_ADD")
+OpType = Enum("OpType", "EQ NE LT LE GT GE")
+OutType = Enum("OutType", "BOOL BIT")
+ScatterMode = Enum("ScatterMode", "NONE ADD MULTIPLY")
+AtomicType = Enum("AtomicType", "SET ADD")
+AtomicRMWMode = Enum("AtomicRMWMode", "ADD MAX MIN")
+DequantScaleRoundingMode = Enum("DequantScaleRoundingMode", "ROUND_UP ROUND_DOWN")
+PassConfigKey = Enum("PassConfigKey", "KEY_DUMP_GRAPH")
 CompStage = Enum(
     "CompStage",
     "ALL_COMPLETE TENSOR_GRAPH TILE_GRAPH EXECUTE_GRAPH CODEGEN_INSTRUCTION CODEGEN_BINARY",
@@ -38,9 +47,11 @@ class RunMode(IntEnum):
 
 @cache
 def own_dtype(given: DataType) -> DType:
+    if not isinstance(given, DataType):
+        raise InputError(f"a dtype is one of PyPTO's, such as pypto.DT_FP32, not {excerpt(given)}.")
     name = given.name.removeprefix("DT_")
     if name not in DType.__members__:
-        raise InputError(f"{given.name} is not modelled. The dtypes are {', '.join(DType)}.")
+        raise NotModelledError(f"{given.name} is not modelled. The dtypes are {', '.join(DType)}.")
     return DType[name]
 
 

@@ -16,17 +16,20 @@ from ascendsim.ops.ir.tensors import Shape, Spec, View, with_extent
 from ascendsim.ops.ir.valid import is_empty, valid_call, views_of
 from ascendsim.ops.rules.traced import Use
 from ascendsim.pypto import settings
-from ascendsim.pypto.enums import DataType, ReLuType, TransMode, own_dtype
-from ascendsim.pypto.scalars import Element, SymbolicScalar
+from ascendsim.pypto.compiler.graphs import Logical
+from ascendsim.pypto.compiler.refusals import By, refuse
+from ascendsim.pypto.compiler.surface import check_call, parameter_named
+from ascendsim.pypto.enums import CastMode, DataType, ReLuType, SaturationMode, TransMode, own_dtype
+from ascendsim.pypto.failures import forgiving
+from ascendsim.pypto.scalars import Element, SymbolicScalar, is_run_time, need_constants
 from ascendsim.pypto.tensors import Extents, Tensor
-from ascendsim.pypto.tracer import Tracer, active
-from ascendsim.pypto.windows import before_write, laid_out, scalar_tensor, view
+from ascendsim.pypto.tracer import Tracer, active, surveying
+from ascendsim.pypto.windows import laid_out, scalar_tensor, window
+from ascendsim.pypto.writes import before_write
 
-# Names that PyPTO's source gives to parameters, where its pages say otherwise.
-_FIRST = ("input", "input_tensor", "a", "self", "base", "first", "input1", "x")
-_SECOND = ("other", "second", "input2")
-_RENAMED = {"dims": "perm", "padding": "pad", "dtype": "dstDataType"}
 _SCALARS_A_LINE = 4  # Past this, a line's scalar goes through memory, so its iterations stay equal.
+
+_MAY_BE_SYMBOLIC = ("fill_value", "diagonal", "valid_shape", "offsets")
 
 Given = dict[str, Any]
 
@@ -38,6 +41,8 @@ def _plain(given: Any) -> Any:
         return tuple(map(_plain, given))
     if isinstance(given, DataType):
         return own_dtype(given)
+    if type(given).__name__ == "dtype":
+        refuse("call", f"A dtype is one of PyPTO's, such as pypto.DT_FP32, not {given}.")
     if isinstance(given, np.ndarray) or (
         not isinstance(given, Tensor) and hasattr(given, "data_ptr")
     ):
@@ -62,14 +67,9 @@ def _by_name(op: Op, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> G
         raise InputError(
             f"{op.name} takes {', '.join(op.parameters)}, and got {len(arguments)} arguments."
         )
-    for name, value in keywords.items():
-        if name not in op.parameters:
-            first = name in _FIRST or (op.name, name) == ("lrelu", "other")
-            place = 0 if first else 1 if name in _SECOND else len(op.parameters)
-            renamed = op.parameters[place] if place < len(op.parameters) else _RENAMED.get(name)
-            if renamed not in op.parameters:
-                raise unknown(f"keyword of {op.name}", name, op.parameters)
-            name = renamed
+    for keyword, value in keywords.items():
+        if (name := parameter_named(op, keyword)) is None:
+            raise unknown(f"keyword of {op.name}", keyword, op.parameters)
         given[name] = value
     return {name: given[name] for name in op.parameters if name in given}
 
@@ -78,7 +78,8 @@ def _used(tracer: Tracer, call: Call, tile: Tile | None, typed: bool) -> tuple[S
     """The nominal results. Equal calls are noted once for each line."""
     key = call.op, repr((call.arguments, call.keywords)), tile, tracer.builder.source
     if key not in tracer.uses:
-        use = Use(call, tile, tracer.line, typed)
+        now = settings.current.get()
+        use = Use(call, tile, tracer.line, typed, now.cube_site if call.op.cube_tiled else now.site)
         tracer.uses[key] = use, ()
         tracer.on_use(use)
         tracer.uses[key] = use, call.op.geometry(call).outputs
@@ -123,11 +124,40 @@ def _added(tracer: Tracer, call: Call, tile: Tile | None) -> tuple[View, ...]:
     return results
 
 
+def _as_compiled(tracer: Tracer, op: Op, given: Given, typed: bool) -> Logical:
+    """Applies the compiler's rules, and gives the result's place in its graph."""
+    tensors: dict[str, list[Tensor]] = {}
+    for name, value in given.items():
+        items = value if isinstance(value, list | tuple) else (value,)
+        if items and isinstance(items[0], Tensor):
+            tensors[name] = [x for x in items if isinstance(x, Tensor)]
+        elif name not in _MAY_BE_SYMBOLIC:
+            need_constants(items, f"{op.name}'s {name}", _mend_for(op, name))
+    check_call(op, given, tensors, typed)
+    for name, own in tensors.items():
+        stays_in_memory = name == op.in_kernel.in_memory
+        if not stays_in_memory and any(is_run_time(n) for tensor in own for n in tensor._shape):
+            message = (
+                f"{op.name} takes a whole tensor with a DYNAMIC axis. Take views of constant shape "
+                "in a pypto.loop, or annotate the axis STATIC."
+            )
+            refuse("dynamic", message, By.NEW if op.name == "cast" else By.BOTH)
+    tracer.graphs.runs_on("cube" if op.cube_tiled else "vector", tracer.builder.scope)
+    return tracer.graphs.result([x._read(tracer) for own in tensors.values() for x in own])
+
+
+def _mend_for(op: Op, name: str) -> str:
+    if name in op.scalars:
+        return "Make a tensor of it with pypto.full."
+    return "Give a constant, and the rest as valid_shape." * (name in ("size", "shape"))
+
+
 def apply(op: Op, given: Given, valid: Mapping[str, Any] | None = None) -> Any:
     """`valid` are keywords that differ for the valid part."""
     tracer, now, roles = active(), settings.current.get(), op.in_kernel
     tracer.locate()
     elements = {name: value for name, value in given.items() if isinstance(value, Element)}
+    logical = _as_compiled(tracer, op, given, bool(elements))
     given = {n: x if isinstance(x, SymbolicScalar) else _plain(x) for n, x in given.items()}
     moved = _through_memory(tracer, op, given, elements)
     # A scalar that goes through memory is judged as any scalar of its type.
@@ -136,6 +166,7 @@ def apply(op: Op, given: Given, valid: Mapping[str, Any] | None = None) -> Any:
     updated = given.get(roles.updates)
     if isinstance(updated, Tensor):
         before_write(tracer, updated, updated._held)
+        tracer.updated.add(updated._held.storage)
     nominal = bind(op, (), _mapped(given, lambda tensor: tensor._spec))[0]
     held = bind(op, (), _mapped(given, lambda tensor: tensor._held) | dict(valid or {}))[0]
 
@@ -148,12 +179,13 @@ def apply(op: Op, given: Given, valid: Mapping[str, Any] | None = None) -> Any:
     outputs = _used(tracer, judged, tile, bool(elements))
 
     call = valid_call(nominal, held, tracer.trap)
-    if is_empty(call) or 0 in call.keywords.get("size", ()):
+    if is_empty(call) or (not call.tensors and 0 in call.keywords.get("size", ())):
         empty = (Spec((0,) * len(x.shape), x.dtype) for x in outputs)
         results = tuple(map(tracer.builder.allocate, empty))
     else:
         results = _added(tracer, call, tile)
     if isinstance(updated, Tensor):
+        logical.made_in, updated._logical = -1, logical
         return updated
     operands = {seen.storage for seen in views_of(held)}
     made = [
@@ -164,6 +196,8 @@ def apply(op: Op, given: Given, valid: Mapping[str, Any] | None = None) -> Any:
         )
         for result, output in zip(results, outputs, strict=True)
     ]
+    for tensor in made:
+        tensor._logical = logical
     made = [tensor if tensor._fresh else tensor._keep_as_it_is() for tensor in made]
     return made[0] if len(made) == 1 else tuple(made)
 
@@ -172,24 +206,35 @@ def function_of(name: str) -> Callable[..., Any]:
     op = find_op(name)
 
     def function(*arguments: Any, **keywords: Any) -> Any:
-        return apply(op, _by_name(op, arguments, keywords))
+        alpha = keywords.pop("alpha", None) if name in ("add", "sub") else None
+        given = _by_name(op, arguments, keywords)
+        if alpha is not None:
+            refuse("call", f"{name} has no alpha. Multiply the operand by it.", By.NEW)
+            given["other"] = given["other"] if alpha == 1 else given["other"] * alpha
+        return apply(op, given)
 
     function.__name__ = function.__qualname__ = name.rpartition(".")[2]
-    return function
+    return forgiving(function)
 
 
+@forgiving
 def cast(input: Tensor, dtype: DataType, mode: Any = None, satmode: Any = None) -> Any:
+    plain = mode in (None, CastMode.CAST_NONE) and satmode in (None, SaturationMode.OFF)
+    if plain and isinstance(input, Tensor) and dtype is input.dtype:
+        return input
     return apply(
         find_op("cast"), {"input": input, "out_dtype": dtype, "mode": mode, "satmode": satmode}
     )
 
 
 def _valid(shape: Extents, valid_shape: Extents | None) -> Shape:
+    valid_shape = None if surveying() else valid_shape
     return tuple(
         int(max(0, min(int(n), m))) for n, m in zip(shape, valid_shape or shape, strict=False)
     )
 
 
+@forgiving
 def full(
     size: Extents, fill_value: Any, dtype: DataType, *, valid_shape: Extents | None = None
 ) -> Any:
@@ -200,16 +245,18 @@ def full(
 def _filler(name: str) -> Callable[..., Any]:
     def function(*size: Any, dtype: DataType | None = None) -> Any:
         if size and isinstance(size[-1], DataType):
+            refuse("call", f"{name} takes its dtype by keyword. Write dtype={size[-1].name}.")
             size, dtype = size[:-1], size[-1]
         shape = size[0] if len(size) == 1 and not isinstance(size[0], int) else size
         return apply(find_op(name), {"size": shape, "dtype": dtype})
 
-    return function
+    return forgiving(function)
 
 
 zeros, ones = _filler("zeros"), _filler("ones")
 
 
+@forgiving
 def expand_clone(input: Tensor, shape: Extents, *, valid_shape: Extents | None = None) -> Any:
     if not isinstance(input, Tensor):
         raise InputError("expand_clone needs a tensor.")
@@ -217,10 +264,13 @@ def expand_clone(input: Tensor, shape: Extents, *, valid_shape: Extents | None =
     for axis in range(-1, -min(input.dim, len(valid)) - 1, -1):
         if input._nominal[axis] != 1:
             valid = with_extent(valid, axis % len(valid), min(valid[axis], input._held.shape[axis]))
-    source = view(input, valid_shape=tuple(map(min, input._nominal[::-1], valid[::-1]))[::-1])
+    within = tuple(map(min, input._nominal[::-1], valid[::-1]))[::-1]
+    source = window(active(), input, None, None, within)
+    source._shape = input.shape
     return apply(find_op("expand_clone"), {"input": source, "shape": shape}, {"shape": valid})
 
 
+@forgiving
 def fillpad(
     input: Tensor | None = None, mode: str = "constant", value: Any = 0, x: Tensor | None = None
 ) -> Any:
@@ -234,6 +284,7 @@ def fillpad(
     return apply(find_op("fillpad"), given, {"valid_shape": tensor._held.shape})
 
 
+@forgiving
 def matmul(
     input: Tensor,
     mat2: Tensor,

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from types import CodeType
 from typing import Any, NamedTuple
 
 from ascendsim.configs.errors import InputError
-from ascendsim.operands import tensor_of
+from ascendsim.operands import npu_format, tensor_of
 from ascendsim.ops.ir.program import Array
 from ascendsim.ops.ir.tensors import Spec, spec
+from ascendsim.ops.rules.rule import Finding
+from ascendsim.ops.rules.traced import Line
+from ascendsim.pypto.compiler.refusals import By, MistakeError, refusal, refuse
+from ascendsim.pypto.compiler.syntax import parameter_line
 from ascendsim.pypto.enums import StatusType, own_dtype
-from ascendsim.pypto.scalars import SymbolicScalar
+from ascendsim.pypto.scalars import run_time
 from ascendsim.pypto.tensors import Tensor
 
 
@@ -39,30 +44,104 @@ def operands_of(arguments: Mapping[str, Any], annotations: Mapping[str, Any]) ->
                 f"{name} must be contiguous and in this machine's byte order. Pass "
                 f"{name}.contiguous() or np.ascontiguousarray({name})."
             )
-        layout = "NZ" if getattr(tensor, "format", "") == "NZ" else declared.format.name
-        own = spec(tensor.shape, tensor.dtype, layout)
-        found[name] = Passed(own, _shape_of(name, own, declared), array)
+        is_nz = "NZ" in (getattr(tensor, "format", ""), npu_format(given))
+        own = spec(tensor.shape, tensor.dtype, "NZ" if is_nz else declared.format.name)
+        sizes = enumerate(
+            zip(own.shape, _wanted_shape(own, declared) + [None] * len(own.shape), strict=False)
+        )
+        shape = [
+            run_time(n, name, a) if m is StatusType.DYN or m == -1 else n for a, (n, m) in sizes
+        ]
+        found[name] = Passed(own, shape, array)
     return found
 
 
-def _shape_of(name: str, given: Spec, declared: Tensor) -> list[int]:
-    """Dynamic axes become symbolic. What the annotation fixes must match."""
-    wanted, dtype = declared.shape or [...], given.dtype
+def _wanted_shape(given: Spec, declared: Tensor) -> list[Any]:
+    wanted = declared.shape or [...]
     if ... not in wanted and any(isinstance(n, StatusType) for n in wanted):
         wanted.append(...)  # Such an annotation speaks only of the leading axes.
     if ... in wanted:
         at = wanted.index(...)
         wanted[at : at + 1] = [StatusType.STATIC] * (len(given.shape) - len(wanted) + 1)
-    fixed = (
-        (n, m) for n, m in zip(wanted, given.shape, strict=False) if isinstance(n, int) and n >= 0
-    )
-    if (
-        len(wanted) != len(given.shape)
-        or any(n != m for n, m in fixed)
-        or (declared._dtype is not None and own_dtype(declared._dtype) is not dtype)
-    ):
-        raise InputError(
-            f"{name} is annotated {declared}, but {dtype} of shape {list(given.shape)} was passed."
+    return wanted
+
+
+def check_operands(
+    arguments: Mapping[str, Any],
+    operands: Mapping[str, Passed],
+    annotations: Mapping[str, Any],
+    caller: Line,
+) -> None:
+    """What an annotation fixes must match."""
+    for name, (given, _, _) in operands.items():
+        if not isinstance(declared := annotations.get(name), Tensor):
+            continue
+        wanted = _wanted_shape(given, declared)
+        pairs = zip(wanted, given.shape, strict=False)
+        fits = len(wanted) == len(given.shape) and all(
+            n == m for n, m in pairs if isinstance(n, int) and n >= 0
         )
-    dynamic = [n is StatusType.DYN or n == -1 for n in wanted]
-    return [SymbolicScalar(n) if free else n for n, free in zip(given.shape, dynamic, strict=True)]
+        if not fits or (
+            declared._dtype is not None and own_dtype(declared._dtype) is not given.dtype
+        ):
+            error = MistakeError(
+                "annotation",
+                f"{name} is annotated {declared}, but {given.dtype} of shape {list(given.shape)} "
+                f"was passed, which does not match the {'dtype' if fits else 'shape'}. Change one.",
+            )
+            error.line = caller
+            raise error
+        held = npu_format(arguments[name])
+        if held and declared._fixes_format and declared.format.name != f"TILEOP_{held}":
+            message = f"{name} is annotated {declared.format.name}, but is held as {held}."
+            refuse("annotation", f"{message} Call torch_npu.npu_format_cast.", By.NEW, caller)
+
+
+def _annotation_faults(name: str, declared: Tensor) -> Iterator[str]:
+    extents = declared.shape[:-1] if declared.shape[-1:] == [...] else declared.shape
+    if not all(isinstance(n, int | StatusType) for n in extents):
+        yield f"The shape of {name} may hold numbers, STATIC, DYNAMIC, and ... at its end."
+
+
+def signature_findings(
+    function: Any, annotations: Mapping[str, Any] | None, tensors: Collection[str]
+) -> Iterator[Finding]:
+    """`annotations` are evaluated, if they can be. `tensors` name the operands that are."""
+    code, other, seen = function.__code__, None, set[int]()
+    for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]:
+        declared, faults, by = (annotations or {}).get(name), list[str](), By.BOTH
+        if name in tensors and isinstance(function.__annotations__.get(name), str):
+            faults.append(
+                f"The annotation of {name} is only a string. Drop its quotes, or the line "
+                "`from __future__ import annotations`."
+            )
+        elif not isinstance(declared, Tensor):
+            other = other if name in tensors else name
+            message = f"The tensor {name} needs an annotation. Write {name}: pypto.Tensor()."
+            faults += [message] * (name in tensors)
+        elif other:
+            faults.append(
+                f"The tensor {name} follows {other}, which is none. Put the tensors first."
+            )
+        elif name not in tensors:
+            faults.append(
+                f"No tensor is passed for {name}, and none is optional. Pass a small one."
+            )
+        elif id(declared) in seen:
+            faults, by = [f"{name} shares its annotation's object. Give each its own."], By.OLD
+        else:
+            faults += _annotation_faults(name, declared)
+        seen.add(id(declared))
+        yield from (refusal("annotation", x, by, parameter_line(code, name)) for x in faults)
+
+
+def keyword_findings(
+    code: CodeType, keywords: Iterable[str], tensors: Collection[str], caller: Line
+) -> Iterator[Finding]:
+    for name in keywords:
+        if name in tensors:
+            message = f"The tensor {name} is passed by keyword. Pass tensors by position."
+            yield refusal("call", message, By.BOTH, caller)
+        elif name in code.co_varnames[code.co_argcount :][: code.co_kwonlyargcount]:
+            message = f"PyPTO does not see the keyword-only parameter {name}. Drop the * before it."
+            yield refusal("call", message, By.BOTH, caller)

@@ -1,23 +1,37 @@
-"""Symbolic scalars. Sizes and indices are known here, so each is an int that keeps its type."""
+"""Symbolic scalars. Sizes and indices are known here, so each is an int that keeps its type.
+
+One that PyPTO learns only at run time also has a shadow: its value if the unknowns were unrelated
+large numbers. Equal expressions have equal shadows, and where the unknowns cancel it is the value.
+"""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Hashable
+from numbers import Real
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from ascendsim.configs.errors import InputError
 from ascendsim.ops.ir.tensors import Shape, integers
+from ascendsim.pypto.branches import branch
+from ascendsim.pypto.compiler.refusals import By, MistakeError, is_ours, refuse
 from ascendsim.pypto.enums import DataType
 from ascendsim.pypto.folding.varying import Varying, leading
+from ascendsim.pypto.tracer import surveying
+
+_SHADOWS = (1 << 61) - 1
+_POLYNOMIAL = (operator.add, operator.sub, operator.mul)
 
 
 class _Symbolic:
     """As in PyPTO, / and // both divide toward zero, and & | ~ are logical."""
 
     ends: tuple[Any, Any]  # Only a loop's index has them: is it the first, and the last?
+    shadow: int | None = None
+    wrapped = False  # By pypto.cond.
 
     def min(self, other: int) -> SymbolicScalar:
         return min(self, other)
@@ -28,35 +42,112 @@ class _Symbolic:
     def as_variable(self) -> Self:
         return self
 
+    def simplify(self) -> Self:
+        return self
+
     def concrete(self) -> int:
+        need_constants(self, "concrete()")
         return int(plain(self))
 
     def is_concrete(self) -> bool:
-        return True
+        return self.shadow is None
+
+    def is_immediate(self) -> bool:
+        return self.shadow is None
+
+    def __bool__(self) -> bool:
+        truth = bool(plain(self))
+        if self.shadow is None or is_ours(frame := sys._getframe(1)):
+            return truth
+        return branch(frame, self.shadow, self.wrapped, truth)
 
     def __invert__(self) -> SymbolicScalar:
-        return symbolic(plain(self) == 0)
+        return _combined(operator.eq, self, 0)
 
     def __neg__(self) -> SymbolicScalar:
-        return symbolic(-plain(self))
+        return _combined(operator.sub, 0, self)
+
+    def __abs__(self) -> int:
+        need_constants(self, "abs", "Use pypto.max(n, 0 - n).")
+        return abs(plain(self))
+
+    def __pos__(self) -> Self:
+        return self
 
 
 class SymbolicScalar(_Symbolic, int):
     __hash__ = int.__hash__
 
+    def __new__(cls, value: Any = 0, named_value: int = 0) -> Self:
+        """`value` may be a name, with the number after it."""
+        made = super().__new__(cls, named_value if isinstance(value, str) else value)
+        if isinstance(value, _Symbolic):
+            made.shadow = value.shadow
+        return made
+
 
 class _VaryingScalar(_Symbolic, Varying):
+    """Being no true int, it also notices where Python needs one."""
+
     __hash__ = Varying.__hash__
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return SymbolicScalar
 
+    def __index__(self) -> int:
+        if not is_ours(sys._getframe(1)):
+            need_constants(self, "Python's range, int or an index into a list")
+        return super().__index__()
 
-def symbolic(number: Any) -> SymbolicScalar:
+    def __int__(self) -> int:
+        if not is_ours(sys._getframe(1)):
+            need_constants(self, "Python's int")
+        return super().__index__()
+
+    def __float__(self) -> float:
+        if not is_ours(sys._getframe(1)):
+            need_constants(self, "A float")
+        return float(super().__index__())
+
+
+def symbolic(number: Any, shadow: int | None = None) -> SymbolicScalar:
+    made: Any
     if isinstance(number, Varying) and number.cohort:
-        return _VaryingScalar(number.values, number.cohort)  # type: ignore[return-value]
-    return SymbolicScalar(number)
+        made = _VaryingScalar(number.values, number.cohort)
+    elif shadow is not None and surveying():
+        made = _VaryingScalar(np.array([leading(number)], object), None)
+    else:
+        made = int.__new__(SymbolicScalar, number)
+    made.shadow = shadow
+    return made  # type: ignore[no-any-return]
+
+
+def run_time(number: Any, *identity: Hashable) -> SymbolicScalar:
+    """An unknown. Those of one `identity` are the same."""
+    return symbolic(number, hash(identity) % _SHADOWS)
+
+
+def shadow_of(number: Any) -> int:
+    shadow = number.shadow if isinstance(number, _Symbolic) else None
+    return leading(number) % _SHADOWS if shadow is None else shadow
+
+
+def is_run_time(number: Any) -> bool:
+    return isinstance(number, _Symbolic) and number.shadow is not None
+
+
+def is_fixed_distance(start: Any, stop: Any) -> bool:
+    distance = leading(stop) - leading(start)
+    return (shadow_of(stop) - shadow_of(start) - distance) % _SHADOWS == 0
+
+
+def need_constants(given: Any, what: str, mend: str = "") -> None:
+    """`given` is a scalar, or a sequence of them."""
+    if any(map(is_run_time, given if isinstance(given, list | tuple) else (given,))):
+        mend = mend or "Use a constant, or make the axis STATIC."
+        cause = "a DYNAMIC size, a loop's index or an element is known only at run time"
+        refuse("symbolic", f"{what} needs a constant, and {cause}. {mend}")
 
 
 def plain(number: Any) -> int:
@@ -66,35 +157,63 @@ def plain(number: Any) -> int:
     return int(number)
 
 
-def _define(name: str, function: Callable[[int, int], Any], reflected: bool = False) -> None:
+def _combined(function: Callable[[int, int], Any], first: Any, second: Any) -> SymbolicScalar:
+    value = function(plain(first), plain(second))
+    if not (is_run_time(first) or is_run_time(second)):
+        return symbolic(value)
+    shadows = shadow_of(first), shadow_of(second)
+    if function in _POLYNOMIAL:
+        return symbolic(value, function(*shadows) % _SHADOWS)
+    return run_time(value, function, shadows)
+
+
+def _define(name: str, function: Callable[[int, int], Any] | None, reflected: bool = False) -> None:
+    """With no `function`, PyPTO lacks the operator."""
     special = f"__{'r' * reflected}{name}__"
 
     def method(self: Any, other: Any) -> Any:
-        if not isinstance(other, int | np.integer):
+        if function is None or not isinstance(other, int | np.integer):
+            if isinstance(other, Real) and not is_ours(sys._getframe(1)):
+                mend = "Symbolic scalars have only + - * / % and comparisons, with whole numbers."
+                need_constants(self, "This arithmetic", mend)
             return getattr(plain(self), special)(other)
-        first, second = (other, self) if reflected else (self, other)
-        return symbolic(function(plain(first), plain(second)))
+        if name in ("and", "or") and not is_ours(sys._getframe(1)):
+            refuse("missing", "Symbolic scalars have no & or |. Multiply or add them.", By.OLD)
+        return _combined(function, *((other, self) if reflected else (self, other)))
 
     setattr(_Symbolic, special, method)
 
 
 def _quotient(a: int, b: int) -> int:
     if not b:
-        raise InputError(f"the scalar {a} is divided by 0.")
+        if surveying():  # Its numbers are only stand-ins.
+            return 1
+        raise MistakeError("call", f"the scalar {a} is divided by 0.", compiles=True)
     floor = a // b
     return floor + ((floor < 0) & (floor * b != a))
 
 
+def _lesser(a: int, b: int) -> int:
+    return a + (b - a) * (b < a)
+
+
+def _greater(a: int, b: int) -> int:
+    return a + (b - a) * (b > a)
+
+
+_OPERATORS: dict[str, Callable[[int, int], Any] | None] = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul")},
+    **dict.fromkeys(("truediv", "floordiv"), _quotient),
+    **dict.fromkeys(("pow", "lshift", "rshift", "xor", "divmod")),
+    "mod": lambda a, b: a - b * _quotient(a, b),
+    "and": lambda a, b: (a != 0) & (b != 0),
+    "or": lambda a, b: (a != 0) | (b != 0),
+}
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
     _define(_name, getattr(operator, _name))
-for _reflected in (False, True):
-    for _name in ("add", "sub", "mul"):
-        _define(_name, getattr(operator, _name), _reflected)
-    _define("truediv", _quotient, _reflected)
-    _define("floordiv", _quotient, _reflected)
-    _define("mod", lambda a, b: a - b * _quotient(a, b), _reflected)
-    _define("and", lambda a, b: (a != 0) & (b != 0), _reflected)
-    _define("or", lambda a, b: (a != 0) | (b != 0), _reflected)
+for _name, _function in _OPERATORS.items():
+    _define(_name, _function)
+    _define(_name, _function, reflected=True)
 
 
 class Element(NamedTuple):
@@ -106,17 +225,22 @@ class Element(NamedTuple):
 
 def symbolic_scalar(value: Any = 0, named_value: int = 0) -> SymbolicScalar:
     """`value` may be a name, with the number after it."""
-    return symbolic(named_value if isinstance(value, str) else value)
+    shadow = value.shadow if isinstance(value, _Symbolic) else None
+    return symbolic(named_value if isinstance(value, str) else value, shadow)
+
+
+def _scalars(name: str, *given: Any) -> tuple[Any, ...]:
+    if not all(isinstance(x, Real | Varying) for x in given):
+        raise InputError(f"pypto.{name} takes two scalars. For tensors use {name}imum or a{name}.")
+    return given
 
 
 def min(a: Any, b: Any) -> SymbolicScalar:
-    a, b = plain(a), plain(b)
-    return symbolic(a + (b - a) * (b < a))
+    return _combined(_lesser, *_scalars("min", a, b))
 
 
 def max(a: Any, b: Any) -> SymbolicScalar:
-    a, b = plain(a), plain(b)
-    return symbolic(a + (b - a) * (b > a))
+    return _combined(_greater, *_scalars("max", a, b))
 
 
 def ceildiv(a: int, b: int) -> int:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, ClassVar
 from weakref import WeakValueDictionary
@@ -10,7 +10,12 @@ from weakref import WeakValueDictionary
 from ascendsim.configs.dtypes import DType
 from ascendsim.configs.errors import InputError
 from ascendsim.ops.ir.tensors import Shape, Spec, View, spec
+from ascendsim.ops.rules.traced import Line
 from ascendsim.pypto import settings
+from ascendsim.pypto.compiler.graphs import Logical
+from ascendsim.pypto.compiler.refusals import UnsupportedError, refuse
+from ascendsim.pypto.compiler.surface import TORCH_ATTRIBUTES, check_method, lacks_operator
+from ascendsim.pypto.compiler.survey import AbandonedError
 from ascendsim.pypto.enums import (
     CachePolicy,
     DataType,
@@ -19,19 +24,28 @@ from ascendsim.pypto.enums import (
     own_dtype,
     pypto_dtype,
 )
-from ascendsim.pypto.folding.varying import Varying
-from ascendsim.pypto.scalars import SymbolicScalar, symbolic
-from ascendsim.pypto.tracer import running
+from ascendsim.pypto.scalars import SymbolicScalar, is_run_time, run_time, shadow_of, symbolic
+from ascendsim.pypto.tracer import Tracer, running, surveying
 
 Extents = Sequence[Any]
+
+# A kernel may use these as temporaries. They are put back as they were when it ends.
+made_outside: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
 
 
 def _function(name: str) -> Callable[..., Any]:
     return Tensor._look_up(name)
 
 
-def _forward(name: str) -> Callable[..., Any]:
-    return lambda self, *others: _function(name)(self, *others)
+def _forward(name: str, lacking: str = "") -> Callable[..., Any]:
+    """`lacking` is the operator, if PyPTO's tensors do not have it."""
+
+    def method(self: Tensor, *others: Any) -> Any:
+        if lacking:
+            lacks_operator(lacking, name)
+        return _function(name)(self, *others)
+
+    return method
 
 
 class Tensor:
@@ -56,16 +70,25 @@ class Tensor:
         self._home: View | None = None  # Where writes go, if other tensors must see them.
         self._fresh = False  # An op made it, and nothing else holds its storage.
         self._rebinds = False  # It is a view, which a move replaces and does not write through.
-        tracer = running.get()
-        if (
-            tracer is not None
-            and dtype
-            and self._shape
-            and all(isinstance(n, int) for n in self._shape)
-        ):
-            called = repr(name) if name else f"of {tracer.locate().where}"
-            self._view = tracer.declare(spec(self._shape, own_dtype(dtype)), called)
-            self._shape = [symbolic(int(n)) if isinstance(n, Varying) else n for n in self._shape]
+        self._logical = Logical()
+        self._moved: tuple[object, Line] | None = None  # In which pass it was emptied, and where.
+        self._data: Any = None  # The tensor that from_torch was given.
+        self._fixes_format = format is not None
+        if (tracer := running.get()) is None:
+            made_outside[id(self)] = self
+        else:
+            self._declare(tracer)
+
+    def _declare(self, tracer: Tracer) -> None:
+        """Gives it a storage, if it has a shape and a dtype."""
+        if self._dtype and self._shape and all(isinstance(n, int) for n in self._shape):
+            called = repr(self.name) if self.name else f"of {tracer.locate().where}"
+            extents = [
+                max(1, int(n)) if tracer.survey and is_run_time(n) else n for n in self._shape
+            ]
+            self._view = tracer.declare(spec(extents, own_dtype(self._dtype)), called)
+            pairs = zip(self._view.shape, self._shape, strict=True)
+            self._shape = [symbolic(n, shadow_of(x)) if is_run_time(x) else n for n, x in pairs]
 
     def __class_getitem__(cls, items: Any) -> Tensor:
         """Tensor[[shape], dtype]: the items are told apart by their types."""
@@ -97,11 +120,34 @@ class Tensor:
 
     @property
     def _held(self) -> View:
+        if self._view is None and id(self) in made_outside and (tracer := running.get()):
+            self._declare(tracer)
         if self._view is None:
+            if surveying():
+                raise AbandonedError  # Another path may give it a value.
             raise InputError(
                 "a tensor with no shape or value is used. Give it one with move first."
             )
         return self._view
+
+    def _read(self, tracer: Tracer) -> Logical:
+        if self._moved and self._moved[0] in tracer.passes:
+            refuse(
+                "moved",
+                f"This tensor is empty: line {self._moved[1].number} moved it, as t[:] = x and "
+                "t.move(x) do. Move it last, or write t[0:, 0:] = x, which leaves it readable.",
+            )
+        if name := tracer.other_paths.get(self):
+            message = f"{name} is set only on another side of an if. Declare it before the loop "
+            refuse("unset", f"{message}with pypto.tensor, and write {name}[:] = ...")
+        if tracer.rebound:
+            tracer.rebound.pop(self._logical, None)
+        return self._logical
+
+    def _derived(self, tracer: Tracer, source: Tensor) -> Tensor:
+        """It is a view or a reshape of `source`."""
+        self._logical = tracer.graphs.result([source._read(tracer)], is_op=False)
+        return self
 
     @property
     def _nominal(self) -> Shape:
@@ -117,7 +163,8 @@ class Tensor:
 
     @property
     def valid_shape(self) -> list[SymbolicScalar]:
-        return list(map(SymbolicScalar, self._held.shape))
+        pairs = enumerate(zip(self._held.shape, self._nominal, strict=True))
+        return [symbolic(n) if n == whole else run_time(n, id(self), a) for a, (n, whole) in pairs]
 
     @property
     def dtype(self) -> DataType:
@@ -133,11 +180,20 @@ class Tensor:
     def set_cache_policy(self, policy: Any, value: bool = True) -> None:
         tracer = running.get()
         if tracer is None or self._view is None or policy is not CachePolicy.NONE_CACHEABLE:
-            settings.note_options(cache_policy=value)
+            settings.change(options={**settings.current.get().options, "cache_policy": value})
         elif value:
             tracer.recorder.uncached.add(self._view.storage)
         else:
             tracer.recorder.uncached.discard(self._view.storage)
+
+    def get_cache_policy(self, policy: Any) -> bool:
+        tracer = running.get()
+        uncached = tracer and self._view and self._view.storage in tracer.recorder.uncached
+        return policy is CachePolicy.NONE_CACHEABLE and bool(uncached)
+
+    def copy(self, name: str = "") -> Tensor:
+        """Another of its shape and dtype, with no data."""
+        return Tensor(self.shape, self.dtype, name or self.name, self.format)
 
     def assemble(self, input: Tensor, offsets: Extents) -> None:
         _function("assemble")(input, offsets, self)
@@ -165,22 +221,33 @@ class Tensor:
     def __bool__(self) -> bool:
         raise InputError("a tensor has no truth value in a kernel. Test one element, or use where.")
 
+    def __len__(self) -> int:
+        raise TypeError("a tensor has no len. Use its shape[0]")
+
+    def __iter__(self) -> Iterator[Tensor]:
+        raise TypeError("a tensor is not iterable. Take slices of it in a loop")
+
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        """Most functions are methods too."""
+        """Many functions are methods too."""
         if name.startswith("_"):
             raise AttributeError(name)
-        return partial(_function(name), self)
+        if name in TORCH_ATTRIBUTES:
+            raise UnsupportedError(f"PyPTO's tensors have no {name}. {TORCH_ATTRIBUTES[name]}")
+        function = _function(name)
+        check_method(name)
+        return partial(function, self)
 
     __getitem__, __setitem__ = _forward("_get_item"), _forward("_set_item")
     __add__ = __radd__ = _forward("add")
     __mul__ = __rmul__ = _forward("mul")
     __sub__, __truediv__, __pow__ = _forward("sub"), _forward("div"), _forward("pow")
-    __mod__, __neg__, __abs__ = _forward("remainder"), _forward("neg"), _forward("abs")
-    __and__ = __rand__ = _forward("bitwise_and")
-    __or__ = __ror__ = _forward("bitwise_or")
-    __xor__ = __rxor__ = _forward("bitwise_xor")
-    __invert__ = _forward("bitwise_not")
-    __lshift__, __rshift__ = _forward("bitwise_left_shift"), _forward("bitwise_right_shift")
+    __mod__, __neg__, __abs__ = _forward("remainder"), _forward("neg"), _forward("abs", "abs()")
+    __and__ = __rand__ = _forward("bitwise_and", "&")
+    __or__ = __ror__ = _forward("bitwise_or", "|")
+    __xor__ = __rxor__ = _forward("bitwise_xor", "^")
+    __invert__ = _forward("bitwise_not", "~")
+    __lshift__ = _forward("bitwise_left_shift", "<<")
+    __rshift__ = _forward("bitwise_right_shift", ">>")
     __lt__, __le__, __gt__, __ge__ = _forward("lt"), _forward("le"), _forward("gt"), _forward("ge")
 
     def __eq__(self, other: object) -> Any:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from types import FrameType
+from types import CodeType
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -22,15 +21,18 @@ from ascendsim.ops.ir.pruning import needed_nodes
 from ascendsim.ops.ir.recorder import Recorder
 from ascendsim.ops.ir.tensors import Spec, View
 from ascendsim.ops.lowering.stacks import stack_of
-from ascendsim.ops.rules.rule import Finding
+from ascendsim.ops.rules.rule import TRAP, Finding
 from ascendsim.ops.rules.traced import Line, Use
 from ascendsim.pypto import settings
+from ascendsim.pypto.compiler.graphs import Graphs, Logical
+from ascendsim.pypto.compiler.refusals import Findings, MistakeError, user_frame
+from ascendsim.pypto.compiler.survey import Survey
 from ascendsim.pypto.directives import dispatch_of, unmodelled
 from ascendsim.pypto.folding.loops import LoopFolder
 from ascendsim.pypto.folding.varying import UnfoldableError, Varying, leading
+from ascendsim.pypto.parallel import ParallelWrites
 from ascendsim.simulator.values.steering import Steering
 
-TRAP = "trap"  # The rule of findings on mistakes that PyPTO lets pass in silence.
 _WRITES_REMEMBERED = 64
 
 running: ContextVar[Tracer | None] = ContextVar("tracer", default=None)
@@ -44,11 +46,8 @@ def active() -> Tracer:
     return tracer
 
 
-def user_frame() -> FrameType:
-    frame = sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("ascendsim."):
-        frame = frame.f_back
-    return frame
+def surveying() -> bool:
+    return (tracer := running.get()) is not None and tracer.survey is not None
 
 
 @dataclass
@@ -65,18 +64,33 @@ class Declared:
 
 class Tracer:
     def __init__(
-        self, device: Device, options: Options, fold: bool, on_use: Callable[[Use], object]
+        self,
+        device: Device,
+        options: Options,
+        on_use: Callable[[Use], object] = lambda use: None,
+        *,
+        fold: bool = False,
+        survey: Survey | None = None,
     ) -> None:
         """`device` only computes the values that steer the kernel."""
+        self.survey, self.graphs = survey, Graphs()
+        self.parsed_code: CodeType | None = None  # The jit function's.
+        self.passes = [object()]  # One for the kernel, and for each iteration under way.
+        self.parallel = ParallelWrites()
+        self.other_paths: dict[Hashable, str] = {}  # Each tensor that only they made, by name.
+        self.lines_passed_over: set[int] = set()
+        self.loops_seen: set[Hashable] = set()
+        self.rebound: dict[Logical, Line] = {}  # Views that were moved into, and not read since.
         self.recorder = Recorder(leading, self.directives)
         self.builder = self.recorder.builder
         self.folder = LoopFolder(self.recorder) if fold else None
         self.steering = Steering(self.recorder, device, options)
         self.on_use = on_use
+        self.arrays: dict[str, Array] = {}  # The memory of each argument that has any.
         self.uses: dict[Hashable, tuple[Use, tuple[Spec, ...]]] = {}  # With the nominal results.
         self.line = Line("", 0)
         self.lines: dict[str, Line] = {}
-        self.findings: dict[tuple[str, str], Finding] = {}
+        self.findings: Findings = {}
         self.options: dict[str, Any] = {}  # Each that was set anywhere, with its last value.
         self.unmodelled: set[str] = set()
         self._as_tasks = stack_of(options).dispatches
@@ -89,6 +103,7 @@ class Tracer:
         self.viewed: set[tuple[int, str]] = set()  # An argument, and a line that views it.
         self.computing: set[str] = set()  # The lines that record an op.
         self.steered_by: set[int] = set()
+        self.updated: set[int] = set()  # Storages that an op changes in place.
         self._written: set[int] = set()
         self._sources: dict[tuple[str, int, str], str] = {}
 
@@ -117,13 +132,22 @@ class Tracer:
         self.note(settings.current.get().options)
         return settings.current.get().directives
 
-    def trap(self, code: str, message: str, line: Line | None = None) -> None:
-        """With no `line`, it is the current one."""
+    def trap(self, code: str, message: str, line: Line | None = None, rule: str = TRAP) -> None:
+        """With no `line`, it is the current one. A survey's numbers are too unreal for this."""
         line = line or self.line
-        if (line.where, code) not in self.findings:
+        if self.survey is None and (line.where, code) not in self.findings:
             quoted = f"{message} The line is: {line.text}" if line.text else message
-            finding = Finding(code, "warning", "advice", quoted, TRAP)
+            finding = Finding(code, "warning", "advice", quoted, rule)
             self.findings[line.where, code] = line.holding(finding)
+
+    def paths(self, survey: Survey) -> Iterator[int]:
+        """Yields for each run of a body. What one path writes, another has not written."""
+        mark, written = self.graphs.mark(), list[Logical]()
+        for _ in survey.paths():
+            written += self.graphs.undo_writes(mark)
+            self.recorder.cut()
+            yield 0
+        self.graphs.redo_writes(written)
 
     def declare(self, spec: Spec, name: str) -> View:
         """What is left unwritten reads as zeros."""
@@ -152,6 +176,8 @@ class Tracer:
 
     def element(self, view: View) -> Any:
         storage, folder = view.storage, self.folder
+        if self.survey is not None:
+            return 1
         self.steered_by.add(storage)
         if folder and folder.in_loop:
             folder.steering.add(storage)
@@ -177,8 +203,9 @@ class Tracer:
         return elements[int(at)].item()
 
 
-def read_too_soon(name: str) -> InputError:
-    return InputError(
+def read_too_soon(name: str) -> MistakeError:
+    return MistakeError(
+        "unwritten_read",
         f"the temporary {name} is read before it is written. pypto.tensor only declares "
-        "it: write it first, or start from pypto.zeros."
+        "it: write it first, or start from pypto.zeros.",
     )

@@ -5,18 +5,25 @@ from __future__ import annotations
 import dis
 from collections.abc import Iterator, Mapping
 from itertools import accumulate
-from types import CodeType
+from types import CodeType, FrameType
 
 import numpy as np
 
-from ascendsim.launching import place_of
 from ascendsim.ops.ir.cells import Touch, history
 from ascendsim.ops.ir.graph import Node
 from ascendsim.ops.ir.program import Array
 from ascendsim.ops.ir.trace import Places, Trace
-from ascendsim.ops.rules.rule import Finding
+from ascendsim.ops.rules.rule import ASIDE, TRAP, Finding
 from ascendsim.ops.rules.traced import Line
-from ascendsim.pypto.tracer import TRAP, Tracer, read_too_soon
+from ascendsim.pypto.carried import live_names
+from ascendsim.pypto.compiler.syntax import self_updates
+from ascendsim.pypto.tracer import Tracer, read_too_soon
+
+_LOSES_WRITES = ("rebound_output", "rebound_view", "out_of_range", "return")
+
+
+def _percent(share: float) -> str:
+    return "Under 1%" if share < 0.01 else "Over 99%" if 0.99 < share < 1 else f"{share:.0%}"
 
 
 def _touches(trace: Trace, chosen: Array, reads: bool) -> Iterator[tuple[Node, Touch]]:
@@ -51,16 +58,17 @@ def check_reads(tracer: Tracer, trace: Trace, allocations: Array) -> None:
         name = tracer.declared[int(allocations[touch.places.storages[own.argmax()]])].name
         if name and share == 1:
             error = read_too_soon(name)
-            error.place = place_of(line)
+            error.line = line
             raise error
+        what = f"from the temporary {name}" if name else "lies between valid parts and"
+        mend = "" if name else " Use pypto.fillpad on the partial tensor first."
         message = (
-            f"{share:.0%} of what is read from the temporary {name} was never written. The chip "
-            "would find garbage there."
-            if name
-            else f"{share:.0%} of what is read lies between valid parts and was never written. The "
-            "chip would find garbage there. Use pypto.fillpad on the partial tensor first."
+            f"{_percent(share)} of what is read {what} was never written. The chip would find "
+            f"garbage there.{mend}"
         )
-        tracer.trap("unwritten_read", message, line)
+        # Kernels that take their lengths from data compute on padding, and drop the result.
+        meant = share < 0.01 or tracer.steered_by
+        tracer.trap("unwritten_read", message, line, ASIDE if meant else TRAP)
 
 
 def unwritten_shares(trace: Trace) -> list[float]:
@@ -77,7 +85,7 @@ def unwritten_shares(trace: Trace) -> list[float]:
 
 
 def check_outputs(
-    tracer: Tracer, trace: Trace, code: CodeType, storages: Mapping[str, int]
+    tracer: Tracer, trace: Trace, head: Line, code: CodeType | None, storages: Mapping[str, int]
 ) -> None:
     read = tracer.steered_by.union(
         *(
@@ -87,26 +95,25 @@ def check_outputs(
             if block.places[view.storage].storages.min() < trace.arguments
         )
     )
-    head, unwritten = Line(code.co_filename, code.co_firstlineno), unwritten_shares(trace)
-    told = []
+    unwritten, told = unwritten_shares(trace), []
     for name, storage in storages.items():
         if 0 < unwritten[storage] < 1 and storage not in read:
-            told.append(
-                ("unwritten_output", f"{unwritten[storage]:.0%} of the output {name} is never "
-                 "written. Check the loop bounds and offsets.")
-            )  # fmt: skip
-        elif unwritten[storage] == 1 and storage not in read:
+            # A cache is updated in part on purpose, at places that the kernel reads from data.
+            rule = ASIDE if tracer.steered_by or storage in tracer.updated else TRAP
+            message = f"{_percent(unwritten[storage])} of the output {name} is never written."
+            told.append(("unwritten_output", f"{message} Check the loop bounds and offsets.", rule))
+        elif unwritten[storage] == 1 and storage not in read and code:
             for line in _assignments(code, name):
                 if line.where in tracer.computing or (storage, line.where) not in tracer.viewed:
                     message = f"{name} = ... rebinds a name and writes nothing."
                     tracer.trap("rebound_output", f"{message} Write {name}[:] = ...", line)
                     break
-    rebound = any(finding.code == "rebound_output" for finding in tracer.findings.values())
-    if storages and not rebound and min(unwritten) == 1:
+    explained = any(finding.code in _LOSES_WRITES for finding in tracer.findings.values())
+    if storages and not explained and min(unwritten) == 1:
         message = "The kernel writes none of its arguments. Use out[:] = ..., not return."
-        told.append(("nothing_written", message))
-    for code_name, message in told:
-        finding = Finding(code_name, "warning", "advice", message, TRAP)
+        told.append(("nothing_written", message, TRAP))
+    for code_name, message, rule in told:
+        finding = Finding(code_name, "warning", "advice", message, rule)
         tracer.findings[head.where, message] = head.holding(finding)
 
 
@@ -116,3 +123,32 @@ def _assignments(code: CodeType, name: str) -> Iterator[Line]:
         stores = step.opname.startswith(("STORE_FAST", "STORE_DEREF"))
         if stores and name in names[: step.opname.count("STORE")] and step.positions:
             yield Line(code.co_filename, step.positions.lineno or code.co_firstlineno)
+
+
+def check_counters(tracer: Tracer, frame: FrameType, offset: int) -> None:
+    """Of the loop that begins at `offset`."""
+    code = frame.f_code
+    if tracer.survey is not None or (code, offset) in tracer.loops_seen:
+        return
+    tracer.loops_seen.add((code, offset))
+    live = live_names(code, offset) or ()
+    for name, line in self_updates(code, frame.f_lineno):
+        if name in live and isinstance(frame.f_locals.get(name), int | float):
+            message = (
+                f"{name} advances here, but PyPTO 0.2.0 traces a loop's body once, so there it "
+                "never does. Compute it from the loop's index."
+            )
+            tracer.trap("loop_counter", message, Line(code.co_filename, line))
+
+
+def check_writes(tracer: Tracer) -> None:
+    for line in tracer.parallel.overlapping():
+        message = (
+            "Writes that are declared parallel overlap, so the chip may keep either. Give each "
+            "its own part, or drop parallel=True."
+        )
+        tracer.trap("parallel_overlap", message, line)
+    for line in tracer.rebound.values():
+        tracer.findings.pop((line.where, "rebound_view"), None)
+        message = "This only rebinds a view, and nothing reads it after. To write into the viewed "
+        tracer.trap("rebound_view", f"{message}tensor, use pypto.assemble.", line)

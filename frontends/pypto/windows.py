@@ -1,34 +1,28 @@
-"""Views, slices and writes."""
+"""Views and reshapes."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
-from itertools import compress
 from math import prod
-from operator import add, lt, not_
-from typing import Any
+from operator import add, ge, gt
 
 import numpy as np
 
 from ascendsim.configs.errors import InputError, excerpt
-from ascendsim.ops.ir.tensors import Shape, Spec, View, ceil_div, dense_strides, integers, pad_rank
+from ascendsim.ops.ir.tensors import Shape, Spec, View, ceil_div, dense_strides, integers
 from ascendsim.pypto import settings
+from ascendsim.pypto.compiler.refusals import By, MistakeError, refuse
 from ascendsim.pypto.enums import DataType, own_dtype
+from ascendsim.pypto.failures import forgiving
 from ascendsim.pypto.folding.varying import Varying, leading
-from ascendsim.pypto.scalars import Element, symbolic, varying_integers
+from ascendsim.pypto.scalars import is_run_time, need_constants, run_time, varying_integers
 from ascendsim.pypto.tensors import Extents, Tensor
-from ascendsim.pypto.tracer import Tracer, active
+from ascendsim.pypto.tracer import Tracer, active, surveying
 from ascendsim.simulator.values.memory import as_storage
 
 
 def _extents(given: Extents, what: str, rank: int) -> Shape:
-    return tuple(map(int, _offsets(given, what, rank)))
-
-
-def _offsets(given: Extents, what: str, rank: int) -> Shape:
-    """Unlike extents, they may differ between the iterations that one pass stands for."""
-    extents = varying_integers(given, what, "[16, 64]")
+    extents = integers(given, what, "[16, 64]")
     if len(extents) != rank or any([n < 0 for n in extents]):
         raise InputError(
             f"{what} must be {rank} numbers from 0 up, one for each axis, not {list(extents)}."
@@ -36,12 +30,28 @@ def _offsets(given: Extents, what: str, rank: int) -> Shape:
     return extents
 
 
+def offsets_of(given: Extents, what: str, rank: int) -> Shape:
+    """Unlike extents, they may differ between the iterations that one pass stands for."""
+    offsets = varying_integers(given, what, "[16, 64]")
+    if len(offsets) != rank:
+        raise InputError(f"{what} must be {rank} numbers, one for each axis, not {list(offsets)}.")
+    if surveying():
+        return (0,) * rank
+    if any([n < 0 for n in offsets]):
+        raise outside(f"{what} must be numbers from 0 up, not {list(offsets)}.")
+    return offsets
+
+
+def outside(message: str) -> MistakeError:
+    return MistakeError("out_of_range", message, compiles=True)
+
+
 def _valid_within(valid_shape: Extents, nominal: Shape) -> Shape:
-    asked = _offsets([max(n, 0) for n in valid_shape], "valid_shape", len(nominal))
-    return tuple(map(int, map(min, nominal, asked)))
+    asked = offsets_of([max(n, 0) for n in valid_shape], "valid_shape", len(nominal))
+    return nominal if surveying() else tuple(map(int, map(min, nominal, asked)))
 
 
-def _viewing(input: Tensor, name: str) -> Tracer:
+def viewing(input: Tensor, name: str) -> Tracer:
     """Begins the op `name`, which gives a view of `input`."""
     tracer = active()
     line = tracer.locate()
@@ -52,7 +62,9 @@ def _viewing(input: Tensor, name: str) -> Tracer:
     return tracer
 
 
-def _clipped(view: View, starts: Shape, shape: Shape) -> View:
+def clipped(view: View, starts: Shape, shape: Shape) -> View:
+    if surveying():
+        return view.sliced(starts, shape)
     axes = zip(shape, view.shape, starts, strict=True)
     room = [int(max(0, min(n, whole - at))) for n, whole, at in axes]
     return view.sliced(starts, tuple(room))
@@ -76,7 +88,7 @@ def copy_of(tracer: Tracer, view: View, shape: Shape | None = None) -> View:
     return spare
 
 
-def _with_gaps(tracer: Tracer, view: View, shape: Shape) -> View:
+def with_gaps(tracer: Tracer, view: View, shape: Shape) -> View:
     """A copy in the corner of a larger tensor. The rest reads as zeros, with a warning."""
     spare = tracer.declare(Spec(shape, view.dtype), "")
     copy(tracer, view, spare.sliced((0,) * len(shape), view.shape))
@@ -89,61 +101,8 @@ def laid_out(tensor: Tensor) -> Tensor:
     tracer.locate()
     if tensor._held.shape == tensor._nominal:
         return tensor
-    return Tensor._of(copy_of(tracer, tensor._held, tensor._nominal), tensor.shape)
-
-
-def before_write(tracer: Tracer, tensor: Tensor, target: View) -> None:
-    """Earlier views of what is written get a copy. One that is never read again costs nothing."""
-    if target.storage in tracer.stand_ins:
-        raise InputError(
-            "this write would be lost: the tensor is a reshape or a dtype view of part of "
-            "another, and is held as a copy. Convert the value, and write it into the original."
-        )
-    tracer.filled.discard(target.storage)
-    windows = tracer.windows.get(target.storage)
-    if not windows:
-        return
-    declared = tracer.declared.get(target.storage)
-    for key, other in list(windows.items()):
-        seen = other._held
-        if isinstance(seen.offset, Varying) and seen.offset.cohort and seen.offset.cohort.ended:
-            del windows[key]  # Its iteration is over, and it was not handed on.
-        elif (
-            other is not tensor
-            and 0 not in seen.shape
-            and seen.may_overlap(target)
-            and not (declared and declared.name and not declared.may_hold(seen))
-        ):
-            other._view = copy_of(tracer, seen)
-            del windows[key]
-
-
-def _grow(tracer: Tracer, tensor: Tensor, ends: Shape) -> None:
-    """A write extends the valid part as far as `ends`, within the nominal shape."""
-    held = tensor._held
-    shape = tuple(map(int, map(max, held.shape, map(min, tensor._nominal, ends))))
-    if shape != held.shape:
-        tensor._view = _with_gaps(tracer, held, shape)
-
-
-def _write(tracer: Tracer, source: Tensor, starts: Shape, tensor: Tensor) -> None:
-    values = source._held
-    if values.dtype is not tensor._held.dtype:
-        raise InputError(
-            f"a {values.dtype} tensor is written into a {tensor._held.dtype} one. Cast it first."
-        )
-    if tensor._home is None and 0 not in values.shape:
-        _grow(tracer, tensor, tuple(map(add, starts, values.shape)))
-    target = _clipped(tensor._home or tensor._held, starts, values.shape)
-    if target.shape != values.shape:
-        message = f"{list(values.shape)} at {list(starts)} runs past the end of {tensor.shape}"
-        tracer.trap(
-            "write_past_end",
-            f"A write of {message}. It is cut here, but would overrun on the chip.",
-        )
-    before_write(tracer, tensor, target)
-    copy(tracer, values.sliced((0,) * len(starts), target.shape), target)
-    tensor._view = tensor._home or tensor._held
+    whole = Tensor._of(copy_of(tracer, tensor._held, tensor._nominal), tensor.shape)
+    return whole._derived(tracer, tensor)
 
 
 def scalar_tensor(tracer: Tracer, value: float, like: Spec) -> Tensor:
@@ -162,6 +121,7 @@ def scalar_tensor(tracer: Tracer, value: float, like: Spec) -> Tensor:
     return Tensor._of(tracer.recorder.constant(Spec(shape, like.dtype), data), shape)
 
 
+@forgiving
 def view(
     input: Tensor,
     shape: Extents | None = None,
@@ -170,18 +130,48 @@ def view(
     valid_shape: Extents | None = None,
     dtype: DataType | None = None,
 ) -> Tensor:
-    tracer = _viewing(input, "view")
+    tracer = viewing(input, "view")
     if isinstance(shape, DataType):
         shape, dtype = None, shape
     if dtype is not None:
-        return _reinterpreted(tracer, input, dtype)
+        return _reinterpreted(tracer, input, dtype)._derived(tracer, input)
+    if shape is None or offsets is None:
+        refuse("call", "view needs a shape and offsets, such as view(x, [8, 64], [0, 0]).")
+    need_constants(shape, "A view's shape", "Give a constant, and the rest as valid_shape.")
+    return window(tracer, input, shape, offsets, valid_shape)
+
+
+def window(
+    tracer: Tracer,
+    input: Tensor,
+    shape: Extents | None,
+    offsets: Extents | None,
+    valid_shape: Extents | None = None,
+) -> Tensor:
     source, rank = input._held, input.dim
     nominal = _extents(input.shape if shape is None else shape, "a view's shape", rank)
-    starts = _offsets([0] * rank if offsets is None else offsets, "a view's offsets", rank)
+    starts = offsets_of([0] * rank if offsets is None else offsets, "a view's offsets", rank)
     valid = nominal if valid_shape is None else _valid_within(valid_shape, nominal)
-    tensor = Tensor._of(_clipped(source, starts, valid), nominal, window=True)
-    tensor._home = _clipped(input._home or source, starts, valid)
-    return tensor._keep_as_it_is()
+    tensor = Tensor._of(clipped(source, starts, valid), nominal, window=True)
+    tensor._home = clipped(input._home or source, starts, valid)
+    if tensor._home.shape != valid and 0 not in valid:
+        _check_reach(tracer, input, starts, valid, given=valid_shape is not None)
+    return tensor._derived(tracer, input)._keep_as_it_is()
+
+
+def _check_reach(tracer: Tracer, source: Tensor, starts: Shape, valid: Shape, given: bool) -> None:
+    """`given` says that the valid shape is the user's own."""
+    called = f"{source.name or 'its source'}, {list(source._nominal)}"
+    at = f"at {list(map(leading, starts))}"
+    if any(map(ge, starts, source._nominal)):
+        message = f"The view {at} lies outside {called}. Nothing is read here; check the index."
+        tracer.trap("out_of_range", message)
+    elif given and any(map(gt, map(add, starts, valid), source._nominal)):
+        message = (
+            f"The valid_shape {list(valid)} {at} runs past the end of {called}. It is cut here, "
+            "but the chip would read on. Bound it with pypto.min."
+        )
+        tracer.trap("valid_past_end", message)
 
 
 def _reinterpreted(tracer: Tracer, tensor: Tensor, dtype: DataType) -> Tensor:
@@ -200,10 +190,33 @@ def _reinterpreted(tracer: Tracer, tensor: Tensor, dtype: DataType) -> Tensor:
     return Tensor._of(seen, nominal, window=True)._keep_as_it_is()
 
 
+@forgiving
 def reshape(
     input: Tensor, shape: Extents, *, valid_shape: Extents | None = None, inplace: bool = False
 ) -> Tensor:
-    tracer, source, nominal = _viewing(input, "reshape"), input._held, list(shape)
+    tracer = viewing(input, "reshape")
+    if not inplace or valid_shape is not None:
+        mend = "Pass inplace=True, or reshape a view of constant shape."
+        need_constants([*shape, *input._shape * (not inplace)], "reshape", mend)
+    elif -1 in [n for n in shape if not is_run_time(n)] and any(map(is_run_time, input._shape)):
+        refuse("symbolic", "With a DYNAMIC axis, -1 is not worked out. Write the size.", By.OLD)
+    return reshaped(tracer, input, shape, valid_shape, inplace)._derived(tracer, input)
+
+
+def reshaped(
+    tracer: Tracer,
+    input: Tensor,
+    shape: Extents,
+    valid_shape: Extents | None = None,
+    inplace: bool = False,
+) -> Tensor:
+    source, nominal = input._held, list(shape)
+    if tracer.survey and any(map(is_run_time, [*nominal, *input._shape])):  # Sizes may be unreal.
+        nominal = [run_time(1, id(input)) if not is_run_time(n) and n == -1 else n for n in nominal]
+        return Tensor._of(
+            tracer.builder.allocate(Spec(tuple(max(1, int(n)) for n in nominal), source.dtype)),
+            nominal,
+        )
     count, known = (
         prod(input._nominal),
         prod(n for n in integers(nominal, "a shape", "[16, 64]") if n != -1),
@@ -223,7 +236,7 @@ def reshape(
     if 0 in source.shape or 0 in valid:
         return Tensor._of(tracer.builder.allocate(Spec((0,) * len(whole), source.dtype)), nominal)
     if prod(valid) != prod(source.shape) and source.shape != input._nominal:
-        source = _with_gaps(tracer, source, input._nominal)  # The valid parts do not correspond.
+        source = with_gaps(tracer, source, input._nominal)  # The valid parts do not correspond.
     arranged = valid if prod(valid) == prod(source.shape) else whole
     seen = source.reshaped(arranged) or copy_of(tracer, source).reshaped(arranged)
     assert seen is not None, "a dense tensor takes any shape of its size"
@@ -248,165 +261,15 @@ def _valid_after_reshape(valid: Shape, before: Shape, after: Shape) -> Shape:
     return tuple(result)
 
 
+@forgiving
 def unsqueeze(input: Tensor, dim: int) -> Tensor:
-    _viewing(input, "unsqueeze")
+    tracer = viewing(input, "unsqueeze")
+    need_constants(input._shape, "unsqueeze", "Reshape in place, or take a view first.")
     if not -input.dim - 1 <= dim <= input.dim:
         raise InputError(
             f"unsqueeze's dim must lie from {-input.dim - 1} to {input.dim}, not {dim}."
         )
     axis = int(dim) % (input.dim + 1)
     shape = [*input.shape[:axis], 1, *input.shape[axis:]]
-    return Tensor._of(input._held.unsqueezed(axis), shape, window=True)._keep_as_it_is()
-
-
-def assemble(
-    input: Any, offsets: Any = None, out: Any = None, parallel: bool | None = None, **named: Any
-) -> None:
-    """assemble(source, offsets, target), or assemble([(source, offsets), ...], target)."""
-    tracer = active()
-    tracer.locate()
-    pairs = [(input, offsets)] if isinstance(input, Tensor) else input
-    target = next((x for x in (out, named.get("dst"), offsets) if isinstance(x, Tensor)), None)
-    if target is None:
-        raise InputError("assemble takes a source, its offsets and the tensor to write into.")
-    if parallel is not None:
-        tracer.note({"parallel": parallel})
-    for source, starts in pairs:
-        if not isinstance(source, Tensor):
-            raise InputError(f"assemble writes tensors, not {excerpt(source)}.")
-        if source.dim != target.dim:
-            raise InputError(
-                f"assemble needs equal ranks, not {source.shape} into {target.shape}. Reshape it."
-            )
-        _write(tracer, source, _offsets(starts, "assemble's offsets", target.dim), target)
-
-
-def _drops_carried_data(tracer: Tracer, tensor: Tensor, other: Tensor) -> bool:
-    """Whether `other` continues `tensor` but is valid less far. A mere start value may shrink."""
-    old, new = tensor._view, other._held
-    return (
-        old is not None
-        and tensor._nominal == other._nominal
-        and any(map(lt, new.shape, old.shape))
-        and old.storage not in tracer.filled
-        and tracer.derives(new.storage, old.storage)
-    )
-
-
-def move(tensor: Tensor, other: Tensor) -> None:
-    """Replaces the whole value."""
-    tracer = active()
-    tracer.locate()
-    if not isinstance(other, Tensor):
-        raise InputError(f"only a tensor can be written, not {excerpt(other)}. Use pypto.full.")
-    if tensor._rebinds:  # As in PyPTO, the name takes a new value and its source is spared.
-        if views := tracer.windows.get(tensor._held.storage):
-            views.pop(id(tensor), None)
-        tensor._home, tensor._rebinds = None, False
-    if tensor._home is None:  # Nothing else sees its storage, so it can take over another.
-        if other._fresh and _drops_carried_data(tracer, tensor, other):
-            tracer.trap(
-                "carried_value_shrinks",
-                f"The valid shape of a carried value shrinks from {list(tensor._held.shape)} to "
-                f"{list(other._held.shape)}, which drops what the rest held. Use pypto.fillpad on "
-                "the partial operand.",
-            )
-        tensor._view = other._held if other._fresh else copy_of(tracer, other._held)
-        tensor._shape, tensor._dtype, other._fresh = other.shape, other._dtype, False
-        if other._held == tensor._held:
-            other._keep_as_it_is()
-        return
-    if other._nominal != tensor._nominal and other._held.shape != tensor._home.shape:
-        if [n for n in other._nominal if n != 1] == [n for n in tensor._nominal if n != 1]:
-            other = reshape(other, tensor.shape)
-        elif other.dim != tensor.dim or any(map(int.__gt__, other._held.shape, tensor._nominal)):
-            raise InputError(
-                f"a tensor of shape {other.shape} cannot replace one of {tensor.shape}. Reshape it."
-            )
-    _write(tracer, other, (0,) * tensor.dim, tensor)
-
-
-def _subscripts(tensor: Tensor, key: Any) -> tuple[Shape, Shape, list[int]]:
-    """Starts, extents and the axes that a slice keeps. Slices are not clipped, unlike NumPy's."""
-    items = list(key) if isinstance(key, tuple) else [key]
-    at = next((n for n, item in enumerate(items) if item is ...), len(items))
-    items[at : at + 1] = [slice(None)] * (tensor.dim - len(items) + (at < len(items)))
-    if len(items) != tensor.dim or not all(
-        isinstance(item, slice | int | np.integer) for item in items
-    ):
-        raise InputError(
-            f"cannot index {tensor.shape} with {excerpt(key)}. Use numbers and slices, one an axis."
-        )
-    starts, extents = [], []
-    for item, whole in zip(items, tensor._nominal, strict=True):
-        if isinstance(item, slice) and item.step not in (None, 1):
-            raise InputError("a slice's step must be 1.")
-        ends = (
-            (0 if item.start is None else item.start, whole if item.stop is None else item.stop)
-            if isinstance(item, slice)
-            else (item,)
-        )
-        start, *stop = (n + whole if n < 0 else n for n in varying_integers(ends, "an index", "3"))
-        if start < 0 or (not stop and start >= whole):
-            raise InputError(f"the index {excerpt(key)} lies outside {tensor.shape}.")
-        starts.append(start)
-        extents.append(max(0, stop[0] - start) if stop else 1)
-    return (
-        tuple(starts),
-        tuple(extents),
-        [a for a, item in enumerate(items) if isinstance(item, slice)],
-    )
-
-
-def get_item(tensor: Tensor, key: Any) -> Any:
-    if isinstance(key, slice) and isinstance(key.stop, Tensor):
-        return tensor.gather(key.start, key.stop)
-    starts, extents, kept = _subscripts(tensor, key)
-    if not kept:
-        tracer, cell = active(), _clipped(tensor._held, starts, extents)
-        tracer.locate()
-        if 0 in cell.shape:
-            raise InputError(
-                f"the index {excerpt(key)} lies outside the valid shape {tensor.valid_shape}."
-            )
-        value = tracer.element(cell)
-        return symbolic(value) if isinstance(value, int) else value
-    seen = view(tensor, extents, starts)
-    if len(kept) < tensor.dim:
-        seen._shape = [seen._shape[axis] for axis in kept]
-        seen._view, seen._home = (x and _without_axes(x, kept) for x in (seen._view, seen._home))
-    return seen
-
-
-def _without_axes(seen: View, kept: Sequence[int]) -> View:
-    shape = tuple(0 if 0 in seen.shape else seen.shape[axis] for axis in kept)
-    return replace(seen, shape=shape, strides=tuple(seen.strides[axis] for axis in kept))
-
-
-def set_item(tensor: Tensor, key: Any, value: Any) -> None:
-    items: Any = key if isinstance(key, tuple) else (key,)
-    whole = [isinstance(x, slice) and x.start is x.stop is x.step is None for x in items]
-    # With an ellipsis PyPTO assembles, which differs from a move only for a view.
-    if all(item is ... and not tensor._rebinds for item in compress(items, map(not_, whole))):
-        move(tensor, value)
-        return
-    tracer = active()
-    tracer.locate()
-    if isinstance(key, slice) and isinstance(key.stop, Tensor):
-        tensor.scatter_(key.start, key.stop, value)
-        return
-    starts, _, kept = _subscripts(tensor, key)
-    if not isinstance(value, Tensor):
-        if kept:
-            raise InputError(
-                f"only a tensor can be written to a slice, not {excerpt(value)}. Use pypto.full."
-            )
-        value = scalar_tensor(
-            tracer, value.value if isinstance(value, Element) else value, tensor._spec
-        )
-    if value.dim == len(kept):
-        for axis in (axis for axis in range(tensor.dim) if axis not in kept):
-            value = unsqueeze(value, axis)
-    elif value.dim < tensor.dim:
-        value = reshape(value, pad_rank(value._nominal, tensor.dim))
-    assemble(value, starts, tensor)
+    tensor = Tensor._of(input._held.unsqueezed(axis), shape, window=True)
+    return tensor._derived(tracer, input)._keep_as_it_is()

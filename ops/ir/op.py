@@ -73,7 +73,6 @@ class Compiler:
 
     footprint: Callable[[Footprint], list[list[Term]]]  # What each of its instructions holds.
     rank: tuple[int, int] = (1, 4)
-    dtypes: tuple[DType, ...] | None = None  # None: it hardly checks.
     mixes_dtypes: bool = False
 
 
@@ -93,6 +92,7 @@ class InKernel:
     adjusted: Callable[[Call, Call, Warn], Call] | None = None  # What runs, if not just that.
     judged: Callable[[Call, Call], Call] | None = None  # What the rules see, if not the nominal.
     updates: str = ""  # The operand that it writes, and gives back.
+    in_memory: str = ""  # The operand that is only indexed, and so may have a DYNAMIC axis.
     short_tile: bool = False  # Axes that the tile leaves out are taken whole.
 
 

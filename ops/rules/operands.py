@@ -10,6 +10,7 @@ from ascendsim.configs.dtypes import DType
 from ascendsim.configs.model import Device
 from ascendsim.ops.ir.op import Call, Geometry
 from ascendsim.ops.ir.tensors import Shape, Spec, pad_rank
+from ascendsim.ops.rules.old_release import COMPILED_DTYPES
 from ascendsim.ops.rules.rule import COMPILER, HARDWARE, OP_PAGE, Finding, RuleSet
 
 MAX_ELEMENTS = 2**31 - 1
@@ -95,6 +96,15 @@ def documented_dtype(at: CallOn) -> str | None:
     elsewhere = any(dtype in allowed for allowed in op.page.dtypes.values())
     mend = "Cast first, or choose a product that has it." if elsewhere else "Cast first."
     return f"{op.name} on {device.product} takes {', '.join(listed)}, not {dtype}. {mend}"
+
+
+@PAGE_RULES.rule("dtype", "warning", "compiler", COMPILER)
+def compiled_dtype(at: CallOn) -> str | None:
+    """The dtype lists that 0.2.0 checks, which for some ops are shorter than 9.2's page."""
+    name, dtype = at.call.op.name, at.call.dtype
+    if dtype in (compiled := COMPILED_DTYPES.get(name, (dtype,))):
+        return None
+    return f"PyPTO 0.2.0 compiles {name} for {', '.join(compiled)}, not {dtype}."
 
 
 @PAGE_RULES.rule("dtype", "warning", "docs", "PyPTO 9.2's source")
@@ -185,15 +195,6 @@ def compiled_rank(at: CallOn) -> str | None:
     compiler = at.call.op.compiler
     subject = f"PyPTO 0.2.0 compiles {at.call.op.name} for"
     return _rank_outside(at.call, compiler.rank, subject) if compiler else None
-
-
-@NODE_RULES.rule("dtype", "error", "compiler", COMPILER)
-def compiled_dtype(at: CallOn) -> str | None:
-    """The few dtype lists that the compiler checks, such as round's."""
-    op, dtype = at.call.op, at.call.dtype
-    if op.compiler is None or op.compiler.dtypes is None or dtype in op.compiler.dtypes:
-        return None
-    return f"PyPTO 0.2.0 compiles {op.name} for {', '.join(op.compiler.dtypes)}, not {dtype}."
 
 
 @NODE_RULES.rule("broadcast", "warning", "compiler", COMPILER)

@@ -15,6 +15,12 @@ OP_PAGE = "the op's page"
 TILING_GUIDE = "PyPTO's tiling guide"
 HARDWARE = "the hardware"
 
+# The rules of findings that come from a whole kernel.
+KERNEL_RULE = "kernel"  # PyPTO refuses it.
+ONE_RELEASE = "one_release"  # Only one of 0.2.0 and 9.2 does.
+TRAP = "trap"  # It compiles, but does not mean what it seems to.
+ASIDE = "aside"  # The same, but PyPTO's own kernels do it on purpose.
+
 
 @dataclass(frozen=True, slots=True)
 class Finding:
@@ -69,3 +75,9 @@ class RuleSet(Generic[Subject]):
 
 def has_error(findings: Iterable[Finding]) -> bool:
     return any(finding.level == "error" for finding in findings)
+
+
+def is_aside(finding: Finding) -> bool:
+    """Whether it is a warning on a kernel of the kind that PyPTO's own working kernels draw."""
+    acted_on = finding.basis == "advice" and finding.rule != ASIDE
+    return finding.file is not None and finding.level == "warning" and not acted_on

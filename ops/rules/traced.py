@@ -41,6 +41,7 @@ class Use(NamedTuple):
     tile: Tile | None
     line: Line
     typed: bool  # Its scalars were given as Elements.
+    site: Line | None = None  # Where its tile was set.
 
 
 @dataclass(frozen=True)
@@ -52,3 +53,4 @@ class Traced:
     lines: Mapping[str, Line]  # By the nodes' sources.
     findings: tuple[Finding, ...]  # Those that hold on any device.
     notes: tuple[str, ...]
+    mixed_scopes: tuple[Finding, ...] = ()  # Those that hold where cores cannot share a task.

@@ -132,11 +132,16 @@ def _reduces_rows(at: VectorTileOn) -> bool:
     return at.call.op.family == "reduction" and len(at.space) - 1 in at.reduced
 
 
-@VECTOR_RULES.rule("alignment", "error", "compiler", COMPILER)
+@VECTOR_RULES.rule("alignment", "warning", "compiler", COMPILER)
 def aligned_reduction(at: VectorTileOn) -> str | None:
-    """A reduction over the last axis needs a last extent of whole 32-byte blocks, as written."""
+    """A reduction over the last axis needs a last extent of whole 32-byte blocks, as written.
+    PyPTO 9.2 has lifted this."""
     fault = _reduces_rows(at) and _unaligned(at)
-    return f"To reduce the last axis, the tile's last extent must be {fault}" if fault else None
+    return (
+        f"To reduce the last axis, PyPTO 0.2.0 needs a last extent that is {fault}"
+        if fault
+        else None
+    )
 
 
 @VECTOR_RULES.rule("alignment", "warning", "docs", TILING_GUIDE)

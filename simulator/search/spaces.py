@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import product
 from math import prod
 from typing import Any, Protocol
@@ -50,6 +50,32 @@ def space_of(problem: Problem) -> TileSpace:
 def suggestion(problem: Problem, tile: Tile | None) -> Tile | None:
     """A clean tile close to `tile`, or None if no tile makes the call legal."""
     return None if has_error(problem.rules.call_findings) else space_of(problem).nearest(tile)
+
+
+def shared_suggestion(problems: Sequence[Problem], tile: Tile | None) -> Tile | None:
+    """One close to `tile` that all of them pass. The first is the one that fails on `tile`."""
+    start = suggestion(problems[0], tile)
+    mendable = [problem for problem in problems if not has_error(problem.rules.call_findings)]
+
+    def passes_all(candidate: Tile) -> bool:
+        return problems[0].is_clean(candidate) and all(x.passes(candidate) for x in mendable)
+
+    if start is None:
+        return None
+    if isinstance(start, CubeTile):
+        spaces = [CubeSpace(problem) for problem in mendable]
+        sizes = tuple(max(getattr(space, axis) for space in spaces) for axis in "mkn")
+        return nearest_cube_tile(start, sizes, max(space.unit for space in spaces), passes_all)
+    # An op reads as many of the tile's extents as it has axes, from the left.
+    ranks = [len(x.rules.geometry.space) if x.rules.geometry else 0 for x in mendable]
+    rest = [n for n in (tile or ())[len(start) :] if isinstance(n, int) and n > 0]
+    extents = (*start, *rest, *[1] * (max(ranks) - len(start) - len(rest)))
+    if passes_all(extents):
+        return extents
+    units = [1] * len(extents)
+    for problem, rank in zip(mendable, ranks, strict=True):
+        units[rank - 1] = max(units[rank - 1], problem.rules.row_unit)
+    return nearest_tile(extents, tuple(units), passes_all)
 
 
 def _doublings(length: int, unit: int, most: int = 1 << 17) -> list[int]:

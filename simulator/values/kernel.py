@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import sys
+import traceback
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from heapq import heappop, heappush
 from math import inf
+from types import FrameType
 
 import numpy as np
 
-from ascendsim.ops.ir.program import Array, Program
+from ascendsim.ops.ir.program import Array, Instruction, Program
 from ascendsim.ops.ir.trace import Trace
 from ascendsim.simulator.progress import Progress
 from ascendsim.simulator.schedule.timing import Batch, Timing
@@ -21,23 +24,36 @@ from ascendsim.simulator.values.memory import POISON, GlobalMemory, allocated
 def run_trace(
     trace: Trace,
     programs: Sequence[Program],
-    timing: Timing,
+    timing: Timing | None,
     arguments: Sequence[Array],
-    exact: bool,
     progress: Progress,
-) -> None:
-    """Instances run in program order. With `exact`, tasks run as `timing` has scheduled them."""
-    storages = _Storages(trace, programs, arguments, exact)
-    with np.errstate(all="ignore"):
-        if exact:
-            for batch in timing.batches:
-                _run_batch(batch, storages)
-                progress(batch.first, trace.instances)
-            return
-        for instance in range(trace.instances):
+) -> list[Instruction]:
+    """Tasks run as `timing` has scheduled them, or else in program order.
+
+    Gives the instructions that turned a finite value into inf, one for each source line.
+    """
+    storages = _Storages(trace, programs, arguments, timing is not None)
+    overflowing: dict[str, Instruction] = {}
+
+    def note_overflow(kind: str, flag: int) -> None:
+        if instruction := running_instruction(traceback.walk_stack(sys._getframe())):
+            overflowing.setdefault(instruction.source, instruction)
+
+    with np.errstate(all="ignore", over="call", call=note_overflow):
+        for batch in timing.batches if timing else ():
+            _run_batch(batch, storages)
+            progress(batch.first, trace.instances)
+        for instance in range(0 if timing else trace.instances):
             run_batched(storages.seen_by(instance))
             storages.free(instance + 1)
             progress(instance, trace.instances)
+    return list(overflowing.values())
+
+
+def running_instruction(frames: Iterable[tuple[FrameType, int]]) -> Instruction | None:
+    """The one that the executors have in hand, in `frames` from the innermost out."""
+    found = (frame.f_locals.get("instruction") for frame, _ in frames)
+    return next((x for x in found if isinstance(x, Instruction)), None)
 
 
 class _Storages:

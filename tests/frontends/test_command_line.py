@@ -169,7 +169,7 @@ def test_a_script_gets_its_arguments_and_keeps_its_status(tmp_path):
     (tmp_path / "s.py").write_text(
         "import sys, numpy as np, pypto, torch_npu\n"
         "@pypto.jit\n"
-        "def k(x, out):\n"
+        "def k(x: pypto.Tensor(), out: pypto.Tensor()):\n"
         "    pypto.set_vec_tile_shapes(int(sys.argv[2]))\n"
         "    out[:] = x + x\n"
         "k(np.ones(65536, 'f'), np.ones(65536, 'f'))\n"

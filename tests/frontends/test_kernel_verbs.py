@@ -16,7 +16,7 @@ X = sim.spec((512, 256), "fp32")
 
 
 @pypto.jit
-def scale(x, out, factor=2.0, rows=8):
+def scale(x: pypto.Tensor(), out: pypto.Tensor(), factor=2.0, rows=8):
     pypto.set_vec_tile_shapes(rows, 256)
     for i in pypto.loop(0, x.shape[0], 128):
         out[i:] = x[i : i + 128] * factor
@@ -39,7 +39,7 @@ def test_arrays_are_written_in_place_and_with_any_spec_nothing_is():
 
 def test_check_gives_every_refused_line_and_simulate_raises():
     @pypto.jit
-    def wide(x, out):
+    def wide(x: pypto.Tensor(), out: pypto.Tensor()):
         pypto.set_vec_tile_shapes(512, 256)
         y = x.exp()
         out[:] = y + x
@@ -58,7 +58,7 @@ def test_check_gives_every_refused_line_and_simulate_raises():
 
 def test_an_op_with_no_meaning_is_a_finding():
     @pypto.jit
-    def unequal(x, out):
+    def unequal(x: pypto.Tensor(), out: pypto.Tensor()):
         pypto.set_vec_tile_shapes(8, 64)
         out[:] = x[:, :64] + x[:, :32]
 
@@ -67,7 +67,7 @@ def test_an_op_with_no_meaning_is_a_finding():
 
 def test_one_trace_and_one_computation_serve_all_devices(capsys):
     @pypto.jit
-    def increment(x):
+    def increment(x: pypto.Tensor()):
         print("traced")
         pypto.set_vec_tile_shapes(224, 256)  # Only a 950's UB holds it.
         x[:] = x + 1.0
@@ -81,7 +81,7 @@ def test_one_trace_and_one_computation_serve_all_devices(capsys):
 
 def test_a_kernel_that_asks_for_its_architecture_is_traced_for_each():
     @pypto.jit
-    def own(x, out):
+    def own(x: pypto.Tensor(), out: pypto.Tensor()):
         pypto.set_vec_tile_shapes(8, 256)
         out[0:] = x[: 8 if pypto.platform.npuarch == "DAV_2201" else 16] * 2.0
 
@@ -99,7 +99,9 @@ def test_a_kernel_that_asks_for_its_architecture_is_traced_for_each():
         ((scale.__wrapped__, X, X), {}, "Decorate a kernel with @pypto.jit"),
     ],
 )
-def test_a_wrong_call_gets_one_message(call, keywords, message):
+def test_a_wrong_call_gets_one_message(
+    call: pypto.Tensor(), keywords: pypto.Tensor(), message: pypto.Tensor()
+):
     with pytest.raises(sim.InputError, match=message):
         sim.simulate(*call, **keywords)
 
@@ -109,7 +111,7 @@ SCRIPT = """
     import pypto
 
     @pypto.jit
-    def head(x, n, out, factor=2.0):
+    def head(x: pypto.Tensor(), n: pypto.Tensor(), out: pypto.Tensor(), factor=2.0):
         pypto.set_vec_tile_shapes(8, 64)
         for i in pypto.loop(0, n[0], 8):
             out[i:] = x[i : i + 8] * factor

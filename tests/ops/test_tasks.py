@@ -3,7 +3,7 @@ its two tasks that only hold the graph together; the others are worked out from 
 
 import numpy as np
 import pytest
-from support import assert_close, random_array
+from support import assert_close, called, random_array
 
 import ascendsim as sim
 from ascendsim import pypto
@@ -13,9 +13,7 @@ ROWS = sim.spec((1024, 256), "fp32")
 
 
 def launched(body, *operands, device="a2", exact=None, **options):
-    return sim.simulate(
-        pypto.jit(body, pass_options=options), *operands, device=device, exact=exact
-    )
+    return called(pypto.jit(body, pass_options=options), *operands, device=device, exact=exact)
 
 
 def tasks(*arguments, **keywords):
@@ -148,11 +146,11 @@ def test_no_option_changes_the_values(scope, unroll, device):
 
     x, w = random_array(0, (112, 64), "fp32", -1, 1), random_array(1, (64, 64), "fp32", -1, 1)
     merging = {name: {"DEFAULT": 3} for name in ("vec_nbuffer_setting", "cube_l1_reuse_setting")}
-    result = launched(kernel, x, w, np.zeros_like(x), device=device, exact=True, **merging)
+    launched(kernel, x, w, out := np.zeros_like(x), device=device, exact=True, **merging)
     mixed = (x.astype(np.float64) @ w).reshape(7, 16, 64)
     centred = mixed - mixed.max(-1, keepdims=True)
     expected = np.exp(centred) * centred.sum(1, keepdims=True)
-    assert_close(result.output, expected.reshape(112, 64), "fp32", scale=100)
+    assert_close(out, expected.reshape(112, 64), "fp32", scale=100)
 
 
 def test_an_unrolled_loop_merges_across_its_iterations():

@@ -145,7 +145,11 @@ def _dtype_objections(call: Call, device: Device) -> Iterator[Objection]:
         allowed = _OUT_DTYPES[dtype].split()
         if scaled:
             allowed += ["int8", "fp16", "bf16", "fp32"] if dtype is DType.INT8 else ["int8"]
-        if out not in allowed:
+        if out not in allowed and dtype is DType.FP32 and out.kind == "f":
+            yield Objection(
+                "dtype", f"matmul's page omits fp32 into {out}, but PyPTO takes it.", "warning"
+            )
+        elif out not in allowed:
             message = f"matmul turns {dtype} into {' or '.join(allowed)}, not {out}. Cast after it."
             yield Objection("dtype", message)
     if isinstance(bias, Spec) and dtype in CUBE_DTYPES:
@@ -232,9 +236,7 @@ MATMUL = declare(
         page=Page(dtypes=everywhere(" ".join(CUBE_DTYPES)), rank=(2, 4), takes_nz=True),
         cube_tiled=True,
         in_kernel=InKernel(axes=_axes),
-        compiler=Compiler(
-            footprint=lambda at: [[]], rank=(2, 4), dtypes=(*CUBE_DTYPES, DType.INT16)
-        ),
+        compiler=Compiler(footprint=lambda at: [[]], rank=(2, 4)),
         objections=_objections,
         expand=_expand,
     )

@@ -15,7 +15,7 @@ import numpy as np
 
 from ascendsim.configs.dtypes import DType
 from ascendsim.configs.model import Device
-from ascendsim.ops.catalogue.common import FLOATS, UNARY
+from ascendsim.ops.catalogue.common import BINARY, FLOATS, UNARY
 from ascendsim.ops.catalogue.elementwise import elementwise
 from ascendsim.ops.catalogue.elementwise.declaring import Routine, asks_intrinsic, precision
 from ascendsim.ops.catalogue.elementwise.ub_formulas import (
@@ -74,6 +74,12 @@ def _cbrt(emit: Emitter, call: Call, x: Value) -> Value:
     return emit.narrow(root, x.dtype)
 
 
+def _copysign(emit: Emitter, call: Call, x: Value, sign: Value) -> Value:
+    wide = [emit.cast(value, DType.FP32) for value in (x, sign)]
+    signed = emit.map("copysign", np.copysign, wide, "and*3", costed_as=DType.INT32)
+    return emit.narrow(signed, _float_dtype(call))
+
+
 def _cbrt_page_bytes(call: Call, tile: Shape, device: Device) -> tuple[int, str]:
     size = call.dtype.size_bytes
     return 4 * padded_elements(tile, 32 // size) * size, "4 tiles, rows padded to 32 B"
@@ -102,6 +108,10 @@ elementwise(
 elementwise(
     "expm1", UNARY, everywhere("int16 int32 fp16 bf16 fp32"), _expm1, in_fp32(),
     result=_float_dtype, kinds="fiu",
+)  # fmt: skip
+elementwise(
+    "copysign", BINARY, everywhere("int16 int32 fp16 bf16 fp32"), _copysign,
+    in_fp32("input other output"), result=_float_dtype, kinds="fi", scalars=(),
 )  # fmt: skip
 _float_op("cbrt", UNARY, _page(may_fill_ub(_cbrt_page_bytes)), _cbrt, in_fp32(tiles=2))
 for _name, _ufunc in (("log2", np.log2), ("log10", np.log10)):

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ascendsim.configs.dtypes import DType, dtypes
+from ascendsim.configs.dtypes import DType
 from ascendsim.configs.errors import InputError
 from ascendsim.configs.model import Device
 from ascendsim.ops.catalogue.common import FLOATS, NUMBERS, UNARY
@@ -161,7 +161,7 @@ elementwise("floor", UNARY, NUMBERS, _to_whole(np.floor), _IN_FP32)
 elementwise("trunc", UNARY, NUMBERS, _to_whole(np.trunc), _IN_FP32)
 elementwise(
     "round", UNARY, NUMBERS, _round,
-    Compiler(footprint=_round_footprint, rank=(2, 4), dtypes=dtypes("fp32 fp16 bf16 int16 int32")),
+    Compiler(footprint=_round_footprint, rank=(2, 4)),
     keywords={"decimals": Keyword(0, _decimals)}, kinds="fiu",
 )  # fmt: skip
 

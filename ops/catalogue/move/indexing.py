@@ -7,6 +7,7 @@ each pick is one burst, and a store that adds or multiplies costs what a plain o
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -71,6 +72,8 @@ def _index_op(name: str, *rules: Objections, indices: str = "int32 int64", **fie
             yield from rule(call, device)
 
     defaults: dict[str, Any] = {"order": ("input", "dim", "index"), "keywords": _DIM}
+    if too_long_to_hold not in rules:  # The others hold an axis of the table in UB.
+        fields["in_kernel"] = replace(fields.get("in_kernel", InKernel()), in_memory="input")
     declare(Op(name=name, family="index", objections=objections, **defaults | fields))
 
 
@@ -253,7 +256,8 @@ def _one_head(call: Call, device: Device) -> Iterator[Objection]:
 
 _index_op(
     "scatter_update", _one_head, indices="int16 int32 int64", operands=("input", "index", "src"),
-    page=Page(dtypes=everywhere(_SIGNED), rank=(2, 4), tile_faults=_whole_rows),
+    page=Page(dtypes=everywhere(_SIGNED), tolerated=dtypes("int8"),
+              rank=(2, 4), tile_faults=_whole_rows),
     uniform=("input", "src"), geometry=_scatter_update_geometry, expand=_scatter_update,
     in_kernel=InKernel(axes=partial(_put_axes, 1), updates="input"),
 )  # fmt: skip

@@ -223,7 +223,7 @@ _layout(
 _layout(
     "atomic_add", _atomic_add_geometry, _atomic_add, operands=("src", "dst"), kinds="fiu",
     uniform=("src", "dst"), order=("src", "offsets", "dst"), keywords={"offsets": _OFFSETS},
-    in_kernel=InKernel(judged=_without_overhang, updates="dst"),
+    in_kernel=InKernel(judged=_without_overhang, updates="dst", in_memory="dst"),
 )  # fmt: skip
 
 

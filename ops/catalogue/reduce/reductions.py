@@ -96,7 +96,7 @@ def reduction(
         "compiler": Compiler(footprint=reduction_footprint),
         "keywords": {"dim": DIMS, "keepdim": KEEPDIM},
     }
-    page = Page(dtypes=dtypes)
+    page = Page(dtypes=dtypes, tolerated=fields.pop("tolerated", ()))
     return declare(Op(name=name, family="reduction", page=page, recipe=recipe, **defaults | fields))
 
 
@@ -115,7 +115,13 @@ def _whole_mean(graph: Builder, x: View, dim: Shape | None, keepdim: bool) -> Vi
 
 
 _ORDERED = everywhere("int16 int32 fp16 bf16 fp32", "int8 uint8")
-reduction("sum", everywhere("int16 int32 bf16 fp32"), partial(_recipe, np.add), kinds="fiu")
+reduction(
+    "sum",
+    everywhere("int16 int32 bf16 fp32"),
+    partial(_recipe, np.add),
+    kinds="fiu",
+    tolerated=(DType.FP16,),
+)
 reduction("prod", everywhere("int16 int32 fp32"), partial(_recipe, np.multiply), kinds="fiu")
 reduction("amax", _ORDERED, partial(_recipe, np.maximum))
 reduction("amin", _ORDERED, partial(_recipe, np.minimum))

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from kernels import flash, paged, pages_of, random_kernel
-from support import PRODUCTS
+from support import PRODUCTS, called
 
 import ascendsim as sim
 from ascendsim import pypto
@@ -20,12 +20,14 @@ def shapes_of(operands):
 
 def assert_alike(kernel, operands, **options):
     """Gives the result from shapes."""
-    folded = sim.simulate(kernel, *shapes_of(operands), **options)
-    plain = sim.simulate(kernel, *operands, **options)
+    folded = called(kernel, *shapes_of(operands), **options)
+    plain = called(kernel, *operands, **options)
     assert folded.time_us == pytest.approx(plain.time_us, rel=0.002)
     assert folded.traffic.hbm_bytes == pytest.approx(plain.traffic.hbm_bytes, rel=0.002)
     assert folded._run.cores.tiles == plain._run.cores.tiles
-    assert folded._run.findings == plain._run.findings
+    # A plain int cannot tell where Python takes it for a number, so only one of them says that.
+    told = ([x for x in run._run.findings if x.code != "symbolic"] for run in (folded, plain))
+    assert next(told) == next(told)
     return folded
 
 
@@ -58,7 +60,7 @@ def test_a_body_runs_once_for_each_kind_of_iteration(capsys):
                 out[h, i:] = block.exp() if pypto.is_loop_begin(i) else block * 2.0
 
     x = sim.spec((50, 803, 64), "fp32")
-    result = sim.simulate(kernel, x, x)
+    result = called(kernel, x, x)
     assert capsys.readouterr().out.count("body") == 3  # The first, the middle and the ragged one.
     assert result.traffic.gm_read_bytes == result.traffic.gm_write_bytes == x.size_bytes
 
@@ -233,7 +235,7 @@ def test_whatever_python_carries_between_iterations_is_followed(body):
 def test_a_spec_that_steers_the_kernel_is_named(body):
     kernel, x = pypto.jit(pypto.options(vec_tile_shapes=[4, 64])(body)), sim.spec((24, 64), "fp32")
     with pytest.raises(sim.InputError, match=r"(?s)test_folding_loops.py:\d+.*Pass n as an array"):
-        sim.simulate(kernel, x, sim.spec(8, "int32"), x)
+        called(kernel, x, sim.spec(8, "int32"), x)
 
 
 def test_a_spec_may_be_scratch_for_values_that_steer():
@@ -245,9 +247,9 @@ def test_a_spec_may_be_scratch_for_values_that_steer():
         out[0:] = x[: scratch[reach]].exp()
 
     x, n, scratch = sim.spec((24, 64), "fp32"), np.arange(8, dtype=np.int32), sim.spec(16, "int32")
-    assert sim.simulate(kernel, x, n, scratch, x, 7).traffic.gm_write_bytes == 32 + 8 * 256
+    assert called(kernel, x, n, scratch, x, 7).traffic.gm_write_bytes == 32 + 8 * 256
     with pytest.raises(sim.InputError, match="Pass scratch as an array"):
-        sim.simulate(kernel, x, n, scratch, x, 8)
+        called(kernel, x, n, scratch, x, 8)
 
 
 def test_an_index_out_of_range_in_a_late_iteration_is_found():
@@ -260,7 +262,7 @@ def test_an_index_out_of_range_in_a_late_iteration_is_found():
     x, table = sim.spec((100, 64), "fp32"), np.arange(100, dtype=np.int32)
     table[77] = 512
     with pytest.raises(sim.InputError, match="512"):
-        sim.simulate(kernel, x, table, x)
+        called(kernel, x, table, x)
 
 
 def test_too_many_iterations_are_refused_at_once():

@@ -205,7 +205,7 @@ def test_rebinding_warns_only_where_a_result_is_lost(capsys):
         out = out + x
 
     @p.jit
-    def keeps(x, b, out):
+    def keeps(x: p.Tensor(), b: p.Tensor(), out: p.Tensor()):
         p.set_vec_tile_shapes(4, 8)
         b = p.reshape(b, [1, 8], inplace=True)
         x = x * 2.0

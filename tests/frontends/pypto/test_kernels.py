@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import PRODUCTS, assert_close, numpy_dtype, random_array
+from support import PRODUCTS, annotated, assert_close, numpy_dtype, random_array
 
 import ascendsim as sim
 from ascendsim import pypto
@@ -15,7 +15,7 @@ def run(kernel, *inputs, shape=None, dtype="fp32", **options):
     """Calls `kernel` with a zeroed output after the inputs. Gives the output and the report."""
     out = np.zeros(inputs[0].shape if shape is None else shape, numpy_dtype(dtype))
     with sim.profile(**options) as profile:
-        pypto.jit(kernel)(*inputs, out)
+        pypto.jit(annotated(kernel))(*inputs, out)
     return out, profile.results[0]
 
 
@@ -60,7 +60,7 @@ def test_tiled_attention_with_dynamic_axes(device, options):
     assert sum(report["breakdown"].values()) == pytest.approx(result.time_us)
     assert sum(line["share"] for line in report["sources"]) == pytest.approx(1)
     assert {line["label"] for line in report["sources"]} == {"queries"}
-    assert not report["findings"]
+    assert {finding["rule"] for finding in report["findings"]} == {"one_release"}
 
 
 def test_a_chain_fuses_and_is_not_rounded_on_the_way():
@@ -202,7 +202,7 @@ def rebinds(x, out):
 
 def stops_short(x, out):
     pypto.set_vec_tile_shapes(4, 8)
-    out[:6] = x[:6]
+    out[0:6] = x[:6]
 
 
 def returns(x, out):
@@ -213,7 +213,7 @@ def returns(x, out):
 def half_a_temporary(x, out):
     pypto.set_vec_tile_shapes(4, 8)
     scratch = pypto.tensor([8, 8], FP32, "scratch")
-    scratch[:4] = x[:4]
+    scratch[0:4] = x[:4]
     out[:] = scratch + x
 
 
@@ -222,7 +222,7 @@ def half_a_temporary(x, out):
     [
         (rebinds, "out = x + 1.0"),
         (stops_short, "25% of the output out"),
-        (returns, "writes none"),
+        (returns, "returns nothing"),
         (half_a_temporary, "50% of what is read"),
     ],
 )
@@ -237,7 +237,7 @@ def unwritten(x, out):
     out[:] = x + pypto.tensor([8, 8], FP32)
 
 
-def annotated(x: pypto.Tensor[[8, 4], FP32], out):
+def misannotated(x: pypto.Tensor[[8, 4], FP32], out):
     pass
 
 
@@ -245,7 +245,7 @@ def annotated(x: pypto.Tensor[[8, 4], FP32], out):
     ("kernel", "said"),
     [
         (unwritten, "read before it is written"),
-        (annotated, r"annotated Tensor\(\[8, 4\], DT_FP32\)"),
+        (misannotated, r"annotated Tensor\(\[8, 4\], DT_FP32\)"),
         (lambda x, out: x + x, "No TileShape"),
         (lambda x, out: pypto.conv(x), "conv is not modelled"),
         (lambda x, out: pypto.sofmax(x), "Did you mean 'softmax'"),

@@ -115,6 +115,7 @@ BINARY = {
     "ne": np.not_equal, "lt": np.less, "le": np.less_equal, "gt": np.greater, "axpy_": np.add,
     "ge": np.greater_equal, "logical_and": np.logical_and, "interleave": interleaved,
     "expand_exp_dif": lambda x, y: np.exp(x - y), "deinterleave": deinterleaved,
+    "copysign": np.copysign,
 }  # fmt: skip
 INTEGER = {
     "bitwise_and": np.bitwise_and, "bitwise_or": np.bitwise_or, "bitwise_xor": np.bitwise_xor,

@@ -32,7 +32,7 @@ UNARY = {
 BINARY = {
     "atan2": np.arctan2, "ceil_div": lambda x, y: np.ceil(x / y), "fmod": np.fmod,
     "expand_exp_dif": lambda x, y: np.exp(x - y), "hypot": np.hypot, "remainder": np.remainder,
-    "gcd": np.vectorize(lambda x, y: math.gcd(int(x), int(y))),
+    "copysign": np.copysign, "gcd": np.vectorize(lambda x, y: math.gcd(int(x), int(y))),
 }  # fmt: skip
 FLOATS = st.sampled_from(list(TOLERANCE))
 
@@ -105,7 +105,8 @@ def test_binary(op, run, seed, data):
         operands[name] = operands[name].reshape(-1)[0].item()
     x, y = operands.values()
     how["tile"] = how["tile"] and how["tile"][: max(np.ndim(x), np.ndim(y))]
-    assert_close(sim.simulate(op, x, y, **how).output, BINARY[op](wide(x), wide(y)), dtype)
+    given = "fp32" if op == "copysign" and "int" in dtype else dtype
+    assert_close(sim.simulate(op, x, y, **how).output, BINARY[op](wide(x), wide(y)), given)
 
 
 @settings(max_examples=25)

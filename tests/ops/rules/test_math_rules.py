@@ -1,12 +1,14 @@
 """Rules and costs of the special functions, remainders, creation ops and statistics."""
 
+import json
 import math
 
 import pytest
-from support import codes
+from support import DATA, codes
 
 import ascendsim as sim
 from ascendsim.configs.errors import InputError
+from ascendsim.ops.ir.op import find_op
 
 
 def t(dtype="fp32", *shape):
@@ -124,7 +126,7 @@ def test_a_test_of_floats_wants_rows_of_32_elements(op):
 
 def test_argmax_has_a_reductions_tile_rules():
     x = t("fp32", 4096, 64)
-    assert codes(sim.check("argmax", x, tile=(8, 12))) == {"alignment"}
+    assert codes(sim.check("argmax", x, tile=(8, 12)), "warning") == {"alignment", "short_burst"}
     assert "ub_overflow" not in codes(sim.check("argmax", x, tile=(256, 64)), "warning")
     assert "ub_overflow" in codes(sim.check("argmax", x, tile=(257, 64)), "warning")
 
@@ -164,3 +166,30 @@ def test_costs_follow_the_routines():
     for device, slower in (("a2", False), ("950pr", True)):
         fast = vector_us("fmod", x, x, "INTRINSIC", device=device)
         assert (vector_us("fmod", x, x, device=device) > fast) == slower
+
+
+@pytest.mark.parametrize(
+    ("op", "taken"), json.loads((DATA / "pypto_dtypes.json").read_text()).items()
+)
+def test_compiles_is_what_the_compiler_says_of_each_dtype(op, taken):
+    def compiles(dtype):
+        x, row = t(dtype, 32, 64), t(dtype, 64)
+        places, rows = t("int32", 32, 64), t("int32", 32)
+        operands = {
+            "where": (t("bool", 32, 64), x, x), "prelu": (x, row), "transpose": (x, 0, 1),
+            "concat": ([x, x], 0), "expand_clone": (t(dtype, 1, 64), (32, 64)), "topk": (x, 8),
+            "gather": (x, 1, places), "index_select": (x, 0, rows), "scatter": (x, 1, places, x),
+            "index_add": (x, 0, rows, x), "pad": (x, (0, 32, 0, 0)), "full": ((32, 64), 1, dtype),
+            "gathermask": (x, 1), "one_hot": (row, 64), "expand_exp_dif": (x, t(dtype, 32, 1)),
+            "scatter_update": (x, -2, t("int32", 1, 8), t(dtype, 8, 64)), "cumsum": (x, 1),
+            "clip": (x, x, x), "rms_norm": (x,), "var": (x, 1),
+        }.get(op, (x,) * len(find_op(op).operands))  # fmt: skip
+        return sim.check(op, *operands, tile=(32, 64)).compiles
+
+    dtypes = "fp32 fp16 bf16 int8 uint8 int16 uint16 int32 uint32 int64 uint64 bool".split()
+    assert list(filter(compiles, dtypes)) == taken.split()
+
+
+def test_an_op_that_came_with_a_later_release_is_legal_but_does_not_compile():
+    verdict = sim.check("tanh", t("fp32", 8, 64), tile=(8, 64))
+    assert (verdict.ok, verdict.compiles) == (True, False)

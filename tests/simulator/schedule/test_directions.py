@@ -13,7 +13,7 @@ FP32, FP16, BF16 = pypto.DT_FP32, pypto.DT_FP16, pypto.DT_BF16
 def test_a_large_matmul_gains_from_blocks_that_stay_in_l2():
     def cores_us(rows, columns):
         @pypto.jit
-        def kernel(a, b, out):
+        def kernel(a: pypto.Tensor(), b: pypto.Tensor(), out: pypto.Tensor()):
             pypto.set_cube_tile_shapes([128, 128], [64, 256], [256, 256])
             for i in pypto.loop(0, 6144, rows):
                 for j in pypto.loop(0, 6144, columns):
@@ -29,7 +29,7 @@ def test_a_large_matmul_gains_from_blocks_that_stay_in_l2():
 def test_a_narrow_matmul_gains_from_folding_its_rows():
     def cores_us(width, tile_rows, reuse):
         @pypto.jit(pass_options={"cube_l1_reuse_setting": reuse})
-        def kernel(a, b, out):
+        def kernel(a: pypto.Tensor(), b: pypto.Tensor(), out: pypto.Tensor()):
             pypto.set_cube_tile_shapes([tile_rows] * 2, [width] * 2, [width] * 2)
             out[:] = pypto.matmul(a, b, BF16)
 
@@ -57,7 +57,13 @@ def test_stitching_more_iterations_helps_the_cores_but_delays_their_start():
 def test_weights_gain_from_bypassing_l2_and_results_lose():
     def cores_us(*bypassing):
         @pypto.jit
-        def layer(x, up, down, hidden, out):
+        def layer(
+            x: pypto.Tensor(),
+            up: pypto.Tensor(),
+            down: pypto.Tensor(),
+            hidden: pypto.Tensor(),
+            out: pypto.Tensor(),
+        ):
             for name, tensor in {"weights": up, "more": down, "results": hidden}.items():
                 tensor.set_cache_policy(pypto.CachePolicy.NONE_CACHEABLE, name in bypassing)
             pypto.set_cube_tile_shapes([16, 16], [64, 512], [128, 128])
@@ -75,7 +81,7 @@ def test_merging_cube_tasks_too_far_loses():
         @pypto.jit(
             pass_options={"cube_l1_reuse_setting": {-1: each}, "cube_nbuffer_setting": {-1: each}}
         )
-        def kernel(a, b, out):
+        def kernel(a: pypto.Tensor(), b: pypto.Tensor(), out: pypto.Tensor()):
             pypto.set_cube_tile_shapes([128, 128], [64, 128], [128, 128])
             out[:] = pypto.matmul(a, b, FP16, b_trans=True)
 

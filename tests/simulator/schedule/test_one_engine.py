@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from kernels import flash, paged, pages_of, random_kernel
+from support import called
 
 import ascendsim as sim
 from ascendsim import pypto
@@ -33,7 +34,7 @@ def test_an_op_and_the_kernel_of_that_op_take_the_same_time(op, runtime, cache):
     texts, keywords, tile, shape, dtype = OPS[op]
 
     @pypto.jit
-    def kernel(out, x, y=None):
+    def kernel(out: pypto.Tensor(), x: pypto.Tensor(), y=None):
         pypto.set_cube_tile_shapes(*CUBE_TILE)
         pypto.set_vec_tile_shapes(*tile or (64, 64))
         out[:] = getattr(pypto, op)(*(x, y)[: len(texts)], **keywords)
@@ -41,20 +42,20 @@ def test_an_op_and_the_kernel_of_that_op_take_the_same_time(op, runtime, cache):
     operands, how = list(map(spec, texts)), {"runtime": runtime, "cache": cache}
     tiles = {"tile": tile} if tile else {"cube_tile": CUBE_TILE}
     alone = sim.simulate(op, *operands, **keywords, **tiles, **how)
-    whole = sim.simulate(kernel, sim.spec(shape, dtype), *operands, **how)
+    whole = called(kernel, sim.spec(shape, dtype), *operands, **how)
     assert whole.time_us == pytest.approx(alone.time_us, rel=0.001)
     assert whole.traffic == alone.traffic
 
 
 @pypto.jit
-def doubled(x, out, rows):
+def doubled(x: pypto.Tensor(), out: pypto.Tensor(), rows):
     pypto.set_vec_tile_shapes(2, 4096)
     for i in pypto.loop(0, x.shape[0], rows):
         out[i:] = x[i : i + rows] * 2.0
 
 
 @pypto.jit
-def product(a, b, out, rows):
+def product(a: pypto.Tensor(), b: pypto.Tensor(), out: pypto.Tensor(), rows):
     pypto.set_cube_tile_shapes(*CUBE_TILE)
     for i in pypto.loop(0, a.shape[0], rows):
         out[i:] = a[i : i + rows] @ b
@@ -75,15 +76,15 @@ def test_a_loop_over_blocks_costs_about_what_the_whole_does(kernel, texts, block
         list(map(spec, texts.split())),
         {"runtime": "static", "cache": cache, "device": device},
     )
-    whole = sim.simulate(kernel, *operands, operands[0].shape[0], **how)
+    whole = called(kernel, *operands, operands[0].shape[0], **how)
     for rows in blocks:
-        looped = sim.simulate(kernel, *operands, rows, **how)
+        looped = called(kernel, *operands, rows, **how)
         assert looped.time_us == pytest.approx(whole.time_us, rel=0.2)
         assert looped.traffic.hbm_bytes == pytest.approx(whole.traffic.hbm_bytes, rel=0.15)
 
 
 @pypto.jit
-def thrice(x, out):
+def thrice(x: pypto.Tensor(), out: pypto.Tensor()):
     """Reads all of x three times, by rows and then by columns."""
     pypto.set_vec_tile_shapes(8, 1024)
     for n in pypto.loop(2):
@@ -96,13 +97,13 @@ def thrice(x, out):
 @pytest.mark.parametrize(("rows", "fetches"), [(1024, 1), (32768, 3)])
 def test_what_l2_holds_is_fetched_once_and_what_it_cannot_each_time(rows, fetches):
     x = sim.spec((rows, 8192), "fp32")  # 34 MB or 1 GB, and L2 has 201 MB.
-    result = sim.simulate(thrice, x, sim.spec((rows, 10), "fp32"))
+    result = called(thrice, x, sim.spec((rows, 10), "fp32"))
     assert result.traffic.hbm_bytes == pytest.approx(fetches * x.size_bytes, rel=0.02)
 
 
 def test_what_one_loop_writes_the_next_finds_in_l2():
     @pypto.jit
-    def two_loops(x, out):
+    def two_loops(x: pypto.Tensor(), out: pypto.Tensor()):
         pypto.set_vec_tile_shapes(2, 4096)
         between = pypto.tensor(x.shape, x.dtype)
         for source, target in ((x, between), (between, out)):
@@ -110,8 +111,8 @@ def test_what_one_loop_writes_the_next_finds_in_l2():
                 target[i:] = source[i : i + 256].exp()
 
     small, large = sim.spec((1024, 4096), "fp32"), sim.spec((65536, 4096), "fp32")
-    assert sim.simulate(two_loops, small, small).traffic.hbm_bytes == small.size_bytes
-    crossing = sim.simulate(two_loops, large, large).traffic.hbm_bytes
+    assert called(two_loops, small, small).traffic.hbm_bytes == small.size_bytes
+    crossing = called(two_loops, large, large).traffic.hbm_bytes
     assert 4 * large.size_bytes - sim.device("a2").memory.l2_bytes < crossing < 4 * large.size_bytes
 
 
@@ -132,13 +133,13 @@ def test_a_sample_of_the_batches_gives_the_time_of_them_all(runtime, monkeypatch
 @pytest.mark.parametrize("seed", range(12))
 def test_values_are_right_when_tasks_run_in_the_schedules_order(seed):
     kernel, operands, expected = random_kernel(seed, 8)
-    sim.simulate(kernel, *operands, exact=True, runtime="pypto" if seed % 2 else "static")
+    called(kernel, *operands, exact=True, runtime="pypto" if seed % 2 else "static")
     np.testing.assert_allclose(operands[-1], expected(), atol=1e-3, rtol=1e-4)
 
 
 def test_slabs_of_one_block_hand_on_their_values():
     @pypto.jit
-    def kernel(x, out):
+    def kernel(x: pypto.Tensor(), out: pypto.Tensor()):
         pypto.set_cube_tile_shapes([16, 16], [32, 32], [32, 32])
         pypto.set_vec_tile_shapes(4, 64)
         out[:] = (x @ x[:64]).softmax(-1)
@@ -151,14 +152,15 @@ def test_slabs_of_one_block_hand_on_their_values():
 
 def test_a_dropped_dependence_corrupts_the_values(monkeypatch):
     @pypto.jit
-    def sums(x, out):
+    def sums(x: pypto.Tensor(), out: pypto.Tensor()):
         pypto.set_vec_tile_shapes(64)
         for i in pypto.loop(1, 9):
             out[i] = out[i - 1] + x[i]
 
     def last_row():
         x = np.ones((9, 64), np.float32)
-        return sim.simulate(sums, x, np.zeros_like(x), exact=True).output[-1, 0]
+        called(sums, x, out := np.zeros_like(x), exact=True)
+        return out[-1, 0]
 
     assert last_row() == 8
     found = batches.dependences

@@ -1,0 +1,45 @@
+"""Lets a survey go on past a call that fails, so that all findings come at once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, NoReturn, TypeVar, cast
+
+from ascendsim.configs.errors import SimError
+from ascendsim.ops.ir.op import MeaninglessCallError
+from ascendsim.pypto.compiler.refusals import NotModelledError, finding_of, report, user_line
+from ascendsim.pypto.compiler.survey import AbandonedError
+from ascendsim.pypto.tensors import Tensor
+from ascendsim.pypto.tracer import running
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Failed(Tensor):
+    """What such a call gives. Whatever takes it fails too, without a word."""
+
+    def _abandon(self) -> NoReturn:
+        raise AbandonedError
+
+    __iter__ = __bool__ = _abandon
+    shape = dtype = dim = _nominal = property(_abandon)
+
+
+def forgiving(function: Function) -> Function:
+    @wraps(function)
+    def wrapper(*arguments: Any, **keywords: Any) -> Any:
+        tracer = running.get()
+        if tracer is None or tracer.survey is None:
+            return function(*arguments, **keywords)
+        try:
+            return function(*arguments, **keywords)
+        except NotModelledError:
+            raise
+        except (AbandonedError, MeaninglessCallError):  # The op's rules tell of the second.
+            pass
+        except (SimError, TypeError) as error:
+            report(finding_of(error, user_line()))
+        return Failed()
+
+    return cast(Function, wrapper)

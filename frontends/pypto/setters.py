@@ -1,0 +1,158 @@
+"""PyPTO's functions that set and get tiles, labels and options."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from copy import copy
+from typing import Any
+
+from ascendsim.configs.errors import InputError
+from ascendsim.ops.ir.options import parse_cube_tile, parse_tile
+from ascendsim.ops.ir.tensors import integers
+from ascendsim.ops.rules.traced import Line
+from ascendsim.profiles import consulted_device
+from ascendsim.pypto.compiler.options import (
+    DEFAULTS,
+    SCOPE_KEYWORDS,
+    SETTERS,
+    keyword_faults,
+    option_faults,
+)
+from ascendsim.pypto.compiler.refusals import (
+    By,
+    NotModelledError,
+    collected,
+    refusal,
+    report,
+    user_line,
+)
+from ascendsim.pypto.directives import directives_of, dispatch_of, scope_of
+from ascendsim.pypto.scalars import need_constants
+from ascendsim.pypto.settings import Settings, change, current
+
+
+def set_vec_tile_shapes(*shapes: int) -> None:
+    need_constants(shapes, "A tile", "Use a constant, which may exceed the tensor.")
+    change(tile=parse_tile(shapes), site=user_line())
+
+
+def get_vec_tile_shapes() -> list[int]:
+    return list(current.get().tile or ())
+
+
+def set_cube_tile_shapes(
+    m: Sequence[int],
+    k: Sequence[int],
+    n: Sequence[int],
+    enable_split_k: bool = False,
+    **others: Any,
+) -> None:
+    """If A and B have their own kL1, the smaller serves both."""
+    for name in others:
+        _refuse(f"set_cube_tile_shapes has no keyword {name}, only enable_split_k.", By.BOTH)
+    for sizes in (m, k, n):
+        need_constants(sizes, "A tile", "Use a constant, which may exceed the tensor.")
+        if not isinstance(sizes, list | tuple) or len(sizes) < 2:
+            _refuse("Each axis of a cube tile is [L0, L1], such as [128, 128].", By.BOTH)
+    depths = integers(k, "k", "[64, 256]")
+    tile = parse_cube_tile((m, (*depths[:1], min(depths[1:] or depths, default=0)), n))
+    change(
+        cube_tile=tile,
+        k_tiles=(*depths, depths[-1], depths[-1])[:3],
+        split_k=bool(enable_split_k),
+        cube_site=user_line(),
+    )
+
+
+def get_cube_tile_shapes() -> list[Any]:
+    now = current.get()
+    if now.cube_tile is None:
+        return [[0, 0], [0, 0, 0], [0, 0], False]
+    return [list(now.cube_tile.m), list(now.k_tiles), list(now.cube_tile.n), now.split_k]
+
+
+def set_semantic_label(label: str) -> None:
+    change(label=str(label))
+
+
+def _refuse(message: str, by: By, line: Line | None = None) -> None:
+    finding = refusal("option", message, by, line or user_line())
+    if collected.get() is not None:
+        report(finding)
+    elif finding not in current.get().refused:
+        change(refused=(*current.get().refused, finding))
+
+
+def note_options(group: str, given: Mapping[str, Any], line: Line | None = None) -> None:
+    """Options have no effect on values. None leaves one as it is."""
+    for fault in option_faults(group, given):
+        _refuse(*fault, line)
+    if given := {name: x for name, x in given.items() if x is not None}:
+        every = {**current.get().options, **given}
+        try:
+            dispatch_of(every)
+            change(options=every, directives=directives_of(every), scope=scope_of(every))
+        except InputError as error:
+            _refuse(str(error), By.BOTH, line)
+
+
+def option_setter(name: str) -> Callable[..., None]:
+    def setter(*ignored: Any, **options: Any) -> None:
+        if name not in SETTERS:
+            _refuse(f"PyPTO has no {name}. Give such options to jit or to set_options.", By.BOTH)
+        note_options(name.removeprefix("set_") * (name in SETTERS), options)
+
+    setter.__name__ = name
+    return setter
+
+
+def option_getter(group: str) -> Callable[[], dict[str, Any]]:
+    def getter() -> dict[str, Any]:
+        now = current.get().options
+        return {name: now.get(name, copy(default)) for name, default in DEFAULTS[group].items()}
+
+    getter.__name__ = f"get_{group}"
+    return getter
+
+
+def reset_options() -> None:
+    current.set(Settings())
+
+
+def set_groups(groups: Mapping[str, Any], known: tuple[str, ...], line: Line | None = None) -> None:
+    for fault in keyword_faults(groups, known):
+        _refuse(*fault, line)
+    if groups.get("vec_tile_shapes") is not None:
+        set_vec_tile_shapes(*groups["vec_tile_shapes"])
+    if groups.get("cube_tile_shapes") is not None:
+        set_cube_tile_shapes(*groups["cube_tile_shapes"])
+    for name, group in groups.items():
+        if isinstance(group, Mapping):
+            note_options(name, group, line)
+
+
+def set_options(**groups: Any) -> None:
+    set_groups(groups, SCOPE_KEYWORDS)
+
+
+@contextmanager
+def options(name: str = "", **groups: Any) -> Iterator[None]:
+    """A scope for settings: a context manager, and a decorator."""
+    outer = current.get()
+    try:
+        set_options(**groups)
+        yield
+    finally:
+        current.set(outer)
+
+
+class Platform:
+    @property
+    def npuarch(self) -> str:
+        return f"DAV_{consulted_device().architecture}"
+
+    @npuarch.setter
+    def npuarch(self, asked: str) -> None:
+        if asked != self.npuarch:
+            raise NotModelledError(f"the device is a {self.npuarch}, not {asked}. Choose another.")

@@ -1,0 +1,258 @@
+"""Runs the body of a kernel under a tracer, and makes a Traced of what it did."""
+
+from __future__ import annotations
+
+import io
+import os
+import sys
+import traceback
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stdout
+from contextvars import copy_context
+from dataclasses import dataclass, replace
+from types import CodeType, FrameType
+from typing import Any
+
+from ascendsim.configs.errors import SimError
+from ascendsim.configs.model import Device
+from ascendsim.kernel_rules import KernelRules
+from ascendsim.launching import failed_line, place_of
+from ascendsim.ops.ir.op import MeaninglessCallError
+from ascendsim.ops.ir.options import Options
+from ascendsim.ops.ir.program import Array
+from ascendsim.ops.ir.tensors import View, dense_strides
+from ascendsim.ops.ir.trace import Trace
+from ascendsim.ops.rules.rule import TRAP, Finding, has_error
+from ascendsim.ops.rules.traced import Line, Traced, Use
+from ascendsim.pypto import settings
+from ascendsim.pypto.compiler.graphs import Logical
+from ascendsim.pypto.compiler.refusals import (
+    MistakeError,
+    NotModelledError,
+    collected,
+    finding_of,
+    is_ours,
+    report,
+)
+from ascendsim.pypto.compiler.survey import AbandonedError, Survey
+from ascendsim.pypto.compiler.syntax import lines_under_ifs_not_taken
+from ascendsim.pypto.folding.varying import UnfoldableError
+from ascendsim.pypto.parameters import Passed
+from ascendsim.pypto.scalars import is_run_time, shadow_of, symbolic
+from ascendsim.pypto.tensors import Tensor, made_outside
+from ascendsim.pypto.tracer import Tracer, running
+from ascendsim.pypto.traps import check_outputs, check_reads, check_writes
+from ascendsim.simulator.values.memory import as_storage
+
+
+@dataclass(frozen=True)
+class Body:
+    """A kernel on its operands."""
+
+    name: str
+    head: Line
+    operands: Mapping[str, Passed]
+    run: Callable[[dict[str, Tensor]], object]  # Takes a tensor for each operand.
+    code: CodeType | None = None  # If PyPTO would parse it.
+    findings: tuple[Finding, ...] = ()  # Those that need no tracing.
+
+    def line_of(self, error: BaseException, lines: Mapping[str, Line]) -> Line:
+        """The line of the instruction that failed, or else the user's innermost line."""
+        line = self.head
+        for frame, number in traceback.walk_tb(error.__traceback__):
+            if not is_ours(frame) and "site-packages" not in frame.f_code.co_filename.removeprefix(
+                os.path.dirname(self.head.file)
+            ):
+                line = Line(frame.f_code.co_filename, number)
+        return getattr(error, "line", None) or failed_line(error, lines) or line
+
+    def traced(self, trace: Trace | None, *tracers: Tracer) -> Traced:
+        uses = {key: use for tracer in tracers for key, (use, _) in tracer.uses.items()}
+        passed_over = set[int]().union(*(tracer.lines_passed_over for tracer in tracers))
+        own = (x for x in self.findings if x.code != "syntax" or x.line not in passed_over)
+        found = [*own, *(x for tracer in tracers for x in tracer.findings.values())]
+        scopes = {at: x for tracer in tracers for at, x in tracer.graphs.mixed_scopes.items()}
+        unmodelled = ", ".join(sorted(tracers[0].unmodelled)) if tracers else ""
+        return Traced(
+            self.name,
+            f"{self.name}({', '.join(str(operand.spec) for operand in self.operands.values())})",
+            trace,
+            tuple(uses.values()),
+            tracers[0].lines if tracers else {},
+            _distinct(found),
+            (f"Options that were set but are not modelled: {unmodelled}.",) * bool(unmodelled),
+            tuple(scopes.values()),
+        )
+
+
+def _distinct(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+    """Several tracers may meet one mistake, and tell it with other numbers."""
+    first: dict[Hashable, Finding] = {}
+    for x in findings:
+        each_counts = x.rule == TRAP or x.code == "annotation"
+        first.setdefault((x.file, x.line, x.level, x.code, x.message * each_counts), x)
+    return tuple(first.values())
+
+
+@contextmanager
+def tracing(tracer: Tracer, body: Body) -> Iterator[dict[str, View]]:
+    """Gives the view of each operand. Settings and tensors from outside are put back after."""
+    outer, states = settings.current.get(), [(x, dict(vars(x))) for x in made_outside.values()]
+    tokens = running.set(tracer), collected.set(tracer.findings)
+    tracer.parsed_code = body.code
+    try:
+        for finding in outer.refused:
+            report(finding)
+        yield _declared(tracer, body.operands)
+    except SimError as error:
+        error.place = error.place or place_of(body.line_of(error, tracer.lines))
+        raise
+    finally:
+        running.reset(tokens[0])
+        collected.reset(tokens[1])
+        settings.current.set(outer)
+        for tensor, state in states:
+            vars(tensor).update(state)
+
+
+def _declared(tracer: Tracer, operands: Mapping[str, Passed]) -> dict[str, View]:
+    views, storages = {}, dict[Hashable, int]()
+    for name, (own, _, array) in operands.items():
+        memory = name if array is None else (array.ctypes.data, array.nbytes)
+        if memory not in storages:  # One array passed twice is one storage.
+            storages[memory] = tracer.recorder.argument(own).storage
+            tracer.steering.argument(
+                storages[memory], name, None if array is None else as_storage(array)
+            )
+            if array is not None:
+                tracer.arrays[name] = array
+        views[name] = View(
+            own.shape, own.dtype, own.format, storages[memory], dense_strides(own.shape)
+        )
+    return views
+
+
+def tensors_of(body: Body, views: Mapping[str, View]) -> dict[str, Tensor]:
+    tensors = {}
+    for name, view in views.items():
+        # A survey's scalars are of another class, so they are made anew.
+        shape = [
+            symbolic(int(n), shadow_of(n)) if is_run_time(n) else n
+            for n in body.operands[name].shape
+        ]
+        tensors[name] = Tensor._of(view, shape, window=True)
+        tensors[name].name = name
+    return tensors
+
+
+def finished(tracer: Tracer, body: Body, views: Mapping[str, View]) -> Trace:
+    tracer.note(settings.current.get().options)
+    trace, allocations = (tracer.folder or tracer.recorder).trace()
+    check_reads(tracer, trace, allocations)
+    check_writes(tracer)
+    check_outputs(tracer, trace, body.head, body.code, {n: x.storage for n, x in views.items()})
+    return trace
+
+
+def _run(tracer: Tracer, body: Body) -> Trace | None:
+    with tracing(tracer, body) as views:
+        try:
+            body.run(tensors_of(body, views))
+        except MeaninglessCallError:  # The rules will say what is wrong with the last use.
+            return None
+        return finished(tracer, body, views)
+
+
+def trace_body(
+    body: Body,
+    device: Device,
+    options: Options,
+    values: bool,
+    surveyed: Sequence[Tracer],
+    on_use: Callable[[Use], object] = lambda use: None,
+) -> tuple[Traced, dict[str, Array] | None]:
+    """And the memory of each tensor, if `values` are wanted and every one has them.
+
+    Nothing is written yet. For values the body runs once an iteration, as plain Python does.
+    """
+    notes: tuple[str, ...] = ()
+    values = values and all(x.array is not None for x in body.operands.values())
+    if not values:
+        try:
+            tracer = Tracer(device, options, on_use, fold=True)
+            return body.traced(_run(tracer, body), tracer, *surveyed), None
+        except UnfoldableError as obstacle:
+            notes = (f"Its loops were run iteration by iteration, because {obstacle}.",)
+    tracer = Tracer(device, options, on_use)
+    traced = body.traced(_run(tracer, body), tracer, *surveyed)
+    return replace(traced, notes=notes + traced.notes), tracer.arrays if values else None
+
+
+def survey_body(body: Body, device: Device, options: Options) -> list[Tracer]:
+    """A tracer for each attempt. One that fails is followed by one that avoids its last branch."""
+    survey, attempts = Survey(), list[Tracer]()
+    with redirect_stdout(io.StringIO()):
+        while not options.force:
+            attempts.append(tracer := Tracer(device, options, survey=survey))
+            if copy_context().run(_survey, tracer, survey, body) or not survey.turn_back():
+                break
+    return attempts
+
+
+@contextmanager
+def _noting_lines(body: Body, reached: set[int]) -> Iterator[None]:
+    """PyPTO lets any statement pass under an if that constants make false."""
+    if body.code is None or not any(finding.code == "syntax" for finding in body.findings):
+        yield
+        return
+
+    def note(frame: FrameType, event: str, argument: Any) -> Any:
+        if frame.f_code is body.code:
+            reached.add(frame.f_lineno)
+            return note
+        return None
+
+    outer = sys.gettrace()
+    sys.settrace(note)
+    try:
+        yield
+    finally:
+        sys.settrace(outer)
+
+
+def _survey(tracer: Tracer, survey: Survey, body: Body) -> bool:
+    """Whether it came to the end."""
+    with tracing(tracer, body) as views:
+        outer, logicals = settings.current.get(), {name: Logical() for name in views}
+        reached = set[int]()
+        try:
+            for _ in tracer.paths(survey):
+                tracer.graphs.cut()
+                settings.current.set(outer)
+                tensors = tensors_of(body, views)
+                for name, tensor in tensors.items():
+                    tensor._logical = logicals[name]
+                with _noting_lines(body, reached):
+                    body.run(tensors)
+        except (AbandonedError, NotModelledError, MeaninglessCallError):
+            return False
+        except Exception as error:
+            report(finding_of(error, body.line_of(error, tracer.lines)))
+            return False
+        tracer.graphs.settle()
+        if body.code and reached:
+            tracer.lines_passed_over = lines_under_ifs_not_taken(body.code, reached)
+    return True
+
+
+def failure(body: Body, error: Exception, surveyed: Sequence[Tracer], rules: KernelRules) -> Traced:
+    """A kernel that `error` has ended, for the rules to refuse. Raises it if PyPTO would not."""
+    traced = body.traced(None, *surveyed)
+    if isinstance(error, MistakeError) or not (
+        isinstance(error, SimError) or has_error(rules.findings(traced))
+    ):
+        own = finding_of(error, body.line_of(error, {}))
+        return replace(body, findings=(*body.findings, own)).traced(None, *surveyed)
+    if not has_error(rules.findings(traced)):
+        raise error
+    return traced
