@@ -29,7 +29,7 @@ def test_a_script_takes_its_npu_branch(tmp_path):
         "assert torch.npu.is_available()\n"
         "torch.npu.set_device(0)\n"
         "@pypto.frontend.jit(runtime_options={'run_mode': pypto.RunMode.NPU})\n"
-        "def top(x: pypto.Tensor[[4, 64], pypto.DT_FP32], values, places):\n"
+        "def top(x: pypto.Tensor[[4, 64], pypto.DT_FP32], values: pypto.Tensor(), places: pypto.Tensor()):\n"
         "    pypto.set_vec_tile_shapes(2, 64)\n"
         "    values[:], places[:] = pypto.topk(x, 3, -1)\n"
         "x = torch.randn(4, 64, device='npu:0')\n"
