@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from math import inf
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 from ascendsim import jobs
 from ascendsim.configs.errors import InputError, excerpt, unknown
 from ascendsim.configs.loader import DeviceLike, load_device, products, with_figures
 from ascendsim.configs.model import Device
+from ascendsim.kernel_tuner import DEFAULT_BUDGET_S
 from ascendsim.kernel_verbs import KernelCall
 from ascendsim.launching import Traceable
 from ascendsim.operands import tensor_of
@@ -116,11 +118,24 @@ def check(
 
 
 def tune(
-    op: str, *operands: Any, device: DeviceLike = DEFAULT_DEVICE, top: int = 5, **keywords: Any
-) -> Tuning:
-    """The `top` fastest legal tiles. A tile among the keywords is held against them."""
+    op: str | Traceable,
+    *operands: Any,
+    device: DeviceLike = DEFAULT_DEVICE,
+    top: int = 5,
+    budget_s: float = DEFAULT_BUDGET_S,
+    executor: Executor | None = None,
+    **keywords: Any,
+) -> Any:
+    """The `top` fastest legal tiles of an op. A tile among the keywords is held against them.
+
+    For a kernel, the best tiles and options that are found in `budget_s` seconds, and a patch.
+    """
     if parse_count("top", top) > MAX_TOP:
         raise InputError(f"top is at most {MAX_TOP:,}, not {excerpt(top)}.")
+    check_budget(budget_s)
+    _check_executor(executor)
+    if isinstance(op, Traceable):
+        return KernelCall(op, operands, keywords).tune(load_device(device), budget_s, executor)
     problem, tile, _ = _pose(op, operands, device, keywords)
     with shown("tuning") as progress:
         found = jobs.tune(problem, top, tile, progress)
@@ -129,6 +144,11 @@ def tune(
     own = None if found.own is None else _public(found.own)
     results = [Result._of(simulated) for simulated in found.best]
     return Tuning(results, own, found.legal, found.simulated, found.best[0].explainer)
+
+
+def check_budget(budget_s: Any) -> None:
+    if not isinstance(budget_s, int | float) or not 0 < budget_s < inf:
+        raise InputError(f"the budget is a number of seconds above 0, not {excerpt(budget_s)}.")
 
 
 def named_devices(given: Iterable[DeviceLike] | DeviceLike | None) -> dict[str, Device]:
@@ -203,13 +223,13 @@ def compare(
     chosen = named_devices(keywords.pop("device", devices))
     _check_executor(executor)
     if isinstance(op, Traceable):
-        return KernelCall(op, operands, keywords).compare(chosen, executor)
+        return KernelCall(op, operands, keywords).compare(chosen, executor, tune)
     point = {name: _pose(op, operands, device, keywords) for name, device in chosen.items()}
     return _compare_all([point], tune, executor)[0]
 
 
 def sweep(
-    op: str,
+    op: str | Traceable | Callable[[Any], Traceable],
     *operands: Any | Callable[[Any], Any],
     over: str,
     values: Iterable[float],
@@ -220,36 +240,50 @@ def sweep(
 ) -> Sweep:
     """`compare` at each of `values`.
 
-    Operands that are functions are called with the value. If none is, `over` names the device
-    figure that takes it, such as "memory.ub_bytes".
+    Operands that are functions are called with the value, and so is a function that builds a
+    kernel. Else `over` names what takes it: a kernel's parameter, or a device figure such as
+    "memory.ub_bytes".
     """
     if not isinstance(over, str):
         raise InputError(f'over is a name, such as "N" or "ub_bytes", not {excerpt(over)}.')
     chosen = named_devices(keywords.pop("device", devices))
     _check_executor(executor)
-    points: dict[float, dict[str, _Posed]] = {}
-    sized = any(map(_varies, (*operands, *keywords.values())))
+    if isinstance(op, Traceable) and over in op.parameters and over not in keywords:
+        keywords[over] = lambda value: value
+    sized, points = any(map(_varies, (op, *operands, *keywords.values()))), dict[float, Any]()
     for given in values if isinstance(values, Iterable) else [values]:
         if not isinstance(given, Real) or not abs(given) < inf:
             raise InputError(f"a sweep's values are single numbers, not {excerpt(given)}.")
         if len(points) >= MAX_SWEEP_POINTS:
             raise InputError(f"a sweep has at most {MAX_SWEEP_POINTS:,} values. Take fewer.")
         value = given.item() if hasattr(given, "item") else given
-        filled = [operand(value) if _varies(operand) else operand for operand in operands]
+        subject, *filled = [x(value) if _varies(x) else x for x in (op, *operands)]
         named = {name: x(value) if _varies(x) else x for name, x in keywords.items()}
-        points[value] = {
-            name: _pose(op, filled, device if sized else _what_if(device, over, value), named)
-            for name, device in chosen.items()
-        }
+        on = {name: x if sized else _what_if(x, over, value) for name, x in chosen.items()}
+        if isinstance(op, str):
+            points[value] = {name: _pose(op, filled, x, named) for name, x in on.items()}
+        elif isinstance(subject, Traceable):
+            points[value] = partial(
+                KernelCall(subject, filled, named).compare, on, executor, tune, False
+            )
+        else:
+            raise InputError(f"{excerpt(op)} must give a @pypto.jit function for each value.")
     if not points:
         raise InputError("a sweep needs at least one value.")
-    comparisons = _compare_all(list(points.values()), tune, executor)
+    if isinstance(op, str):
+        comparisons = _compare_all(list(points.values()), tune, executor)
+    else:
+        comparisons = []
+        with shown("comparing") as progress:
+            for compared in points.values():
+                comparisons.append(compared())
+                progress(len(comparisons), len(points))
     return Sweep(over, dict(zip(points, comparisons, strict=True)))
 
 
-def _varies(given: object) -> bool:
+def _varies(given: object) -> TypeGuard[Callable[[Any], Any]]:
     """A class such as np.float16 can be called too, but it stands for a dtype."""
-    return callable(given) and not isinstance(given, type)
+    return callable(given) and not isinstance(given, type | Traceable)
 
 
 def _what_if(device: Device, figure: str, value: float) -> Device:

@@ -8,9 +8,10 @@ from dataclasses import dataclass, replace
 from ascendsim.configs.errors import InputError
 from ascendsim.ops.ir.options import Tile
 from ascendsim.ops.ir.program import Array
+from ascendsim.ops.rules.advice import TILE_COUNT
 from ascendsim.reports.checking import compiles, judge
 from ascendsim.reports.explaining import Explainer, Simulated
-from ascendsim.reports.records import Check
+from ascendsim.reports.records import Check, Run
 from ascendsim.reports.summary import summarise
 from ascendsim.simulator.progress import Progress
 from ascendsim.simulator.search.problem import Problem
@@ -46,6 +47,15 @@ def _call_refused(problem: Problem) -> bool:
     return problem.refuses(problem.rules.call_findings)
 
 
+def _as_ours(run: Run) -> Run:
+    """A tile of our choice is one of too many only where no tile as fast is one of few enough."""
+    if all(finding.code != TILE_COUNT for finding in run.findings):
+        return run
+    note = "So large a tensor is best taken in a pypto.loop over views: PyPTO compiles each tile."
+    kept = tuple(finding for finding in run.findings if finding.code != TILE_COUNT)
+    return replace(run, findings=kept, notes=(*run.notes, note))
+
+
 def simulate(
     problem: Problem,
     tile: Tile | None,
@@ -64,7 +74,7 @@ def simulate(
         trial, folded = chosen
     timing, outputs = run_trial(problem, trial, arrays, progress, folded)
     run = summarise(problem, trial.tile, trial.program, timing)
-    return Simulated(run, outputs, Explainer(problem, trial.tile))
+    return Simulated(run if tile else _as_ours(run), outputs, Explainer(problem, trial.tile))
 
 
 def tune(
@@ -77,7 +87,7 @@ def tune(
     for trial, folded in search.best():
         timing, _ = run_trial(problem, trial, None, folded=folded)
         run = summarise(problem, trial.tile, trial.program, timing)
-        best.append(Simulated(run, None, Explainer(problem, trial.tile)))
+        best.append(Simulated(_as_ours(run), None, Explainer(problem, trial.tile)))
     best.sort(key=lambda simulated: simulated.run.time_us)
     return Tuned(
         best, simulate(problem, own) if own else None, len(search.legal), len(search.timed)

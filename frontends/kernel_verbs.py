@@ -2,24 +2,65 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import io
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import redirect_stdout
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from ascendsim.configs.errors import unknown
+from ascendsim.configs.errors import InputError, excerpt, unknown
 from ascendsim.configs.model import Device
 from ascendsim.kernel_rules import KernelRules
+from ascendsim.kernel_tuner import DEFAULT_BUDGET_S, KernelTuner, Launch
 from ascendsim.launching import Traceable, outcome
 from ascendsim.ops.ir.binding import OPTION_NAMES
-from ascendsim.ops.ir.options import parse_options
+from ascendsim.ops.ir.options import (
+    parse_count,
+    parse_cube_tile,
+    parse_flag,
+    parse_options,
+    parse_tile,
+)
 from ascendsim.ops.ir.program import Array
-from ascendsim.ops.rules.traced import Traced
+from ascendsim.ops.ir.tensors import integers
+from ascendsim.ops.rules.traced import (
+    CUBE_TILE,
+    MERGES,
+    UNCACHED,
+    UNROLL,
+    VEC_TILE,
+    Choices,
+    Traced,
+)
 from ascendsim.profiles import profile
 from ascendsim.reports.comparison import Comparison, twin_notes
+from ascendsim.reports.kernel_tuning import KernelTuning
 from ascendsim.reports.result import Result, RuleError, Verdict
 from ascendsim.reports.trust import order_notes
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor, Future
+
+
+def _parse_choices(given: Any) -> Choices | None:
+    if given is None:
+        return None
+    if not isinstance(given, Mapping):
+        raise InputError(
+            "a kernel sets its own tiles, so its tile is the `best.tile` that `tune` gives, or "
+            f"nothing. It cannot be {excerpt(given)}."
+        )
+    parsers: dict[str, Callable[[Any], Any]] = {
+        VEC_TILE: parse_tile,
+        CUBE_TILE: parse_cube_tile,
+        UNROLL: lambda factors: integers(factors, UNROLL, "(4, 1)"),
+        UNCACHED: partial(parse_flag, UNCACHED),
+        **{kind: partial(parse_count, kind) for kind in MERGES},
+    }
+    kinds = {key: next((x for x in parsers if x in str(key).split()), None) for key in given}
+    return Choices(
+        {key: parsers[kind](given[key]) if kind else None for key, kind in kinds.items()}
+    )
 
 
 class KernelCall:
@@ -29,6 +70,9 @@ class KernelCall:
         self, kernel: Traceable, operands: Sequence[Any], keywords: Mapping[str, Any]
     ) -> None:
         self._kernel, self._operands = kernel, operands
+        self._given, keywords, self._choices = dict(keywords), dict(keywords), None
+        if "tile" not in kernel.parameters or isinstance(keywords.get("tile"), Choices):
+            self._choices = _parse_choices(keywords.pop("tile", None))
         self._keywords = {name: x for name, x in keywords.items() if name in kernel.parameters}
         others = {name: x for name, x in keywords.items() if name not in kernel.parameters}
         for name in others.keys() - set(OPTION_NAMES):
@@ -41,7 +85,13 @@ class KernelCall:
         if self._traced is not None:
             return self._traced
         with profile(device) as opened:
-            found = self._kernel.trace(self._operands, self._keywords, device, self.options, values)
+            found = self._kernel.trace(
+                self._operands, self._keywords, device, self.options, values, self._choices
+            )
+        if found[0].trace is not None:
+            keys = [site.key for site in found[0].sites]
+            for key in (self._choices or {}).keys() - set(keys):
+                raise unknown("site", key, keys)
         self._traced = None if opened.consulted else found
         return found
 
@@ -55,9 +105,41 @@ class KernelCall:
             raise RuleError(found)
         return found
 
-    def compare(self, devices: Mapping[str, Device], executor: Executor | None) -> Comparison:
+    def tune(self, device: Device, budget_s: float, executor: Executor | None) -> KernelTuning:
+        if self._choices is not None:
+            raise InputError("tune starts from the kernel's own tiles. Leave tile out.")
+
+        def retrace(choices: Choices | None, surveys: bool) -> Traced:
+            given = self._operands, self._keywords, device, self.options, False, choices, surveys
+            with profile(device), redirect_stdout(io.StringIO()):
+                return self._kernel.trace(*given)[0]
+
+        launch = Launch(retrace(None, True), retrace)
+        return KernelTuner([launch], device, self.options, executor).tune(budget_s)
+
+    def _tuned(self, device: Device, executor: Executor | None) -> KernelCall:
+        try:
+            choices = self.tune(device, DEFAULT_BUDGET_S, executor).best.tile
+        except RuleError:
+            choices = None
+        return KernelCall(
+            self._kernel,
+            self._operands,
+            self._given | ({} if choices is None else {"tile": choices}),
+        )
+
+    def compare(
+        self,
+        devices: Mapping[str, Device],
+        executor: Executor | None,
+        tuned: bool = False,
+        values: bool = True,
+    ) -> Comparison:
         """Values come from the first device that takes the kernel."""
-        traces = {name: self.traced(device, True) for name, device in devices.items()}
+        traces = {
+            name: (self._tuned(device, executor) if tuned else self).traced(device, values)
+            for name, device in devices.items()
+        }
         found: dict[str, Result | Verdict | Future[Result | Verdict]] = {}
         outputs: tuple[Array, ...] | None = None
         for name, (traced, arrays) in traces.items():

@@ -16,7 +16,7 @@ from ascendsim.kernel_rules import KernelRules
 from ascendsim.ops.ir.options import Options
 from ascendsim.ops.ir.program import Array, Instruction, Program
 from ascendsim.ops.rules.rule import ASIDE, KERNEL_RULE, TRAP, Finding
-from ascendsim.ops.rules.traced import Line, Traced
+from ascendsim.ops.rules.traced import Choices, Line, Traced
 from ascendsim.progress import shown
 from ascendsim.reports.kernel_summary import KernelExplainer, summarise_kernel
 from ascendsim.reports.records import Check
@@ -43,6 +43,8 @@ class Traceable(ABC):
         device: Device,
         options: Options,
         values: bool,
+        choices: Choices | None = None,
+        surveys: bool = True,
     ) -> tuple[Traced, dict[str, Array] | None]: ...
 
 

@@ -14,8 +14,10 @@ from typing import Any, NamedTuple
 from ascendsim.configs.errors import unknown
 from ascendsim.configs.loader import DeviceLike, load_device
 from ascendsim.configs.model import Device
+from ascendsim.kernel_rules import KernelRules
 from ascendsim.ops.ir.binding import OPTION_NAMES
 from ascendsim.ops.ir.options import parse_flag, parse_options
+from ascendsim.ops.rules.traced import Retrace, Traced
 from ascendsim.reports.records import Check
 from ascendsim.reports.result import Result
 
@@ -27,8 +29,11 @@ class Gate:
     """Has each kernel judged whole, with the branches that it does not take."""
 
     only_checks: bool = False  # Kernels are not timed, and one that is refused stops nothing.
-    checks: list[Check] = field(default_factory=list)  # Then, one for each launch.
+    checks: list[Check] = field(default_factory=list)  # One for each launch, or else each refusal.
+    values_bytes: float = 0  # Where it only checks, larger launches compute nothing.
     skipped_values: bool = False
+    ended_early: bool = False  # The script, at a check of values.
+    launches: list[tuple[Traced, Retrace]] | None = None  # If a list, each is kept for tuning.
 
 
 @dataclass
@@ -125,3 +130,9 @@ def record(result: Result) -> None:
         warnings.warn(doubt, RuntimeWarning, stacklevel=3)
     for opened in profiles:
         opened.results.append(Result(result._run, None, result._explainer))
+
+
+def rules_in_force() -> KernelRules:
+    """Those for a kernel that is called now."""
+    opened = current_profile()
+    return KernelRules(opened.device, parse_options({"runtime": "pypto"} | opened.options))

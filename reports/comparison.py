@@ -12,7 +12,8 @@ from ascendsim.reports.html import charts
 from ascendsim.reports.html.page import Section, headline
 from ascendsim.reports.report import Report
 from ascendsim.reports.result import Result, Verdict
-from ascendsim.reports.spreadsheet import Rows, run_row
+from ascendsim.reports.side_by_side import side_by_side_sections, side_by_side_text
+from ascendsim.reports.spreadsheet import Rows, run_rows
 from ascendsim.reports.terminal import device_text, range_text
 from ascendsim.reports.text import Table, duration, field, printable, table
 from ascendsim.simulator.search.search import TIED_WITHIN
@@ -80,6 +81,7 @@ class Comparison(Report):
         lines = [printable(self._headline()), printable(self._call), ""]
         if self.results:
             lines += [table(*self._table()), ""]
+        lines += [f"{text}\n" for text in side_by_side_text(self.results)]
         for verdict in self.refused.values():
             lines.append(
                 field("Refused", f"{device_text(verdict._check)}: {refusal_text(verdict)}")
@@ -94,6 +96,7 @@ class Comparison(Report):
         yield headline(self._headline(), self._call, *refusals, *(("Note", n) for n in self._notes))
         if runs := {name: result._run for name, result in self.results.items()}:
             yield Section("Side by side", figure=charts.breakdown(runs), table=self._table())
+            yield from side_by_side_sections(self.results)
             yield Section("Roofline", "Each device against its own peaks.", charts.roofline(runs))
 
     def _fields(self) -> dict[str, Any]:
@@ -115,7 +118,11 @@ class Comparison(Report):
             {"Op Name": v._check.call, "device": v._check.device, "refused": refusal_text(v)}
             for v in self.refused.values()
         ]
-        return [run_row(result._run) for result in self.results.values()] + refusals
+        return [row for x in self.results.values() for row in run_rows(x._run)] + refusals
+
+
+def _time_and_bound(result: Result) -> str:
+    return f"{duration(result.time_us)} {result.bound:<8}"
 
 
 class Sweep(Report):
@@ -159,7 +166,7 @@ class Sweep(Report):
         rows: list[tuple[str, ...]] = [
             (
                 f"{value:,}",
-                *(duration(c.results[n].time_us) if n in c.results else "refused" for n in names),
+                *(_time_and_bound(c.results[n]) if n in c.results else "refused" for n in names),
                 ", ".join(c._leaders()),
             )
             for value, c in self.points.items()

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from ascendsim.ops.ir.options import Tile
 from ascendsim.ops.ir.program import Array
+from ascendsim.ops.rules.advice import SPEED_ADVICE
 from ascendsim.reports.next_step import next_step
-from ascendsim.reports.records import NextStep, Run, Timeline
+from ascendsim.reports.records import Run, Timeline
 from ascendsim.reports.tracks import timeline_of
 from ascendsim.simulator.search.problem import Problem
 from ascendsim.simulator.search.trial import Trial
 
 
 class Explains(Protocol):
-    def next_step(self, run: Run) -> NextStep | None: ...
+    def explained(self, run: Run) -> Run: ...
     def timeline(self, most_slices: int) -> Timeline: ...
+    def swimlane(self, most_slices: int) -> Timeline | None: ...
 
 
 @dataclass(frozen=True)
@@ -24,8 +26,14 @@ class Explainer:
     problem: Problem
     tile: Tile
 
-    def next_step(self, run: Run) -> NextStep:
-        return next_step(self.problem, self.tile, run)
+    def explained(self, run: Run) -> Run:
+        """What is amiss with a tile is told only if another was found to be faster."""
+        step, names = next_step(self.problem, self.tile, run), [x.name for x in SPEED_ADVICE.rules]
+        kept = (x for x in run.findings if step.time_us or x.rule not in names)
+        return replace(run, next_step=step, findings=tuple(kept))
+
+    def swimlane(self, most_slices: int) -> Timeline | None:
+        return None
 
     def timeline(self, most_slices: int) -> Timeline:
         timing = Trial.of(self.problem, self.tile).folded(self.problem)

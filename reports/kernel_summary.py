@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from ascendsim.configs.model import Device
@@ -11,10 +12,11 @@ from ascendsim.ops.ir.options import Options
 from ascendsim.ops.ir.program import Program
 from ascendsim.ops.ir.tensors import ceil_div
 from ascendsim.ops.rules.rule import Finding
-from ascendsim.ops.rules.traced import Line, Traced
-from ascendsim.reports.records import Cores, NextStep, Run, SourceTime, Timeline
+from ascendsim.ops.rules.traced import Traced
+from ascendsim.reports.attribution import critical_path, line_times, listing_of
+from ascendsim.reports.records import Cores, Run, Timeline
 from ascendsim.reports.summary import changed_options, figures, memory_use, task_counts
-from ascendsim.reports.tracks import timeline_of
+from ascendsim.reports.tracks import swimlane_of, timeline_of
 from ascendsim.reports.trust import kernel_trust
 from ascendsim.simulator.schedule.batches import lower_blocks, time_trace
 from ascendsim.simulator.schedule.timing import Timing
@@ -33,16 +35,22 @@ class KernelExplainer:
     def __reduce__(self) -> tuple[object, ...]:
         return KernelExplainer, (self.traced, self.device, self.options, None)
 
-    def next_step(self, run: Run) -> NextStep | None:
-        return None
+    def explained(self, run: Run) -> Run:
+        return replace(run, listing=listing_of(self.traced.lines.values()))
 
-    def timeline(self, most_slices: int) -> Timeline:
+    @cached_property
+    def _timing(self) -> Timing:
         trace, device, options = self.traced.trace, self.device, replace(self.options, exact=False)
         assert trace is not None
-        timing = self.timing or time_trace(
+        return self.timing or time_trace(
             trace, lower_blocks(trace, device, options), device, options
         )
-        return timeline_of(timing, device, most_slices)
+
+    def timeline(self, most_slices: int) -> Timeline:
+        return timeline_of(self._timing, self.device, most_slices)
+
+    def swimlane(self, most_slices: int) -> Timeline | None:
+        return swimlane_of(self._timing, self.device, most_slices)
 
 
 def kernel_request(traced: Traced, device: Device, options: Options) -> dict[str, Any]:
@@ -53,20 +61,6 @@ def kernel_request(traced: Traced, device: Device, options: Options) -> dict[str
         "product": device.product,
         "options": changed_options(options),
     }
-
-
-def _sources(timing: Timing, lines: Mapping[str, Line], device: Device) -> tuple[SourceTime, ...]:
-    cycles: dict[str, float] = {}
-    for timed, uses in timing.uses.items():
-        for step, times in timed.costed.steps():
-            source = step.instruction.source
-            cycles[source] = cycles.get(source, 0) + step.cost.cycles * times * uses
-    total = sum(cycles.values())
-    return tuple(
-        SourceTime(line.where, line.text, line.label, spent / device.clock_mhz, spent / total)
-        for source, spent in sorted(cycles.items(), key=lambda item: (-item[1], item[0]))
-        if (line := lines.get(source))
-    )
 
 
 def summarise_kernel(
@@ -100,5 +94,7 @@ def summarise_kernel(
         memory=memory_use((stage for stage, _ in stages), device, options.force),
         notes=(*traced.notes, *list(notes)[:_NOTES_SHOWN]),
         findings=findings,
-        sources=_sources(timing, traced.lines, device),
+        sources=line_times(timing, traced.lines, device),
+        critical_path=critical_path(timing, traced.lines, device),
+        choices=None if traced.choices is None else dict(traced.choices),
     )

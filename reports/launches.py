@@ -11,7 +11,8 @@ from ascendsim.reports.html import charts
 from ascendsim.reports.html.page import Section, headline
 from ascendsim.reports.report import Report
 from ascendsim.reports.result import DRAWN_SLICES, JSON_SLICES, Result
-from ascendsim.reports.spreadsheet import Rows, run_row
+from ascendsim.reports.side_by_side import side_by_side_sections, side_by_side_text
+from ascendsim.reports.spreadsheet import Rows, run_rows
 from ascendsim.reports.text import Table, duration, printable, table
 from ascendsim.reports.trace import save_trace
 
@@ -33,6 +34,13 @@ class Launches(Report):
             call = examples.setdefault(result._run.call, result)._run.call
             totals[call] = totals.get(call, 0) + result.time_us
         return [examples[call] for call in sorted(totals, key=lambda call: -totals[call])[:IN_FULL]]
+
+    def _on_each_device(self, launch: Result) -> dict[str, Result]:
+        found = {
+            name: [x for x in results if x._run.call == launch._run.call]
+            for name, results in self._by_device.items()
+        }
+        return {name: results[0] for name, results in found.items() if results}
 
     def _totals(self) -> dict[str, float]:
         return {name: sum(r.time_us for r in results) for name, results in self._by_device.items()}
@@ -63,7 +71,10 @@ class Launches(Report):
         return ("Kernel", "Launches", *self._by_device), rows, "lr" + "r" * len(times)
 
     def __str__(self) -> str:
-        parts = [printable(self._headline()), *map(str, self._costliest())]
+        parts = [printable(self._headline())]
+        for launch in self._costliest():
+            parts += map(str, (results := self._on_each_device(launch)).values())
+            parts += side_by_side_text(results) if len(results) > 1 else []
         if len(self._first) > 1 or len(self._by_device) > 1:
             parts.append(table(*self._table()))
         return "\n" + "\n\n".join(parts)
@@ -76,25 +87,25 @@ class Launches(Report):
             len(self._first) > len(traced)
         )
         return save_trace(
-            [(result._run, result._timeline(each)) for result in traced], path, beyond
+            [(x._run, x._timeline(each), x._swimlane(each)) for x in traced], path, beyond
         )
 
     def _sections(self) -> Iterator[Section]:
         yield headline(self._headline())
         if len(self._by_device) > 1 or len(self._first) > 1:
-            firsts = {name: results[0]._run for name, results in self._by_device.items() if results}
-            figure = charts.breakdown(firsts) if len(firsts) > 1 else None
-            yield Section(
-                "Launches",
-                "The chart is of the first launch." * bool(figure),
-                figure,
-                self._table(),
-            )
-        for result in self._costliest():
-            yield from result._sections()
+            yield Section("Launches", table=self._table())
+        for launch in self._costliest():
+            if len(results := self._on_each_device(launch)) == 1:
+                yield from launch._sections()
+                continue
+            runs = {name: result._run for name, result in results.items()}
+            yield from (result._headline()._replace(half=True) for result in results.values())
+            yield Section("Where the time goes", figure=charts.breakdown(runs))
+            yield from side_by_side_sections(results)
+            yield Section("Roofline", "Each device against its own peaks.", charts.roofline(runs))
 
     def _fields(self) -> dict[str, Any]:
-        drawn = self._costliest()
+        drawn = [x for launch in self._costliest() for x in self._on_each_device(launch).values()]
         launches = [
             (result.to_dict() if result in drawn else result._brief()) | {"asked_device": name}
             for name, results in self._by_device.items()
@@ -110,4 +121,10 @@ class Launches(Report):
         return cls(str(fields["script"]), by_device)
 
     def _rows(self) -> Rows:
-        return [run_row(result._run) for results in self._by_device.values() for result in results]
+        """A kernel's lines follow its first launch on each device."""
+        rows, seen = list[dict[str, object]](), set[tuple[str, str]]()
+        for name, results in self._by_device.items():
+            for run in (result._run for result in results):
+                rows += run_rows(run)[: 1 if (name, run.call) in seen else None]
+                seen.add((name, run.call))
+        return rows

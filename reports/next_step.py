@@ -37,10 +37,4 @@ def next_step(problem: Problem, tile: Tile, run: Run) -> NextStep:
     changeable = (run.aicore_us or 0) * clock_mhz if run.cores.tasks else run.cycles
     if cycles < run.cycles - changeable * WORTHWHILE_GAIN:
         return NextStep(advice, cycles / clock_mhz)
-    if run.bound in ("launch", "dispatch"):
-        advice = "fusing it with its neighbours, or batching calls, to share one launch"
-    elif run.bound in ("CUBE", "VECTOR"):
-        advice = "less arithmetic, or a narrower dtype"
-    else:
-        advice = "moving fewer bytes: fuse it with its neighbours, or use a narrower dtype"
-    return NextStep(advice)
+    return NextStep("nothing")

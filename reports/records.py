@@ -9,7 +9,10 @@ from ascendsim.ops.rules.rule import Finding
 
 PlainTile = tuple[int, ...] | tuple[tuple[int, int], ...]
 # These came after the first release. JSON leaves them out where they are not set.
-ADDED_FIELDS = ("aicore_us", "of_kernel", "file", "line", "tasks", "assumed_us", "conditions")
+ADDED_FIELDS = set("""
+    aicore_us of_kernel file line tasks assumed_us conditions elapsed_us pipe gm_bytes
+    critical_path swimlane listing choices
+""".split())  # fmt: skip
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,7 +137,32 @@ class SourceTime:
     text: str
     label: str
     busy_us: float  # Summed over the cores.
-    share: float
+    share: float  # Of the elapsed time. Tasks that run together share each moment equally.
+    elapsed_us: float = 0
+    pipe: str = ""  # The one that it keeps busiest.
+    tasks: int = 0  # That it is part of.
+    gm_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class PathStep:
+    """The tasks on the critical path that come from one line, and waited for one thing."""
+
+    source: str  # The costliest line of each.
+    unit: str
+    tasks: int
+    working_us: float
+    waiting_us: float
+    waited_for: str
+
+
+@dataclass(frozen=True)
+class Listing:
+    """A function's source."""
+
+    file: str  # As in a line's `source`.
+    first_line: int
+    lines: tuple[str, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -154,8 +182,12 @@ class Run(Request):
     notes: tuple[str, ...] = ()
     findings: tuple[Finding, ...] = ()
     sources: tuple[SourceTime, ...] = ()
+    critical_path: tuple[PathStep, ...] = ()
+    choices: dict[str, Any] | None = None  # Put in place of a kernel's own tiles and options.
     next_step: NextStep | None = None
     timeline: Timeline | None = None
+    swimlane: Timeline | None = None  # A slice for each task.
+    listing: tuple[Listing, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,6 +17,7 @@ from pydantic import TypeAdapter
 from ascendsim.configs.errors import InputError
 from ascendsim.configs.files import file_path, replacing
 from ascendsim.reports.html.page import Section, render
+from ascendsim.reports.html.still import still_chart
 from ascendsim.reports.records import ADDED_FIELDS
 from ascendsim.reports.spreadsheet import Rows, csv_text
 
@@ -38,7 +39,7 @@ def dump(record: Any) -> dict[str, Any]:
 
 def _without_unset(fields: dict[str, Any]) -> dict[str, Any]:
     """So that a stored report is written again as it was."""
-    for name in fields.keys() & {"findings", "rows"}:
+    for name in fields.keys() & {"findings", "rows", "sources"}:
         if isinstance(fields[name], list):
             fields[name] = list(map(_without_unset, fields[name]))
     for name in fields.keys() & {"cores", "trust"}:
@@ -99,5 +100,7 @@ class Report(ABC):
             file.write(text.encode(errors="backslashreplace"))
 
     def _repr_html_(self) -> str:
-        """For Jupyter. The charts' library would add megabytes to every cell, so it is text."""
-        return f"<pre>{escape(str(self))}</pre>"
+        """For Jupyter: the text, and then the charts."""
+        drawn = ((x.title, still_chart(x.figure)) for x in self._sections() if x.figure)
+        charts = (f"<h4>{escape(title)}</h4>{chart}" for title, chart in drawn if chart)
+        return f"<pre>{escape(str(self))}</pre>{''.join(charts)}"

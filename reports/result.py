@@ -11,12 +11,15 @@ from typing import Any, Self
 from ascendsim.configs.errors import SimError
 from ascendsim.ops.ir.program import Array
 from ascendsim.ops.rules.rule import Finding
+from ascendsim.ops.rules.traced import Choices
 from ascendsim.reports.explaining import Explains, Simulated
 from ascendsim.reports.html import charts
 from ascendsim.reports.html.page import Section, finding_facts, headline
+from ascendsim.reports.html.source import heated_source
+from ascendsim.reports.line_tables import line_table, path_table
 from ascendsim.reports.records import Check, MemoryUse, PipeUse, PlainTile, Run, Timeline, Traffic
 from ascendsim.reports.report import SCHEMA_VERSION, Report, adapter, dump
-from ascendsim.reports.spreadsheet import Rows, run_row
+from ascendsim.reports.spreadsheet import Rows, run_rows
 from ascendsim.reports.terminal import (
     check_headline,
     check_text,
@@ -25,7 +28,6 @@ from ascendsim.reports.terminal import (
     run_facts,
     run_headline,
     run_text,
-    source_table,
     trust_text,
 )
 from ascendsim.reports.text import paste_line
@@ -33,6 +35,7 @@ from ascendsim.reports.trace import save_trace
 
 JSON_SLICES = 400
 DRAWN_SLICES = 6000
+TRACED_TASKS = 30_000
 
 
 class Result(Report):
@@ -55,7 +58,7 @@ class Result(Report):
         self.traffic: Traffic = run.traffic
         self.cycles: int = run.cycles
         self.bound: str = run.bound
-        self.tile: PlainTile | None = run.tile
+        self.tile: Any = run.tile if run.choices is None else Choices(run.choices)
         self.outputs: tuple[Array, ...] = tuple(outputs or ())  # All of them, if there are several.
         self.output: Array | None = outputs[0] if outputs else None
 
@@ -65,9 +68,10 @@ class Result(Report):
 
     @cached_property
     def _explained(self) -> Run:
-        if self._explainer is None:
-            return self._run
-        return replace(self._run, next_step=self._explainer.next_step(self._run))
+        return self._explainer.explained(self._run) if self._explainer else self._run
+
+    def _swimlane(self, most_slices: int = DRAWN_SLICES) -> Timeline | None:
+        return self._explainer.swimlane(most_slices) if self._explainer else self._run.swimlane
 
     def _timeline(self, most_slices: int = DRAWN_SLICES) -> Timeline:
         if self._explainer is not None:
@@ -76,7 +80,7 @@ class Result(Report):
 
     def save_trace(self, path: str | os.PathLike[str]) -> list[str]:
         """Writes a Chrome trace, for Perfetto or MindStudio Insight. Gives what it left out."""
-        return save_trace([(self._run, self._timeline())], path)
+        return save_trace([(self._run, self._timeline(), self._swimlane(TRACED_TASKS))], path)
 
     def __str__(self) -> str:
         return run_text(self._explained)
@@ -85,8 +89,16 @@ class Result(Report):
         return f"<Result: {self._run.call} on {self.device}, {self.time_us:.2f} us>"
 
     def _sections(self) -> Iterator[Section]:
-        run, line = self._explained, self._timeline()
-        yield headline(
+        run = self._explained
+        yield self._headline()
+        yield Section("Where the time goes", figure=charts.breakdown({run.device: run}))
+        yield from self._details()
+        if self._timeline().tracks:
+            yield Section("Roofline", figure=charts.roofline({run.device: run}), half=True)
+
+    def _headline(self) -> Section:
+        run = self._explained
+        return headline(
             run_headline(run),
             request_text(run),
             ("Try", next_step_text(run)),
@@ -95,18 +107,42 @@ class Result(Report):
             *(("Note", note) for note in run.notes),
             *finding_facts(run.findings),
         )
-        yield Section("Where the time goes", figure=charts.breakdown({run.device: run}))
-        if run.sources:
-            yield Section("Time by source line", table=source_table(run, 60))
+
+    def _tasks(self, suffix: str = "", half: bool = False) -> Iterator[Section]:
+        """`suffix` ends the title."""
+        if (lanes := self._swimlane()) and lanes.tracks:
+            caption = f"Each is coloured by its costliest line. {lanes.left_out}"
+            yield Section(f"Tasks{suffix}", caption, charts.swimlane(lanes), half=half)
+
+    def _path(self, suffix: str = "", half: bool = False) -> Iterator[Section]:
+        if self._run.critical_path:
+            caption = "The chain of tasks that ends last. The steps of a loop are added together."
+            yield Section(
+                f"Critical path{suffix}", caption, table=path_table(self._run, 30), half=half
+            )
+
+    def _source(self, suffix: str = "") -> Iterator[Section]:
+        run = self._explained
+        for listing in run.listing if run.sources else ():
+            title = f"{listing.file}:{listing.first_line}{suffix}"
+            yield Section(title, source=tuple(heated_source(run, listing)))
+        if run.sources and not run.listing:
+            yield Section(f"Time by source line{suffix}", table=line_table(run, 60))
+
+    def _details(self) -> Iterator[Section]:
+        run, line = self._explained, self._timeline()
+        yield from self._source()
+        yield from self._tasks()
+        yield from self._path()
         if line.tracks:
             hint = "Drag to zoom in; double-click to see the whole run."
             yield Section("Timeline", f"{hint} {line.left_out}", charts.timeline(line, run.time_us))
             yield Section("On-chip buffers", figure=charts.buffers(run.memory))
             yield Section("Pipes", figure=charts.pipes(run), half=True)
-            yield Section("Roofline", figure=charts.roofline({run.device: run}), half=True)
 
     def _fields(self) -> dict[str, Any]:
-        return dump(replace(self._explained, timeline=self._timeline(JSON_SLICES)))
+        drawn = {"timeline": self._timeline(JSON_SLICES), "swimlane": self._swimlane(JSON_SLICES)}
+        return dump(replace(self._explained, **drawn))  # type: ignore[arg-type]
 
     def _brief(self) -> dict[str, Any]:
         """As one entry of a larger report: without what takes further simulations."""
@@ -117,7 +153,7 @@ class Result(Report):
         return cls(adapter(Run).validate_python(fields))
 
     def _rows(self) -> Rows:
-        return [run_row(self._run)]
+        return run_rows(self._run)
 
 
 class Verdict(Report):

@@ -47,6 +47,19 @@ def run_row(run: Run) -> dict[str, object]:
     }
 
 
+def run_rows(run: Run) -> list[dict[str, object]]:
+    """Its own row, and one for each line of a kernel. Those leave msprof's columns empty."""
+    lines: list[dict[str, object]] = [
+        {
+            "device": run.device, "kernel": run.call, "line": x.source, "label": x.label,
+            "elapsed_us": x.elapsed_us, "share": x.share, "pipe": x.pipe, "tasks": x.tasks,
+            "gm_bytes": x.gm_bytes, "source": x.text,
+        }
+        for x in run.sources
+    ]  # fmt: skip
+    return [run_row(run), *lines]
+
+
 def _cell(value: object) -> object:
     if isinstance(value, float):
         return round(value, 6)

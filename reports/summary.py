@@ -101,14 +101,12 @@ def _handing_over(timing: Timing) -> str:
     delays = timing.delays_cycles
     first_batch = timing.startup_cycles - delays["runtime.startup_us"]
     causes = {
-        "building its loops' tasks: unroll them, or give an iteration more work": delays[
-            "runtime.stitch_us"
-        ]
+        "building its loops' tasks: an iteration has too little work": delays["runtime.stitch_us"]
         - first_batch,
-        "handing out its tasks: make them fewer, with larger tiles or by merging": delays[
+        "handing out its tasks: they are too many for the schedulers": delays[
             "runtime.scheduler_cycles_per_task"
         ],
-        "starting one short task after another: give each more work": sum(
+        "starting one short task after another": sum(
             delays[f"runtime.{key}"] for key in ("task_start_us", "task_setup_us", "completion_us")
         ),
     }

@@ -7,8 +7,9 @@ from itertools import zip_longest
 
 from ascendsim.ops.ir.options import tile_text
 from ascendsim.ops.rules.rule import ONE_RELEASE, Finding, is_aside
+from ascendsim.reports.line_tables import line_table, path_table
 from ascendsim.reports.records import Check, MemoryUse, Request, Run, Trust
-from ascendsim.reports.text import Table, bar, duration, field, paste_line, printable, size, table
+from ascendsim.reports.text import bar, duration, field, paste_line, printable, size, table
 
 BREAKDOWN_NAMES = {
     "launch_us": "launch",
@@ -18,7 +19,7 @@ BREAKDOWN_NAMES = {
     "fill_drain_us": "fill and drain",
     "uneven_cores_us": "uneven cores",
 }
-_SOURCES_SHOWN = 12
+_SOURCES_SHOWN, _STEPS_SHOWN = 12, 8
 
 
 def device_text(request: Request) -> str:
@@ -118,14 +119,6 @@ def run_facts(run: Run) -> dict[str, str]:
     } | ({"Tasks": ", ".join(tasks)} if tasks else {})
 
 
-def source_table(run: Run, most: int) -> Table:
-    rows: list[tuple[str, ...]] = [
-        (line.source, line.label, duration(line.busy_us), f"{line.share:.0%}", line.text[:70])
-        for line in run.sources[:most]
-    ]
-    return ("Line", "Label", "Pipe time", "Share", "Source"), rows, "llrrl"
-
-
 def run_text(run: Run) -> str:
     pipes = [
         f"{printable(name):<9} {bar(use.utilization)} {use.utilization:>4.0%} "
@@ -152,7 +145,9 @@ def run_text(run: Run) -> str:
         *_without_asides(run.findings, lambda finding: False),
     ]
     if run.sources:
-        lines += ["", table(*source_table(run, _SOURCES_SHOWN))]
+        lines += ["", table(*line_table(run, _SOURCES_SHOWN))]
+    if run.critical_path:
+        lines += ["", table(*path_table(run, _STEPS_SHOWN))]
     if run.next_step is not None:
         lines += ["", field("Try", next_step_text(run))]
     return "\n".join(lines)

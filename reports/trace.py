@@ -15,6 +15,7 @@ from ascendsim.reports.records import Run, Timeline, Track
 MAX_TRACE_SLICES = 100_000
 _THREADS = ("MTE1", "CUBE", "FIXP", "MTE2", "VECTOR", "MTE3")
 _VECTOR_CORES_PER_CORE = 2
+_TASKS_PID, _FIRST_VECTOR_LANE = 100_000, 10_000  # Past those of any device's cores.
 
 
 def core_name(track: Track, offset: int = 0) -> str:
@@ -22,6 +23,11 @@ def core_name(track: Track, offset: int = 0) -> str:
     if track.unit == "cube":
         return f"core{core}.{f'veccore{track.helper - 1}' if track.helper else 'cubecore0'}"
     return f"core{core // _VECTOR_CORES_PER_CORE}.veccore{core % _VECTOR_CORES_PER_CORE}"
+
+
+def lane_name(track: Track) -> str:
+    """As in PyPTO's swimlane."""
+    return f"{'AIC' if track.unit == 'cube' else 'AIV'}_{track.core}"
 
 
 def _span(origin_us: float, start_us: float, duration_us: float) -> dict[str, float]:
@@ -49,15 +55,37 @@ def _slices(
                     yield core_name(track, offset), track.pipe, event | {"args": args}
 
 
+def _task_events(lanes: Timeline, start_us: float, pid: int) -> Iterator[dict[str, Any]]:
+    for track in lanes.tracks:
+        at = {"pid": pid, "tid": 1 + track.core + _FIRST_VECTOR_LANE * (track.unit != "cube")}
+        yield at | {"ph": "M", "name": "thread_name", "args": {"name": lane_name(track)}}
+        for number, ts, dur in zip(track.label, track.start_us, track.duration_us, strict=True):
+            source = lanes.labels[number].name
+            yield (
+                at
+                | {"name": source, "ph": "X", "args": {"code": source}}
+                | _span(start_us, ts, dur)
+            )
+
+
 def save_trace(
-    runs: Sequence[tuple[Run, Timeline]], path: str | os.PathLike[str], also_left_out: str = ""
+    runs: Sequence[tuple[Run, Timeline, Timeline | None]],
+    path: str | os.PathLike[str],
+    also_left_out: str = "",
 ) -> list[str]:
-    """The runs follow one another in time. Gives what was left out."""
+    """The runs, each with its timeline and swimlane, follow one another.
+
+    Gives what was left out.
+    """
     events: list[dict[str, Any]] = []
     processes: dict[str, int] = {}
     threads: set[tuple[int, str]] = set()
     left_out, start_us = [also_left_out] if also_left_out else [], 0.0
-    for run, timeline in runs:
+    tasks: list[dict[str, Any]] = []
+    for run, timeline, lanes in runs:
+        if lanes is not None:
+            tasks += _task_events(lanes, start_us, _TASKS_PID)
+            left_out += [f"In the task view: {lanes.left_out}"] * bool(lanes.left_out)
         slices = _slices(run, timeline, start_us)
         for core, pipe, event in islice(slices, max(1, MAX_TRACE_SLICES // len(runs))):
             pid = processes.setdefault(core, len(processes) + 1)
@@ -78,6 +106,12 @@ def save_trace(
     for pid, pipe in sorted(threads):
         at = {"ph": "M", "pid": pid, "tid": _THREADS.index(pipe) + 1}
         names.append(at | {"name": "thread_name", "args": {"name": pipe}})
+    if tasks:
+        at = {"ph": "M", "pid": _TASKS_PID, "tid": 0}
+        names.append(at | {"name": "process_name", "args": {"name": "tasks"}})
+        names.append(at | {"name": "process_sort_index", "args": {"sort_index": -1}})
+        names += {x["tid"]: x for x in tasks if x["ph"] == "M"}.values()
+        events += (x for x in tasks if x["ph"] == "X")
     left_out = list(dict.fromkeys(left_out))
     trace = {
         "displayTimeUnit": "ns",

@@ -10,11 +10,14 @@ from itertools import islice
 from ascendsim.configs.model import Device
 from ascendsim.ops.ir.program import Region
 from ascendsim.ops.ir.tensors import shape_text
+from ascendsim.reports.attribution import main_source
 from ascendsim.reports.records import Label, Timeline, Track
 from ascendsim.simulator.pipes.core import Event
 from ascendsim.simulator.pipes.stage import Folding, StageTiming, instruction_count, run_stage
 from ascendsim.simulator.pipes.steps import Costed, deal, walk_steps
 from ascendsim.simulator.schedule.timing import Timing
+
+TASK = "task"  # In place of a pipe, in a swimlane.
 
 
 @dataclass(slots=True)
@@ -133,3 +136,23 @@ def _in_turn(timing: Timing, device: Device, most_slices: int) -> Timeline:
         "steady state, which go on as just before."
     )
     return writer.timeline(left_out if shown < total else "")
+
+
+def swimlane_of(timing: Timing, device: Device, most_slices: int) -> Timeline:
+    """A slice for each task, named by its costliest line."""
+    writer, shown, slices = TrackWriter(device), 0.0, 0
+    label = cache(lambda timed: Label(main_source(timed), "", ""))
+    for offset, wave, placement in timing.placed():
+        if slices >= most_slices:
+            break
+        held = [(wave.unit, n) for n in placement.cores] + [
+            ("vector", n) for n in placement.helpers
+        ]
+        for unit, core in held:
+            span = offset + placement.start, offset + placement.freed
+            writer.add((unit, core, 0, TASK), 1, label(placement.bundle.timed), *span)
+        shown, slices = shown + len(placement.cores) * placement.bundle.repeats, slices + len(held)
+    tasks = timing.tasks("cube", "vector")
+    return writer.timeline(
+        f"Only the first {shown:,.0f} of {tasks:,} tasks are shown." * (round(shown) < tasks)
+    )

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
 
 from ascendsim.ops.ir.options import Tile, tile_text
+from ascendsim.ops.lowering.stacks import stack_of
 from ascendsim.reports.comparison import refusal_text
 from ascendsim.reports.explaining import Explainer
 from ascendsim.reports.html import charts
@@ -18,7 +20,7 @@ from ascendsim.reports.spreadsheet import Rows, run_row
 from ascendsim.reports.terminal import request_text, trust_text
 from ascendsim.reports.text import Table, duration, field, paste_line, printable, table
 from ascendsim.simulator.search.problem import Problem
-from ascendsim.simulator.search.search import TIED_WITHIN
+from ascendsim.simulator.search.search import SECOND_OPINION, TIED_WITHIN, Search
 from ascendsim.simulator.search.spaces import space_of
 from ascendsim.simulator.search.trial import Trial
 
@@ -34,6 +36,26 @@ def tile_map(problem: Problem, best: Tile) -> TileMap:
             Cell(row, column, cycles and cycles / problem.device.clock_mhz, "".join(errors[:1]))
         )
     return TileMap(row_name, column_name, tuple(cells))
+
+
+def _under_pypto(problem: Problem, tile: Tile) -> str:
+    """The pasted line will run under another stack than the one that has ranked it."""
+    if stack_of(problem.options).dispatches or problem.options.force:
+        return ""
+    options = replace(problem.options, runtime="pypto", exact=False)
+    there = Problem(problem.call, problem.device, options)
+    ranked = "These are ranked under runtime=static, as the vendor's library runs."
+    trial, timing = Search(there, SECOND_OPINION, own=tile).timed[0]
+    ours, best = (
+        x.aicore_cycles / there.device.clock_mhz
+        for x in (Trial.of(there, tile).folded(there), timing)
+    )
+    if ours <= best * (1 + TIED_WITHIN):
+        return f"{ranked} Under PyPTO's runtime no tile that was tried is faster either."
+    return (
+        f"{ranked} Under PyPTO's runtime that tile takes {duration(ours)} on the cores, and this "
+        f"one {duration(best)}: {paste_line(trial.tile)}"
+    )
 
 
 def _buffer_use(run: Run) -> str:
@@ -55,7 +77,9 @@ class Tuning(Report):
         tried: int,
         simulated: int,
         source: Explainer | TileMap,
+        under_pypto: str = "",
     ) -> None:
+        self._under_pypto = under_pypto
         self.results, self.best, self.own = results, results[0], own
         self.tried, self._simulated, self._source = tried, simulated, source
 
@@ -63,6 +87,13 @@ class Tuning(Report):
     def _map(self) -> TileMap:
         source = self._source
         return source if isinstance(source, TileMap) else tile_map(source.problem, source.tile)
+
+    @cached_property
+    def _in_pypto(self) -> str:
+        source = self._source
+        if isinstance(source, TileMap):
+            return self._under_pypto
+        return _under_pypto(source.problem, source.tile)
 
     def _headline(self) -> str:
         return f"Best tile: {tile_text(self.best.tile or ())}, {duration(self.best.time_us)}"
@@ -84,7 +115,7 @@ class Tuning(Report):
     def _remarks(self) -> dict[str, str]:
         remarks = {
             "Tried": f"{self.tried:,} legal tiles: {self._simulated:,} simulated, the rest "
-            f"ruled out by bounds. Within {TIED_WITHIN:.0%} counts as tied.",
+            f"ruled out by estimates. Within {TIED_WITHIN:.0%} counts as tied.",
             "Trust": trust_text(self.best._run),
         }
         if isinstance(self.own, Verdict):
@@ -99,7 +130,8 @@ class Tuning(Report):
             remarks["Yours"] = (
                 f"{tile_text(self.own.tile or ())} takes {duration(self.own.time_us)}: {outcome}."
             )
-        return remarks | {"Paste": paste_line(self.best.tile or (1,))}
+        remarks["Paste"] = paste_line(self.best.tile or (1,))
+        return remarks | ({"In PyPTO": self._in_pypto} if self._in_pypto else {})
 
     def __str__(self) -> str:
         head = [self._headline(), printable(request_text(self.best._run, with_tile=False)), ""]
@@ -130,7 +162,7 @@ class Tuning(Report):
             "tried": self.tried,
             "simulated": self._simulated,
             "map": dump(self._map),
-        }
+        } | ({"under_pypto": self._in_pypto} if self._in_pypto else {})
 
     @classmethod
     def _from_fields(cls, fields: dict[str, Any]) -> Self:
@@ -139,7 +171,14 @@ class Tuning(Report):
             own = (Result if own["kind"] == Result.kind else Verdict)._from_fields(own)
         results = [Result._from_fields(result) for result in fields["results"]]
         grid = adapter(TileMap).validate_python(fields["map"])
-        return cls(results, own, int(fields["tried"]), int(fields["simulated"]), grid)
+        return cls(
+            results,
+            own,
+            int(fields["tried"]),
+            int(fields["simulated"]),
+            grid,
+            str(fields.get("under_pypto", "")),
+        )
 
     def _rows(self) -> Rows:
         return [run_row(result._run) for result in self.results]

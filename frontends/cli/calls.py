@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
@@ -21,9 +22,11 @@ from ascendsim.cli.operands import (
     tile_argument,
 )
 from ascendsim.cli.output import Json, Output, ReportFile, TraceFile, remark
-from ascendsim.cli.scripts import check_script, named_kernel
+from ascendsim.cli.scripts import check_script, named_kernel, tune_script
 from ascendsim.cli.workers import Jobs, processes
 from ascendsim.configs.errors import InputError
+from ascendsim.configs.files import replacing
+from ascendsim.kernel_tuner import DEFAULT_BUDGET_S
 from ascendsim.ops.ir.binding import OPTION_NAMES
 from ascendsim.ops.ir.tensors import Spec
 from ascendsim.reports.result import RuleError
@@ -53,7 +56,7 @@ class Typed:
     op: Annotated[
         str,
         Argument(
-            help="An op of `ascendsim ops`, FILE.py::KERNEL, or to check, SCRIPT.py.",
+            help="An op of `ascendsim ops`, FILE.py::KERNEL, or for check and tune, SCRIPT.py.",
             show_default=False,
         ),
     ]
@@ -97,13 +100,18 @@ class Typed:
             "over",
             "values",
             "executor",
+            "budget_s",
         }:
             raise InputError(f"{name} is not one of the op's keywords. Give it once, as an option.")
         return operands, keywords | flags
 
-    def subject(self) -> AbstractContextManager[Any]:
+    @property
+    def is_script(self) -> bool:
+        return self.op.lower().endswith(".py")
+
+    def subject(self, may_build: bool = False) -> AbstractContextManager[Any]:
         """The op's name, or the kernel."""
-        return named_kernel(self.op) if "::" in self.op else nullcontext(self.op)
+        return named_kernel(self.op, may_build) if "::" in self.op else nullcontext(self.op)
 
     def output(
         self, devices: list[str], trace: Path | None = None, save: Path | None = None
@@ -164,7 +172,7 @@ def run(
 def check(typed: Typed, device: DeviceName = api.DEFAULT_DEVICE) -> None:
     """Validate a TileShape, a kernel or a script's launches: every finding at once, with mends."""
     output = typed.output([device, typed.op])
-    if typed.op.endswith(".py"):
+    if typed.is_script:
         options = replace(typed, words=None).call()[1]
         verdict = check_script(Path(typed.op), typed.words or (), device, options)
     else:
@@ -179,12 +187,48 @@ def check(typed: Typed, device: DeviceName = api.DEFAULT_DEVICE) -> None:
 def tune(
     typed: Typed,
     device: DeviceName = api.DEFAULT_DEVICE,
-    top: Annotated[int, Option(help="How many tiles to show.")] = 5,
+    top: Annotated[int, Option(help="For an op: how many tiles to show.")] = 5,
+    budget: Annotated[
+        float, Option(help="For a kernel: the most seconds to search.")
+    ] = DEFAULT_BUDGET_S,
+    patch: Annotated[
+        Path | None,
+        Option(
+            metavar="FILE", help="Write a kernel's changes as a diff.", rich_help_panel="Output"
+        ),
+    ] = None,
+    jobs: Jobs = 1,
 ) -> None:
-    """Find the fastest legal tiles, and their gain over yours."""
-    output, (operands, keywords) = typed.output([device]), typed.call()
-    with typed.subject() as subject:
-        output.send(api.tune(subject, *operands, device=device, top=top, **keywords))
+    """Find the fastest tiles of an op, or the tiles and options of a kernel or a script."""
+    output = typed.output([device, typed.op.rpartition("::")[0] or typed.op], save=patch)
+    api.check_budget(budget)
+    if patch is not None and not (typed.is_script or "::" in typed.op):
+        raise InputError(
+            "--patch needs a kernel or a script. For an op, paste the line that is printed."
+        )
+    with processes(jobs) as executor:
+        if typed.is_script:
+            options = replace(typed, words=None).call()[1]
+            found = tune_script(
+                Path(typed.op), typed.words or (), device, options, budget, executor
+            )
+        else:
+            operands, keywords = typed.call()
+            with typed.subject() as subject:
+                found = api.tune(
+                    subject,
+                    *operands,
+                    device=device,
+                    top=top,
+                    budget_s=budget,
+                    executor=executor,
+                    **keywords,
+                )
+    if patch is not None:
+        output.check_again(patch)
+        with replacing(patch) as file:
+            file.write(os.fsencode(found.patch))
+    output.send(found)
 
 
 @with_call
@@ -194,7 +238,9 @@ def compare(
     tuned: Annotated[bool, Option("--tune", help="Give each product its best tile.")] = False,
     sweep: Annotated[
         str | None,
-        Option(help="N=256..8192 for an N in the shapes, or a figure, as in ub_bytes=96K,192K."),
+        Option(
+            help="N=256..8192: a letter in the shapes, a kernel's parameter or a device figure."
+        ),
     ] = None,
     jobs: Jobs = 1,
 ) -> None:
@@ -202,7 +248,7 @@ def compare(
     devices = split_devices(device)
     over, values = sweep_argument(sweep) if sweep is not None else ("", [])
     output, (operands, keywords) = typed.output(devices or []), typed.call(over)
-    with processes(jobs) as executor, typed.subject() as subject:
+    with processes(jobs) as executor, typed.subject(sweep is not None) as subject:
         keywords |= {"devices": devices, "tune": tuned, "executor": executor}
         if sweep is None:
             points = [api.compare(subject, *operands, **keywords)]

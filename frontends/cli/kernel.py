@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterable
 from contextlib import nullcontext, redirect_stdout
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -19,6 +21,7 @@ from ascendsim.launching import outcome
 from ascendsim.profiles import Gate
 from ascendsim.reports.kernel_summary import KernelExplainer
 from ascendsim.reports.launches import Launches
+from ascendsim.reports.records import Check, Run
 from ascendsim.reports.result import Result
 from ascendsim.reports.terminal import finding_lines
 
@@ -62,6 +65,7 @@ def kernel(
     output.check([script, *names, *(arguments or ())])
     options: dict[str, Any] = {"runtime": runtime, "cache": cache, "exact": exact, "force": force}
     launches, status, portable = dict[str, list[Result]](), 0, None
+    refusals: list[Check] = []
     for name, chosen in api.named_devices(names).items():
         if portable and (again := _retimed(portable, chosen)):
             launches[name] = again
@@ -72,6 +76,7 @@ def kernel(
         ):
             profile.gate = Gate()
             failed = run_script(script, arguments or [], not no_values)
+            refusals += profile.gate.checks
         launches[name], status = profile.results, failed or status
         portable = None if failed or profile.consulted else profile.results
     if no_values:
@@ -80,8 +85,12 @@ def kernel(
         refuse_if_tests(script)
     if any(launches.values()) or as_json or not status:
         output.send(Launches(script.name, launches))
-    runs = (result._run for results in launches.values() for result in results)
-    if strict and (findings := dict.fromkeys(x for run in runs for x in run.findings)):
+    runs: Iterable[Run | Check] = (
+        result._run for results in launches.values() for result in results
+    )
+    if strict and (
+        findings := dict.fromkeys(x for run in chain(runs, refusals) for x in run.findings)
+    ):
         remark(f"--strict fails on {len(findings)} finding{'s' * (len(findings) > 1)}:")
         print(*finding_lines(findings), sep="\n", file=sys.stderr)
         status = status or 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import io
 import os
 import re
 import runpy
@@ -10,17 +11,32 @@ import shlex
 import sys
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout, suppress
+from contextlib import (
+    ExitStack,
+    contextmanager,
+    nullcontext,
+    redirect_stderr,
+    redirect_stdout,
+    suppress,
+)
 from importlib import import_module
+from math import inf
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ascendsim.cli.output import remark
 from ascendsim.configs.errors import InputError, SimError, unknown
+from ascendsim.kernel_tuner import KernelTuner, distinct_launches
 from ascendsim.launching import Traceable
-from ascendsim.profiles import Gate, current_profile, profile
+from ascendsim.profiles import Gate, current_profile, profile, rules_in_force
 from ascendsim.reports.checking import merged_checks
+from ascendsim.reports.kernel_tuning import KernelTuning
 from ascendsim.reports.result import RuleError, Verdict
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+_CHECKED_WITH_VALUES_BYTES = 4 << 20  # Later launches may be steered by what small ones compute.
 
 
 @contextmanager
@@ -99,6 +115,8 @@ def run_script(script: Path, arguments: Sequence[str], values: bool = True) -> i
             launched = opened.results or (opened.gate and opened.gate.checks)
             if isinstance(error, AssertionError) and not values and launched:
                 remark(f"{_own_place(error, script)}The script ends here, at a check of values.")
+                if opened.gate:
+                    opened.gate.ended_early = True
                 return 0
             frames = error.__traceback__  # Its own failure, shown from its own first frame.
             while frames is not None and frames.tb_frame.f_code.co_filename != str(script):
@@ -116,8 +134,11 @@ def _own_place(error: BaseException, script: Path) -> str:
 
 
 @contextmanager
-def named_kernel(text: str) -> Iterator[Traceable]:
-    """Of FILE.py::KERNEL. The file is loaded as a module, and what it prints goes to stderr."""
+def named_kernel(text: str, may_build: bool = False) -> Iterator[Any]:
+    """Of FILE.py::KERNEL. The file is loaded as a module, and what it prints goes to stderr.
+
+    With `may_build`, it may also be a function that builds a kernel.
+    """
     file, _, name = text.rpartition("::")
     script = Path(file)
     with _as_script(script, ()):
@@ -125,6 +146,8 @@ def named_kernel(text: str) -> Iterator[Traceable]:
             with redirect_stdout(sys.stderr):
                 members = runpy.run_path(file, run_name=script.stem)
             kernels = {key: x for key, x in members.items() if isinstance(x, Traceable)}
+            if may_build and callable(members.get(name)):
+                kernels[name] = members[name]
             if name not in kernels:
                 hint = "" if kernels else f"{file} has no @pypto.jit function at its top level."
                 raise unknown("kernel", name, kernels, hint)
@@ -145,17 +168,55 @@ def refuse_if_tests(script: Path) -> None:
         )
 
 
-def check_script(
-    script: Path, arguments: Sequence[str], device: str, options: Mapping[str, Any]
-) -> Verdict:
-    """One verdict on all its launches. What it prints goes to stderr."""
-    with profile(device, **options) as opened, redirect_stdout(sys.stderr):
-        gate = opened.gate = Gate(only_checks=True)
-        failed = run_script(script, arguments, values=False)
-    if failed and all(check.ok for check in gate.checks) and not gate.skipped_values:
+def _pass_through(
+    script: Path, arguments: Sequence[str], keeps: bool
+) -> tuple[Gate, tuple[str, ...]]:
+    """Runs a script without timing it. Gives what it launched, and notes on how it ended.
+
+    A script that stops for want of the values of large launches is run again, with them.
+    """
+    for values_bytes in (_CHECKED_WITH_VALUES_BYTES, inf):
+        gate = Gate(only_checks=True, values_bytes=values_bytes, launches=[] if keeps else None)
+        current_profile().gate = gate
+        with redirect_stdout(said := io.StringIO()), redirect_stderr(said):
+            failed = run_script(script, arguments, values=False)
+        refused = not all(check.ok for check in gate.checks)
+        if refused or not (gate.skipped_values and (failed or gate.ended_early)):
+            break
+    print(said.getvalue(), end="", file=sys.stderr)
+    if failed and not refused:
         raise InputError(f"{script} failed, so it was not checked to its end. Mend that first.")
     if not gate.checks:
         refuse_if_tests(script)
         raise InputError(f"{script} launched no kernel, so nothing was checked. Call one in it.")
-    ended = "The script ended early, so any later launch was not checked."
-    return Verdict(merged_checks(script.name, gate.checks, (ended,) * bool(failed)))
+    ended = "The script ended early, so any later launch was not seen."
+    return gate, (ended,) * bool(failed or gate.ended_early)
+
+
+def check_script(
+    script: Path, arguments: Sequence[str], device: str, options: Mapping[str, Any]
+) -> Verdict:
+    """One verdict on all its launches. What it prints goes to stderr."""
+    with profile(device, **options):
+        gate, notes = _pass_through(script, arguments, keeps=False)
+    return Verdict(merged_checks(script.name, gate.checks, notes))
+
+
+def tune_script(
+    script: Path,
+    arguments: Sequence[str],
+    device: str,
+    options: Mapping[str, Any],
+    budget_s: float,
+    executor: Executor | None,
+) -> KernelTuning:
+    with profile(device, **options):
+        gate, notes = _pass_through(script, arguments, keeps=True)
+        with _as_script(script, arguments), redirect_stdout(io.StringIO()):
+            rules = rules_in_force()
+            tuner = KernelTuner(
+                distinct_launches(gate.launches or ()), rules.device, rules.options, executor
+            )
+            found = tuner.tune(budget_s)
+    found._notes += notes
+    return found

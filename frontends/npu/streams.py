@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from ascendsim.profiles import current_profile
 from ascendsim.pypto.launches import capturing
 
 
@@ -21,7 +22,20 @@ class Stream:
     def synchronize(self, *other: Any) -> None:
         pass
 
-    wait_stream = wait_event = record_event = record = wait = synchronize
+    wait_stream = wait_event = wait = synchronize
+
+
+class Event(Stream):
+    """Its clock is the simulated time of the launches."""
+
+    _at_us = 0.0
+
+    def record(self, *stream: Any) -> None:
+        self._at_us = current_profile().time_us
+
+    def elapsed_time(self, end: Event) -> float:
+        """In milliseconds."""
+        return (end._at_us - self._at_us) / 1e3
 
 
 class NPUGraph:

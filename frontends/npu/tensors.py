@@ -52,7 +52,7 @@ def to_npu(tensor: Any, *device: Any, **keywords: Any) -> Any:
 
 def format_cast(tensor: Any, format: int, *ignored: Any, **also_ignored: Any) -> Any:
     """NZ is only remembered: the elements keep their order."""
-    return _mark(tensor.clone(), "NZ" if format == Format.FRACTAL_NZ else "ND")
+    return _mark(tensor.clone(), "NZ" if Format(format) is Format.FRACTAL_NZ else "ND")
 
 
 def get_format(tensor: Any) -> Format:
@@ -91,7 +91,7 @@ class NpuMode(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         if func is torch.device and args and _is_npu(args[0]):
             return NpuDevice(":".join(map(str, args)))
         device, given = kwargs.get("device"), _tensors(args, kwargs)
-        moves = name in ("to", "_parse_to")
+        moves = name in ("to", "type_as", "_parse_to")
         named = _is_npu(device) or type(device) is int or (moves and any(map(_is_npu, args)))
         if named:  # A bare number names an accelerator too.
             args = tuple("cpu" if _is_npu(x) else x for x in args)
@@ -109,7 +109,7 @@ class NpuMode(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         func = _AS_ON_THE_NPU.get(name, lambda plain: plain)(func)
         result = _captured(func, name, args, kwargs, given)
         if (
-            name in ("to", "cpu", "as_tensor", "asarray")
+            name in ("to", "type_as", "cpu", "as_tensor", "asarray")
             and given
             and result is given[0]
             and on_npu != bool(npu_format(result))
@@ -168,12 +168,18 @@ def _on_the_cpu(register: Callable[..., Any]) -> Callable[..., Any]:
     return impl
 
 
+def _no_default_device(set_default: Callable[[Any], None]) -> Callable[[Any], None]:
+    """Kernels take CPU tensors too, so new ones may as well stay there."""
+    return lambda device: None if _is_npu(device) else set_default(device)
+
+
 @contextmanager
 def npu_tensors(npu: ModuleType) -> Iterator[None]:
     """`npu` becomes torch.npu."""
     added = (
         (torch, "npu", npu),
         (torch, "compile", lambda model=None, **options: model or (lambda later: later)),
+        (torch, "set_default_device", _no_default_device(torch.set_default_device)),
         (torch.Tensor, "npu", to_npu),
         (torch.Tensor, "is_npu", property(lambda tensor: bool(npu_format(tensor)))),
         (torch.nn.Module, "npu", lambda module, *device: module.to("npu")),

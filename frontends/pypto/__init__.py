@@ -122,6 +122,8 @@ def _look_up(name: str) -> Any:
         raise UnmodelledNameError(f"pypto.{name} is not modelled. `ascendsim ops` lists what is.")
     if name in _NOT_IN_PYPTO:
         raise UnsupportedError(f"PyPTO has no {name}. Build it from the basic ops.")
+    if name in ("cat", "concatenate"):
+        raise UnsupportedError(f"PyPTO has no {name}. Call pypto.concat.")
     if name in _EXPERIMENTAL:
         raise UnsupportedError(f"{name} is in pypto.experimental. Call it from there.")
     hint = "`ascendsim ops` lists the ops that are modelled."

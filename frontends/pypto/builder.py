@@ -20,17 +20,18 @@ from ascendsim.operands import npu_format, tensor_of
 from ascendsim.ops.ir.program import Array
 from ascendsim.ops.ir.tensors import spec
 from ascendsim.ops.rules.traced import Traced
+from ascendsim.profiles import current_profile, rules_in_force
 from ascendsim.pypto import settings
 from ascendsim.pypto.compiler.refusals import NotModelledError, user_line
 from ascendsim.pypto.compiler.survey import Survey
 from ascendsim.pypto.compiler.syntax import module_of
 from ascendsim.pypto.enums import DataType, StatusType, TileOpFormat, own_dtype, pypto_dtype
-from ascendsim.pypto.launches import launch_body, launch_traced, rules_in_force, wants_values
+from ascendsim.pypto.launches import launch_body, launch_traced, note_refusal, wants_values
 from ascendsim.pypto.parameters import Passed
 from ascendsim.pypto.scalars import is_run_time, run_time
 from ascendsim.pypto.tensors import Tensor
 from ascendsim.pypto.tracer import Tracer, running
-from ascendsim.pypto.tracing import Body, finished, tensors_of, tracing
+from ascendsim.pypto.tracing import Body, finished, survey_body, tensors_of, tracing
 from ascendsim.simulator.values.memory import as_storage
 
 
@@ -52,6 +53,8 @@ def from_torch(
     """A description that keeps the data. As in PyPTO, a jit kernel takes the tensor itself."""
     shape = list(tensor.shape) or [1]
     for axis in dynamic_axis or ():
+        if not -len(shape) <= axis < len(shape):
+            raise InputError(f"dynamic_axis {axis} is no axis of {shape}.")
         shape[axis] = -1
     layout = tensor_format or TileOpFormat[f"TILEOP_{npu_format(tensor) or 'ND'}"]
     made = Tensor(shape, dtype or pypto_dtype(parse_dtype(tensor.dtype)), name, layout)
@@ -119,8 +122,16 @@ class Function:
         return (None,)
 
     def __exit__(self, kind: Any, error: BaseException | None, frames: Any) -> bool:
-        tracer = self._tracer
-        if (tracer.survey or tracer.steered_by) and not isinstance(error, KeyboardInterrupt):
+        tracer, gate, rules = self._tracer, current_profile().gate, self._rules
+        if gate and self._block:
+            surveyed = survey_body(self._body, rules.device, rules.options)
+            note_refusal(self._body, surveyed, rules)
+        put_off = (
+            tracer.survey
+            or tracer.steered_by
+            or (error and gate and gate.only_checks and self._block)
+        )
+        if put_off and not isinstance(error, KeyboardInterrupt):
             self._stack.close()
             _latest.set(_Built(self._tensors, self._launch_anew))
             return True
@@ -132,6 +143,9 @@ class Function:
         return False
 
     def _launch(self, traced: Traced, operands: dict[str, Passed]) -> None:
+        if (gate := current_profile().gate) and gate.launches is not None:
+            self._launch_anew(operands)
+            return
         arrays = {name: x.array for name, x in operands.items() if x.array is not None}
         launch_traced(traced, rules_in_force(), arrays if wants_values(self._body) else None, set())
 

@@ -13,15 +13,16 @@ from typing import Any
 from ascendsim.configs.errors import InputError
 from ascendsim.ops.ir.recorder import MAX_RECORDED_OPS
 from ascendsim.ops.ir.tensors import integers
+from ascendsim.ops.rules.traced import UNROLL, Site
 from ascendsim.pypto import scalars, settings
 from ascendsim.pypto.branches import is_parsed
 from ascendsim.pypto.carried import Handed, live_names
-from ascendsim.pypto.compiler.refusals import NotModelledError, refuse
+from ascendsim.pypto.compiler.refusals import NotModelledError, refuse, user_line
 from ascendsim.pypto.compiler.survey import Survey
 from ascendsim.pypto.parallel import OpenLoop
 from ascendsim.pypto.scalars import SymbolicScalar
 from ascendsim.pypto.tensors import Tensor
-from ascendsim.pypto.tracer import Tracer, active, surveying
+from ascendsim.pypto.tracer import Tracer, active, running, surveying
 from ascendsim.pypto.traps import check_counters
 
 _NAMES = ("name", "idx_name", "start", "stop", "step")  # Keywords that are no options.
@@ -50,6 +51,9 @@ class Loop:
         factors = {1, *integers(list(keywords.get("unroll_list") or ()), "unroll_list", "[4, 2]")}
         if min(factors) < 1:
             raise InputError("the factors of unroll_list must be at least 1.")
+        if not in_chunks and (tracer := running.get()):
+            own = tuple(sorted(factors, reverse=True))
+            factors = {1, *tracer.chosen(Site(UNROLL, user_line()), own)}
         self._step, self._keywords, self._in_chunks = step, keywords, in_chunks
         self._factors = sorted(factors, reverse=True)
         self._trips = scalars.plain(scalars.max(0, -((self._start - stop) // step)))

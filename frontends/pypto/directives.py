@@ -9,10 +9,10 @@ from typing import Any
 from ascendsim.configs.errors import InputError, excerpt
 from ascendsim.ops.ir.directives import Directives, Dispatch, Merge, Scope
 from ascendsim.ops.ir.options import parse_choice, parse_count
+from ascendsim.ops.rules.traced import MERGES
 
-_MERGE_SETTINGS = ("vec_nbuffer_setting", "cube_l1_reuse_setting", "cube_nbuffer_setting")
 _FOR_TASKS = (
-    *_MERGE_SETTINGS, "sg_set_scope", "auto_mix_partition", "combine_axis", "unroll_list",
+    *MERGES, "sg_set_scope", "auto_mix_partition", "combine_axis", "unroll_list",
     "submit_before_loop", "stitch_function_max_num", "launch_sched_aicpu_num",
 )  # fmt: skip
 _OF_ONE_FUNCTION = re.compile(r"func\d+_\d+")  # The number is known only to the compiler.
@@ -34,7 +34,7 @@ def _merges(name: str, setting: Any) -> tuple[Merge, ...]:
 def directives_of(options: Mapping[str, Any]) -> Directives:
     merges = {
         name.removesuffix("_setting"): _merges(name, options[name])
-        for name in _MERGE_SETTINGS
+        for name in MERGES
         if name in options
     }
     mixes, combines = options.get("auto_mix_partition"), options.get("combine_axis", True)
@@ -64,5 +64,5 @@ def unmodelled(options: Mapping[str, Any], as_tasks: bool) -> Iterator[str]:
     for name, value in options.items():
         if name != "run_mode" and not (as_tasks and name in _FOR_TASKS):
             yield name
-        elif name in _MERGE_SETTINGS:
+        elif name in MERGES:
             yield from (f"{key} of {name}" for key in value if _OF_ONE_FUNCTION.fullmatch(str(key)))

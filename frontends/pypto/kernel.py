@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
+from copy import copy
+from dataclasses import replace
 from functools import cached_property, partial, update_wrapper
 from types import CodeType
 from typing import Any
@@ -11,10 +13,9 @@ from typing import Any
 from ascendsim import launching
 from ascendsim.configs.errors import InputError
 from ascendsim.configs.model import Device
-from ascendsim.kernel_rules import KernelRules
 from ascendsim.ops.ir.options import Options
 from ascendsim.ops.ir.program import Array
-from ascendsim.ops.rules.traced import Line, Traced
+from ascendsim.ops.rules.traced import Choices, Line, Traced
 from ascendsim.pypto.compiler.options import JIT_KEYWORDS
 from ascendsim.pypto.compiler.refusals import By, MistakeError, refuse, user_line
 from ascendsim.pypto.compiler.syntax import statement_findings
@@ -26,10 +27,10 @@ from ascendsim.pypto.parameters import (
     operands_of,
     signature_findings,
 )
-from ascendsim.pypto.setters import set_groups
+from ascendsim.pypto.setters import apply_choices, set_groups
 from ascendsim.pypto.tensors import Tensor
 from ascendsim.pypto.tracer import active, running
-from ascendsim.pypto.tracing import Body, failure, survey_body, trace_body
+from ascendsim.pypto.tracing import Body, trace_for_verdict
 
 
 class Kernel(launching.Traceable):
@@ -80,14 +81,12 @@ class Kernel(launching.Traceable):
         device: Device,
         options: Options,
         values: bool,
+        choices: Choices | None = None,
+        surveys: bool = True,
     ) -> tuple[Traced, dict[str, Array] | None]:
         self._bound(arguments, keywords)  # Such a slip is the caller's, and not the kernel's.
-        body = self._body(arguments, keywords)
-        surveyed = survey_body(body, device, options)
-        try:
-            return trace_body(body, device, options, values, surveyed)
-        except Exception as error:
-            return failure(body, error, surveyed, KernelRules(device, options)), None
+        body = replace(self._body(arguments, keywords), choices=choices)
+        return trace_for_verdict(body, device, options, values, surveys)
 
     def _bound(
         self, arguments: Sequence[Any], keywords: Mapping[str, Any]
@@ -116,16 +115,20 @@ class Kernel(launching.Traceable):
             mistake.line = caller
             return Body(code.co_name, head, {}, partial(_raise, mistake), code, tuple(findings))
 
+        groups = {name: copy(group) for name, group in self._options.items()}
+
         def run(tensors: dict[str, Tensor]) -> None:
             check_operands(bound.arguments, operands, annotations or {}, caller or head)
             given = inspect.BoundArguments(bound.signature, bound.arguments | tensors)
-            set_groups(self._options, JIT_KEYWORDS, self._decorator)
-            active().graphs.renames_targets = bool(self._options.get("create_new_logical_tensor"))
+            set_groups(groups, JIT_KEYWORDS, self._decorator)
+            active().graphs.renames_targets = bool(groups.get("create_new_logical_tensor"))
+            apply_choices(head, tensors)
             self._function(*given.args, **given.kwargs)
 
         findings += signature_findings(inspect.unwrap(self._function), annotations, operands)
         findings += keyword_findings(code, keywords, operands, caller) if caller else ()
-        return Body(code.co_name, head, operands, run, code, tuple(findings))
+        names = inspect.unwrap(self._function).__globals__
+        return Body(code.co_name, head, operands, run, code, tuple(findings), names=names)
 
 
 class WrongArgumentsError(MistakeError, TypeError):

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping
-from contextvars import ContextVar
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar, copy_context
+from dataclasses import replace
 
 from ascendsim import launching
 from ascendsim.kernel_rules import KernelRules
-from ascendsim.ops.ir.options import parse_options
 from ascendsim.ops.ir.program import Array
 from ascendsim.ops.rules.rule import TRAP, Finding
-from ascendsim.ops.rules.traced import Traced
-from ascendsim.profiles import current_profile, record
-from ascendsim.pypto.tracing import Body, failure, survey_body, trace_body
+from ascendsim.ops.rules.traced import Choices, Retrace, Traced
+from ascendsim.profiles import current_profile, record, rules_in_force
+from ascendsim.pypto.tracer import Tracer
+from ascendsim.pypto.tracing import Body, survey_body, trace_body, trace_for_verdict
 from ascendsim.reports.result import RuleError
 from ascendsim.reports.text import printable
 
-_CHECKED_WITH_VALUES_BYTES = 4 << 20  # Later launches may be steered by what small ones compute.
+_STEERING_BYTES = 16 << 20  # Larger integer tensors are weights, and not lengths or tables.
 
 # The steps of the NPU graph that is being captured, which run only when it is replayed.
 capturing: ContextVar[list[Callable[[], object]] | None] = ContextVar("capturing", default=None)
@@ -30,35 +31,61 @@ def launch_or_capture(step: Callable[[], object]) -> None:
         steps.append(step)
 
 
-def rules_in_force() -> KernelRules:
-    opened = current_profile()
-    return KernelRules(opened.device, parse_options({"runtime": "pypto"} | opened.options))
-
-
 def launch_body(body: Body, warned: set[str]) -> None:
     """`warned` are the messages that have been printed already."""
     opened, rules = current_profile(), rules_in_force()
     device, options, gate = rules.device, rules.options, opened.gate
+    if gate and gate.only_checks:
+        traced, arrays = trace_for_verdict(body, device, options, wants_values(body))
+        if gate.launches is not None:
+            gate.launches.append((traced, _retracer(body, rules)))
+        launch_traced(traced, rules, arrays, warned)
+        return
     surveyed = survey_body(body, device, options) if gate else []
-    only_checks = bool(gate and gate.only_checks)
-    on_use = (lambda use: None) if only_checks else rules.insist
     try:
-        traced, arrays = trace_body(body, device, options, wants_values(body), surveyed, on_use)
-    except RuleError as error:
-        whole = body.traced(None, *(surveyed or survey_body(body, device, options)))
-        rules.complete(error, whole)
-        raise
+        traced, arrays = trace_body(
+            body, device, options, wants_values(body), surveyed, rules.insist
+        )
     except Exception as error:
-        if not only_checks:
-            raise
-        traced, arrays = failure(body, error, surveyed, rules), None
+        if isinstance(error, RuleError):
+            rules.complete(
+                error, body.traced(None, *(surveyed or survey_body(body, device, options)))
+            )
+        note_refusal(body, surveyed, rules)
+        raise
     launch_traced(traced, rules, arrays, warned)
+
+
+def note_refusal(body: Body, surveyed: Sequence[Tracer], rules: KernelRules) -> None:
+    """For a kernel that is not launched. The script may catch the error, so a gate is told."""
+    if (gate := current_profile().gate) and not (
+        check := rules.check(body.traced(None, *surveyed))
+    ).ok:
+        gate.checks.append(check)
+
+
+def _retracer(body: Body, rules: KernelRules) -> Retrace:
+    """For use after the script has gone on, and changed its settings, globals and lengths."""
+    context, names = copy_context(), dict(body.names or {})
+    operands = {
+        name: x._replace(array=x.array.copy())
+        if x.array is not None and x.spec.dtype.kind != "f" and x.array.nbytes <= _STEERING_BYTES
+        else x._replace(array=None)
+        for name, x in body.operands.items()
+    }
+
+    def retrace(choices: Choices | None, surveys: bool) -> Traced:
+        (body.names or {}).update(names)
+        again = replace(body, operands=operands, choices=choices)
+        return context.run(trace_for_verdict, again, rules.device, rules.options, False, surveys)[0]
+
+    return retrace
 
 
 def wants_values(body: Body) -> bool:
     opened = current_profile()
     if opened.gate and opened.gate.only_checks:
-        return sum(x.spec.size_bytes for x in body.operands.values()) <= _CHECKED_WITH_VALUES_BYTES
+        return sum(x.spec.size_bytes for x in body.operands.values()) <= opened.gate.values_bytes
     return opened.values
 
 

@@ -18,7 +18,7 @@ from ascendsim.ops.rules.traced import Use
 from ascendsim.pypto import settings
 from ascendsim.pypto.compiler.graphs import Logical
 from ascendsim.pypto.compiler.refusals import By, refuse
-from ascendsim.pypto.compiler.surface import check_call, parameter_named
+from ascendsim.pypto.compiler.surface import check_call, check_tile, parameter_named
 from ascendsim.pypto.enums import CastMode, DataType, ReLuType, SaturationMode, TransMode, own_dtype
 from ascendsim.pypto.failures import forgiving
 from ascendsim.pypto.scalars import Element, SymbolicScalar, is_run_time, need_constants
@@ -76,10 +76,11 @@ def _by_name(op: Op, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> G
 
 def _used(tracer: Tracer, call: Call, tile: Tile | None, typed: bool) -> tuple[Spec, ...]:
     """The nominal results. Equal calls are noted once for each line."""
-    key = call.op, repr((call.arguments, call.keywords)), tile, tracer.builder.source
+    now = settings.current.get()
+    site = now.cube_site if call.op.cube_tiled else now.site
+    key = call.op, repr((call.arguments, call.keywords)), tile, tracer.builder.source, site
     if key not in tracer.uses:
-        now = settings.current.get()
-        use = Use(call, tile, tracer.line, typed, now.cube_site if call.op.cube_tiled else now.site)
+        use = Use(call, tile, tracer.line, typed, site)
         tracer.uses[key] = use, ()
         tracer.on_use(use)
         tracer.uses[key] = use, call.op.geometry(call).outputs
@@ -134,6 +135,12 @@ def _as_compiled(tracer: Tracer, op: Op, given: Given, typed: bool) -> Logical:
         elif name not in _MAY_BE_SYMBOLIC:
             need_constants(items, f"{op.name}'s {name}", _mend_for(op, name))
     check_call(op, given, tensors, typed)
+    check_tile(op, given, settings.current.get().tile)
+    for name in op.operands[: 1 + (len(op.uniform) > 1)] if not op.variadic else ():
+        if isinstance(given.get(name), tuple) and name in tensors:
+            raise InputError(f"{op.name} is given several tensors as {name}. Unpack them first.")
+        if given.get(name, 0) is None and name not in op.optional:
+            raise InputError(f"{op.name} is given None as {name}. Does a helper lack its return?")
     for name, own in tensors.items():
         stays_in_memory = name == op.in_kernel.in_memory
         if not stays_in_memory and any(is_run_time(n) for tensor in own for n in tensor._shape):

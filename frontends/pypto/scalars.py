@@ -49,6 +49,10 @@ class _Symbolic:
         need_constants(self, "concrete()")
         return int(plain(self))
 
+    def item(self) -> Self:
+        refuse("missing", "An element is a scalar already, and has no item. Leave it out.")
+        return self
+
     def is_concrete(self) -> bool:
         return self.shadow is None
 
@@ -97,7 +101,11 @@ class _VaryingScalar(_Symbolic, Varying):
 
     def __index__(self) -> int:
         if not is_ours(sys._getframe(1)):
-            need_constants(self, "Python's range, int or an index into a list")
+            need_constants(
+                self,
+                "Python's range, int or an index into a list",
+                "Use pypto.loop, or a constant.",
+            )
         return super().__index__()
 
     def __int__(self) -> int:

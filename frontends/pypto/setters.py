@@ -8,9 +8,17 @@ from copy import copy
 from typing import Any
 
 from ascendsim.configs.errors import InputError
-from ascendsim.ops.ir.options import parse_cube_tile, parse_tile
-from ascendsim.ops.ir.tensors import integers
-from ascendsim.ops.rules.traced import Line
+from ascendsim.ops.ir.options import CubeTile, parse_cube_tile, parse_tile
+from ascendsim.ops.ir.tensors import Shape, integers
+from ascendsim.ops.rules.traced import (
+    CUBE_TILE,
+    MERGES,
+    UNCACHED,
+    VEC_TILE,
+    Line,
+    Site,
+    merge_setting,
+)
 from ascendsim.profiles import consulted_device
 from ascendsim.pypto.compiler.options import (
     DEFAULTS,
@@ -28,13 +36,47 @@ from ascendsim.pypto.compiler.refusals import (
     user_line,
 )
 from ascendsim.pypto.directives import directives_of, dispatch_of, scope_of
-from ascendsim.pypto.scalars import need_constants
+from ascendsim.pypto.enums import CachePolicy
+from ascendsim.pypto.scalars import is_run_time, need_constants
 from ascendsim.pypto.settings import Settings, change, current
+from ascendsim.pypto.tensors import Tensor
+from ascendsim.pypto.tracer import running, surveying
 
 
 def set_vec_tile_shapes(*shapes: int) -> None:
     need_constants(shapes, "A tile", "Use a constant, which may exceed the tensor.")
-    change(tile=parse_tile(shapes), site=user_line())
+    if surveying():  # It has said what is wrong, and its stand-in for the number would add to that.
+        shapes = tuple(max(1, int(n)) if is_run_time(n) else n for n in shapes)
+    _set_vec_tile(parse_tile(shapes), user_line())
+
+
+def _chosen(site: Site, own: Any) -> Any:
+    tracer = running.get()
+    return tracer.chosen(site, own) if tracer else own
+
+
+def _set_vec_tile(own: Shape, line: Line) -> None:
+    change(tile=_chosen(Site(VEC_TILE, line), own), site=line)
+
+
+def _set_cube_tile(own: CubeTile, k_tiles: Shape, line: Line) -> None:
+    tile = _chosen(Site(CUBE_TILE, line), own)
+    change(cube_tile=tile, k_tiles=k_tiles if tile == own else (*tile.k, tile.k[1]), cube_site=line)
+
+
+def apply_choices(head: Line, tensors: Mapping[str, Tensor]) -> None:
+    """As lines at the top of a kernel would. Tiles that were set before it are sites too."""
+    now = current.get()
+    if now.tile and now.site:
+        _set_vec_tile(now.tile, now.site)
+    if now.cube_tile and now.cube_site:
+        _set_cube_tile(now.cube_tile, now.k_tiles, now.cube_site)
+    for kind in MERGES:
+        if count := _chosen(Site(kind, head, is_new=True), None):
+            note_options("pass_options", {kind: merge_setting(kind, count)})
+    for name, tensor in tensors.items():
+        if _chosen(Site(UNCACHED, head, name, is_new=True), False):
+            tensor.set_cache_policy(CachePolicy.NONE_CACHEABLE)
 
 
 def get_vec_tile_shapes() -> list[int]:
@@ -57,12 +99,8 @@ def set_cube_tile_shapes(
             _refuse("Each axis of a cube tile is [L0, L1], such as [128, 128].", By.BOTH)
     depths = integers(k, "k", "[64, 256]")
     tile = parse_cube_tile((m, (*depths[:1], min(depths[1:] or depths, default=0)), n))
-    change(
-        cube_tile=tile,
-        k_tiles=(*depths, depths[-1], depths[-1])[:3],
-        split_k=bool(enable_split_k),
-        cube_site=user_line(),
-    )
+    _set_cube_tile(tile, (*depths, depths[-1], depths[-1])[:3], user_line())
+    change(split_k=bool(enable_split_k))
 
 
 def get_cube_tile_shapes() -> list[Any]:
@@ -101,6 +139,9 @@ def option_setter(name: str) -> Callable[..., None]:
     def setter(*ignored: Any, **options: Any) -> None:
         if name not in SETTERS:
             _refuse(f"PyPTO has no {name}. Give such options to jit or to set_options.", By.BOTH)
+        for kind in options.keys() & set(MERGES):
+            if count := _chosen(Site(kind, user_line()), None):
+                options[kind] = merge_setting(kind, count)
         note_options(name.removeprefix("set_") * (name in SETTERS), options)
 
     setter.__name__ = name

@@ -104,7 +104,11 @@ def get_item(tensor: Tensor, key: Any) -> Any:
                 if cell.storage < tracer.recorder.arguments and not tensor._rebinds
                 else By.BOTH
             )
-            refuse("element", f"An element is read only from int32, not {cell.dtype}. Cast it.", by)
+            refuse(
+                "element",
+                f"An element is read only from int32, not {cell.dtype}. Cast it, or take a slice.",
+                by,
+            )
         if 0 in cell.shape:
             raise outside(
                 f"the index {excerpt(key)} lies outside the valid shape {tensor.valid_shape}."

@@ -22,7 +22,7 @@ from ascendsim.ops.ir.recorder import Recorder
 from ascendsim.ops.ir.tensors import Spec, View
 from ascendsim.ops.lowering.stacks import stack_of
 from ascendsim.ops.rules.rule import TRAP, Finding
-from ascendsim.ops.rules.traced import Line, Use
+from ascendsim.ops.rules.traced import Line, Site, Use
 from ascendsim.pypto import settings
 from ascendsim.pypto.compiler.graphs import Graphs, Logical
 from ascendsim.pypto.compiler.refusals import Findings, MistakeError, user_frame
@@ -79,6 +79,8 @@ class Tracer:
         self.parallel = ParallelWrites()
         self.other_paths: dict[Hashable, str] = {}  # Each tensor that only they made, by name.
         self.lines_passed_over: set[int] = set()
+        self.choices: Mapping[str, Any] = {}
+        self.sites: dict[Site, set[Any]] = {}
         self.loops_seen: set[Hashable] = set()
         self.rebound: dict[Logical, Line] = {}  # Views that were moved into, and not read since.
         self.recorder = Recorder(leading, self.directives)
@@ -139,6 +141,12 @@ class Tracer:
             quoted = f"{message} The line is: {line.text}" if line.text else message
             finding = Finding(code, "warning", "advice", quoted, rule)
             self.findings[line.where, code] = line.holding(finding)
+
+    def chosen(self, site: Site, own: Any) -> Any:
+        """The value at `site`: the one that is being tried, or else the kernel's own."""
+        value = self.choices.get(site.key, own) if self.choices else own
+        self.sites.setdefault(site, set()).add(value)
+        return value
 
     def paths(self, survey: Survey) -> Iterator[int]:
         """Yields for each run of a body. What one path writes, another has not written."""

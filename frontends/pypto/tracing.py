@@ -23,7 +23,7 @@ from ascendsim.ops.ir.program import Array
 from ascendsim.ops.ir.tensors import View, dense_strides
 from ascendsim.ops.ir.trace import Trace
 from ascendsim.ops.rules.rule import TRAP, Finding, has_error
-from ascendsim.ops.rules.traced import Line, Traced, Use
+from ascendsim.ops.rules.traced import Choices, Line, Site, Traced, Use
 from ascendsim.pypto import settings
 from ascendsim.pypto.compiler.graphs import Logical
 from ascendsim.pypto.compiler.refusals import (
@@ -55,6 +55,8 @@ class Body:
     run: Callable[[dict[str, Tensor]], object]  # Takes a tensor for each operand.
     code: CodeType | None = None  # If PyPTO would parse it.
     findings: tuple[Finding, ...] = ()  # Those that need no tracing.
+    choices: Choices | None = None
+    names: dict[str, Any] | None = None  # The globals that it sees.
 
     def line_of(self, error: BaseException, lines: Mapping[str, Line]) -> Line:
         """The line of the instruction that failed, or else the user's innermost line."""
@@ -73,6 +75,9 @@ class Body:
         found = [*own, *(x for tracer in tracers for x in tracer.findings.values())]
         scopes = {at: x for tracer in tracers for at, x in tracer.graphs.mixed_scopes.items()}
         unmodelled = ", ".join(sorted(tracers[0].unmodelled)) if tracers else ""
+        sites: dict[Site, set[Any]] = {}
+        for site, values in (item for tracer in tracers for item in tracer.sites.items()):
+            sites.setdefault(site, set()).update(values)
         return Traced(
             self.name,
             f"{self.name}({', '.join(str(operand.spec) for operand in self.operands.values())})",
@@ -82,6 +87,8 @@ class Body:
             _distinct(found),
             (f"Options that were set but are not modelled: {unmodelled}.",) * bool(unmodelled),
             tuple(scopes.values()),
+            sites,
+            self.choices,
         )
 
 
@@ -99,7 +106,7 @@ def tracing(tracer: Tracer, body: Body) -> Iterator[dict[str, View]]:
     """Gives the view of each operand. Settings and tensors from outside are put back after."""
     outer, states = settings.current.get(), [(x, dict(vars(x))) for x in made_outside.values()]
     tokens = running.set(tracer), collected.set(tracer.findings)
-    tracer.parsed_code = body.code
+    tracer.parsed_code, tracer.choices = body.code, body.choices or {}
     try:
         for finding in outer.refused:
             report(finding)
@@ -245,7 +252,20 @@ def _survey(tracer: Tracer, survey: Survey, body: Body) -> bool:
     return True
 
 
-def failure(body: Body, error: Exception, surveyed: Sequence[Tracer], rules: KernelRules) -> Traced:
+def trace_for_verdict(
+    body: Body, device: Device, options: Options, values: bool, surveys: bool = True
+) -> tuple[Traced, dict[str, Array] | None]:
+    """As `trace_body`, but what PyPTO would refuse comes as findings, and is not raised."""
+    surveyed = survey_body(body, device, options) if surveys else []
+    try:
+        return trace_body(body, device, options, values, surveyed)
+    except Exception as error:
+        return _failure(body, error, surveyed, KernelRules(device, options)), None
+
+
+def _failure(
+    body: Body, error: Exception, surveyed: Sequence[Tracer], rules: KernelRules
+) -> Traced:
     """A kernel that `error` has ended, for the rules to refuse. Raises it if PyPTO would not."""
     traced = body.traced(None, *surveyed)
     if isinstance(error, MistakeError) or not (

@@ -109,7 +109,12 @@ def check_outputs(
                     tracer.trap("rebound_output", f"{message} Write {name}[:] = ...", line)
                     break
     explained = any(finding.code in _LOSES_WRITES for finding in tracer.findings.values())
-    if storages and not explained and min(unwritten) == 1:
+    if (
+        storages
+        and not explained
+        and min(unwritten) == 1
+        and trace.storage_bytes[: trace.arguments].all()
+    ):
         message = "The kernel writes none of its arguments. Use out[:] = ..., not return."
         told.append(("nothing_written", message, TRAP))
     for code_name, message, rule in told:

@@ -36,6 +36,10 @@ from ascendsim.ops.lowering.vector import Fit, Pipeline
 _SPILLS = "A row spans several tiles, so it spills: it is read from GM {} times."
 
 
+def _placed(note: str, node: Node) -> str:
+    return f"{node.source}: {note}" if node.source else note
+
+
 @dataclass(slots=True)
 class Draft:
     """A program under way."""
@@ -138,13 +142,14 @@ class Plan:
     def _draft(self, tile: Tile | None, cap: float) -> Draft:
         draft = Draft(list(self.graph.storage_bytes), cap)
         for group in self.groups:
-            node = self.graph.nodes[group.start]
+            node, told = self.graph.nodes[group.start], len(draft.notes)
             chosen = tile if node.tile is None and group == self.main else node.tile
             if node.call.op.unit == "cube":
                 self._lower_cube(group, chosen if isinstance(chosen, CubeTile) else None, draft)
             elif group.start - 1 not in self._epilogues:
                 self._lower_vector(group, None if isinstance(chosen, CubeTile) else chosen, draft)
             self._note_origins(group, draft)
+            draft.notes[told:] = [_placed(note, node) for note in draft.notes[told:]]
         return draft
 
     def _note_origins(self, group: range, draft: Draft, spills: bool = False) -> None:
@@ -256,7 +261,7 @@ class Plan:
             middle = group.start + len(group) // 2
             draft.notes.append(
                 f"The fused ops need {fit.ub_bytes:,} B of UB for this tile, so intermediates "
-                "spill through GM. A smaller tile would keep them on the core."
+                "spill through GM."
             )
             self._lower_vector(range(group.start, middle), tile, draft)
             self._note_origins(group, draft, spills=True)

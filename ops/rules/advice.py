@@ -1,4 +1,7 @@
-"""Advice on tiles that are legal, but slow or risky."""
+"""Advice on tiles that are legal, but slow or risky.
+
+That on speed names no mend: the obvious one is often slower, so a run simulates its own.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,7 @@ from ascendsim.ops.ir.program import Region, Stage, walk
 from ascendsim.ops.ir.tensors import ceil_div
 from ascendsim.ops.rules.rule import HARDWARE, TILING_GUIDE, RuleSet
 
-MAX_COMPILED_TILES = 18_000
+MAX_COMPILED_TILES, TILE_COUNT = 18_000, "tile_count"
 _WORTH_A_CORE_BYTES = 32 * 1024  # With less to move, launching a core costs more than it saves.
 
 
@@ -73,7 +76,7 @@ def room_to_double_buffer(at: Lowered) -> str | None:
         if all(len(b.addresses) == 1 for b in at.stage.buffers if b.memory == memory):
             return (
                 f"{memory} has no room to double buffer this tile, so transfers and compute take "
-                "turns. Try half the tile."
+                "turns."
             )
     return None
 
@@ -85,10 +88,7 @@ def long_bursts(at: Lowered) -> str | None:
     shortest = min((burst.run_bytes for burst in at.cut_bursts()), default=line_bytes)
     if 2 * shortest >= line_bytes:
         return None
-    return (
-        f"Transfers move runs of only {shortest} B, and each run costs extra. "
-        f"Widen the innermost extent to {line_bytes} B or more."
-    )
+    return f"Transfers move runs of only {shortest} B of a {line_bytes} B line, at extra cost."
 
 
 @SPEED_ADVICE.rule("misaligned_burst", "warning", "advice", HARDWARE)
@@ -100,7 +100,7 @@ def aligned_bursts(at: Lowered) -> str | None:
         if extra > 0.1 and 2 * burst.run_bytes >= transfer.line_bytes:
             return (
                 f"Runs of {burst.run_bytes:,} B straddle {transfer.line_bytes} B lines, which "
-                f"costs about {extra:.0%} more. Take whole rows, or align rows and tile to a line."
+                f"costs about {extra:.0%} more."
             )
     return None
 
@@ -111,7 +111,7 @@ def every_core_has_a_tile(at: Lowered) -> str | None:
     tiles, cores = at.stage.tiles, at.stage.cores
     if tiles >= 0.8 * cores or at.tile_bytes < 2 * _WORTH_A_CORE_BYTES or at.most_tiles() <= tiles:
         return None
-    return f"Only {tiles} of {cores} {at.stage.unit} cores get a tile. Use a smaller one."
+    return f"Only {tiles} of {cores} {at.stage.unit} cores get a tile."
 
 
 @SPEED_ADVICE.rule("uneven_wave", "warning", "advice", HARDWARE)
@@ -123,11 +123,11 @@ def even_waves(at: Lowered) -> str | None:
         return None
     return (
         f"{tiles} tiles on {cores} cores leave {waves * cores - tiles} idle in the last of "
-        f"{waves} waves. Aim for a multiple of {cores} tiles."
+        f"{waves} waves."
     )
 
 
-@COMPILE_ADVICE.rule("tile_count", "warning", "advice", TILING_GUIDE)
+@COMPILE_ADVICE.rule(TILE_COUNT, "warning", "advice", TILING_GUIDE)
 def few_enough_tiles(at: Compiled) -> str | None:
     """Tiles x (1 + inputs) stays below 18,000, or PyPTO's compile may hang."""
     if at.tiles * (1 + at.inputs) < MAX_COMPILED_TILES:

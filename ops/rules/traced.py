@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import linecache
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 from ascendsim.ops.ir.op import Call
 from ascendsim.ops.ir.options import Tile
@@ -44,6 +44,36 @@ class Use(NamedTuple):
     site: Line | None = None  # Where its tile was set.
 
 
+VEC_TILE, CUBE_TILE, UNROLL, UNCACHED = "vec_tile", "cube_tile", "unroll_list", "uncached"
+MERGES = ("cube_l1_reuse_setting", "cube_nbuffer_setting", "vec_nbuffer_setting")
+
+
+class Site(NamedTuple):
+    """A place where a kernel sets, or could set, something that changes only its speed."""
+
+    kind: str  # One of the above.
+    line: Line
+    argument: str = ""  # The tensor that is to bypass L2.
+    is_new: bool = False  # Nothing is set yet. `line` is the kernel's first.
+
+    @property
+    def key(self) -> str:
+        return f"{self.line.where} {self.kind} {self.argument}".rstrip()
+
+
+class Choices(dict[str, Any]):
+    """Values for a kernel's sites, by their keys. A merge setting's value is a count."""
+
+
+# Traces one launch again. It takes choices, and whether to survey the branches not taken.
+Retrace = Callable[[Choices | None, bool], "Traced"]
+
+
+def merge_setting(kind: str, count: int) -> dict[int, int]:
+    """With the keys that both releases know."""
+    return {-2: 1, -1: count} if kind == "vec_nbuffer_setting" else {-1: count}
+
+
 @dataclass(frozen=True)
 class Traced:
     name: str
@@ -54,3 +84,5 @@ class Traced:
     findings: tuple[Finding, ...]  # Those that hold on any device.
     notes: tuple[str, ...]
     mixed_scopes: tuple[Finding, ...] = ()  # Those that hold where cores cannot share a task.
+    sites: Mapping[Site, set[Any]] = field(default_factory=dict)  # With the values that each took.
+    choices: Choices | None = None  # Those that were put in place of the kernel's own.

@@ -10,13 +10,14 @@ from typing import Any
 from ascendsim.reports.records import MemoryUse, Run, TileMap, Timeline
 from ascendsim.reports.terminal import BREAKDOWN_NAMES
 from ascendsim.reports.text import duration, printable, size
-from ascendsim.reports.trace import core_name
+from ascendsim.reports.trace import core_name, lane_name
 from ascendsim.simulator.schedule.totals import PIPES
 
 Figure = dict[str, Any]
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
-_COLOURS = ("#0072B2", "#56B4E9", "#D55E00", "#CC79A7", "#E69F00", "#009E73", "#777777", "#B8A800")
+COLOURS = ("#0072B2", "#56B4E9", "#D55E00", "#CC79A7", "#E69F00", "#009E73", "#777777", "#B8A800")
+_LINE_COLOURS = (*(COLOURS[n] for n in (0, 4, 5, 3, 1, 2, 7, 6)), "#332288", "#882255", "#99DDCC")
 _PART_COLOURS = ("#999999", "#009E73", "#E69F00", "#0072B2", "#56B4E9", "#CC79A7")
 _MOST_TRACKS = 48
 _ONE_TWO_FIVE = [digit * 10**power for power in range(9) for digit in (1, 2, 5)]
@@ -43,7 +44,7 @@ def _figure(
         "xaxis": axis(x),
         "yaxis": axis(y),
         "legend": legend,
-        "colorway": _COLOURS,
+        "colorway": COLOURS,
         "margin": {"l": 10, "r": 20, "t": 36, "b": 10},
         "font": {"family": "system-ui, sans-serif", "size": 13},
     }
@@ -101,7 +102,7 @@ def pipes(run: Run) -> Figure:
 
 
 def _pipe_colour(pipe: str) -> str:
-    return _COLOURS[PIPES.index(pipe) if pipe in PIPES else 0]
+    return COLOURS[PIPES.index(pipe) if pipe in PIPES else 0]
 
 
 def timeline(line: Timeline, time_us: float) -> Figure:
@@ -146,6 +147,39 @@ def timeline(line: Timeline, time_us: float) -> Figure:
     )
 
 
+def swimlane(lanes: Timeline) -> Figure:
+    """A row for each core and a colour for each line, as PyPTO draws its tasks."""
+    tracks = sorted(lanes.tracks, key=lambda track: (track.unit, track.core))
+    slices: list[list[tuple[str, float, float]]] = [[] for _ in lanes.labels]
+    for track in tracks:
+        for number, *span in zip(track.label, track.start_us, track.duration_us, strict=True):
+            slices[number].append((lane_name(track), span[0], span[1]))
+    data = []
+    for number, (label, own) in enumerate(zip(lanes.labels, slices, strict=True)):
+        rows, starts, lengths = zip(*own, strict=True)
+        edge = {"color": "white", "width": 0.4}
+        marker = {"color": _LINE_COLOURS[number % len(_LINE_COLOURS)], "line": edge}
+        hover = "%{y}, from %{base:.2f} us"
+        data.append(
+            _bars(
+                escape(label.name),
+                rows,
+                lengths,
+                "",
+                base=starts,
+                marker=marker,
+                hovertemplate=hover,
+            )
+        )
+    every = [x for own in slices for x in own]
+    x = {"title": "time (us)", "range": [min(x[1] for x in every), max(x[1] + x[2] for x in every)]}
+    order = {"categoryorder": "array", "categoryarray": list(map(lane_name, tracks))}
+    y = _ROWS | order | {"tickfont": {"size": 9}, "dtick": 1, "fixedrange": True, "showgrid": False}
+    return _figure(
+        data, 120 + 11 * len(tracks), x, y, barmode="overlay", bargap=0.12, showlegend=True
+    )
+
+
 def _first_stretch_us(line: Timeline, time_us: float) -> float:
     """Where the slices stop for long: the view opens on what was simulated, not on a gap."""
     spans = sorted(
@@ -172,7 +206,7 @@ def buffers(memory: Mapping[str, MemoryUse]) -> Figure:
         for number, buffer in enumerate(use.buffers):
             count, text = len(buffer.addresses), f"{escape(buffer.name)} {size(buffer.size_bytes)}"
             marker = {
-                "color": _COLOURS[number % len(_COLOURS)],
+                "color": COLOURS[number % len(COLOURS)],
                 "line": {"color": "white", "width": 1.5},
             }
             data.append(
@@ -231,7 +265,7 @@ def roofline(runs: Mapping[str, Run]) -> Figure:
             "line": {"color": "#444"},
         }
     ]
-    for colour, (name, (x, y)) in zip(_COLOURS * len(points), points.items(), strict=False):
+    for colour, (name, (x, y)) in zip(COLOURS * len(points), points.items(), strict=False):
         data.append(
             {
                 "x": [x],
@@ -337,7 +371,7 @@ def predicted_against_measured(points: Iterable[tuple[str, str, float, float]]) 
     ]
     for number, (group, found) in enumerate(sorted(groups.items())):
         names, xs, ys = zip(*list(found)[:5000], strict=True)
-        marker = {"size": 7, "opacity": 0.75, "color": _COLOURS[(0, 2, 5, 4, 3, 1)[number % 6]]}
+        marker = {"size": 7, "opacity": 0.75, "color": COLOURS[(0, 2, 5, 4, 3, 1)[number % 6]]}
         data.append(
             {
                 "x": xs,

@@ -16,6 +16,13 @@ from ascendsim.ops.rules.rule import Finding
 from ascendsim.reports.text import Table, printable
 
 
+class HeatedLine(NamedTuple):
+    number: int
+    heat: float  # 1 for the costliest line.
+    cells: tuple[str, ...]  # Its share, time, pipe, tasks and bytes.
+    text: str
+
+
 class Section(NamedTuple):
     title: str
     caption: str = ""
@@ -24,6 +31,8 @@ class Section(NamedTuple):
     facts: tuple[tuple[str, str], ...] = ()
     half: bool = False  # It shares a row with its neighbour.
     leading: bool = False  # Its title is a headline.
+    source: tuple[HeatedLine, ...] = ()
+    code: str = ""
 
 
 def headline(title: str, caption: str = "", *facts: tuple[str, str]) -> Section:

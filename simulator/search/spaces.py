@@ -21,6 +21,8 @@ ENUMERATED_TILES = 2500  # A space of no more tiles than this is searched whole.
 _GRID_TILES = 4000
 _CUBE_CANDIDATES = 6
 _CUBE_BLOCKS = 24
+# These only order a grid. No time is computed from them.
+_ROUGH_STEP_CYCLES, _ROUGH_BURST_CYCLES, _ROUGH_BYTES_A_CYCLE = 60, 4, 48
 
 Plane = tuple[str, str, dict[tuple[int, int], Tile]]
 
@@ -39,6 +41,9 @@ class TileSpace(Protocol):
 
     def quick_bound_cycles(self, tile: Any) -> float:
         """A lower bound that needs no lowering."""
+
+    def rough_cycles(self, tile: Any) -> float:
+        """A guess that needs no lowering, good only for choosing what to lower first."""
 
     def plane(self, tile: Any) -> Plane: ...
 
@@ -149,6 +154,23 @@ class VectorSpace:
         )
         return device.cycles(1e3 * device.launch.base_us) + tiles // cores * each
 
+    def rough_cycles(self, tile: Shape) -> float:
+        """As if it were one load of the largest operand."""
+        problem, tile = self.problem, clip(tile, self.space)
+        counts = list(map(ceil_div, self.space, tile))
+        reduced = problem.rules.geometry.reduced if problem.rules.geometry else ()
+        steps = prod(n for axis, n in enumerate(counts) if axis in reduced)
+        cut = max((axis for axis, n in enumerate(counts) if n > 1), default=0)
+        padded_bytes = (
+            prod(tile[:-1]) * round_up(tile[-1], self.units[-1]) * problem.call.dtype.size_bytes
+        )
+        step = (
+            _ROUGH_STEP_CYCLES
+            + padded_bytes / _ROUGH_BYTES_A_CYCLE
+            + prod(tile[:cut]) * _ROUGH_BURST_CYCLES
+        )
+        return (ceil_div(prod(counts) // steps, problem.plan().cores) * steps + 0.5) * step
+
     def grid(self) -> Iterator[Tile]:
         axes: list[Any] = [
             range(unit, n + unit, unit) for n, unit in zip(self.space, self.units, strict=True)
@@ -238,6 +260,14 @@ class CubeSpace:
             1e3 * self.device.launch.base_us
         ) + waves * macs / self.device.cube.rate(self.product.rate)
 
+    def rough_cycles(self, tile: CubeTile) -> float:
+        """The arithmetic or the loads of the busiest core."""
+        m, n = min(tile.m[1], self.m), min(tile.n[1], self.n)
+        blocks = prod(self.batch) * ceil_div(self.m, m) * ceil_div(self.n, n)
+        loads = (m + n) * self.product.dtype.size_bytes / (2 * _ROUGH_BYTES_A_CYCLE)
+        each = max(m * n / self.device.cube.rate(self.product.rate), loads)
+        return ceil_div(blocks, self.problem.plan().cores) * each * self.k
+
     def _deepest(self, m: int, n: int) -> Iterator[Tile]:
         tile = with_depth(self.product, m, n, self.device) or with_depth(
             self.product, m, n, self.device, 1
@@ -257,6 +287,7 @@ class CubeSpace:
     def neighbours(self, tile: CubeTile) -> Iterator[Tile]:
         (m, _), (k, panel), (n, _) = tile
         depths = _doublings(self.k, self.unit, 8192)
+        yield tile._replace(m=tile.n, n=tile.m)
         for other in sorted({*depths, *_near(self.k, panel, self.unit), panel}):
             inner = [d for d in (other, *reversed(depths)) if d <= 2 * k and other % d == 0]
             for depth in inner[: 4 if other == panel else 2]:

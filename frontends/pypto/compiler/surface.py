@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from ascendsim.ops.ir.op import Op
+from ascendsim.ops.ir.tensors import Shape
 from ascendsim.ops.rules.old_release import NEW_OPS
 from ascendsim.pypto.compiler.refusals import By, refuse
 
@@ -44,6 +45,8 @@ TORCH_ATTRIBUTES = {
     **dict.fromkeys(("size", "numel", "ndim"), "Use shape or dim."),
     **dict.fromkeys(("squeeze", "flatten"), "Use reshape."),
     **dict.fromkeys(("min", "max"), "Use amin and amax, or pypto.minimum and pypto.maximum."),
+    "expand": "Call expand_clone.",
+    "item": "Leave it out.",
     "contiguous": "Leave it out.",
 }
 _NEW_KEYWORDS = ("precision_type", "algo")
@@ -88,6 +91,15 @@ def lacks_operator(symbol: str, function: str) -> None:
     refuse(
         "missing", f"Tensors have no {symbol}. Call pypto.{function}{for_masks.get(symbol, '')}."
     )
+
+
+def check_tile(op: Op, given: Mapping[str, Any], tile: Shape | None) -> None:
+    if op.name == "scatter_update" and tile and (shape := getattr(given.get("src"), "shape", ())):
+        width, needed = tile[: len(shape)][-1], int(shape[-1])
+        if width < needed:
+            refuse(
+                "tile", f"scatter_update needs whole rows. Widen the tile from {width} to {needed}."
+            )
 
 
 def check_call(op: Op, given: Mapping[str, Any], tensors: Collection[str], typed: bool) -> None:

@@ -261,3 +261,38 @@ def test_a_gate_does_not_pass_what_it_has_not_seen(run, tmp_path, line, text, sa
     (tmp_path / "t.py").write_text(text)
     done = run(line)
     assert (done.returncode, said in done.stderr) == (2, True)
+
+
+HEAD = """
+import numpy as np, pypto
+
+@pypto.jit
+def add(x: pypto.Tensor(), out: pypto.Tensor(), rows):
+    pypto.set_vec_tile_shapes(rows, 512)
+    out[:] = x + 1.0
+
+x = np.zeros((2048, 512), np.float32)
+add(x, out := x.copy(), 8)
+"""
+BUILT = """
+a, b = pypto.tensor([-1, 64], pypto.DT_FP32), pypto.tensor([8, 64], pypto.DT_FP16)
+with pypto.function("never run", a, b):
+    pypto.set_vec_tile_shapes(8, 64)
+    b[:] = a[0:8] + b
+"""
+
+
+@pytest.mark.parametrize(
+    ("line", "tail", "status"),
+    [
+        ("check", "prnt(1)", 2),
+        ("check", "if not out.all(): raise SystemExit(1)", 0),
+        ("check", "if not out.all(): raise SystemExit(1)\nadd(x, out, 512)", 1),
+        ("kernel --strict", "try: add(x, out, 512)\nexcept Exception: pass", 1),
+        ("check", BUILT, 1),
+        ("kernel --strict", BUILT, 1),
+    ],
+)
+def test_no_refusal_slips_past_a_gate(run, tmp_path, line, tail, status):
+    (tmp_path / "t.py").write_text(HEAD + tail)
+    assert run(f"{line} t.py").returncode == status

@@ -1,0 +1,62 @@
+"""The tables of a kernel's lines and of its critical path."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from ascendsim.reports.records import Run, SourceTime
+from ascendsim.reports.text import Table, duration, size
+
+
+def line_table(run: Run, most: int) -> Table:
+    lines = run.sources[:most]
+    columns = {
+        "Line": [x.source for x in lines],
+        "Label": [x.label for x in lines],
+        # A report of the first release has only the time of all pipes together.
+        "Elapsed": [duration(x.elapsed_us) * bool(x.pipe) for x in lines],
+        "Pipe time": [duration(x.busy_us) * (not x.pipe) for x in lines],
+        "Share": [f"{x.share:.0%}" for x in lines],
+        "Pipe": [x.pipe for x in lines],
+        "Tasks": [f"{x.tasks:,}" * bool(x.pipe) for x in lines],
+        "GM": [size(x.gm_bytes) * bool(x.gm_bytes) for x in lines],
+        "Source": [x.text[:60] for x in lines],
+    }
+    shown = {name: cells for name, cells in columns.items() if any(cells)}
+    sides = "".join("l" if name in ("Line", "Label", "Pipe", "Source") else "r" for name in shown)
+    return tuple(shown), list(zip(*shown.values(), strict=True)), sides
+
+
+def lines_by_device(runs: Mapping[str, Run], most: int) -> Table:
+    """A column for each run, and the lines that take most of any."""
+    by_run = [{(x.source, x.label): x for x in run.sources} for run in runs.values()]
+    every = sorted((x for run in runs.values() for x in run.sources), key=lambda x: -x.share)
+    texts = list({(x.source, x.label): x.text for x in every}.items())[:most]
+
+    def cell(line: SourceTime | None) -> str:
+        if line is None or not line.pipe:
+            return "-"
+        return f"{duration(line.elapsed_us)} {line.share:>3.0%} {line.pipe:<6}"
+
+    rows: list[tuple[str, ...]] = [
+        (key[0], *(cell(lines.get(key)) for lines in by_run), text[:40]) for key, text in texts
+    ]
+    return ("Line", *runs, "Source"), rows, f"l{'r' * len(runs)}l"
+
+
+def path_table(run: Run, most: int) -> Table:
+    """The longest steps, in their order."""
+    longest = sorted(run.critical_path, key=lambda x: -x.working_us - x.waiting_us)[:most]
+    rows: list[tuple[str, ...]] = [
+        (
+            x.source,
+            x.unit,
+            f"{x.tasks:,}",
+            duration(x.working_us),
+            duration(x.waiting_us),
+            x.waited_for,
+        )
+        for x in run.critical_path
+        if x in longest
+    ]
+    return ("Critical path", "Core", "Tasks", "Working", "Waiting", "For"), rows, "llrrrl"

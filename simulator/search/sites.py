@@ -1,0 +1,140 @@
+"""A kernel's sites as the moves of a search: which may change, to what, and which together."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from itertools import islice, pairwise
+from typing import Any
+
+from ascendsim.configs.model import Device
+from ascendsim.ops.ir.options import Options, Tile
+from ascendsim.ops.rules.rule import has_error
+from ascendsim.ops.rules.traced import CUBE_TILE, MERGES, UNCACHED, UNROLL, VEC_TILE, Site, Use
+from ascendsim.simulator.search.problem import Problem
+from ascendsim.simulator.search.site_tiles import CubeTiles, VectorTiles
+from ascendsim.simulator.search.spaces import shared_suggestion
+
+Move = dict[str, Any]  # New values, by the keys of their sites.
+
+_MERGE_COUNTS = (1, 2, 4, 8, 16)
+_UNROLLS = ((1,), (2, 1), (4, 1), (8, 1))
+_NEGLIGIBLE_SHARE = 0.003
+
+
+class TileJudge:
+    """A tile is acceptable if it draws no error, and no warning that the kernel's own did not."""
+
+    def __init__(self, own: Iterable[Use], device: Device, options: Options) -> None:
+        self._device, self._options = device, options
+        self._problems: dict[Hashable, Problem] = {}
+        self._faults: dict[Hashable, set[tuple[str, str]]] = {}
+        self._borne: dict[int, set[tuple[str, str]]] = {}
+        for use in own:
+            warnings = {x for x in self._faults_of(self.problem(use), use.tile) if x[0] != "error"}
+            self._borne.setdefault(id(self.problem(use)), set()).update(warnings)
+
+    def problem(self, use: Use) -> Problem:
+        key = use.call.op, repr((use.call.arguments, use.call.keywords))
+        if key not in self._problems:
+            self._problems[key] = Problem(use.call, self._device, self._options)
+        return self._problems[key]
+
+    def _faults_of(self, problem: Problem, tile: Tile | None) -> set[tuple[str, str]]:
+        if (key := (id(problem), tile)) not in self._faults:
+            found = problem.tile_findings(tile)
+            if tile and not has_error(found):
+                found += problem.rules.compile_advice(tile)
+            self._faults[key] = {(finding.level, finding.rule) for finding in found}
+        return self._faults[key]
+
+    def accepts(self, problem: Problem, tile: Tile | None) -> bool:
+        borne = set() if self._options.strict else self._borne.get(id(problem), set())
+        return self._faults_of(problem, tile) <= borne
+
+
+class TileSites:
+    """One site, or several that take one tile."""
+
+    def __init__(self, sites: Sequence[Site], uses: Sequence[Use], judge: TileJudge) -> None:
+        self.keys, self._judge = [site.key for site in sites], judge
+        self.uses = [use for use in uses if any(_is_under(use, site) for site in sites)]
+        self._problems = list({id(x): x for x in map(judge.problem, self.uses)}.values())
+        self._own = max(self.uses, key=lambda use: sum(x.elements for x in use.call.tensors)).tile
+        self._tiles: Any = (
+            CubeTiles(self._problems)
+            if sites[0].kind == CUBE_TILE
+            else VectorTiles(self._problems, len(self._own or ()))
+        )
+
+    def _moves(self, tiles: Iterable[Tile]) -> Iterator[Move]:
+        for tile in dict.fromkeys(tiles):
+            if all(self._judge.accepts(problem, tile) for problem in self._problems):
+                yield dict.fromkeys(self.keys, tile)
+
+    def far(self, most: int) -> list[Move]:
+        """The likeliest first."""
+        return list(islice(self._moves(self._tiles.far()), most))
+
+    def near(self, now: Mapping[str, Any]) -> list[Move]:
+        """For several sites, also the tile of each for them all."""
+        tiles = list(dict.fromkeys(now.get(key, self._own) for key in self.keys))
+        return list(self._moves(tiles if len(tiles) > 1 else self._tiles.near(tiles[0])))
+
+    def mend(self) -> Move:
+        """Empty if its own tiles will do."""
+        refused = [x for x in self.uses if not self._judge.accepts(self._judge.problem(x), x.tile)]
+        if not refused:
+            return {}
+        problems = [self._judge.problem(refused[0]), *self._problems]
+        nearest = filter(None, [shared_suggestion(problems, refused[0].tile)])
+        return next(self._moves([*nearest, *self._tiles.far()]), {})
+
+
+def _is_under(use: Use, site: Site) -> bool:
+    return use.site == site.line and use.call.op.cube_tiled == (site.kind == CUBE_TILE)
+
+
+def tile_sites(
+    sites: Mapping[Site, set[Any]],
+    uses: Sequence[Use],
+    shares: Mapping[str, float],
+    judge: TileJudge,
+) -> list[TileSites]:
+    """Each alone, then with its neighbour, and with all that are like it. The costliest come first.
+
+    `shares` are of the time, by line. With none, every site counts.
+    """
+    alike: dict[tuple[str, int], list[Site]] = {}
+    for site, tiles in sites.items():
+        if site.kind in (VEC_TILE, CUBE_TILE) and any(_is_under(use, site) for use in uses):
+            ranks = {len(tile) for tile in tiles} | {
+                len(x.tile or ()) for x in uses if _is_under(x, site)
+            }
+            if len(ranks) == 1:
+                alike.setdefault((site.kind, ranks.pop()), []).append(site)
+    together = [(site,) for listed in alike.values() for site in listed]
+    groups: list[tuple[Site, ...]] = [*together]
+    for (kind, _), listed in alike.items():
+        groups += [*(pairwise(listed) if kind == VEC_TILE else ()), tuple(listed)]
+    found = [TileSites(group, uses, judge) for group in dict.fromkeys(groups)]
+
+    def share(group: TileSites) -> float:
+        lines = {use.line.where for use in group.uses}
+        return sum(shares.get(line, 0) for line in lines) / len(group.keys) if shares else 1
+
+    return sorted((x for x in found if share(x) > _NEGLIGIBLE_SHARE), key=share, reverse=True)
+
+
+def option_moves(sites: Mapping[Site, set[Any]], units: Collection[str]) -> list[list[Move]]:
+    """For each option, its values. `units` are the kinds of core that work."""
+    found: list[list[Move]] = []
+    for site in sites:
+        if site.kind in MERGES and any(site.kind.startswith(unit[:3]) for unit in units):
+            found.append([{site.key: count} for count in _MERGE_COUNTS])
+        elif site.kind == UNROLL:
+            found.append([{site.key: factors} for factors in _UNROLLS])
+    uncached = [site.key for site in sites if site.kind == UNCACHED]
+    found.append(
+        [dict.fromkeys(uncached, True), *({key: x} for key in uncached for x in (True, False))]
+    )
+    return found
