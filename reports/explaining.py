@@ -8,7 +8,7 @@ from typing import Protocol
 from ascendsim.ops.ir.options import Tile
 from ascendsim.ops.ir.program import Array
 from ascendsim.ops.rules.advice import SPEED_ADVICE
-from ascendsim.reports.next_step import next_step
+from ascendsim.reports.next_step import ANOTHER_TILE, next_step
 from ascendsim.reports.records import Run, Timeline
 from ascendsim.reports.tracks import timeline_of
 from ascendsim.simulator.search.problem import Problem
@@ -29,7 +29,9 @@ class Explainer:
     def explained(self, run: Run) -> Run:
         """What is amiss with a tile is told only if another was found to be faster."""
         step, names = next_step(self.problem, self.tile, run), [x.name for x in SPEED_ADVICE.rules]
-        kept = (x for x in run.findings if step.time_us or x.rule not in names)
+        kept = (
+            x for x in run.findings if step.advice.startswith(ANOTHER_TILE) or x.rule not in names
+        )
         return replace(run, next_step=step, findings=tuple(kept))
 
     def swimlane(self, most_slices: int) -> Timeline | None:

@@ -11,13 +11,14 @@ from ascendsim.simulator.search.problem import Problem
 from ascendsim.simulator.search.search import choose_tile
 from ascendsim.simulator.search.trial import Trial
 
+ANOTHER_TILE = "the tile"
 WORTHWHILE_GAIN = 0.02  # Less is within the noise between two captures on a chip.
 
 
 def _alternatives(problem: Problem, tile: Tile, run: Run) -> Iterator[tuple[str, float]]:
     call, device, options = problem.call, problem.device, problem.options
     if (chosen := choose_tile(problem)) is not None:
-        yield f"the tile {tile_text(chosen[0].tile)}", chosen[1].cycles
+        yield f"{ANOTHER_TILE} {tile_text(chosen[0].tile)}", chosen[1].cycles
     changes = {}
     if options.buffers == 1:
         changes["double buffers (buffers=2)"] = replace(options, buffers=None)

@@ -67,6 +67,34 @@ def paged(
             out[b, h] = pypto.cast(mixed / total, FP16)
 
 
+@pypto.jit
+def ffn(
+    x: pypto.Tensor(),
+    gate: pypto.Tensor(),
+    up: pypto.Tensor(),
+    down: pypto.Tensor(),
+    out: pypto.Tensor(),
+):
+    pypto.set_cube_tile_shapes([128, 128], [128, 128], [128, 128])
+    opening, content = pypto.matmul(x, gate, FP32), pypto.matmul(x, up, FP32)
+    pypto.set_vec_tile_shapes(16, 256)
+    hidden = pypto.cast(opening * pypto.sigmoid(opening) * content, x.dtype)
+    pypto.set_cube_tile_shapes([128, 128], [128, 128], [128, 128])
+    out[:] = hidden @ down
+
+
+@pypto.jit
+def fused_norm(
+    x: pypto.Tensor(), residual: pypto.Tensor(), gamma: pypto.Tensor(), out: pypto.Tensor()
+):
+    width = x.shape[1]
+    pypto.set_vec_tile_shapes(8, 512)
+    for i in pypto.loop(0, x.shape[0], 64):
+        total = pypto.cast(x[i : i + 64], FP32) + pypto.cast(residual[i : i + 64], FP32)
+        scale = ((total * total).sum(-1, True) * (1 / width) + 1e-6).rsqrt()
+        out[i:] = pypto.cast(total * scale * pypto.cast(gamma, FP32), x.dtype)
+
+
 def pages_of(batch, most_keys, page=128, seed=0):
     """A shuffled block table, and unequal lengths."""
     rng, each = np.random.default_rng(seed), most_keys // page

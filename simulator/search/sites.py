@@ -8,6 +8,7 @@ from typing import Any
 
 from ascendsim.configs.model import Device
 from ascendsim.ops.ir.options import Options, Tile
+from ascendsim.ops.rules.advice import few_enough_tiles
 from ascendsim.ops.rules.rule import has_error
 from ascendsim.ops.rules.traced import CUBE_TILE, MERGES, UNCACHED, UNROLL, VEC_TILE, Site, Use
 from ascendsim.simulator.search.problem import Problem
@@ -22,16 +23,24 @@ _NEGLIGIBLE_SHARE = 0.003
 
 
 class TileJudge:
-    """A tile is acceptable if it draws no error, and no warning that the kernel's own did not."""
+    """A tile is acceptable if it draws no error, and no warning that the kernel's own did not.
+
+    No new one may make so many tiles that the compile could hang.
+    """
 
     def __init__(self, own: Iterable[Use], device: Device, options: Options) -> None:
         self._device, self._options = device, options
         self._problems: dict[Hashable, Problem] = {}
         self._faults: dict[Hashable, set[tuple[str, str]]] = {}
         self._borne: dict[int, set[tuple[str, str]]] = {}
+        self._own: set[Hashable] = set()
         for use in own:
-            warnings = {x for x in self._faults_of(self.problem(use), use.tile) if x[0] != "error"}
-            self._borne.setdefault(id(self.problem(use)), set()).update(warnings)
+            problem = self.problem(use)
+            faults = self._faults_of(problem, use.tile)
+            if not options.strict and all(level != "error" for level, _ in faults):
+                self._own.add((id(problem), use.tile))
+                borne = faults - {("warning", few_enough_tiles.name)}
+                self._borne.setdefault(id(problem), set()).update(borne)
 
     def problem(self, use: Use) -> Problem:
         key = use.call.op, repr((use.call.arguments, use.call.keywords))
@@ -48,8 +57,8 @@ class TileJudge:
         return self._faults[key]
 
     def accepts(self, problem: Problem, tile: Tile | None) -> bool:
-        borne = set() if self._options.strict else self._borne.get(id(problem), set())
-        return self._faults_of(problem, tile) <= borne
+        is_own, borne = (id(problem), tile) in self._own, self._borne.get(id(problem), set())
+        return is_own or self._faults_of(problem, tile) <= borne
 
 
 class TileSites:
