@@ -114,12 +114,10 @@ class Result(Report):
             caption = f"Each is coloured by its costliest line. {lanes.left_out}"
             yield Section(f"Tasks{suffix}", caption, charts.swimlane(lanes), half=half)
 
-    def _path(self, suffix: str = "", half: bool = False) -> Iterator[Section]:
+    def _path(self, suffix: str = "") -> Iterator[Section]:
         if self._run.critical_path:
             caption = "The chain of tasks that ends last. The steps of a loop are added together."
-            yield Section(
-                f"Critical path{suffix}", caption, table=path_table(self._run, 30), half=half
-            )
+            yield Section(f"Critical path{suffix}", caption, table=path_table(self._run, 30))
 
     def _source(self, suffix: str = "") -> Iterator[Section]:
         run = self._explained

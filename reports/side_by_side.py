@@ -33,6 +33,6 @@ def side_by_side_sections(results: Mapping[str, Result]) -> Iterator[Section]:
     for name, result in shown.items():
         yield from result._tasks(f" on {name}", half=len(shown) > 1)
     for name, result in shown.items():
-        yield from result._path(f" on {name}", half=len(shown) > 1)
+        yield from result._path(f" on {name}")
     for name, result in list(shown.items())[:1]:
         yield from result._source(f" on {name}")

@@ -47,8 +47,8 @@ def _bars(data: list[dict[str, Any]], layout: dict[str, Any]) -> tuple[list[str]
             reached[row] += length * (layout["barmode"] == "stack")
             bars.append((start, length, rows.index(row), trace["marker"]["color"]))
     low, high = layout["xaxis"].get("range") or (0, max(reached.values()))
-    if len(bars := sorted(bars)) > _MOST_SHAPES:
-        high, bars = min(high, bars[_MOST_SHAPES][0]), bars[:_MOST_SHAPES]
+    if len(bars) > _MOST_SHAPES:
+        high = min(high, sorted(bars)[_MOST_SHAPES][0])
     parts, top = _legend(
         {x["name"]: x["marker"]["color"] for x in data if x.get("showlegend", True) and x["name"]}
     )
