@@ -30,6 +30,12 @@ class DType(StrEnum):
     INT64 = "int64", 64, "i", "int64"
     UINT64 = "uint64", 64, "u", "uint64"
     BOOL = "bool", 8, "b", "bool"
+    FP8E4M3 = "fp8e4m3", 8, "f", "float8_e4m3fn"
+    FP8E5M2 = "fp8e5m2", 8, "f", "float8_e5m2"
+    FP8E8M0 = "fp8e8m0", 8, "f", "float8_e8m0fnu"
+    HF8 = "hf8", 8, "f", "hifloat8"
+    FP4_E2M1 = "fp4_e2m1", 4, "f", "float4_e2m1fn"
+    INT4 = "int4", 4, "i", "int4"
 
     def __new__(cls, name: str, bits: int, kind: str, numpy_name: str) -> DType:
         member = str.__new__(cls, name)
@@ -42,7 +48,7 @@ class DType(StrEnum):
 
     @cached_property
     def size_bytes(self) -> int:
-        """What one element takes on its own."""
+        """What one element takes on its own, as in an array. The chip packs those of 4 bits."""
         return self.bytes_of(1)
 
     def bytes_of(self, elements: int) -> int:
@@ -50,12 +56,19 @@ class DType(StrEnum):
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:
-        if self is DType.BF16:
+        if self is DType.HF8:  # No library has it, so its arrays hold the bytes under its name.
+            return np.dtype([(self.numpy_name, np.uint8)])
+        if self is DType.BF16 or self.is_low_precision:
             import ml_dtypes  # Slow to import, and a run on specs never gets here.
 
-            bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
-            return bfloat16
+            found: np.dtype[Any] = np.dtype(getattr(ml_dtypes, self.numpy_name))
+            return found
         return np.dtype(self.numpy_name)
+
+    @cached_property
+    def is_low_precision(self) -> bool:
+        """Such types are only moved, cast and multiplied on the cube."""
+        return self.bits < (16 if self.kind == "f" else 8)
 
     @cached_property
     def lanes(self) -> DType:
@@ -67,6 +80,8 @@ class DType(StrEnum):
         """The lowest and the highest finite value."""
         if self is DType.BOOL:
             return 0, 1
+        if self.is_low_precision:
+            return _LOW_PRECISION_LIMITS[self]
         if self is DType.BF16:
             highest = (2 - 2.0**-7) * 2.0**127
             return -highest, highest
@@ -75,6 +90,14 @@ class DType(StrEnum):
         return np.iinfo(self.numpy).min, np.iinfo(self.numpy).max
 
 
+_LOW_PRECISION_LIMITS = {
+    DType.FP8E4M3: (-448.0, 448.0),
+    DType.FP8E5M2: (-57344.0, 57344.0),
+    DType.FP8E8M0: (2.0**-127, 2.0**127),
+    DType.HF8: (-32768.0, 32768.0),
+    DType.FP4_E2M1: (-6.0, 6.0),
+    DType.INT4: (-8, 7),
+}
 _SPELLINGS = {
     **{dtype.value: dtype for dtype in DType},
     **{dtype.numpy_name: dtype for dtype in DType},
@@ -89,6 +112,8 @@ def parse_dtype(given: object) -> DType:
     """The dtype for one of our names, a NumPy or torch type, or PyPTO's DT_ spelling."""
     if isinstance(given, DType):
         return given
+    if isinstance(given, np.dtype) and given.names == (DType.HF8.numpy_name,):
+        return DType.HF8
     name = given.name if isinstance(given, np.dtype) else getattr(given, "__name__", str(given))
     name = name.strip().lower().rpartition(".")[2].removeprefix("dt_")
     if name in _SPELLINGS:

@@ -14,7 +14,10 @@ SCHEMA_VERSION = 1
 Architecture = Literal["2201", "3510"]
 Grade = Literal["spec", "measured", "vendor-model", "derived", "assumed", "fitted", "user"]
 Lanes = Literal["fp32", "fp16", "bf16", "int8", "int16", "int32", "int64"]
-CubeRate = Literal["fp16", "bf16", "fp32", "hf32", "int8"]
+CubeRate = Literal[
+    "fp16", "bf16", "fp32", "hf32", "int8", "int4", "fp8e4m3", "fp8e5m2", "hf8", "fp4_e2m1"
+]
+Route = Literal["l0c_to_ub", "ub_to_l1"]
 VectorInstruction = Literal[
     "add", "mul", "max", "adds", "muls", "maxs", "abs", "madd",
     "exp", "ln", "sqrt", "div", "div_precise",
@@ -102,6 +105,13 @@ class LoadPath(Path):
     same_address_cost: Rate  # A further factor on L2 time where cores read the same data at once.
 
 
+class OnChipPath(Frozen):
+    """Between a cube core and the vector cores beside it."""
+
+    bytes_per_cycle: Rate
+    latency_cycles: Amount
+
+
 class Transfer(Frozen):
     ub_load: LoadPath
     ub_store: Path
@@ -117,6 +127,10 @@ class Transfer(Frozen):
     request_bytes: Bytes  # A burst is rounded up to this.
     line_bytes: Bytes
     misaligned_burst_bytes: Amount  # What a burst pays for straddling one more line.
+    paths: dict[Route, OnChipPath] = {}  # Where there is none, data goes through a workspace in L2.
+
+    def path(self, source: str, target: str) -> OnChipPath | None:
+        return self.paths.get(cast(Route, f"{source}_to_{target}".lower()))
 
 
 class InstructionCost(Frozen):

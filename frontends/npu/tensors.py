@@ -156,7 +156,7 @@ def _on_the_cpu(register: Callable[..., Any]) -> Callable[..., Any]:
     """Library.impl, with the NPU's dispatch key taken as the CPU's."""
 
     def impl(library: Any, op_name: Any, fn: Any, dispatch_key: str = "", **keywords: Any) -> Any:
-        if dispatch_key not in ("NPU", "PrivateUse1"):
+        if dispatch_key not in ("NPU", "PrivateUse1") or fn.__module__.startswith("torch."):
             return register(library, op_name, fn, dispatch_key, **keywords)
 
         def in_mode(*arguments: Any, **named: Any) -> Any:

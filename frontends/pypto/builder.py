@@ -73,7 +73,7 @@ def _operand(name: str, declared: Tensor, array: Array | None) -> Passed:
         raise InputError(f"{name} is declared as {own}. Pass {own.size_bytes:,} contiguous bytes.")
     data = None if array is None else as_storage(array)[: own.size_bytes].view(dtype.numpy)
     shape = [run_time(n, name, a) if free[a] else n for a, n in enumerate(extents)]
-    return Passed(own, shape, data)
+    return Passed(own, shape, data, None if data is None else (data.ctypes.data, data.nbytes))
 
 
 def _become(own: Mapping[str, Tensor], bound: Mapping[str, Tensor]) -> None:

@@ -10,9 +10,7 @@ from ascendsim.configs.errors import InputError, excerpt
 from ascendsim.pypto.compiler.refusals import NotModelledError
 
 # A kernel may name these, but no op takes them.
-_UNMODELLED = (
-    "DOUBLE INT4 FP8 FP8E4M3 FP8E5M2 FP8E8M0 HF4 HF8 FP4_E2M1 FP4_E2M1X2 FP4_E1M2 FP4_E1M2X2 BOTTOM"
-)
+_UNMODELLED = "DOUBLE FP8 HF4 FP4_E2M1X2 FP4_E1M2 FP4_E1M2X2 BOTTOM"
 
 DataType = Enum("DataType", [f"DT_{name}" for name in (*DType.__members__, *_UNMODELLED.split())])  # type: ignore[misc]
 CastMode = Enum(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ class Passed(NamedTuple):
     spec: Spec
     shape: list[int]  # With its dynamic axes symbolic.
     array: Array | None
+    memory: Hashable = None  # Equal for one array that is passed twice.
 
 
 def operands_of(arguments: Mapping[str, Any], annotations: Mapping[str, Any]) -> dict[str, Passed]:
@@ -52,7 +53,9 @@ def operands_of(arguments: Mapping[str, Any], annotations: Mapping[str, Any]) ->
         shape = [
             run_time(n, name, a) if m is StatusType.DYN or m == -1 else n for a, (n, m) in sizes
         ]
-        found[name] = Passed(own, shape, array)
+        found[name] = Passed(
+            own, shape, array, None if array is None else (array.ctypes.data, array.nbytes)
+        )
     return found
 
 
@@ -73,7 +76,7 @@ def check_operands(
     caller: Line,
 ) -> None:
     """What an annotation fixes must match."""
-    for name, (given, _, _) in operands.items():
+    for name, (given, *_) in operands.items():
         if not isinstance(declared := annotations.get(name), Tensor):
             continue
         wanted = _wanted_shape(given, declared)

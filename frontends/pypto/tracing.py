@@ -124,8 +124,8 @@ def tracing(tracer: Tracer, body: Body) -> Iterator[dict[str, View]]:
 
 def _declared(tracer: Tracer, operands: Mapping[str, Passed]) -> dict[str, View]:
     views, storages = {}, dict[Hashable, int]()
-    for name, (own, _, array) in operands.items():
-        memory = name if array is None else (array.ctypes.data, array.nbytes)
+    for name, (own, _, array, memory) in operands.items():
+        memory = memory or name
         if memory not in storages:  # One array passed twice is one storage.
             storages[memory] = tracer.recorder.argument(own).storage
             tracer.steering.argument(

@@ -18,7 +18,7 @@ FLOATS = everywhere("fp16 bf16 fp32")
 NUMBERS = everywhere("int16 int32 fp16 bf16 fp32")
 UNARY = ("input",)
 BINARY = ("input", "other")
-EVERY_DTYPE = everywhere(" ".join(DType))
+EVERY_DTYPE = everywhere(" ".join(x for x in DType if not x.is_low_precision))
 
 
 def dtype_keyword(default: DType | None = None, required: bool = False) -> Keyword:

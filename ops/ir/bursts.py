@@ -16,7 +16,7 @@ class Bursts(NamedTuple):
 
 
 def bursts(region: Region, device: Device, by_rows: bool = False) -> Bursts:
-    view, size = region.view, region.view.dtype.size_bytes
+    view, bytes_of = region.view, region.view.dtype.bytes_of
     strides, step, picks = view.strides, view.offset, 1
     if isinstance(view, Indexed) and view.runs:  # A merge streams through its runs.
         strides = (*strides[:-1], 1)
@@ -24,7 +24,7 @@ def bursts(region: Region, device: Device, by_rows: bool = False) -> Bursts:
         # An estimate: indices are taken to be random, so each pick starts a burst of its own.
         step = gcd(step, *(stride for lookup in view.lookups for stride in lookup.strides))
         if view.by_element:
-            return Bursts(prod(region.shape), size, 0, 0)
+            return Bursts(prod(region.shape), bytes_of(1), 0, 0)
         picks = prod(n for n, stride in zip(region.shape, strides, strict=True) if not stride)
     axes = sorted(
         (stride, extent, whole)
@@ -33,7 +33,7 @@ def bursts(region: Region, device: Device, by_rows: bool = False) -> Bursts:
     )
     elements = picks * prod(extent for _, extent, _ in axes)
     if view.format == "NZ":  # Stored as the cube reads it, in whole aligned fractals.
-        return Bursts(1, elements * size, 0, 0)
+        return Bursts(1, bytes_of(elements), 0, 0)
     run, line_bytes = 1, device.transfer.line_bytes
     for stride, extent, whole in axes:
         if stride != run or (by_rows and run > 1):
@@ -42,10 +42,10 @@ def bursts(region: Region, device: Device, by_rows: bool = False) -> Bursts:
         run *= extent
         if extent < whole:
             step = gcd(step, run)
-    run_bytes, alignment = run * size, gcd(step * size, line_bytes)
+    run_bytes, alignment = bytes_of(run), gcd(bytes_of(step), line_bytes)
     # Runs start at multiples of `alignment` within a line, each as often as any other.
     slack = -run_bytes % line_bytes
     straddling = 1 - (slack // alignment + 1) * alignment / line_bytes
     row = axes[0][1] if axes and axes[0][0] == 1 else 1
-    padded = elements // row if row * size % device.memory.block_bytes else 0
+    padded = elements // row if bytes_of(row) % device.memory.block_bytes else 0
     return Bursts(elements // run, run_bytes, straddling, padded)

@@ -104,3 +104,8 @@ def _directed(values: Array, nearest: Array, mode: str) -> Array:
         "ODD": above.view(f"u{above.itemsize}") & 1 == 1,
     }[mode]
     return np.where(upward, above, below)
+
+
+def widened(values: Array) -> Array:
+    """Floats of any kind as fp32, which holds each exactly."""
+    return values.astype(np.float32, copy=False)

@@ -6,12 +6,13 @@ from ascendsim.configs.dtypes import DType
 from ascendsim.configs.model import Device
 
 ACCUMULATOR_BYTES = 4
+MX_BLOCK = 32  # So many elements along K share a scale.
 SCALE_BYTES = 8  # The fixpipe keeps each scale in a 64-bit word.
 
 
 def fractal(dtype: DType, device: Device) -> int:
     """What every extent is rounded up to in L1 and L0."""
-    return max(device.cube.fractal_rows, device.memory.block_bytes // dtype.size_bytes)
+    return max(device.cube.fractal_rows, 8 * device.memory.block_bytes // dtype.bits)
 
 
 def capacities(device: Device) -> dict[str, int]:

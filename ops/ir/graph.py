@@ -60,7 +60,7 @@ class Builder:
         self.scope: Scope | None = None
 
     def allocate(self, spec: Spec) -> View:
-        self.storage_bytes.append(spec.size_bytes)
+        self.storage_bytes.append(spec.host_bytes)
         storage = len(self.storage_bytes) - 1
         return View(spec.shape, spec.dtype, spec.format, storage, dense_strides(spec.shape))
 

@@ -7,7 +7,7 @@ loops are never unrolled, so a program's size does not grow with its tensors.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Any, Literal, NamedTuple
@@ -49,17 +49,37 @@ class Operand:
     frame: Shape | None = None
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class Picks:
+    """Where the elements of a tile lie, if strides cannot say: in pages, groups or padding.
+
+    `index` takes the tile's coordinates along each axis of the space, and the values of `tables`.
+    It gives an index into `tensor`, and which elements exist. The others are zero, or not stored.
+    """
+
+    tensor: View
+    index: Callable[..., tuple[tuple[Any, ...], Any]]
+    tables: tuple[View, ...] = ()
+
+
 @dataclass(frozen=True, slots=True)
 class Region:
     """A tile in global memory at the current position, or at position // `per` if that is set.
 
     If the view is Indexed, the instruction's reads after the first are its index tiles.
+    With `picks`, the view and shape only stand for what it moves, in runs and in reuse.
     """
 
     view: View
     shape: Shape
     per: Shape | None = None
     weights: bool = False  # Inside a model, no earlier op has left it in L2.
+    picks: Picks | None = None
+
+    @property
+    def windows(self) -> tuple[View, ...]:
+        """All that it may touch."""
+        return (self.picks.tensor, *self.picks.tables) if self.picks else (self.view,)
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,6 +120,12 @@ class CubeWork(NamedTuple):
     n: int
 
 
+class MoveWork(NamedTuple):
+    """From L1 to L0, for a tile whose first axis is not the one that is summed over."""
+
+    k: int
+
+
 class Flag(NamedTuple):
     """Something to wait for: a buffer's slot has been filled, or other pipes are done with it."""
 
@@ -117,11 +143,12 @@ class Instruction:
     write: Operand | Region
     compute: Compute | None = None  # None copies.
     combine: np.ufunc | None = None
-    work: tuple[VectorWork | CubeWork, ...] = ()
+    work: tuple[VectorWork | CubeWork | MoveWork, ...] = ()
     waits: tuple[Flag, ...] = ()  # Nothing else orders two pipes.
     helper: int = 0
     source: str = ""
     folds: bool = False  # It reduces a tile, for which the scalar unit has more to set up.
+    lag: int = 0  # It is issued this many steps late, so that it overlaps with later steps.
 
 
 @dataclass(frozen=True, slots=True)
@@ -134,6 +161,10 @@ class Loop:
     count: int
     body: Body
     batchable: bool = False  # Its iterations meet only in instructions that combine.
+    pipelined: bool = False  # Each iteration is a step, by which instructions lag.
+    # If tiles of one class differ in how often it runs: the count at a tile's position. Then
+    # `count` is their mean, which serves where equal cores are folded.
+    count_at: Callable[[Sequence[int]], int] | None = None
 
 
 Body = tuple[Instruction | Loop, ...]
@@ -165,6 +196,7 @@ class Stage:
     prologue: tuple[Instruction, ...] = ()  # Run once by each core: loads that every tile shares.
     band: tuple[int, int] | None = None  # (axis, tiles): see `position`.
     row_bursts: bool = False  # Rows move one by one, even where they are contiguous.
+    tile_by_tile: bool = False  # Its instructions compute one tile at a time, and no batch of them.
 
     @property
     def tiles(self) -> int:
@@ -208,6 +240,14 @@ class Stage:
                     yield source, False, times
             if isinstance(instruction.write, Region):
                 yield instruction.write, True, times
+
+    def windows(self) -> list[tuple[View, bool]]:
+        """What it touches in global memory, and whether it writes that."""
+        return list(
+            dict.fromkeys(
+                (x, writes) for region, writes, _ in self.regions() for x in region.windows
+            )
+        )
 
 
 class TaskGroup(NamedTuple):

@@ -92,6 +92,11 @@ class Spec:
     def size_bytes(self) -> int:
         return self.dtype.bytes_of(prod(self.shape))
 
+    @property
+    def host_bytes(self) -> int:
+        """What a storage takes for it: as in an array, an element of 4 bits has a byte."""
+        return prod(self.shape) * self.dtype.size_bytes
+
     def __str__(self) -> str:
         suffix = "" if self.format == "ND" else f":{self.format}"
         return f"{shape_text(self.shape)}:{self.dtype}{suffix}"

@@ -15,18 +15,18 @@ MIN_PANELS = 4  # With fewer, the first load has nothing to hide behind.
 
 def with_depth(product: Product, m: int, n: int, device: Device, slots: int = 2) -> CubeTile | None:
     """The block m x n with the deepest k tiles that leave room for `slots` of each buffer."""
-    memory, size, unit = device.memory, product.dtype.size_bytes, fractal(product.dtype, device)
+    memory, bits, unit = device.memory, product.dtype.bits, fractal(product.dtype, device)
     tables = (
         (product.bias is not None) * ACCUMULATOR_BYTES,
         isinstance(product.scale, View) * SCALE_BYTES,
     )
     if n * tables[0] > memory.bias_table_bytes or n * tables[1] > memory.scale_table_bytes:
         return None
-    in_l0 = min(memory.l0a_bytes // m, memory.l0b_bytes // n) // (slots * size)
-    in_l1 = (memory.l1_bytes // slots - n * sum(tables)) // ((m + n) * size)
+    in_l0 = 8 * min(memory.l0a_bytes // m, memory.l0b_bytes // n) // (slots * bits)
+    in_l1 = 8 * (memory.l1_bytes // slots - n * sum(tables)) // ((m + n) * bits)
     if min(in_l0, in_l1) < unit or m * n * ACCUMULATOR_BYTES > memory.l0c_bytes:
         return None
-    line = max(unit, device.transfer.line_bytes // size)
+    line = max(unit, 8 * device.transfer.line_bytes // bits)
     whole = round_up(product.space[0], unit)
     panel = min(in_l1, whole, round_up(ceil_div(whole, MIN_PANELS), line))
     if panel == whole <= in_l0:
@@ -70,7 +70,7 @@ def blocks(product: Product, cores: int, device: Device) -> list[tuple[int, int]
 def promise(product: Product, m: int, n: int, cores: int, device: Device) -> float:
     """A rough count of cycles that only orders the blocks; simulation decides between them."""
     k, *batch, rows, columns = product.space
-    size, transfer, cube = product.dtype.size_bytes, device.transfer, device.cube
+    size, transfer, cube = product.dtype.bits / 8, device.transfer, device.cube
     count = prod(batch) * ceil_div(rows, m) * ceil_div(columns, n)
     busy = min(cores, count)
     shared = device.bytes_per_cycle(

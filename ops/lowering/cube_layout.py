@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 from ascendsim.configs.dtypes import DType
 from ascendsim.configs.errors import InputError
 from ascendsim.configs.model import Device
-from ascendsim.ops.ir.cube import ACCUMULATOR_BYTES, SCALE_BYTES, capacities, fractal
+from ascendsim.ops.ir.cube import ACCUMULATOR_BYTES, MX_BLOCK, SCALE_BYTES, capacities, fractal
 from ascendsim.ops.ir.graph import Node
 from ascendsim.ops.ir.options import CubeTile
-from ascendsim.ops.ir.tensors import Scalar, Shape, View, ceil_div, round_up
+from ascendsim.ops.ir.program import Array, Picks, Region
+from ascendsim.ops.ir.tensors import Scalar, Shape, View, ceil_div, round_up, with_extent
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +31,7 @@ class Product:
     relu: bool
     split_k: int
     source: str
+    block_scales: tuple[Callable[[Shape], Region], ...] = ()  # For a tile of A, and of B.
 
     @property
     def dtype(self) -> DType:
@@ -38,18 +43,40 @@ class Product:
 
     @staticmethod
     def of(node: Node) -> Product:
-        a, b, bias, scale, _ = node.call.arguments
+        a, b, bias, scale, _, *scales = node.call.arguments
         assert isinstance(a, View) and isinstance(b, View)  # noqa: PT018
         keywords, rank = node.call.keywords, len(node.space) + 1
         a = (a.swapped(-1, -2) if keywords["a_trans"] else a).padded(rank).swapped(0, -1)
         b = (b.swapped(-1, -2) if keywords["b_trans"] else b).padded(rank).swapped(0, -2)
+        pairs = zip(scales, (-2, -1), strict=False)
+        block_scales = (partial(_scales_for, x, axis) for x, axis in pairs if isinstance(x, View))
         return Product(
             (a.shape[0], *node.space), a, b, node.outputs[0].padded(rank),
             bias.padded(rank) if isinstance(bias, View) else None,
             scale.padded(rank) if isinstance(scale, View) else scale,  # type: ignore[arg-type]
             "hf32" if keywords["hf32"] else a.dtype, keywords["relu"], keywords["split_k"],
             node.source,
+            tuple(block_scales),
         )  # fmt: skip
+
+
+def _scales_for(scales: View, axis: int, shape: Shape) -> Region:
+    """`scales` are [batch..., rows, pairs, 2], and `axis` is that of the space for their rows."""
+    pairs, padded = scales.shape[-2], scales.padded(len(shape) + 1)
+
+    def index(at: Sequence[Array]) -> tuple[tuple[Any, ...], bool]:
+        batch = (x % n for x, n in zip(at[1:-2], padded.shape[1:], strict=False))
+        return (0, *batch, at[axis], at[0] // (2 * MX_BLOCK), at[0] // MX_BLOCK % 2), True
+
+    sizes, strides = (
+        with_extent((2 * pairs, *x[1:-3], n, n), axis % len(shape), x[-3])
+        for x, n in ((padded.shape, 1), (padded.strides, 0))
+    )
+    # The cube reads them in blocks that are laid out for it.
+    view = replace(padded, shape=sizes, strides=with_extent(strides, 0, 1), format="NZ")
+    return Region(
+        view, with_extent(shape, 0, ceil_div(shape[0], MX_BLOCK)), picks=Picks(padded, index)
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,22 +90,22 @@ class CubeLayout:
     panel_k: int
     block_n: int
     unit: int
-    element_bytes: int
+    dtype: DType
 
-    def _padded(self, first: int, second: int, size: int) -> int:
-        return round_up(first, self.unit) * round_up(second, self.unit) * size
+    def _padded(self, first: int, second: int, dtype: DType) -> int:
+        return dtype.bytes_of(round_up(first, self.unit) * round_up(second, self.unit))
 
     def sizes(self, product: Product) -> dict[str, dict[str, int]]:
         """The bytes of each buffer, by memory."""
-        size, columns = self.element_bytes, round_up(self.block_n, self.unit)
+        dtype, columns = self.dtype, round_up(self.block_n, self.unit)
         sizes = {
             "L1": {
-                "A": self._padded(self.block_m, self.panel_k, size),
-                "B": self._padded(self.block_n, self.panel_k, size),
+                "A": self._padded(self.block_m, self.panel_k, dtype),
+                "B": self._padded(self.block_n, self.panel_k, dtype),
             },
-            "L0A": {"A": self._padded(self.m, self.k, size)},
-            "L0B": {"B": self._padded(self.n, self.k, size)},
-            "L0C": {"C": self._padded(self.block_m, self.block_n, ACCUMULATOR_BYTES)},
+            "L0A": {"A": self._padded(self.m, self.k, dtype)},
+            "L0B": {"B": self._padded(self.n, self.k, dtype)},
+            "L0C": {"C": self._padded(self.block_m, self.block_n, product.accumulator)},
         }
         if product.bias is not None:
             sizes["L1"]["bias"] = columns * ACCUMULATOR_BYTES
@@ -101,7 +128,7 @@ def layout_of(product: Product, tile: CubeTile, device: Device, blocks: bool) ->
     return CubeLayout(
         min(tile.m[0], m), min(tile.k[0], k), min(tile.n[0], n),
         min(tile.m[blocks], m), min(tile.k[1], k), min(tile.n[blocks], n),
-        fractal(product.dtype, device), product.dtype.size_bytes,
+        fractal(product.dtype, device), product.dtype,
     )  # fmt: skip
 
 

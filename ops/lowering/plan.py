@@ -53,7 +53,7 @@ class Draft:
     notes: list[str] = field(default_factory=list)
 
     def allocate(self, spec: Spec) -> View:
-        self.storage_bytes.append(spec.size_bytes)
+        self.storage_bytes.append(spec.host_bytes)
         storage = len(self.storage_bytes) - 1
         return View(spec.shape, spec.dtype, spec.format, storage, dense_strides(spec.shape))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -23,9 +24,9 @@ from ascendsim.ops.ir.program import (
 from ascendsim.ops.ir.recipes import Costs, parse_mix
 from ascendsim.ops.ir.reduction import combining_instruction, identity, reduce_tile, reduction_work
 from ascendsim.ops.ir.tensors import Indexed, Shape, View, ceil_div, clip, with_extent
+from ascendsim.ops.ir.tiling import Arena, flags, sweep, tile_classes
 from ascendsim.ops.lowering.fusion import Fused
 from ascendsim.ops.lowering.ordering import Action, Ordering, ordered, place_bytes, plane
-from ascendsim.ops.lowering.tiling import Arena, flags, sweep, tile_classes
 
 
 @dataclass(frozen=True, slots=True)
@@ -121,9 +122,9 @@ class BodyWriter:
         *,
         chunk: Shape | None = None,
         helper: int = 0,
-        piped: tuple[View, Operand] | None = None,
+        piped: tuple[View, Callable[[Instruction], Instruction]] | None = None,
     ) -> None:
-        """`piped` is a tensor that arrives through a workspace, and not from its storage."""
+        """`piped` is a tensor that arrives from the cube core, and what becomes of its loads."""
         self.piped = piped
         self.device, self.reduced, self.fit = pipeline.device, pipeline.reduced, fit
         self.helper, self.first_buffer = helper, len(arena.buffers)
@@ -186,8 +187,6 @@ class BodyWriter:
             view = action.view.distinct() if isinstance(action.view, Indexed) else action.view
             if kind == "load":
                 name, pipe, reads = f"load {name}", "MTE2", (Region(view, shape), *reads)
-                if self.piped and action.view == self.piped[0]:
-                    reads = (replace(self.piped[1], shape=shape),)
             else:
                 name, pipe, compute, combine = "store", "MTE3", None, value.combine
                 write = Region(view, shape, self.per)
@@ -213,13 +212,14 @@ class BodyWriter:
             compute = partial(reduce_tile, value.reducer, self.reduced)
             shape = clip(tile, value.operands[0].shape)
             work = reduction_work(value.reducer, value.dtype, shape, self.reduced, self.device)
-        waits = flags(reads, write, self.shared)
-        if kind == "store":
-            waits += self._loads_of(action.view)
-        return Instruction(
-            name, pipe, reads, write, compute, combine, work, waits, self.helper, value.source,
+        made = Instruction(
+            name, pipe, reads, write, compute, combine, work, (), self.helper, value.source,
             folds=kind == "reduce",
         )  # fmt: skip
+        if kind == "load" and self.piped and action.view == self.piped[0]:
+            made = self.piped[1](made)
+        waits = flags(made.reads, write, self.shared)
+        return replace(made, waits=waits + (self._loads_of(action.view) if kind == "store" else ()))
 
     def _loads_of(self, view: View | None) -> tuple[Flag, ...]:
         """A store must not overtake a load of what it overwrites, even one it does not need."""

@@ -85,11 +85,11 @@ def aligned_m(at: CubeTileOn) -> str | None:
 
 def cube_footprint(at: CubeTileOn) -> dict[str, tuple[int, list[Term]]]:
     m, k, n = (at.held(axis, 0) for axis in "mkn")
-    size, room = at.call.dtype.size_bytes, capacities(at.device)
+    size, room = at.call.dtype.bytes_of, capacities(at.device)
     held = {
-        "L1": Term("A" if m >= n else "B", max(m, n) * at.held("k", 1) * size),
-        "L0A": Term("A", m * k * size),
-        "L0B": Term("B", k * n * size),
+        "L1": Term("A" if m >= n else "B", size(max(m, n) * at.held("k", 1))),
+        "L0A": Term("A", size(m * k)),
+        "L0B": Term("B", size(k * n)),
         "L0C": Term("C", m * n * ACCUMULATOR_BYTES),
     }
     return {memory: (room[memory], [term]) for memory, term in held.items()}
@@ -97,13 +97,13 @@ def cube_footprint(at: CubeTileOn) -> dict[str, tuple[int, list[Term]]]:
 
 def _l0_overflow(at: CubeTileOn, memory: str, clipped: bool = True) -> str | None:
     first, second = {"L0A": ("m", "k"), "L0B": ("k", "n"), "L0C": ("m", "n")}[memory]
-    size = ACCUMULATOR_BYTES if memory == "L0C" else at.call.dtype.size_bytes
+    size = ACCUMULATOR_BYTES if memory == "L0C" else at.call.dtype.bits / 8
     rows, columns = at.held(first, 0, clipped), at.held(second, 0, clipped)
-    if (needed := rows * columns * size) <= (available := capacities(at.device)[memory]):
+    if (needed := round(rows * columns * size)) <= (available := capacities(at.device)[memory]):
         return None
     return (
         f"{memory} needs {needed:,} B and {available:,} B are available: {first}L0 {rows} x "
-        f"{second}L0 {columns} x {size} B, with extents padded to {at.unit}. "
+        f"{second}L0 {columns} x {size:g} B, with extents padded to {at.unit}. "
         f"Shrink {first if rows >= columns else second}L0."
     )
 

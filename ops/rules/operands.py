@@ -117,9 +117,10 @@ def tolerated_dtype(at: CallOn) -> str | None:
 
 @PAGE_RULES.rule("dtype", "error", "docs", OP_PAGE, despite_force=True)
 def meaningful_dtype(at: CallOn) -> str | None:
-    """The op means something on the dtype: no bitwise op on floats, no exp on integers."""
+    """The op means something on the dtype: no bitwise op on floats, no exp on integers or fp8."""
     op, dtype = at.call.op, at.call.dtype
-    if dtype.kind in op.kinds:
+    only_stored = dtype.is_low_precision and not any(dtype in x for x in op.page.dtypes.values())
+    if dtype.kind in op.kinds and not only_stored:
         return None
     listed = ", ".join(op.page.dtypes[at.device.architecture])
     return f"{op.name} on {at.device.product} takes {listed}, not {dtype}. Cast first."

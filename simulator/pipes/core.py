@@ -44,6 +44,7 @@ class Chip:
     folder: Folder | None
     record: Callable[[Event], None] | None
     tile_done: Callable[[], None] | None
+    folds_cores: bool
 
 
 class Core:
@@ -67,6 +68,7 @@ class Core:
         # With no loads, a store leads, and the next tile must be under way while it drains.
         self._lookahead = 1 if costed.pipes[self._leader][1] == "MTE2" else 2
         self._weight, self._issued_all = 0, False
+        self._lagging = deque[list[Job]]()  # For each step to come, what is issued at its end.
         self._stream = self._issue_all()
         self.processes = [chip.env.process(self._pipe(pipe)) for pipe in range(count)]
 
@@ -79,11 +81,13 @@ class Core:
             self._weight, tile_class = segment.weight, stage.classes[segment.tile_class]
             for tile in self._repeat(segment.tiles):
                 position: Shape = ()
-                if chip.record:
+                if chip.record or (stage.tile_by_tile and not chip.folds_cores):
                     position = stage.position(tile_class, segment.first + tile * self.costed.cores)
                 yield from self._issue(self.costed.bodies[segment.tile_class], position)
                 if chip.tile_done:
                     chip.tile_done()
+            while self._lagging and number + 1 == len(segments):
+                yield from self._end_step()
             staying = segments[number + 1].weight if number + 1 < len(segments) else 0
             self.finishes.append((segment.weight - staying, list(lane.last), lane.skipped_cycles))
             if chip.folder:
@@ -112,11 +116,16 @@ class Core:
         for step in steps:
             if not isinstance(step, Step):
                 loop, inner = step.loop, position
-                for number in self._repeat(loop.count) if step.leads else range(loop.count):
+                count = loop.count
+                if loop.count_at and position and not self.chip.folds_cores:
+                    count = loop.count_at(position)
+                for number in self._repeat(count) if step.leads else range(count):
                     if position:
                         moved = position[loop.axis] + loop.start + number * loop.step
                         inner = (*position[: loop.axis], moved, *position[loop.axis + 1 :])
                     yield from self._issue(step.body, inner)
+                    if loop.pipelined and self._lagging:
+                        yield from self._end_step()
                 now = self.chip.env.now
                 continue
             _, _, pipe, _, opens, filled, free, uses, writes = step
@@ -138,13 +147,30 @@ class Core:
                 used = (*read_slots[:-1], current[writes]) if writes >= 0 else tuple(read_slots)
                 job.place = position, used, lane.skipped_cycles
             lane.last[pipe] = job
-            self._queues[pipe].append(job)
-            if pipe == self._leader:
+            if lag := step.instruction.lag:
+                self._lagging += ([] for _ in range(lag + 1 - len(self._lagging)))
+                self._lagging[lag].append(job)
+            elif self._queued(job, pipe):
                 yield
                 now = self.chip.env.now
-            elif (sleeper := self._sleepers[pipe]) is not None:
-                self._sleepers[pipe] = None
-                sleeper.succeed()
+
+    def _queued(self, job: Job, pipe: int) -> bool:
+        """Whether issue must now wait for its pipe."""
+        self._queues[pipe].append(job)
+        if pipe != self._leader and (sleeper := self._sleepers[pipe]) is not None:
+            self._sleepers[pipe] = None
+            sleeper.succeed()
+        return pipe == self._leader
+
+    def _end_step(self) -> Iterator[None]:
+        """Issues what has lagged long enough, in the order in which one step has it."""
+        for job in sorted(
+            self._lagging.popleft(), key=lambda x: x.step.instruction.lag if x.step else 0
+        ):
+            assert job.step is not None
+            job.issued_at = self.chip.env.now
+            if self._queued(job, job.step.pipe):
+                yield
 
     def _pipe(self, pipe: int) -> Generator[simpy.Event, object, None]:
         chip, env, queue = self.chip, self.chip.env, self._queues[pipe]

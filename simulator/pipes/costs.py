@@ -9,7 +9,15 @@ from ascendsim.configs.dtypes import DType
 from ascendsim.configs.errors import InputError
 from ascendsim.configs.model import Device
 from ascendsim.ops.ir.bursts import Bursts, bursts
-from ascendsim.ops.ir.program import CubeWork, Instruction, Operand, Region, Stage, VectorWork
+from ascendsim.ops.ir.program import (
+    CubeWork,
+    Instruction,
+    MoveWork,
+    Operand,
+    Region,
+    Stage,
+    VectorWork,
+)
 from ascendsim.ops.ir.tensors import ceil_div, round_up
 from ascendsim.simulator.pipes.reuse import Accesses
 
@@ -40,14 +48,27 @@ def server_rates(device: Device) -> Demand:
 
 
 def cost_of(instruction: Instruction, stage: Stage, shares: Accesses, device: Device) -> Cost:
+    source, target = instruction.reads[0] if instruction.reads else None, instruction.write
+    if (
+        instruction.pipe in ("MTE3", "FIXP")
+        and isinstance(source, Operand)
+        and isinstance(target, Operand)
+    ):
+        ends = (stage.buffers[x.buffer].memory for x in (source, target))
+        if path := device.transfer.path(*ends):
+            cycles = target.dtype.bytes_of(prod(target.shape)) / path.bytes_per_cycle
+            return Cost(device.cube.l0_issue_cycles + cycles, cycles, path.latency_cycles)
     if instruction.pipe in ("MTE2", "MTE3", "FIXP"):
         return _transfer(instruction, stage, shares, device)
     if instruction.pipe == "MTE1":
-        assert isinstance(instruction.write, Operand)
-        memory = stage.buffers[instruction.write.buffer].memory
-        return _to_l0(instruction.write, memory, device)
+        assert isinstance(target, Operand)
+        k = next(
+            (work.k for work in instruction.work if isinstance(work, MoveWork)), target.shape[0]
+        )
+        return _to_l0(target, k, stage.buffers[target.buffer].memory, device)
     cycles = ideal = 0.0
     for work in instruction.work:
+        assert not isinstance(work, MoveWork)
         cost = _multiply(work, device) if isinstance(work, CubeWork) else _vector(work, device)
         cycles, ideal = cycles + cost.cycles, ideal + cost.ideal_cycles
     return Cost(max(cycles, 1.0), ideal)
@@ -62,7 +83,7 @@ def _transfer(instruction: Instruction, stage: Stage, shares: Accesses, device: 
     path, latency_ns, conversion_ns = paths[loading], paths[loading].l2_latency_ns, 0.0
     far = instruction.reads[0] if loading else instruction.write
     if isinstance(far, Region):
-        size_bytes = prod(far.shape) * far.view.dtype.size_bytes
+        size_bytes = far.view.dtype.bytes_of(prod(far.shape))
         runs, (to_hbm, sharers) = (
             bursts(far, device, stage.row_bursts and not on_cube),
             shares[far.view, not loading],
@@ -71,7 +92,7 @@ def _transfer(instruction: Instruction, stage: Stage, shares: Accesses, device: 
             conversion_ns = transfer.nd_to_nz_latency_ns
     else:  # A workspace, which is contiguous and never leaves L2.
         assert isinstance(far, Operand)
-        size_bytes = prod(far.shape) * far.dtype.size_bytes
+        size_bytes = far.dtype.bytes_of(prod(far.shape))
         runs, to_hbm, sharers = Bursts(1, size_bytes, 0, 0), 0.0, 1.0
 
     overhead = path.burst_overhead_bytes + runs.straddling * transfer.misaligned_burst_bytes
@@ -101,20 +122,19 @@ def _transfer(instruction: Instruction, stage: Stage, shares: Accesses, device: 
     )
 
 
-def _to_l0(target: Operand, memory: str, device: Device) -> Cost:
-    cube, size = device.cube, target.dtype.size_bytes
+def _to_l0(target: Operand, k: int, memory: str, device: Device) -> Cost:
+    cube, size = device.cube, target.dtype.bits / 8
     rates = {"L0A": cube.l0a_bytes_per_cycle, "L0B": cube.l0b_bytes_per_cycle}
     moved = elements = prod(target.shape)
     if memory in rates:  # Whole fractals move.
-        k = target.shape[0]
-        depth = max(1, device.memory.block_bytes // size)
+        depth = max(1, int(device.memory.block_bytes / size))
         moved = round_up(k, depth) * round_up(elements // k, cube.fractal_rows)
     rate = rates.get(memory, cube.table_bytes_per_cycle) / size
     return Cost(cube.l0_issue_cycles + moved / rate, elements / rate, cube.l0_latency_cycles)
 
 
 def _multiply(work: CubeWork, device: Device) -> Cost:
-    cube, depth = device.cube, max(1, device.memory.block_bytes // work.dtype.size_bytes)
+    cube, depth = device.cube, max(1, 8 * device.memory.block_bytes // work.dtype.bits)
     rows, rate = cube.fractal_rows, cube.rate(work.rate)
     padded = round_up(work.m, rows) * round_up(work.n, rows) * round_up(work.k, depth)
     return Cost(cube.startup_cycles + padded / rate, work.m * work.k * work.n / rate)

@@ -115,7 +115,7 @@ def accesses(
             if writes:
                 written.add(region.view)
                 continue
-            moved = times * prod(region.shape) * region.view.dtype.size_bytes
+            moved = times * region.view.dtype.bytes_of(prod(region.shape))
             read_bytes[region.view] = read_bytes.get(region.view, 0) + moved
             if region.weights:
                 weights.add(region.view)

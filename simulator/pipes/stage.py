@@ -50,7 +50,12 @@ def run_stage(
     env, events = simpy.Environment(), list[Event]()
     folder = Folder(env) if folding is Folding.CORES_AND_LOOPS else None
     chip = Chip(
-        env, Fabric(env, server_rates(device)), folder, events.append if record else None, tile_done
+        env,
+        Fabric(env, server_rates(device)),
+        folder,
+        events.append if record else None,
+        tile_done,
+        folding is not Folding.NOTHING,
     )
     cores = [
         Core(chip, costed, share) for share in deal(costed.stage, folding is not Folding.NOTHING)

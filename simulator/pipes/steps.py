@@ -72,7 +72,7 @@ class Costed:
 
         def of(steps: Steps) -> Hashable:
             return tuple(
-                (x.instruction.source, *x[1:])
+                (x.instruction.source, x.instruction.lag, *x[1:])
                 if isinstance(x, Step)
                 else (x.loop.count, of(x.body))
                 for x in steps

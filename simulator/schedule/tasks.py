@@ -68,6 +68,7 @@ def slabs_of(group: TaskGroup, stages: Sequence[Stage], stack: Stack) -> list[tu
     axis = next((axis for axis, count in enumerate(stage.counts) if count > 1), 0)
     count, rounds = stage.counts[axis], sum(kind.tiles for kind in group.kinds) // stage.cores
     parts = min(MAX_SLABS, count, rounds) if stack.dispatches and len(group.stages) == 1 else 1
+    parts = 1 if any(x.picks for x, _, _ in stage.regions()) else parts
     if parts < 2 or not all(
         _follows_tiles(x.view, stage, axis) for x, writes, _ in stage.regions() if writes
     ):
@@ -88,7 +89,7 @@ def _follows_tiles(view: View, stage: Stage, axis: int) -> bool:
 def windows_of(slab: Slab, stage: Stage) -> Iterator[tuple[View, bool]]:
     """What the slab touches, and whether it writes that."""
     _, axis, start, stop = slab
-    for view, writes in dict.fromkeys((x.view, writes) for x, writes, _ in stage.regions()):
+    for view, writes in stage.windows():
         if stop - start < stage.counts[axis] and _follows_tiles(view, stage, axis):
             first, end = start * stage.tile[axis], min(stop * stage.tile[axis], view.shape[axis])
             view = view.narrowed(axis, first, end - first)

@@ -76,6 +76,8 @@ class _Batch:
 
     def _batch_sizes(self) -> list[int]:
         """Tiles to a batch on each axis, filled from the innermost so as to keep memory order."""
+        if self.stage.tile_by_tile:
+            return [1] * len(self.counts)
         shape, counts = list(self.tile_class.shape), list(self.tile_class.counts)
         for axis, loop in self.inner.items():
             shape[axis], counts[axis] = loop.step, loop.count
@@ -111,7 +113,8 @@ class _Batch:
                 continue
             outer = self.position[axis], self.counts[axis], self.steps[axis]
             size = self.sizes[axis] if item.batchable else 1
-            for index in range(0, item.count, size):
+            count = item.count_at(self.position) if item.count_at else item.count
+            for index in range(0, count, size):
                 self.position[axis] = outer[0] + item.start + index * item.step
                 if item.batchable:
                     self.counts[axis], self.steps[axis] = min(size, item.count - index), item.step
@@ -138,11 +141,15 @@ class _Batch:
         batch = self.position, self.counts, self.steps
         if isinstance(reads[0], Region) and isinstance(reads[0].view, Indexed):
             inputs = [load_indexed(self.memory, reads[0], batch, list(map(self._read, reads[1:])))]
+        elif isinstance(reads[0], Region) and reads[0].picks:
+            inputs = [self.memory.load_picks(reads[0].picks, write.shape, batch)]
         else:
             inputs = [self._read(source) for source in reads]
         result = evaluate(instruction, inputs)
         if isinstance(write, Region) and isinstance(write.view, Indexed):
             store_indexed(self.memory, write, batch, inputs[1:], instruction.combine, result)
+        elif isinstance(write, Region) and write.picks:
+            self.memory.store_picks(write.picks, batch, result)
         elif isinstance(write, Region):
             self.memory.tiles(write, self.position, self.counts, self.steps)[...] = result
         elif instruction.combine is not None:

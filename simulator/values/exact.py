@@ -48,8 +48,12 @@ class _OnChip:
     def __init__(self, memory: GlobalMemory, stage: Stage) -> None:
         self.memory, self.stage, self.ones = memory, stage, (1,) * len(stage.tile)
         self.sizes: dict[tuple[str, int], int] = {}
+        # Here an element of 4 bits takes a byte, so such a stage's memories are twice as large.
+        written = (x.write for x, _ in stage.instructions() if isinstance(x.write, Operand))
+        self.spread = 2 if any(x.dtype.bits < 8 for x in written) else 1
         for buffer in stage.buffers:
-            key, top = (buffer.memory, buffer.helper), max(buffer.addresses) + buffer.size_bytes
+            key = buffer.memory, buffer.helper
+            top = self.spread * (max(buffer.addresses) + buffer.size_bytes)
             self.sizes[key] = max(top, self.sizes.get(key, 0))
         self.memories: dict[tuple[int, str, int], Array] = {}
 
@@ -70,6 +74,8 @@ class _OnChip:
         batch = event.position, self.ones, self.ones
         if isinstance(reads[0], Region) and isinstance(reads[0].view, Indexed):
             inputs = [load_indexed(self.memory, reads[0], batch, list(map(locate, reads[1:])))]
+        elif isinstance(reads[0], Region) and reads[0].picks:
+            inputs = [self.memory.load_picks(reads[0].picks, write.shape, batch)]
         else:
             inputs = [locate(source) for source in reads]
         result = evaluate(instruction, inputs)
@@ -78,6 +84,8 @@ class _OnChip:
             return partial(
                 store_indexed, self.memory, write, batch, indices, combine, result.copy()
             )
+        if isinstance(write, Region) and write.picks:
+            return partial(self.memory.store_picks, write.picks, batch, result.copy())
         target = locate(write)
         result = (
             result.copy() if instruction.combine is None else instruction.combine(target, result)
@@ -91,8 +99,8 @@ class _OnChip:
         key = event.core, buffer.memory, buffer.helper
         if key not in self.memories:
             self.memories[key] = np.full(self.sizes[key[1:]], POISON, np.uint8)
-        address = buffer.addresses[slot]
-        space = self.memories[key][address : address + buffer.size_bytes]
+        address = self.spread * buffer.addresses[slot]
+        space = self.memories[key][address : address + self.spread * buffer.size_bytes]
         whole: Array = np.ndarray(
             batched_shape(operand.frame or operand.shape), operand.dtype.numpy, space
         )

@@ -11,10 +11,7 @@ import numpy as np
 from ascendsim.configs.errors import InputError
 from ascendsim.ops.ir.program import Array, Coordinate, Region
 from ascendsim.ops.ir.tensors import Indexed, Lookup, SortedRuns
-from ascendsim.simulator.values.memory import GlobalMemory, batched_shape, coordinates
-
-# The first tile's position, and on each axis the number of tiles and the step between them.
-TileGrid = tuple[Sequence[int], Sequence[int], Sequence[int]]
+from ascendsim.simulator.values.memory import GlobalMemory, TileGrid, batched_shape, coordinates
 
 
 def load_indexed(

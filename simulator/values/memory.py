@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -13,12 +14,15 @@ from ascendsim.ops.ir.program import (
     Coordinate,
     Instruction,
     Operand,
+    Picks,
     Program,
     Region,
 )
 from ascendsim.ops.ir.tensors import Shape, View
 
 POISON = 0xFF  # NaN in every float format.
+# The first tile's position, and on each axis the number of tiles and the step between them.
+TileGrid = tuple[Sequence[int], Sequence[int], Sequence[int]]
 
 
 def as_storage(values: Array) -> Array:
@@ -55,7 +59,8 @@ def window_of(operand: Operand, position: Sequence[int]) -> tuple[slice, ...]:
     assert operand.frame is not None
     cuts: list[slice] = []
     for at, whole, extent in zip(position, operand.frame, operand.shape, strict=True):
-        cuts += slice(None), slice(at % whole, at % whole + extent)
+        start = at % whole * (extent < whole)
+        cuts += slice(None), slice(start, start + extent)
     return tuple(cuts)
 
 
@@ -109,3 +114,29 @@ class GlobalMemory:
         return np.ndarray(
             shape, view.dtype.numpy, self.storage(view.storage), offset * size, strides
         )
+
+    def _picked(
+        self, picks: Picks, shape: Shape, batch: TileGrid
+    ) -> tuple[Array, tuple[Array, ...], Any]:
+        at = [coordinates(Coordinate(axis, extent), *batch) for axis, extent in enumerate(shape)]
+        tensor, *tables = (
+            window(self.storage(x.storage), x) for x in (picks.tensor, *picks.tables)
+        )
+        index, exists = picks.index(at, *tables)
+        return (
+            tensor,
+            tuple(np.broadcast_to(x, np.shape(x) or (1, 1) * len(shape)) for x in index),
+            exists,
+        )
+
+    def load_picks(self, picks: Picks, shape: Shape, batch: TileGrid) -> Array:
+        tensor, index, exists = self._picked(picks, shape, batch)
+        if np.all(exists):
+            return np.asarray(tensor[index])
+        inside = tuple(x.clip(0, n - 1) for x, n in zip(index, tensor.shape, strict=True))
+        return np.where(exists, tensor[inside], np.zeros((), tensor.dtype))
+
+    def store_picks(self, picks: Picks, batch: TileGrid, data: Array) -> None:
+        tensor, index, exists = self._picked(picks, data.shape[1::2], batch)
+        data, exists, *places = np.broadcast_arrays(data, exists, *index)
+        tensor[tuple(x[exists] for x in places)] = data[exists]

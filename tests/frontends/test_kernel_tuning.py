@@ -155,3 +155,17 @@ def test_a_sweep_takes_a_builder_a_parameter_a_size_or_a_figure(tmp_path):
         line = f"compare s.py::layer {x} 256x256:fp32 {x} -d a2 --json --sweep {sweep}"
         points = json.loads(command(*line.split(), cwd=tmp_path).stdout)["points"]
         assert len({point["results"]["a2"]["time_us"] for point in points}) == 2
+
+
+def test_a_tensor_that_is_passed_twice_stays_one_in_every_trial(tmp_path):
+    (tmp_path / "s.py").write_text(
+        "import numpy as np, pypto\n"
+        "@pypto.jit\n"
+        "def k(x: pypto.Tensor(), cache: pypto.Tensor(), at: pypto.Tensor(), out: pypto.Tensor()):\n"
+        "    pypto.set_vec_tile_shapes(1, 64)\n"
+        "    out.move(pypto.scatter_update(cache, -2, at, x))\n"
+        "cache = np.zeros((4096, 64), 'f')\n"
+        "k(np.ones((1, 64), 'f'), cache, np.int32([[3]]), cache)\n"
+    )
+    report = json.loads(command("tune", "s.py", "--json", cwd=tmp_path).stdout)
+    assert report["best"]["launches"][0]["traffic"]["gm_write_bytes"] == 256

@@ -80,7 +80,7 @@ class Groups:
             kinds = [whole for kind in kinds for whole in kind.bundled(pieces)]
             cycles = estimated_cycles(walk(stage.prologue + stage.classes[0].body, pieces))
             group, feeds = Group([number], kinds, origins[number].scope, cycles), []
-            own = list(dict.fromkeys((x.view, writes) for x, writes, _ in stage.regions()))
+            own = stage.windows()
             for view, writes in own:
                 for earlier, other, wrote in touched.get(view.storage, ()):
                     if (writes or wrote) and view.may_overlap(other):

@@ -1,0 +1,312 @@
+"""Writes a stage for a core group: a cube core, with its vector cores as peers.
+
+An algorithm calls it once for each class of tile, as if it ran on one core. Buffers come into being
+when they are first written, and get their slots from how far their readers lag behind.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from math import inf, prod
+from typing import Any, Literal
+
+import numpy as np
+
+from ascendsim.configs.dtypes import DType
+from ascendsim.configs.model import Device
+from ascendsim.ops.ir.conversions import widened
+from ascendsim.ops.ir.cube import capacities
+from ascendsim.ops.ir.program import (
+    Array,
+    Body,
+    Compute,
+    Constant,
+    CubeWork,
+    Instruction,
+    Loop,
+    MoveWork,
+    Operand,
+    Region,
+    Source,
+    Stage,
+    TileClass,
+    VectorWork,
+)
+from ascendsim.ops.ir.recipes import parse_mix
+from ascendsim.ops.ir.reduction import reduction_work
+from ascendsim.ops.ir.tensors import Shape, Spec, ceil_div, round_up, with_extent
+from ascendsim.ops.ir.tiling import Arena, flags, stretches
+
+_PIPES = {"L1": "MTE1", "L0C": "FIXP", "UB": "MTE3", "WORKSPACE": "MTE2"}  # By where data leaves.
+_BY_FRACTALS = ("L1", "L0A", "L0B", "L0C")
+
+
+@dataclass(slots=True)
+class _Use:
+    """Of a buffer whose slots are left to the builder."""
+
+    frame: Shape
+    first_lag: int
+    last_lag: int
+    writers: set[str] = field(default_factory=set)
+    pipes: set[tuple[int, str]] = field(default_factory=set)
+
+
+def contract(axis: int, a: Array, b: Array) -> Array:
+    """Sums the products along `axis`. The other axes of `a` must come before those of `b`."""
+    at, exact = 2 * axis + 1, a.dtype.kind == "i"
+    wide = (x.astype(np.float64) if exact else widened(x) for x in (a, b))
+    left, right = (np.moveaxis(x, at, -1).reshape(-1, x.shape[at]) for x in wide)
+    shape = with_extent(tuple(map(max, a.shape, b.shape)), at, 1)
+    return np.asarray(left @ right.T).reshape(shape)
+
+
+class TileBuilder:
+    def __init__(self, device: Device, source: str = "", buffers: int | None = None) -> None:
+        """With `buffers` 1, nothing gets a spare slot."""
+        self.device, self._source, self._buffers = device, source, buffers
+        self.arena, self._numbers = Arena(), dict[tuple[str, str, int], int]()
+        self._uses: dict[int, _Use] = {}
+        self._bodies: list[list[Instruction | Loop]] = []
+        self.lag = 0  # Of the instructions that follow.
+        self.peer = 0  # The vector core, from 1, on which UB lies.
+
+    def reserve(self, name: str, memory: str, size_bytes: int, slots: int) -> None:
+        """Lays a buffer out in advance."""
+        self._numbers[name, memory, 0] = self.arena.allocate(name, memory, size_bytes, slots)
+
+    def buffer(
+        self, name: str, memory: str, dtype: DType, shape: Shape, frame: Shape | None = None
+    ) -> Operand:
+        """A tile in it. Its first tile must be its largest."""
+        key = name, memory, self.peer if memory == "UB" else 0
+        if key not in self._numbers:
+            size_bytes = self._padded_bytes(memory, dtype, frame or shape)
+            self._numbers[key] = self.arena.allocate(name, memory, size_bytes, 1, key[2])
+            self._uses[self._numbers[key]] = _Use(frame or shape, self.lag, self.lag)
+        use = self._uses.get(number := self._numbers[key])
+        return Operand(number, dtype, shape, use.frame if use else frame)
+
+    def _padded_bytes(self, memory: str, dtype: DType, shape: Shape) -> int:
+        rows, columns = _plane(shape)
+        if memory in _BY_FRACTALS:
+            rows, columns = (round_up(n, self.device.cube.fractal_rows) for n in (rows, columns))
+        return rows * round_up(dtype.bytes_of(columns), self.device.memory.block_bytes)
+
+    def _memory(self, tile: Operand) -> str:
+        return self.arena.buffers[tile.buffer].memory
+
+    def emit(
+        self,
+        name: str,
+        pipe: str,
+        reads: tuple[Source, ...],
+        write: Operand | Region,
+        compute: Compute | None = None,
+        work: tuple[Any, ...] = (),
+        combine: np.ufunc | None = None,
+    ) -> None:
+        ends = (x for x in (*reads, write) if isinstance(x, Operand))
+        on_peer = pipe in ("VECTOR", "MTE2", "MTE3") and any(self._memory(x) == "UB" for x in ends)
+        helper = self.peer if on_peer else 0
+        for tile in (x for x in (*reads, write) if isinstance(x, Operand)):
+            if use := self._uses.get(tile.buffer):
+                use.last_lag = max(use.last_lag, self.lag)
+                use.pipes.add((helper, pipe))
+                use.writers.update([name] * (tile is write and combine is None))
+        waits = flags(reads, write, [True] * len(self.arena.buffers))
+        self.add(Instruction(
+            name, pipe, reads, write, compute, combine, work, waits, helper, self._source,
+            lag=self.lag,
+        ))  # fmt: skip
+
+    def add(self, *items: Instruction | Loop) -> None:
+        self._bodies[-1] += items
+
+    def load(
+        self,
+        name: str,
+        region: Region,
+        memory: str,
+        shape: Shape | None = None,
+        frame: Shape | None = None,
+    ) -> Operand:
+        """`shape` is the tile's, where the region only stands for it."""
+        held = self.buffer(name, memory, region.view.dtype, shape or region.shape, frame)
+        self.emit(f"load {name}", "MTE2", (region,), held)
+        return held
+
+    def store(
+        self,
+        name: str,
+        tile: Operand,
+        region: Region,
+        compute: Compute | None = None,
+        *more: Source,
+    ) -> None:
+        self.emit(f"store {name}", _PIPES[self._memory(tile)], (tile, *more), region, compute)
+
+    def move(
+        self,
+        name: str,
+        tile: Operand,
+        memory: str,
+        compute: Compute | None = None,
+        *more: Source,
+        like: Spec | None = None,
+        summed: int = 0,
+    ) -> Operand:
+        """Between two on-chip memories: directly, or else through a workspace in L2.
+
+        `like` is the result, if `compute` changes it. `summed` is the axis that the cube will sum.
+        """
+        source = self._memory(tile)
+        shape, dtype = (like.shape, like.dtype) if like else (tile.shape, tile.dtype)
+        if source in ("L0C", "UB") and not self.device.transfer.path(source, memory):
+            tile = self._hop(name, tile, "WORKSPACE", dtype, shape, compute, more)
+            return self._hop(name, tile, memory, dtype, shape, None, ())
+        work = (MoveWork(shape[summed]),) * bool(summed)
+        return self._hop(name, tile, memory, dtype, shape, compute, more, work)
+
+    def _hop(
+        self,
+        name: str,
+        tile: Operand,
+        memory: str,
+        dtype: DType,
+        shape: Shape,
+        compute: Compute | None,
+        more: tuple[Source, ...],
+        work: tuple[MoveWork, ...] = (),
+    ) -> Operand:
+        own = f"{name} {self.peer}" if self.peer and memory in ("L1", "WORKSPACE") else name
+        held = self.buffer(own, memory, dtype, shape)
+        self.emit(
+            f"{name} to {memory}", _PIPES[self._memory(tile)], (tile, *more), held, compute, work
+        )
+        return held
+
+    def sums(
+        self,
+        name: str,
+        dtype: DType,
+        shape: Shape,
+        start: Operand | None = None,
+        frame: Shape | None = None,
+    ) -> Operand:
+        """Opens a block of L0C, for products of `dtype`."""
+        wide = DType.FP32 if dtype.kind == "f" else DType.INT32
+        held = self.buffer(name, "L0C", wide, shape, frame)
+        self.emit("start block", "CUBE", (start or Constant(0, wide, wide),), held)
+        return held
+
+    def multiply(self, a: Operand, b: Operand, sums: Operand, summed: int) -> None:
+        """Adds to the part of `sums` that the two span."""
+        k, shape = a.shape[summed], with_extent(tuple(map(max, a.shape, b.shape)), summed, 1)
+        work = CubeWork(a.dtype, a.dtype, prod(a.shape) // k, k, prod(b.shape) // k)
+        self.emit(
+            "mmad",
+            "CUBE",
+            (a, b),
+            replace(sums, shape=shape),
+            partial(contract, summed),
+            (work,),
+            np.add,
+        )
+
+    def vector(
+        self,
+        name: str,
+        compute: Compute | None,
+        reads: tuple[Source, ...],
+        like: Spec,
+        *work: tuple[VectorWork, ...],
+    ) -> Operand:
+        """Into the buffer `name`. One that is also read is carried from step to step."""
+        held = self.buffer(name, "UB", like.dtype, like.shape)
+        self.emit(
+            name if compute else f"clear {name}", "VECTOR", reads, held, compute, sum(work, ())
+        )
+        return held
+
+    def each(self, mix: str, shape: Shape, dtype: DType = DType.FP32) -> tuple[VectorWork, ...]:
+        """The work of `mix` on every element."""
+        return (VectorWork(parse_mix(mix), dtype, *_plane(shape), ub_accesses=2),)
+
+    def along_rows(self, reducer: np.ufunc, shape: Shape) -> tuple[VectorWork, ...]:
+        return reduction_work(reducer, DType.FP32, _plane(shape), (1,), self.device)
+
+    @contextmanager
+    def repeated(self, axis: int, start: int, step: int, count: int, **how: Any) -> Iterator[None]:
+        """`how` are further fields of the Loop."""
+        self._bodies.append([])
+        yield
+        body = tuple(self._bodies.pop())
+        self.add(Loop(axis, start, step, count, body, **how))
+
+    def loop(self, axis: int, length: int, step: int, **how: Any) -> Iterator[int]:
+        """Gives the extent of the whole pieces, and then that of the rest."""
+        if length <= step and not how.get("pipelined"):
+            yield length
+            return
+        for start, count, extent in stretches(length, step):
+            with self.repeated(axis, start, step, count, **how):
+                yield extent
+
+    def share_of(self, length: int) -> int:
+        """Of an axis, for each peer. The cube takes their parts in whole fractals."""
+        peers = max(1, self.device.vector_cores // self.device.cube_cores)
+        return round_up(ceil_div(length, peers), self.device.cube.fractal_rows)
+
+    def peers(self, axis: int, length: int, share: int) -> Iterator[int]:
+        """Gives each vector core's extent, with the position at its part."""
+        for self.peer, start in enumerate(range(0, length, share), 1):
+            with self.repeated(axis, start, share, 1):
+                yield min(share, length - start)
+        self.peer = 0
+
+    def body(self, write: Callable[..., object], *arguments: Any) -> Body:
+        """What `write` emits."""
+        self._bodies.append([])
+        self.lag = 0
+        write(*arguments)
+        return tuple(self._bodies.pop())
+
+    def stage(
+        self,
+        unit: Literal["vector", "cube"],
+        cores: int,
+        tile: Shape,
+        classes: Sequence[TileClass],
+        **more: Any,
+    ) -> Stage:
+        slots = [len(buffer.addresses) for buffer in self.arena.buffers]
+        for number, use in self._uses.items():
+            slots[number] = (use.last_lag - use.first_lag) * max(1, len(use.writers)) + 1
+        room = capacities(self.device) | {"UB": self.device.memory.ub_usable_bytes}
+        taken = Counter[tuple[str, int]]()
+        for buffer, count in zip(self.arena.buffers, slots, strict=True):
+            taken[buffer.memory, buffer.helper] += count * buffer.size_bytes
+        # What two pipes share gets a spare slot while there is room, the smallest first.
+        shared = (n for n, use in self._uses.items() if len(use.pipes) > 1 and self._buffers != 1)
+        for number in sorted(shared, key=lambda n: self.arena.buffers[n].size_bytes):
+            buffer = self.arena.buffers[number]
+            if taken[buffer.memory, buffer.helper] + buffer.size_bytes <= room.get(
+                buffer.memory, inf
+            ):
+                taken[buffer.memory, buffer.helper] += buffer.size_bytes
+                slots[number] += 1
+        arena = Arena()
+        for buffer, count in zip(self.arena.buffers, slots, strict=True):
+            arena.allocate(buffer.name, buffer.memory, buffer.size_bytes, count, buffer.helper)
+        return Stage(unit, cores, tile, tuple(arena.buffers), tuple(classes), **more)
+
+
+def _plane(shape: Shape) -> tuple[int, int]:
+    """As rows and columns."""
+    columns = next((n for n in reversed(shape) if n != 1), 1)
+    return prod(shape) // columns, columns
