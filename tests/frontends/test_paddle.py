@@ -161,7 +161,7 @@ def test_what_an_empty_operand_launches(call, ops):
 
 
 @pytest.mark.parametrize("device", ["a2", "950pr"])
-@pytest.mark.parametrize("dtype", [x.value for x in DType if not x.is_low_precision])
+@pytest.mark.parametrize("dtype", [x for x in DType if not x.is_low_precision])
 def test_every_dtype_runs_where_paddle_has_no_cpu_kernel(device, dtype):
     a = np.array([[1, 2, 3], [3, 1, 2]]).astype(dtype.numpy)
     x, wide = paddle.to_tensor(a), a.astype(float)
