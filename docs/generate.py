@@ -16,6 +16,7 @@ RULE_SETS = (
     vector_tile.PHYSICAL_RULES,
     cube_tile.CUBE_FORM_RULES,
     cube_tile.CUBE_RULES,
+    cube_tile.ALGORITHM_RULES,
     advice.SPEED_ADVICE,
     advice.COMPILE_ADVICE,
 )

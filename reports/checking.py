@@ -34,6 +34,18 @@ def borrowed_verdicts(device: Device, options: Options) -> tuple[str, ...]:
     return (note,) * (device.verdicts == "borrowed" and not options.force)
 
 
+def _lacking(problem: Problem) -> str:
+    """What is legal here, though PyPTO 0.2.0 has no such call."""
+    call = problem.call
+    if call.op.name in NEW_OPS:
+        return f"PyPTO 0.2.0 has no {call.op.name}. 9.2 has."
+    if any(tensor.dtype.is_low_precision for tensor in call.tensors):
+        return "PyPTO 0.2.0 was observed only on A2, and without low-precision types."
+    if call.op.name != "conv" and problem.rules.written:
+        return "PyPTO lacks this operator of the vendor's. Its tile has only to fit the buffers."
+    return ""
+
+
 def judge(problem: Problem, tile: Tile | None) -> Check:
     findings = problem.findings(tile)
     if tile is not None and not has_error(findings):
@@ -51,13 +63,12 @@ def judge(problem: Problem, tile: Tile | None) -> Check:
             for term, start in zip(terms, starts, strict=False)
         )
         memory[name] = MemoryUse(sum(b.size_bytes for b in buffers), capacity_bytes, buffers)
-    name = problem.call.op.name
-    is_new = name in NEW_OPS and not problem.options.force
-    notes += [f"PyPTO 0.2.0 has no {name}. 9.2 has."] * is_new
+    lacking = "" if problem.options.force else _lacking(problem)
+    notes += [lacking] * bool(lacking)
     return Check(
         **request_fields(problem, tile),
         ok=not problem.refuses(findings),
-        compiles=compiles(findings) and not is_new,
+        compiles=compiles(findings) and not lacking,
         findings=tuple(sorted(findings, key=lambda finding: finding.level)),
         suggestion=plain_tile(mend),
         memory=memory,

@@ -46,6 +46,11 @@ def bind(
             raise unknown("keyword", name, (*op.parameters, *others), usage)
     # A keyword given by name gives up its place: gather(x, index, dim=1) is gather(x, 1, index).
     places = [name for name in op.parameters if name not in named]
+    at = places.index("out_dtype") if "out_dtype" in places else len(positional)
+    if at < len(positional) and (
+        _is_tensor(positional[at]) or isinstance(positional[at], list | tuple)
+    ):
+        places.append(places.pop(at))  # It was left out.
     if op.variadic in places:
         positional = _with_list(op, places, positional)
     given = dict(zip(places, positional, strict=False))
@@ -90,7 +95,7 @@ def _with_list(op: Op, places: Sequence[str], positional: Sequence[Any]) -> Sequ
 
 def _is_tensor(given: Any) -> bool:
     return isinstance(given, Spec) or (
-        hasattr(given, "__array__") and not isinstance(given, np.generic)
+        hasattr(given, "__array__") and not isinstance(given, np.generic | type)
     )
 
 

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from ascendsim.configs.dtypes import DType
 from ascendsim.configs.model import Device
+from ascendsim.ops.ir.conversions import convert
+from ascendsim.ops.ir.program import Array
 
 ACCUMULATOR_BYTES = 4
 MX_BLOCK = 32  # So many elements along K share a scale.
@@ -25,3 +29,11 @@ def capacities(device: Device) -> dict[str, int]:
         "BT": memory.bias_table_bytes,
         "FB": memory.scale_table_bytes,
     }
+
+
+def fixpipe(dtype: DType, relu: bool, sums: Array, scale: Array | None = None) -> Array:
+    if scale is not None:
+        sums = sums.astype(np.float32) * scale.astype(np.float32)
+    if relu:
+        sums = np.maximum(sums, 0)
+    return sums if sums.dtype == dtype.numpy else convert(sums, dtype, "RINT", saturate=True)

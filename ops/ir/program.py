@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ascendsim.configs.dtypes import DType
-from ascendsim.ops.ir.tensors import Scalar, Shape, View
+from ascendsim.ops.ir.tensors import Scalar, Shape, Spec, View
 
 Array = NDArray[Any]
 
@@ -48,18 +48,21 @@ class Operand:
     shape: Shape
     frame: Shape | None = None
 
+    @property
+    def spec(self) -> Spec:
+        return Spec(self.shape, self.dtype)
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Picks:
     """Where the elements of a tile lie, if strides cannot say: in pages, groups or padding.
 
-    `index` takes the tile's coordinates along each axis of the space, and the values of `tables`.
-    It gives an index into `tensor`, and which elements exist. The others are zero, or not stored.
+    `index` takes the tile's coordinates along each axis of the space. It gives an index
+    into `tensor`, and which elements exist. The others are zero, or not stored.
     """
 
     tensor: View
     index: Callable[..., tuple[tuple[Any, ...], Any]]
-    tables: tuple[View, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,9 +80,9 @@ class Region:
     picks: Picks | None = None
 
     @property
-    def windows(self) -> tuple[View, ...]:
+    def window(self) -> View:
         """All that it may touch."""
-        return (self.picks.tensor, *self.picks.tables) if self.picks else (self.view,)
+        return self.picks.tensor if self.picks else self.view
 
 
 @dataclass(frozen=True, slots=True)
@@ -243,11 +246,7 @@ class Stage:
 
     def windows(self) -> list[tuple[View, bool]]:
         """What it touches in global memory, and whether it writes that."""
-        return list(
-            dict.fromkeys(
-                (x, writes) for region, writes, _ in self.regions() for x in region.windows
-            )
-        )
+        return list(dict.fromkeys((x.window, writes) for x, writes, _ in self.regions()))
 
 
 class TaskGroup(NamedTuple):

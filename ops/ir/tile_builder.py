@@ -16,7 +16,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ascendsim.configs.dtypes import DType
+from ascendsim.configs.dtypes import DType, parse_dtype
 from ascendsim.configs.model import Device
 from ascendsim.ops.ir.conversions import widened
 from ascendsim.ops.ir.cube import capacities
@@ -56,9 +56,14 @@ class _Use:
     pipes: set[tuple[int, str]] = field(default_factory=set)
 
 
+def part(tile: Operand, axis: int, extent: int) -> Operand:
+    """So much of it along an axis, from the current position."""
+    return replace(tile, shape=with_extent(tile.shape, axis, extent))
+
+
 def contract(axis: int, a: Array, b: Array) -> Array:
     """Sums the products along `axis`. The other axes of `a` must come before those of `b`."""
-    at, exact = 2 * axis + 1, a.dtype.kind == "i"
+    at, exact = 2 * axis + 1, parse_dtype(a.dtype).kind == "i"
     wide = (x.astype(np.float64) if exact else widened(x) for x in (a, b))
     left, right = (np.moveaxis(x, at, -1).reshape(-1, x.shape[at]) for x in wide)
     shape = with_extent(tuple(map(max, a.shape, b.shape)), at, 1)
@@ -82,14 +87,18 @@ class TileBuilder:
     def buffer(
         self, name: str, memory: str, dtype: DType, shape: Shape, frame: Shape | None = None
     ) -> Operand:
-        """A tile in it. Its first tile must be its largest."""
+        """A tile in it. Its first tile must be its largest.
+
+        A `part` of the tile lies at the position modulo `frame`, by default that first tile.
+        """
         key = name, memory, self.peer if memory == "UB" else 0
         if key not in self._numbers:
             size_bytes = self._padded_bytes(memory, dtype, frame or shape)
             self._numbers[key] = self.arena.allocate(name, memory, size_bytes, 1, key[2])
             self._uses[self._numbers[key]] = _Use(frame or shape, self.lag, self.lag)
         use = self._uses.get(number := self._numbers[key])
-        return Operand(number, dtype, shape, use.frame if use else frame)
+        in_parts = use and memory in ("L1", "L0C")
+        return Operand(number, dtype, shape, frame or (use.frame if use and in_parts else None))
 
     def _padded_bytes(self, memory: str, dtype: DType, shape: Shape) -> int:
         rows, columns = _plane(shape)
@@ -159,36 +168,28 @@ class TileBuilder:
         *more: Source,
         like: Spec | None = None,
         summed: int = 0,
+        arrives: int | None = None,
+        frame: Shape | None = None,
     ) -> Operand:
         """Between two on-chip memories: directly, or else through a workspace in L2.
 
         `like` is the result, if `compute` changes it. `summed` is the axis that the cube will sum.
+        `arrives` is the lag of whatever takes it out of the workspace, and of what follows.
         """
-        source = self._memory(tile)
-        shape, dtype = (like.shape, like.dtype) if like else (tile.shape, tile.dtype)
-        if source in ("L0C", "UB") and not self.device.transfer.path(source, memory):
-            tile = self._hop(name, tile, "WORKSPACE", dtype, shape, compute, more)
-            return self._hop(name, tile, memory, dtype, shape, None, ())
-        work = (MoveWork(shape[summed]),) * bool(summed)
-        return self._hop(name, tile, memory, dtype, shape, compute, more, work)
+        source, result = self._memory(tile), like or tile.spec
+        direct = source not in ("L0C", "UB") or self.device.transfer.path(source, memory)
 
-    def _hop(
-        self,
-        name: str,
-        tile: Operand,
-        memory: str,
-        dtype: DType,
-        shape: Shape,
-        compute: Compute | None,
-        more: tuple[Source, ...],
-        work: tuple[MoveWork, ...] = (),
-    ) -> Operand:
-        own = f"{name} {self.peer}" if self.peer and memory in ("L1", "WORKSPACE") else name
-        held = self.buffer(own, memory, dtype, shape)
-        self.emit(
-            f"{name} to {memory}", _PIPES[self._memory(tile)], (tile, *more), held, compute, work
-        )
-        return held
+        def hop(reads: tuple[Any, ...], to: str, *how: Any) -> Operand:
+            own = f"{name} {self.peer}" if self.peer and to in ("L1", "WORKSPACE") else name
+            whole = (frame or result.shape) if to == "L1" else None
+            held = self.buffer(own, to, result.dtype, result.shape, whole)
+            self.emit(f"{name} to {to}", _PIPES[self._memory(reads[0])], reads, held, *how)
+            return held
+
+        work = (MoveWork(result.shape[summed]),) * bool(summed)
+        tile = hop((tile, *more), memory if direct else "WORKSPACE", compute, work)
+        self.lag = self.lag if arrives is None else arrives
+        return tile if direct else hop((tile,), memory)
 
     def sums(
         self,
@@ -224,14 +225,20 @@ class TileBuilder:
         compute: Compute | None,
         reads: tuple[Source, ...],
         like: Spec,
-        *work: tuple[VectorWork, ...],
+        *work: tuple[VectorWork, ...] | str,
     ) -> Operand:
-        """Into the buffer `name`. One that is also read is carried from step to step."""
+        """Into the buffer `name`. One that is also read is carried from step to step.
+
+        Work that is given as text is a mix of instructions on each element of the result.
+        """
         held = self.buffer(name, "UB", like.dtype, like.shape)
-        self.emit(
-            name if compute else f"clear {name}", "VECTOR", reads, held, compute, sum(work, ())
-        )
+        done = sum((self.each(x, like.shape) if isinstance(x, str) else x for x in work), ())
+        self.emit(name if compute else f"clear {name}", "VECTOR", reads, held, compute, done)
         return held
+
+    def table(self, name: str, region: Region, memory: str) -> Operand:
+        """A row for the cube's table of biases (BT) or the fixpipe's of scales (FB)."""
+        return self.move(name, self.load(name, region, "L1", frame=region.shape), memory)
 
     def each(self, mix: str, shape: Shape, dtype: DType = DType.FP32) -> tuple[VectorWork, ...]:
         """The work of `mix` on every element."""
@@ -286,7 +293,8 @@ class TileBuilder:
     ) -> Stage:
         slots = [len(buffer.addresses) for buffer in self.arena.buffers]
         for number, use in self._uses.items():
-            slots[number] = (use.last_lag - use.first_lag) * max(1, len(use.writers)) + 1
+            behind = use.last_lag - use.first_lag
+            slots[number] = (behind + 1) * len(use.writers) if behind else 1
         room = capacities(self.device) | {"UB": self.device.memory.ub_usable_bytes}
         taken = Counter[tuple[str, int]]()
         for buffer, count in zip(self.arena.buffers, slots, strict=True):

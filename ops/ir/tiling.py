@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from itertools import product
+from itertools import pairwise, product
 from math import prod
 from typing import NamedTuple
 
@@ -71,3 +71,12 @@ class Arena:
         addresses = tuple(base + slot * size_bytes for slot in range(slots))
         self.buffers.append(Buffer(name, memory, size_bytes, addresses, helper))
         return len(self.buffers) - 1
+
+
+def bands(length: int, step: int, most: int) -> list[Stretch]:
+    """As `stretches`, with the whole pieces in up to `most` runs."""
+    found = []
+    for start, count, extent in stretches(length, step):
+        edges = sorted({count * n // most for n in range(most + 1)})
+        found += [Stretch(start + a * step, b - a, extent) for a, b in pairwise(edges)]
+    return found

@@ -11,8 +11,8 @@ import numpy as np
 
 from ascendsim.configs.dtypes import DType, parse_dtype
 from ascendsim.configs.model import Device
-from ascendsim.ops.ir.conversions import convert, widened
-from ascendsim.ops.ir.cube import capacities
+from ascendsim.ops.ir.conversions import widened
+from ascendsim.ops.ir.cube import capacities, fixpipe
 from ascendsim.ops.ir.program import (
     Array,
     Compute,
@@ -53,14 +53,6 @@ def _rounded(values: Array, mantissa_bits: int) -> Array:
     )
 
 
-def _fixpipe(dtype: DType, relu: bool, sums: Array, scale: Array | None = None) -> Array:
-    if scale is not None:
-        sums = sums.astype(np.float32) * scale.astype(np.float32)
-    if relu:
-        sums = np.maximum(sums, 0)
-    return sums if sums.dtype == dtype.numpy else convert(sums, dtype, "RINT", saturate=True)
-
-
 def _scaled_multiply(a: Array, b: Array, a_scales: Array, b_scales: Array) -> Array:
     return multiply(None, widened(a) * widened(a_scales), widened(b) * widened(b_scales))
 
@@ -94,7 +86,7 @@ class CubeWriter:
                 self.single.append(memory)
             for name, size_bytes in held.items():
                 self.tiles.reserve(name, memory, size_bytes, slots)
-        self.fixpipe = partial(_fixpipe, product.c.dtype, product.relu)
+        self.fixpipe = partial(fixpipe, product.c.dtype, product.relu)
         self.is_direct = device.transfer.path("L0C", "UB") is not None
         self.finished: tuple[Operand | Constant, ...] = ()  # What the epilogue reads.
         self.helpers = self._helpers(epilogue, epilogue_tile, buffers) if epilogue else []

@@ -9,6 +9,7 @@ from math import inf, prod
 
 from ascendsim.configs.errors import InputError
 from ascendsim.configs.model import Device
+from ascendsim.ops.ir.algorithm import Job
 from ascendsim.ops.ir.graph import Graph, Node
 from ascendsim.ops.ir.options import CubeTile, Options, Tile
 from ascendsim.ops.ir.program import Program, Stage
@@ -144,7 +145,9 @@ class Plan:
         for group in self.groups:
             node, told = self.graph.nodes[group.start], len(draft.notes)
             chosen = tile if node.tile is None and group == self.main else node.tile
-            if node.call.op.unit == "cube":
+            if node.call.op.algorithm:
+                self._lower_algorithm(node, chosen, draft)
+            elif node.call.op.unit == "cube":
                 self._lower_cube(group, chosen if isinstance(chosen, CubeTile) else None, draft)
             elif group.start - 1 not in self._epilogues:
                 self._lower_vector(group, None if isinstance(chosen, CubeTile) else chosen, draft)
@@ -175,7 +178,11 @@ class Plan:
         found = {}
         for before, group in pairwise(self.groups):
             node, nodes = self.graph.nodes[before.start], self._nodes(group)
-            if node.call.op.unit != "cube" or nodes[0].call.op.unit == "cube":
+            if (
+                node.call.op.unit != "cube"
+                or node.call.op.algorithm
+                or nodes[0].call.op.unit == "cube"
+            ):
                 continue
             if self.stack.dispatches and not self._mixes(node, nodes[0]):
                 continue
@@ -196,6 +203,14 @@ class Plan:
         """Whether PyPTO may put a cube op and a vector op in one task."""
         asked = self.graph.directives.mixes or (first.scope and first.scope == second.scope)
         return bool(asked) and self.device.runtime.mixes_cores
+
+    def _lower_algorithm(self, node: Node, tile: Tile | None, draft: Draft) -> None:
+        algorithm, cores = node.call.op.algorithm, self.cube_cores
+        if not isinstance(tile, CubeTile):
+            tile = next(iter(algorithm.tiles(node.call, self.device, cores)))
+        draft.stages += algorithm.write(
+            Job(node, tile, self.device, cores, self.options.buffers, draft.allocate)
+        )
 
     def _lower_cube(self, group: range, tile: CubeTile | None, draft: Draft) -> None:
         product, device = Product.of(self.graph.nodes[group.start]), self.device

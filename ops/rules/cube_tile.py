@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from ascendsim.configs.model import Device
 from ascendsim.ops.catalogue.cube.matmul import Sizes
+from ascendsim.ops.ir.algorithm import Job
 from ascendsim.ops.ir.cube import ACCUMULATOR_BYTES, SCALE_BYTES, capacities, fractal
+from ascendsim.ops.ir.graph import Builder, Node
 from ascendsim.ops.ir.op import Call, Term
 from ascendsim.ops.ir.options import CubeTile
 from ascendsim.ops.ir.tensors import Spec, round_up
-from ascendsim.ops.rules.rule import COMPILER, OP_PAGE, RuleSet
+from ascendsim.ops.rules.rule import COMPILER, HARDWARE, OP_PAGE, RuleSet
 
 
 class CubeTileOn(NamedTuple):
@@ -164,7 +167,11 @@ def documented_l0(at: CubeTileOn) -> str | None:
 @CUBE_RULES.rule("table_overflow", "error", "compiler", COMPILER)
 def fits_tables(at: CubeTileOn) -> str | None:
     """nL0 biases of 4 bytes fit the bias table, and nL0 scales of 8 the fixpipe's buffer."""
-    room, (bias, scale, token_scale) = capacities(at.device), at.call.arguments[2:]
+    room, given = (
+        capacities(at.device),
+        dict(zip(at.call.op.operands, at.call.arguments, strict=True)),
+    )
+    bias, scale, token_scale = map(given.get, ("bias", "scale", "token_scale"))
     for name, tensor, size, memory in (
         ("bias", bias, ACCUMULATOR_BYTES, "BT"),
         ("scale", None if token_scale else scale, SCALE_BYTES, "FB"),
@@ -173,5 +180,37 @@ def fits_tables(at: CubeTileOn) -> str | None:
             return (
                 f"The {name} needs {needed:,} B of its table and {room[memory]:,} B are available. "
                 f"Shrink nL0 to {room[memory] // size}."
+            )
+    return None
+
+
+Held = Mapping[str, tuple[int, list[Term]]]  # By memory, its capacity and what lies in it.
+ALGORITHM_RULES = RuleSet[Held]("The tile of attention, conv, and grouped or weight-only matmul")
+
+
+def algorithm_footprint(
+    node: Node, tile: CubeTile, device: Device
+) -> dict[str, tuple[int, list[Term]]]:
+    """With no buffer that could be spared."""
+    room, found = capacities(device) | {"UB": device.memory.ub_usable_bytes}, {}
+    job = Job(node, tile, device, device.cube_cores, 1, Builder().allocate)
+    stage = next(iter(node.call.op.algorithm.write(job)))
+    for memory, capacity_bytes in room.items():
+        held = (x for x in stage.buffers if x.memory == memory and x.helper < 2)
+        found[memory] = (
+            capacity_bytes,
+            [Term(x.name, x.size_bytes * len(x.addresses)) for x in held],
+        )
+    return found
+
+
+@ALGORITHM_RULES.rule("overflow", "error", "docs", HARDWARE, despite_force=True)
+def buffers_fit(held: Held) -> str | None:
+    """The buffers that the algorithm needs fit each memory."""
+    for memory, (capacity_bytes, terms) in held.items():
+        if (needed := sum(term.size_bytes for term in terms)) > capacity_bytes:
+            sum_text = " + ".join(map(str, terms))
+            return (
+                f"{memory} needs {needed:,} B ({sum_text}) of {capacity_bytes:,}. Shrink the tile."
             )
     return None

@@ -10,14 +10,21 @@ import ascendsim.ops.catalogue  # noqa: F401  Declares the ops.
 from ascendsim.configs.model import Device
 from ascendsim.ops.catalogue.cube.matmul import CUBE_DTYPES, sizes_of
 from ascendsim.ops.ir.cube import fractal
-from ascendsim.ops.ir.graph import Graph, graph_of
+from ascendsim.ops.ir.graph import Graph, Node, graph_of
 from ascendsim.ops.ir.op import REGISTRY, Call, Geometry, MeaninglessCallError, Term
 from ascendsim.ops.ir.options import CubeTile, Tile
 from ascendsim.ops.ir.tensors import Shape, ceil_div, pad_rank
 from ascendsim.ops.rules.advice import COMPILE_ADVICE, Compiled
-from ascendsim.ops.rules.cube_tile import CUBE_FORM_RULES, CUBE_RULES, CubeTileOn, cube_footprint
+from ascendsim.ops.rules.cube_tile import (
+    ALGORITHM_RULES,
+    CUBE_FORM_RULES,
+    CUBE_RULES,
+    CubeTileOn,
+    algorithm_footprint,
+    cube_footprint,
+)
 from ascendsim.ops.rules.operands import NODE_RULES, PAGE_RULES, CallOn, objections
-from ascendsim.ops.rules.rule import Finding
+from ascendsim.ops.rules.rule import Finding, has_error
 from ascendsim.ops.rules.vector_tile import (
     FORM_RULES,
     VECTOR_RULES,
@@ -34,6 +41,7 @@ class Judge:
         self.on_cube = call.op.cube_tiled and (call.dtype in CUBE_DTYPES or not force)
         self.geometry: Geometry | None = None
         self._meaningless: list[Finding] = []
+        self._footprints: dict[CubeTile, dict[str, tuple[int, list[Term]]]] = {}
         try:
             self.geometry = call.op.geometry(call)
         except MeaninglessCallError as error:
@@ -53,6 +61,27 @@ class Judge:
         return [(n.call, Geometry(n.outputs, n.space, n.reduced)) for n in self.graph.nodes]
 
     @cached_property
+    def written(self) -> Node | None:
+        """The node that an algorithm writes, if there is one."""
+        sound = self.on_cube and self._nodes and not has_error(self.call_findings)
+        return next((x for x in self.graph.nodes if x.call.op.algorithm), None) if sound else None
+
+    def _held(self, tile: CubeTile) -> dict[str, tuple[int, list[Term]]]:
+        assert self.written is not None
+        if tile not in self._footprints:
+            self._footprints[tile] = algorithm_footprint(self.written, tile, self.device)
+        return self._footprints[tile]
+
+    @property
+    def _is_matmul(self) -> bool:
+        """Whether PyPTO's rules on a cube tile apply."""
+        return (
+            "a_trans" in self.call.keywords
+            and self.written is None
+            and "group_sizes" not in self.call.keywords
+        )
+
+    @cached_property
     def call_findings(self) -> tuple[Finding, ...]:
         """What no tile can mend."""
         at, force = CallOn(self.call, self.geometry, self.device), self.force
@@ -67,8 +96,11 @@ class Judge:
             cube_tile = tile if isinstance(tile, CubeTile) else None
             yield from CUBE_FORM_RULES.apply(cube_tile, force)
             if cube_tile and self._nodes and min(min(pair) for pair in cube_tile) > 0:
-                at = CubeTileOn(self.call, sizes_of(self.call), cube_tile, self.device)
-                yield from CUBE_RULES.apply(at, force)
+                if self.written:
+                    yield from ALGORITHM_RULES.apply(self._held(cube_tile), force)
+                elif self._is_matmul:
+                    at = CubeTileOn(self.call, sizes_of(self.call), cube_tile, self.device)
+                    yield from CUBE_RULES.apply(at, force)
             return
         assert not isinstance(tile, CubeTile)
         rank = len(self.geometry.space) if self.geometry else len(tile or ())
@@ -91,6 +123,8 @@ class Judge:
         if isinstance(tile, CubeTile):
             if min(map(min, tile)) < 1:
                 return {}
+            if not self._is_matmul:
+                return self._held(tile) if self.written else {}
             return cube_footprint(CubeTileOn(self.call, sizes_of(self.call), tile, self.device))
         held = [hungriest(at) for at in self._vector_tiles(tile) if min(tile) > 0]
         return (
@@ -98,7 +132,7 @@ class Judge:
         )
 
     def compile_advice(self, tile: Tile) -> tuple[Finding, ...]:
-        if self.force or self.geometry is None:
+        if self.force or self.geometry is None or (self.on_cube and not self._is_matmul):
             return ()
         if isinstance(tile, CubeTile):
             batch, *sizes = sizes_of(self.call)

@@ -102,7 +102,7 @@ def documented_dtype(at: CallOn) -> str | None:
 def compiled_dtype(at: CallOn) -> str | None:
     """The dtype lists that 0.2.0 checks, which for some ops are shorter than 9.2's page."""
     name, dtype = at.call.op.name, at.call.dtype
-    if dtype in (compiled := COMPILED_DTYPES.get(name, (dtype,))):
+    if dtype in (compiled := COMPILED_DTYPES.get(name, (dtype,))) or dtype.is_low_precision:
         return None
     return f"PyPTO 0.2.0 compiles {name} for {', '.join(compiled)}, not {dtype}."
 
@@ -128,7 +128,7 @@ def meaningful_dtype(at: CallOn) -> str | None:
 
 def _mixed_dtypes(call: Call) -> str | None:
     given = dict.fromkeys(x.dtype for x in call.uniform if isinstance(x, Spec))
-    if len(given) < 2:
+    if len(given) < 2 or (call.op.mixes and call.op.mixes(call)):
         return None
     return f"{call.op.name}'s operands must share a dtype, not {' and '.join(given)}. Cast one."
 

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 from ascendsim.configs.errors import InputError, excerpt
+from ascendsim.ops.ir.cube import MX_BLOCK
 from ascendsim.ops.ir.op import Argument, find_op
 from ascendsim.ops.ir.options import parse_flag, parse_options
-from ascendsim.ops.ir.tensors import Shape, Spec, spec
+from ascendsim.ops.ir.tensors import Shape, Spec, ceil_div, pad_rank, spec
 from ascendsim.simulator.measured.profiler import PROFILE_AGAIN, profiled_workload
 from ascendsim.simulator.measured.table import Table, column_key, durations, read_table
 from ascendsim.simulator.measured.workload import Measurement, Workload
@@ -107,6 +108,15 @@ def _attributes(text: str) -> dict[str, Any]:
     return {name: tuple(x) if isinstance(x, list) else x for name, x in attributes.items()}
 
 
+def _block_scales(tensors: Sequence[Spec], attributes: Mapping[str, Any]) -> list[Spec]:
+    a, b = (
+        pad_rank(x.shape, 2)[-2:][:: -1 if attributes.get(f"{name}_trans") else 1]
+        for name, x in zip("ab", tensors, strict=True)
+    )
+    pairs = ceil_div(a[1], 2 * MX_BLOCK)
+    return [spec(shape, "fp8e8m0") for shape in ((a[0], pairs, 2), (pairs, b[1], 2))]
+
+
 def own_workload(cells: Mapping[str, str]) -> Workload:
     op, attributes = find_op(cells["op"]), _attributes(cells.get("attrs", ""))
     shapes, dtypes = cells["inputs"].split(";"), cells["dtypes"].split(";")
@@ -117,6 +127,8 @@ def own_workload(cells: Mapping[str, str]) -> Workload:
         attributes.pop("bias", None)  # It is the third input.
         tensors[1] = spec(tensors[1].shape, tensors[1].dtype, attributes.pop("b_format", "ND"))
         attributes |= _scales(str(attributes.pop("dequant", "")), tensors, attributes)
+    if op.name == "scaled_mm" and len(tensors) == 2:  # Its scales are not listed.
+        tensors += _block_scales(tensors, attributes)
     operands: list[Argument] = [*tensors]
     if parse_flag("scalar", attributes.pop("scalar", False)):
         operands[-1] = 1

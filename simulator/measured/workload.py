@@ -8,6 +8,7 @@ from typing import Any
 
 from ascendsim.configs.errors import InputError
 from ascendsim.configs.model import Device
+from ascendsim.ops.ir.algorithm import cube_tile
 from ascendsim.ops.ir.binding import bind
 from ascendsim.ops.ir.op import Argument, find_op
 from ascendsim.ops.ir.options import CubeTile, Options, Tile
@@ -44,7 +45,7 @@ class Workload:
             dict(self.keywords) | (_LIBRARY_KEYWORDS.get(op.name, {}) if not self.tile else {}),
         )
         options = self.options if own_cores else replace(self.options, cores=None)
-        available = device.cores_of("cube" if op.family == "matmul" else "vector")
+        available = device.cores_of("cube" if op.cube_tiled else "vector")
         if (options.cores or 0) > available:  # Further blocks queue up on the same cores.
             options = replace(options, cores=available)
         by_rows = (op.family == "normalisation" or op.name == "swiglu") and not self.tile
@@ -71,6 +72,8 @@ class Workload:
         if len(self.tile) != 3 or min(self.tile) < 1:
             raise InputError("a matmul's tile is m x k x n, such as 128x64x256.")
         m, k, n = self.tile
+        if problem.rules.written:
+            return cube_tile(m, k, n)
         deepest = with_depth(problem.plan().product, m, n, problem.device)
         return CubeTile((m, m), (k, max(1, deepest.k[1] // k if deepest else 1) * k), (n, n))
 

@@ -123,9 +123,9 @@ class Core:
                     if position:
                         moved = position[loop.axis] + loop.start + number * loop.step
                         inner = (*position[: loop.axis], moved, *position[loop.axis + 1 :])
-                    yield from self._issue(step.body, inner)
                     if loop.pipelined and self._lagging:
                         yield from self._end_step()
+                    yield from self._issue(step.body, inner)
                 now = self.chip.env.now
                 continue
             _, _, pipe, _, opens, filled, free, uses, writes = step

@@ -35,8 +35,8 @@ def l2_states(
     for block, program, own in zip(trace.blocks, programs, windows, strict=True):
         through_l2 = block.lasting.keys() - program.uncached
         for region, writes, _ in (x for stage in program.stages for x in stage.regions()):
-            for view in (x for x in region.windows if x.storage in through_l2):
-                own[view, writes] = region.weights
+            if region.view.storage in through_l2:
+                own[region.window, writes] = region.weights
     cached = _long_lived(trace, windows, device)
     touches, weights, owners = [], [], []
     for number, block in enumerate(trace.blocks):

@@ -133,7 +133,7 @@ class Search:
             ranked += [(likely, hoped, trial)] * (hoped < limit)
         for _, hoped, trial in sorted(ranked, key=lambda entry: entry[0])[: budget.simulations]:
             if hoped < self._limit() and (effort >= 0 or len(self.timed) < self.top):
-                effort -= _EFFORT_OF_A_RUN * _effort(trial)
+                effort -= _EFFORT_OF_A_RUN * _effort(trial) * (3 if problem.rules.written else 1)
                 self.timed.append((trial, trial.folded(problem)))
                 self.timed.sort(key=lambda pair: pair[1].cycles)
 

@@ -100,7 +100,11 @@ class TileSites:
 
 
 def _is_under(use: Use, site: Site) -> bool:
-    return use.site == site.line and use.call.op.cube_tiled == (site.kind == CUBE_TILE)
+    return (
+        not use.call.op.algorithm
+        and use.site == site.line
+        and use.call.op.cube_tiled == (site.kind == CUBE_TILE)
+    )
 
 
 def tile_sites(

@@ -15,6 +15,7 @@ from ascendsim.ops.lowering.cube_candidates import cube_candidates, with_depth
 from ascendsim.ops.lowering.cube_layout import layout_of
 from ascendsim.ops.rules.rule import has_error
 from ascendsim.ops.rules.suggestion import nearest_cube_tile, nearest_tile
+from ascendsim.simulator.search.algorithm_space import AlgorithmSpace
 from ascendsim.simulator.search.problem import Problem
 
 ENUMERATED_TILES = 2500  # A space of no more tiles than this is searched whole.
@@ -49,6 +50,8 @@ class TileSpace(Protocol):
 
 
 def space_of(problem: Problem) -> TileSpace:
+    if problem.rules.written:
+        return AlgorithmSpace(problem)
     return CubeSpace(problem) if problem.rules.on_cube else VectorSpace(problem)
 
 
@@ -67,6 +70,8 @@ def shared_suggestion(problems: Sequence[Problem], tile: Tile | None) -> Tile | 
 
     if start is None:
         return None
+    if any(problem.rules.written for problem in mendable):
+        return start
     if isinstance(start, CubeTile):
         spaces = [CubeSpace(problem) for problem in mendable]
         sizes = tuple(max(getattr(space, axis) for space in spaces) for axis in "mkn")

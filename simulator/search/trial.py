@@ -70,6 +70,8 @@ def _fill_and_drain_cycles(costed: Costed) -> float:
 def is_settled(problem: Problem, trial: Trial, timing: Timing) -> bool:
     """The candidates are made for long runs of full transfers. In short or ragged runs the last
     wave and the bursts decide, and a neighbour may well be better."""
+    if problem.rules.written:  # Its runs take too long to try many unasked.
+        return True
     if not timing.in_turn or not timing.stages:
         return not timing.stages
     main = max(timing.stages, key=lambda stage: stage.cycles).costed

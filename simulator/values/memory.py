@@ -119,10 +119,8 @@ class GlobalMemory:
         self, picks: Picks, shape: Shape, batch: TileGrid
     ) -> tuple[Array, tuple[Array, ...], Any]:
         at = [coordinates(Coordinate(axis, extent), *batch) for axis, extent in enumerate(shape)]
-        tensor, *tables = (
-            window(self.storage(x.storage), x) for x in (picks.tensor, *picks.tables)
-        )
-        index, exists = picks.index(at, *tables)
+        tensor = window(self.storage(picks.tensor.storage), picks.tensor)
+        index, exists = picks.index(at)
         return (
             tensor,
             tuple(np.broadcast_to(x, np.shape(x) or (1, 1) * len(shape)) for x in index),

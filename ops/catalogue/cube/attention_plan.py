@@ -1,0 +1,161 @@
+"""Shares attention out over the cores, and merges what several have found for one row."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import product
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ascendsim.configs.dtypes import DType
+from ascendsim.configs.model import Device
+from ascendsim.ops.catalogue.cube.attention_operands import BATCH, KEY, ROW, Heads
+from ascendsim.ops.ir.algorithm import Job, cube_tile, even_extent
+from ascendsim.ops.ir.op import Call
+from ascendsim.ops.ir.options import CubeTile
+from ascendsim.ops.ir.program import Array, Region, Stage
+from ascendsim.ops.ir.tensors import Shape, Spec, View, ceil_div, clip, round_up, with_extent
+from ascendsim.ops.ir.tiling import bands, stretches, tile_classes
+
+_BANDS = 4  # Tiles of unequal length fall into so many classes, each timed at its mean.
+_SAMPLES = 64  # On an axis, for that mean.
+_STEPS_OF_A_TILE = 2  # What beginning and ending one costs,
+_STEPS_OF_A_MERGE = 3  # and a further stage.
+
+Box = tuple[Shape, Shape, Shape]  # Of a class: its origin, counts and shape.
+
+
+class Steps(NamedTuple):
+    """How one class of tiles walks along its keys."""
+
+    rows: int  # Of a whole tile.
+    keys: int
+    keys_in_l0: int
+    count: int  # type: ignore[assignment]
+    count_at: Callable[[Sequence[int]], int]
+    # For so many rows: where the result goes, and if it is partial, the log of its total.
+    targets: Callable[[int], tuple[Region, Region | None]]
+
+
+def _parts(tiles: int, steps: int, cores: int) -> int:
+    """Into how many the keys are split, where there are too few rows to fill the cores."""
+
+    def rough_steps(parts: int) -> int:
+        each = ceil_div(steps, parts) + _STEPS_OF_A_TILE
+        return ceil_div(tiles * parts, cores) * each + _STEPS_OF_A_MERGE * (parts > 1)
+
+    return min(range(1, min(steps, cores) + 1), key=rough_steps) if tiles < 4 * cores else 1
+
+
+def plan(job: Job, heads: Heads) -> tuple[Shape, list[tuple[Box, Steps]], tuple[View, ...]]:
+    """The stage's tile, its classes with the whole tiles first, and the partial results if any."""
+    unit, memory = job.device.cube.fractal_rows, job.device.memory
+    rows, keys = min(job.tile.m[0], heads.rows), min(job.tile.n[0], round_up(heads.keys, unit))
+    steps, tiles = (
+        ceil_div(heads.keys, keys),
+        heads.batch * heads.heads * ceil_div(heads.rows, rows),
+    )
+    chunk = keys * ceil_div(steps, _parts(tiles, steps, job.cores))
+    parts = ceil_div(heads.keys, chunk)
+    shape = heads.batch, heads.heads, heads.rows, parts
+    partials = tuple(
+        job.allocate(Spec((*shape, n), DType.FP32)) for n in (heads.width, 1) if parts > 1
+    )
+
+    def targets(own: int) -> tuple[Region, Region | None]:
+        if not partials:
+            return heads.rows_of(job.node.outputs[0], own), None
+        result, logs = (
+            Region(x, (1, 1, own, 1, x.shape[-1]), (1, 1, 1, chunk, 1)) for x in partials
+        )
+        return result, logs
+
+    def counts(batch: Any, row: Any, key: Any) -> Any:
+        """Steps past the last key that the tile's last row sees are skipped."""
+        seen = heads.seen(batch, np.minimum(row + rows, heads.rows) - 1)
+        return -(-np.clip(seen - key, 1, chunk) // keys)
+
+    most_keys = memory.l0b_bytes // 2 // heads.q.dtype.bytes_of(round_up(heads.width, unit))
+    walk = partial(
+        Steps, rows, keys, even_extent(keys, most_keys, unit), targets=targets,
+        count_at=lambda at: int(counts(at[BATCH], at[ROW], at[KEY])),
+    )  # fmt: skip
+    tile = 1, 1, rows, chunk, max(heads.depth, heads.width)
+    most = _BANDS // 2 if heads.is_ragged and heads.causal and heads.rows > rows else _BANDS
+    axes = (
+        bands(heads.batch, 1, most if heads.is_ragged else 1), stretches(heads.heads, 1),
+        bands(heads.rows, rows, most if heads.causal else 1), stretches(heads.keys, chunk),
+        stretches(tile[4], tile[4]),
+    )  # fmt: skip
+    boxes, owed = list[tuple[Box, Steps]](), 0.0  # Means are rounded so that the sum stays right.
+    for box in product(*axes):
+        origin, number, extents = zip(*box, strict=True)
+        places = (
+            origin[a]
+            + tile[a] * np.linspace(0, number[a] - 1, min(number[a], _SAMPLES)).round().astype(int)
+            for a in (BATCH, ROW, KEY)
+        )
+        mean = float(counts(*np.ix_(*places)).mean())
+        count = max(
+            1, round(mean + float(np.clip(owed / prod(number), -0.5, 0.5)) * (mean % 1 > 0))
+        )
+        owed += (mean - count) * prod(number)
+        boxes.append(((origin, number, extents), walk(count=count)))
+    return tile, boxes, partials
+
+
+def _merged(results: Array, logs: Array) -> Array:
+    axis = 2 * KEY + 1
+    weights = np.exp(logs - logs.max(axis, keepdims=True).clip(np.finfo(np.float32).min))
+    total = weights.sum(axis, keepdims=True)
+    return np.where(total == 0, 0, (results * weights).sum(axis, keepdims=True) / total)
+
+
+def merge_stage(job: Job, heads: Heads, results: View, logs: View) -> Stage:
+    t, space, cores = job.builder(), results.shape, job.device.vector_cores
+    room = job.device.memory.ub_usable_bytes // 4 // results.dtype.bytes_of(prod(space[KEY:]))
+    rows = max(1, min(room, heads.rows, ceil_div(prod(space[:KEY]), cores)))
+
+    def write(shape: Shape) -> None:
+        reads = tuple(
+            t.load(name, Region(x, clip(shape, x.shape)), "UB")
+            for name, x in (("results", results), ("logs", logs))
+        )
+        like = Spec(with_extent(shape, KEY, 1), heads.q.dtype)
+        work = (
+            t.each("max add exp add div", reads[1].shape),
+            t.each("mul add", shape),
+            t.each("cvt", like.shape),
+        )
+        t.store(
+            "result",
+            t.vector("merged", _merged, reads, like, *work),
+            heads.rows_of(job.node.outputs[0], shape[ROW]),
+        )
+
+    tile = 1, 1, rows, *space[KEY:]
+    return t.stage(
+        "vector", cores, tile, tile_classes(space, tile, partial(t.body, write)), tile_by_tile=True
+    )
+
+
+def tiles(call: Call, device: Device, cores: int) -> Iterator[CubeTile]:
+    """The largest first. Rows count for more, since each tile of them loads all of K and V."""
+    heads, unit = Heads(call), device.cube.fractal_rows
+    for most_rows, most_keys in sorted(
+        product((128, 64, 32, 16), (1024, 512, 256, 128, 64, 32, 16)),
+        key=lambda x: -(min(x[0], heads.rows) ** 1.5) * min(x[1], heads.keys),
+    ):
+        rows, keys = (
+            even_extent(heads.rows, most_rows, unit),
+            even_extent(heads.keys, most_keys, unit),
+        )
+        fits = device.memory.l0b_bytes // 2 // call.dtype.bytes_of(max(rows, keys))
+        if (
+            4 * rows * (keys + heads.width) <= device.memory.l0c_bytes
+            and call.dtype.bytes_of(keys * heads.depth) <= device.memory.l1_bytes // 4
+        ):
+            yield cube_tile(rows, even_extent(heads.depth, fits, unit), keys)

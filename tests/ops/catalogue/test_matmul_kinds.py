@@ -1,0 +1,124 @@
+"""Grouped, weight-only and low-precision products against float64 NumPy."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import ascendsim as sim
+
+RANDOM = np.random.default_rng
+every_way = pytest.mark.parametrize(
+    "how", [{"device": x, "exact": y} for x in ("a2", "950dt") for y in (False, True)], ids=str
+)
+SMALL = ((32, 32), (32, 64), (32, 32))
+tiles = pytest.mark.parametrize("tile", [None, SMALL])
+
+
+def normal(*shape, dtype=np.float16):
+    return RANDOM(shape).standard_normal(shape).astype(dtype)
+
+
+def whole(*shape, most=127, dtype=np.int8):
+    return RANDOM(shape).integers(-most - 1, most + 1, shape).astype(dtype)
+
+
+def wide(x):
+    return x.astype(np.float64)
+
+
+def assert_near(result, expected, rtol=2e-3):
+    np.testing.assert_allclose(wide(result.output), expected, atol=rtol * np.abs(expected).max())
+
+
+SIZES = [70, 0, 1, 33, 0, 16]
+GROUP = np.repeat(range(len(SIZES)), SIZES)
+
+
+@every_way
+@tiles
+@pytest.mark.parametrize("b_trans", [False, True])
+def test_each_row_meets_its_own_groups_weights(b_trans, tile, how):
+    x, w, bias = normal(120, 150), normal(6, 150, 50), normal(6, 50, dtype=np.float32)
+    stored = w.transpose(0, 2, 1).copy() if b_trans else w
+    result = sim.simulate(
+        "grouped_matmul",
+        x,
+        stored,
+        bias=bias,
+        group_sizes=SIZES,
+        b_trans=b_trans,
+        relu=True,
+        cube_tile=tile,
+        **how,
+    )
+    assert_near(
+        result, np.maximum(np.einsum("mk,mkn->mn", wide(x), wide(w)[GROUP]) + bias[GROUP], 0)
+    )
+
+
+@every_way
+@tiles
+@pytest.mark.parametrize("by_token", [False, True])
+def test_grouped_int8_is_scaled_by_column_and_by_token(by_token, tile, how):
+    x, w, scale = whole(120, 150), whole(6, 150, 50), normal(6, 50, dtype=np.float32) / 1000
+    tokens = {"token_scale": normal(120, dtype=np.float32)} if by_token else {}
+    result = sim.simulate(
+        "grouped_matmul", x, w, scale=scale, group_sizes=SIZES, cube_tile=tile, **tokens, **how
+    )
+    expected = np.einsum("mk,mkn->mn", wide(x), wide(w)[GROUP]) * scale[GROUP]
+    assert_near(result, expected * tokens.get("token_scale", np.ones(1))[:, None])
+
+
+@every_way
+@tiles
+@pytest.mark.parametrize(("dtype", "most"), [(np.int8, 127), (ml_dtypes.int4, 7)])
+@pytest.mark.parametrize("scale_shape", [(), (50,), (5, 50)])
+def test_narrow_weights_under_16_bit_activations(scale_shape, dtype, most, tile, how):
+    x, w = normal(2, 21, 160), whole(160, 50, most=most, dtype=dtype)
+    scale = normal(*scale_shape) / 8 if scale_shape else 0.125
+    steps = np.atleast_2d(scale)
+    result = sim.simulate("matmul", x, w, scale=scale, cube_tile=tile, **how)
+    assert_near(result, wide(x) @ (wide(w) * steps.repeat(160 // len(steps), 0)))
+
+
+@every_way
+@pytest.mark.parametrize("split_k", [False, 3])
+def test_int8_takes_a_float_bias_after_its_scale(split_k, how):
+    x, w = whole(20, 700), whole(700, 50)
+    scale, bias = normal(50, dtype=np.float32) / 1e4, normal(1, 50, dtype=np.float32) * 20
+    result = sim.simulate("matmul", x, w, bias=bias, scale=scale, split_k=split_k, **how)
+    assert_near(result, wide(x) @ wide(w) * scale + bias)
+
+
+LOW = [ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2, ml_dtypes.float4_e2m1fn]
+
+
+@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize("dtype", LOW)
+def test_low_precision_products_are_summed_in_fp32(dtype, exact):
+    x, w = normal(40, 320, dtype=dtype), normal(320, 70, dtype=dtype)
+    result = sim.simulate("matmul", x, w, out_dtype="fp32", device="950pr", exact=exact)
+    assert_near(result, wide(x) @ wide(w), 1e-6)
+
+
+@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize("tile", [None, ((32, 32), (64, 128), (64, 64))])
+@pytest.mark.parametrize("dtype", LOW)
+def test_a_block_of_32_along_k_shares_its_scale(dtype, tile, exact):
+    x, w = normal(40, 320, dtype=dtype), normal(320, 70, dtype=dtype)
+    left, right = 2.0 ** whole(40, 5, 2, most=2), 2.0 ** whole(5, 70, 2, most=2)
+    scales = (y.astype(ml_dtypes.float8_e8m0fnu) for y in (left, right))
+    result = sim.simulate(
+        "scaled_mm", x, w, "fp32", *scales, device="950pr", cube_tile=tile, exact=exact
+    )
+    a = wide(x) * left.reshape(40, 10).repeat(32, 1)
+    assert_near(
+        result, a @ (wide(w) * right.transpose(0, 2, 1).reshape(10, 70).repeat(32, 0)), 1e-6
+    )
+
+
+def test_int4_on_the_cube_of_a2_is_exact():
+    x, w = (whole(*shape, most=7, dtype=ml_dtypes.int4) for shape in ((40, 320), (320, 70)))
+    np.testing.assert_array_equal(
+        sim.simulate("matmul", x, w, exact=True).output, wide(x) @ wide(w)
+    )
