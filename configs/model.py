@@ -22,7 +22,7 @@ VectorInstruction = Literal[
     "add", "mul", "max", "adds", "muls", "maxs", "abs", "madd",
     "exp", "ln", "sqrt", "div", "div_precise",
     "and", "not", "xor", "shift", "cmp", "cmps", "sel",
-    "dup", "copy", "cvt", "brcb", "row_expand", "gather", "transpose", "sort",
+    "dup", "copy", "cvt", "brcb", "row_expand", "gather", "transpose", "reorder", "sort",
     "row_sum", "row_max", "column",
 ]  # fmt: skip
 
@@ -127,6 +127,10 @@ class Transfer(Frozen):
     request_bytes: Bytes  # A burst is rounded up to this.
     line_bytes: Bytes
     misaligned_burst_bytes: Amount  # What a burst pays for straddling one more line.
+    short_store_cycles: Amount = 0  # The least for a stored burst that is under one block.
+    # In SIMT mode a warp's threads each fetch an element, and those in one request share it.
+    warp_threads: Annotated[int, Field(ge=1, le=1024)] = 1
+    simt_request_cycles: Amount = 0  # With 0, each such element is a burst like any other.
     paths: dict[Route, OnChipPath] = {}  # Where there is none, data goes through a workspace in L2.
 
     def path(self, source: str, target: str) -> OnChipPath | None:
@@ -149,6 +153,7 @@ class Vector(Frozen):
     issue_efficiency: Annotated[float, Field(ge=0.05, le=1)]
     emulation_factor: Rate  # Cost of a dtype with no instruction, against the 32-bit one.
     scalar_element_ns: Rate
+    scalar_read_ns: Amount = 0  # The vector unit idles while the scalar unit takes a row's result.
     instructions: dict[VectorInstruction, InstructionCost]
     casts: dict[str, str] = {}  # For each dtype, those that one instruction turns it into.
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ascendsim.configs.model import Device
 from ascendsim.ops.ir.program import Region
-from ascendsim.ops.ir.tensors import Indexed
+from ascendsim.ops.ir.tensors import Indexed, Shape, ceil_div
 
 
 class Bursts(NamedTuple):
@@ -13,9 +13,26 @@ class Bursts(NamedTuple):
     run_bytes: int
     straddling: float  # The share of runs that touch one line more than their length needs.
     padded_rows: int  # Rows that the transfer has to pad to a block, one by one.
+    by_threads: bool = False  # Each run is one request of a warp in SIMT mode.
 
 
-def bursts(region: Region, device: Device, by_rows: bool = False) -> Bursts:
+def _by_element(view: Indexed, shape: Shape, device: Device, stored: bool) -> Bursts:
+    """Threads of one warp that pick from the same few requests' worth of the table share them."""
+    transfer, size_bytes = device.transfer, view.dtype.bytes_of(1)
+    if stored or not transfer.simt_request_cycles:
+        return Bursts(prod(shape), size_bytes, 0, 0)
+    (lookup,), per_request = view.lookups, max(1, transfer.request_bytes // size_bytes)
+    if lookup.strides[-1] == 1:  # Along a row, the picks fall anywhere in it.
+        choices = ceil_div(prod(lookup.shape), per_request)
+    else:  # Neighbouring threads have neighbouring columns, each in a row of its choice.
+        choices = prod(lookup.shape)
+    threads = min(transfer.warp_threads, shape[-1], per_request if view.strides[-1] else shape[-1])
+    requests = choices * (1 - (1 - 1 / choices) ** threads)  # How many differ, on average.
+    return Bursts(max(1, round(prod(shape) * requests / threads)), size_bytes, 0, 0, True)
+
+
+def bursts(region: Region, device: Device, by_rows: bool = False, from_ub: bool = False) -> Bursts:
+    """A run stored `from_ub` must be contiguous there too, where outer axes keep their order."""
     view, bytes_of = region.view, region.view.dtype.bytes_of
     strides, step, picks = view.strides, view.offset, 1
     if isinstance(view, Indexed) and view.runs:  # A merge streams through its runs.
@@ -24,19 +41,19 @@ def bursts(region: Region, device: Device, by_rows: bool = False) -> Bursts:
         # An estimate: indices are taken to be random, so each pick starts a burst of its own.
         step = gcd(step, *(stride for lookup in view.lookups for stride in lookup.strides))
         if view.by_element:
-            return Bursts(prod(region.shape), bytes_of(1), 0, 0)
+            return _by_element(view, region.shape, device, from_ub)
         picks = prod(n for n, stride in zip(region.shape, strides, strict=True) if not stride)
-    axes = sorted(
-        (stride, extent, whole)
-        for stride, extent, whole in zip(strides, region.shape, view.shape, strict=True)
-        if stride
-    )
+    inner_first = [x for x in zip(strides, region.shape, view.shape, strict=True) if x[0]][::-1]
+    axes = sorted(inner_first)
+    if from_ub:
+        axes[1:] = [axis for axis in inner_first if axis != axes[0]]
     elements = picks * prod(extent for _, extent, _ in axes)
     if view.format == "NZ":  # Stored as the cube reads it, in whole aligned fractals.
         return Bursts(1, bytes_of(elements), 0, 0)
-    run, line_bytes = 1, device.transfer.line_bytes
+    run, line_bytes, ended = 1, device.transfer.line_bytes, False
     for stride, extent, whole in axes:
-        if stride != run or (by_rows and run > 1):
+        if ended or stride != run or (by_rows and run > 1):
+            ended |= from_ub and extent > 1
             step = gcd(step, stride)
             continue
         run *= extent

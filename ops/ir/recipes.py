@@ -18,6 +18,7 @@ from ascendsim.ops.ir.program import Array, Compute, Constant, Mix, VectorWork
 from ascendsim.ops.ir.tensors import Indexed, Scalar, Shape, View, with_extent
 
 Costs = tuple[tuple[Mix, DType], ...]
+ON_SCALAR_UNIT = ("scalar", "scalar_read")  # Paid by the element, and not by the repeat.
 
 
 class RowRoutine(Protocol):
@@ -65,8 +66,8 @@ def parse_mix(text: str) -> Mix:
     """'mul*5 exp' is five multiplies and one exponential; 'scalar' is a loop on the scalar unit."""
     parts, known = [part.partition("*") for part in text.split()], get_args(VectorInstruction)
     for name, _, _ in parts:
-        if name not in (*known, "scalar"):
-            raise unknown("instruction", name, (*known, "scalar"))
+        if name not in (*known, *ON_SCALAR_UNIT):
+            raise unknown("instruction", name, (*known, *ON_SCALAR_UNIT))
     return tuple((name, float(count or 1)) for name, _, count in parts)
 
 
@@ -80,9 +81,10 @@ class Emitter:
         space: Shape,
         reduced: Shape,
         combines_axes: bool = True,
+        library_routines: bool = False,
     ) -> None:
         """Without `combines_axes`, a column is stretched to a whole tile before it is used."""
-        self._combines_axes = combines_axes
+        self._combines_axes, self.library_routines = combines_axes, library_routines
         self.device, self.promotes, self.space, self.reduced = device, promotes, space, reduced
         self.values: list[Value] = []
         self.source = ""

@@ -167,7 +167,7 @@ def fuse(
     reduced = next(
         (tuple(a + rank - len(n.space) for a in n.reduced) for n in nodes if n.reduced), ()
     )
-    emit = Emitter(device, stack.promotes, space, reduced, combines_axes)
+    emit = Emitter(device, stack.promotes, space, reduced, combines_axes, stack.library_routines)
     held: dict[View, Value] = {}
     stores: dict[View, Value] = {}
     for node in nodes:

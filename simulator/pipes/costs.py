@@ -18,8 +18,9 @@ from ascendsim.ops.ir.program import (
     Stage,
     VectorWork,
 )
-from ascendsim.ops.ir.tensors import ceil_div, round_up
-from ascendsim.simulator.pipes.reuse import Accesses
+from ascendsim.ops.ir.recipes import ON_SCALAR_UNIT
+from ascendsim.ops.ir.tensors import Indexed, ceil_div, round_up
+from ascendsim.simulator.pipes.reuse import Accesses, picks_to_hbm
 
 Demand = tuple[
     float, float, float
@@ -85,9 +86,11 @@ def _transfer(instruction: Instruction, stage: Stage, shares: Accesses, device: 
     if isinstance(far, Region):
         size_bytes = far.view.dtype.bytes_of(prod(far.shape))
         runs, (to_hbm, sharers) = (
-            bursts(far, device, stage.row_bursts and not on_cube),
+            bursts(far, device, stage.row_bursts and not on_cube, instruction.pipe == "MTE3"),
             shares[far.view, not loading],
         )
+        if loading and isinstance(far.view, Indexed) and far.view.by_element:
+            to_hbm = picks_to_hbm(far.view, to_hbm, min(stage.cores, stage.tiles), device)
         if on_cube and loading and far.view.format == "ND":
             conversion_ns = transfer.nd_to_nz_latency_ns
     else:  # A workspace, which is contiguous and never leaves L2.
@@ -110,8 +113,13 @@ def _transfer(instruction: Instruction, stage: Stage, shares: Accesses, device: 
     else:
         demand = charged * to_hbm * device.bandwidth.hbm_write_cost, 0.0, charged * path.l2_cost
     padding_cycles = 0 if on_cube else runs.padded_rows * transfer.padded_row_cycles
+    held_cycles = charged * cycles_per_byte + padding_cycles
+    if runs.by_threads:
+        held_cycles = max(held_cycles, runs.runs * transfer.simt_request_cycles)
+    elif instruction.pipe == "MTE3" and runs.run_bytes < device.memory.block_bytes:
+        held_cycles = max(held_cycles, runs.runs * transfer.short_store_cycles)
     return Cost(
-        max(transfer.issue_cycles, charged * cycles_per_byte + padding_cycles),
+        max(transfer.issue_cycles, held_cycles),
         size_bytes * cycles_per_byte,
         device.cycles(latency_ns + conversion_ns),
         device.cycles(latency_ns * transfer.hidden_latency_share),
@@ -143,8 +151,9 @@ def _multiply(work: CubeWork, device: Device) -> Cost:
 def _rate(name: str, dtype: DType, device: Device) -> tuple[float, float]:
     """Start-up cycles, and cycles for each repeat of `dtype`."""
     vector = device.vector
-    if name == "scalar":
-        return 0, device.cycles(vector.scalar_element_ns) * vector.width_bytes / dtype.size_bytes
+    if name in ON_SCALAR_UNIT:
+        each_ns = vector.scalar_element_ns if name == "scalar" else vector.scalar_read_ns
+        return 0, device.cycles(each_ns) * vector.width_bytes / dtype.size_bytes
     if (cost := vector.cost(name)) is None:
         raise InputError(
             f"{device.name} has no {name} instruction. Give its cost in a device file."
@@ -164,7 +173,8 @@ def _vector(work: VectorWork, device: Device) -> Cost:
     repeats = work.rows * ceil_div(row_bytes, vector.width_bytes)
     rates = [(*_rate(name, work.dtype, device), count) for name, count in work.mix]
     per_repeat = sum(cycles * count for _, cycles, count in rates)
-    if vector.operands_in == "registers":
+    # The sorter works on UB, an instruction at a time, even beside a register unit.
+    if vector.operands_in == "registers" and work.mix[0][0] != "sort":
         per_repeat = max(per_repeat, work.ub_accesses * vector.ub_access_cycles)
         fixed = max(startup for startup, _, _ in rates)
         if work.starts_function:
@@ -174,5 +184,5 @@ def _vector(work: VectorWork, device: Device) -> Cost:
         each = sum((startup + vector.barrier_cycles) * count for startup, _, count in rates)
         fixed = each * work.issues + masking
     ideal = per_repeat * work.rows * row_bytes / vector.width_bytes
-    on_scalar_unit = work.mix[0][0] == "scalar" and len(work.mix) == 1
+    on_scalar_unit = work.mix[0][0] in ON_SCALAR_UNIT and len(work.mix) == 1
     return Cost(fixed + (ideal if on_scalar_unit else per_repeat * repeats), ideal)

@@ -35,6 +35,16 @@ def hit_share(distance_bytes: float, device: Device) -> float:
     return min(1.0, max(0.0, (1 - filled) / (1 - device.cache.full_hit_share)))
 
 
+def picks_to_hbm(view: Indexed, first_miss: float, cores: int, device: Device) -> float:
+    """The share of single elements whose request goes to HBM. Each brings its neighbours along,
+    and later picks find those in L2 while it can hold what the cores are picking from."""
+    (lookup,), table_bytes = view.lookups, view.reach_bytes()
+    first = min(1.0, table_bytes / (view.elements * device.transfer.request_bytes))
+    span_bytes = view.dtype.bytes_of(lookup.shape[0] * lookup.strides[0])
+    later_miss = 1 - hit_share(min(table_bytes, cores * span_bytes), device)
+    return first * first_miss + (1 - first) * later_miss
+
+
 def _grid(stage: Stage) -> list[tuple[int, float]]:
     """The loops over tiles from the outermost in, as (axis, count)."""
     counts = stage.counts

@@ -133,10 +133,24 @@ def one_tile(at: Footprint) -> list[list[Term]]:
     return [[at.buffer("tile", at.call.dtype)]]
 
 
-def transposed(emit: Emitter, x: Value) -> Value:
+def transposed(emit: Emitter, x: Value, instruction: str = "transpose") -> Value:
     """Turns a tile over in UB, so that it leaves in the target's order. Values do not change:
     where each element goes is in the strides of the view that it is stored to."""
-    return emit.map("transpose", None, [x], "transpose", scratch_tiles=1)
+    if emit.has(instruction, x.dtype):
+        return emit.map("transpose", None, [x], instruction, scratch_tiles=1)
+    words = x.dtype.size_bytes / DType.FP32.size_bytes  # Bits are only moved, so none is emulated.
+    mix = f"{instruction}*{words}"
+    return emit.map("transpose", None, [x], mix, scratch_tiles=words, costed_as=DType.FP32)
+
+
+def _transpose(emit: Emitter, call: Call, x: Value) -> Value:
+    """The library uses the block instruction only for 16-bit data whose rows, before and after,
+    are whole blocks. All else goes through its general routine."""
+    source, block_bytes = call.tensors[0], emit.device.memory.block_bytes
+    rows = (source.shape[axis] for axis in call.keywords["turned"])
+    in_blocks = x.dtype.bits == 16 and not any(x.dtype.bytes_of(n) % block_bytes for n in rows)
+    general = emit.library_routines and not in_blocks and emit.has("reorder", DType.FP32)
+    return transposed(emit, x, "reorder" if general else "transpose")
 
 
 def _transpose_temporary(dtype: DType, tile: Shape, device: Device) -> int:
@@ -148,7 +162,7 @@ def _transpose_temporary(dtype: DType, tile: Shape, device: Device) -> int:
 
 def _transpose_footprint(at: Footprint) -> list[list[Term]]:
     dtype, turned = at.call.dtype, list(at.tile)
-    turned.append(turned.pop(at.call.keywords["innermost"]))
+    turned.append(turned.pop(at.call.keywords["turned"][1]))
     temporary = Term("temporary", _transpose_temporary(dtype, at.tile, at.device))
     return [[at.buffer("input", dtype), at.buffer("output", dtype, tuple(turned)), temporary]]
 
@@ -167,8 +181,8 @@ def _fill(emit: Emitter, call: Call) -> Value:
 _COPY = part("the copy", ("input",), lambda emit, call, x: x, one_tile)
 _FILL = part("the fill", (), _fill, one_tile, "value dtype shape")
 _TRANSPOSE = part(
-    "the transpose", ("input",), lambda emit, call, x: transposed(emit, x), _transpose_footprint,
-    "innermost", ub_bytes=_transpose_page,
+    "the transpose", ("input",), _transpose, _transpose_footprint, "turned",
+    ub_bytes=_transpose_page,
 )  # fmt: skip
 # An estimate: an atomic store is costed as a plain one.
 _ATOMIC_ADD = part(
@@ -195,7 +209,8 @@ def copy(graph: Builder, source: View, target: View | None = None) -> View:
         axis = innermost(target) or 0
         # Cutting an axis that is short already, such as three channels, would shred the stores.
         kept = (axis,) if source.shape[axis] * source.dtype.size_bytes <= _SHORT_BYTES else ()
-        graph.place(_TRANSPOSE, [source], [target], source.shape, kept, innermost=axis)
+        turned = innermost(source) or 0, axis
+        graph.place(_TRANSPOSE, [source], [target], source.shape, kept, turned=turned)
     return target
 
 

@@ -67,7 +67,7 @@ class SortRun:
         return records
 
     def work(self, shape: Shape, axes: Shape, device: Device) -> tuple[VectorWork, ...]:
-        """An estimate: one pass sorts 32 at a time, and each further one merges four lists, of
+        """One pass sorts 32 at a time, and each further one merges four lists, of
         which only the first `keep` records matter. An outer axis is transposed first."""
         length = prod(shape[axis] for axis in axes)
         rows, sort = prod(shape) // length, parse_mix("sort")

@@ -147,7 +147,8 @@ def test_time_does_not_grow_with_a_table_that_is_only_indexed(op):
         "index_select": (0, i(512)), "gather": (0, i(512, 128)), "index_add_": (0, i(512), rows),
         "scatter_": (0, i(512, 128), rows), "scatter_update": (-2, i(4, 128), rows),
     }[op]  # fmt: skip
-    small, large = (sim.simulate(op, f(n, 128), *operands) for n in (10_000, 10_000_000))
+    # Both are larger than gather's 512 x 128 requests of 128 B, so no pick meets another in L2.
+    small, large = (sim.simulate(op, f(n, 128), *operands) for n in (20_000, 10_000_000))
     assert small.time_us == pytest.approx(large.time_us, rel=0.02)
 
 
@@ -161,7 +162,7 @@ def test_lookups_in_a_small_table_hit_l2():
 
 
 def test_a_transpose_moves_long_bursts_and_pays_the_vector_unit():
-    x = f(64, 512, 512)
+    x = sim.spec((64, 512, 512), "fp16")  # Wider types take the library's slower routine.
     plain, turned, outer = (
         sim.simulate("clone", x),
         *(sim.simulate("transpose", x, 1, d) for d in (2, 0)),
