@@ -80,6 +80,7 @@ __all__ = [
 
 _NOT_IN_PYPTO = """
     add_rms_norm gelu layer_norm logical_or mean silu square swiglu
+    add_rms_norm_dynamic_quant dynamic_quant group_norm rope
 """.split()
 _NOT_MODELLED = """
     conv ConvParams ConvTile get_conv_tile_shapes set_conv_tile_shapes normal uniform quant_mx

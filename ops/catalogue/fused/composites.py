@@ -38,30 +38,30 @@ from ascendsim.ops.ir.tensors import Spec, View, with_extent
 _FP32_PAGE = Page(dtypes=everywhere("fp32"), tolerated=dtypes("fp16 bf16"))
 
 
-def _wide(graph: Builder, x: View, rank: int = 0) -> View:
+def widened(graph: Builder, x: View, rank: int = 0) -> View:
     return graph.cast(x.padded(max(rank, len(x.shape))), DType.FP32)
 
 
-def _divide(graph: Builder, x: View | float, y: View) -> View:
+def divided(graph: Builder, x: View | float, y: View | float) -> View:
     return graph("div", x, y, precision_type="INTRINSIC")
 
 
 def _times_sigmoid(graph: Builder, x: View | float, of: View, factor: float = 1.0) -> View:
     """x * sigmoid(factor * of)"""
-    return _divide(graph, x, graph("add", graph("exp", graph("mul", of, -factor)), 1.0))
+    return divided(graph, x, graph("add", graph("exp", graph("mul", of, -factor)), 1.0))
 
 
 def _sigmoid(graph: Builder, x: View) -> View:
-    return graph.cast(_times_sigmoid(graph, 1.0, _wide(graph, x)), x.dtype)
+    return graph.cast(_times_sigmoid(graph, 1.0, widened(graph, x)), x.dtype)
 
 
 def _silu(graph: Builder, x: View) -> View:
-    wide = _wide(graph, x)
+    wide = widened(graph, x)
     return graph.cast(_times_sigmoid(graph, wide, wide), x.dtype)
 
 
 def _gelu(graph: Builder, x: View, approximate: str) -> View:
-    wide = _wide(graph, x)
+    wide = widened(graph, x)
     if approximate == "tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u).
         factor = graph("add", graph("mul", graph("mul", wide, wide), 0.044715), 1.0)
         result = _times_sigmoid(graph, wide, graph("mul", factor, wide), 2 * sqrt(2 / pi))
@@ -84,57 +84,55 @@ def _swiglu_geometry(call: Call) -> Geometry:
 
 def _swiglu(graph: Builder, x: View, dim: int) -> View:
     half = x.shape[dim] // 2
-    gate, up = (_wide(graph, x.narrowed(dim % len(x.shape), start, half)) for start in (0, half))
+    gate, up = (widened(graph, x.narrowed(dim % len(x.shape), start, half)) for start in (0, half))
     return graph.cast(graph("mul", _times_sigmoid(graph, gate, gate), up), x.dtype)
 
 
 def _softmax(graph: Builder, x: View, dim: int) -> View:
-    wide = _wide(graph, x)
+    wide = widened(graph, x)
     powers = graph("exp", graph("sub", wide, graph("amax", wide, dim=dim, keepdim=True)))
-    return graph.cast(_divide(graph, powers, graph("sum", powers, dim=dim, keepdim=True)), x.dtype)
+    return graph.cast(divided(graph, powers, graph("sum", powers, dim=dim, keepdim=True)), x.dtype)
 
 
 def _row_mean(graph: Builder, x: View, count: int = 0) -> View:
     return graph("mul", graph("sum", x, dim=-1, keepdim=True), 1 / (count or x.shape[-1]))
 
 
-def _normalised(
-    graph: Builder, x: View, gamma: View | None, epsilon: float, count: int = 0
-) -> View:
+def normalised(graph: Builder, x: View, gamma: View | None, epsilon: float, count: int = 0) -> View:
     root = graph("sqrt", graph("add", _row_mean(graph, graph("mul", x, x), count), epsilon))
-    scaled = graph("mul", x, _divide(graph, 1.0, root))
-    return scaled if gamma is None else graph("mul", scaled, _wide(graph, gamma, len(x.shape)))
+    scaled = graph("mul", x, divided(graph, 1.0, root))
+    return scaled if gamma is None else graph("mul", scaled, widened(graph, gamma, len(x.shape)))
 
 
 def _rms_norm(graph: Builder, x: View, gamma: View | None, epsilon: float, count: int = 0) -> View:
-    return graph.cast(_normalised(graph, _wide(graph, x, 1), gamma, epsilon, count), x.dtype)
+    return graph.cast(normalised(graph, widened(graph, x, 1), gamma, epsilon, count), x.dtype)
 
 
 def _add_rms_norm(
     graph: Builder, x: View, other: View, gamma: View | None, epsilon: float
 ) -> tuple[View, View]:
-    total = graph("add", _wide(graph, x, 1), _wide(graph, other, 1))
+    total = graph("add", widened(graph, x, 1), widened(graph, other, 1))
     residual = graph.cast(total, x.dtype)
-    return graph.cast(_normalised(graph, total, gamma, epsilon), x.dtype), residual
+    return graph.cast(normalised(graph, total, gamma, epsilon), x.dtype), residual
 
 
 def _layer_norm(
     graph: Builder, x: View, gamma: View | None, beta: View | None, epsilon: float
 ) -> View:
-    wide = _wide(graph, x, 1)
-    result = _normalised(graph, graph("sub", wide, _row_mean(graph, wide)), gamma, epsilon)
+    wide = widened(graph, x, 1)
+    result = normalised(graph, graph("sub", wide, _row_mean(graph, wide)), gamma, epsilon)
     if beta is not None:
-        result = graph("add", result, _wide(graph, beta, len(wide.shape)))
+        result = graph("add", result, widened(graph, beta, len(wide.shape)))
     return graph.cast(result, x.dtype)
 
 
-def _norm_geometry(call: Call) -> Geometry:
+def norm_geometry(call: Call) -> Geometry:
     x = call.tensors[0]
     for name, tensor in zip(call.op.operands[1:], call.arguments[1:], strict=True):
         if not isinstance(tensor, Spec):
             continue
         row = (1,) * (len(tensor.shape) - 1) + x.shape[-1:]
-        wanted = x.shape if name == "other" else row[-len(x.shape) :]
+        wanted = x.shape if name in call.op.uniform else row[-len(x.shape) :]
         if tensor.shape != wanted:
             raise MeaninglessCallError(
                 "broadcast", f"{call.op.name}'s {name} must have the shape {wanted}, not "
@@ -144,7 +142,7 @@ def _norm_geometry(call: Call) -> Geometry:
     return Geometry(outputs, x.shape, axes_of(call.keywords.get("dim", -1), len(x.shape)))
 
 
-def _float_weights(call: Call, device: Device) -> Iterator[Objection]:
+def float_weights(call: Call, device: Device) -> Iterator[Objection]:
     if any(tensor.dtype.kind != "f" for tensor in call.tensors[1:]):
         yield Objection("dtype", f"{call.op.name}'s weights must be floats. Cast them.")
 
@@ -163,8 +161,8 @@ def _norm(
         Op(
             name=name, family="normalisation", operands=names, optional=weights,
             uniform=tuple(name for name in names if name not in weights), kinds="f",
-            geometry=_norm_geometry, page=page, keywords=keywords, expand=expand,
-            objections=_float_weights, in_kernel=in_kernel,
+            geometry=norm_geometry, page=page, keywords=keywords, expand=expand,
+            objections=float_weights, in_kernel=in_kernel,
         )
     )  # fmt: skip
 

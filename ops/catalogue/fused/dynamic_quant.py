@@ -1,0 +1,80 @@
+"""Quantisation to int8 with a scale for each row, alone or after a residual add and a norm."""
+
+from __future__ import annotations
+
+from ascendsim.configs.dtypes import DType
+from ascendsim.ops.catalogue.common import FLOATS, parse_real
+from ascendsim.ops.catalogue.fused.composites import (
+    divided,
+    float_weights,
+    norm_geometry,
+    normalised,
+    widened,
+)
+from ascendsim.ops.catalogue.move.parts import one_tile, part
+from ascendsim.ops.ir.graph import Builder
+from ascendsim.ops.ir.op import BROADCASTS, Call, Geometry, Keyword, Op, Page, declare
+from ascendsim.ops.ir.recipes import Emitter, Value
+from ascendsim.ops.ir.tensors import Spec, View
+
+_LARGEST_CODE = 127.0
+_LEAST_PEAK = 2.0**-119  # 127 over this is still finite, so a row of zeros gives zeros.
+
+
+def _read(emit: Emitter, call: Call, x: Value) -> Value:
+    if emit.library_routines and emit.device.vector.scalar_read_ns:
+        return emit.map("read as a scalar", None, [x], "scalar_read")
+    return x
+
+
+_READ = part("the read of a row's result", ("input",), _read, one_tile)
+
+
+def _as_scalars(graph: Builder, of_rows: View) -> View:
+    """The library takes each row's result through the scalar unit, where it has no registers."""
+    result = graph.allocate(Spec(of_rows.shape, of_rows.dtype))
+    graph.place(_READ, [of_rows], [result], of_rows.shape)
+    return result
+
+
+def _quantised(graph: Builder, x: View) -> tuple[View, View]:
+    """Codes and scales such that x is about code * scale."""
+    peak = _as_scalars(graph, graph("amax", graph("abs", x), dim=-1, keepdim=True))
+    factor = divided(graph, _LARGEST_CODE, graph("maximum", peak, _LEAST_PEAK))
+    # No instruction casts fp32 to int8. Rounding comes first, so the later hops are exact.
+    codes = graph("cast", graph("mul", x, factor), out_dtype=DType.INT16, mode="RINT")
+    codes = graph.cast(graph.cast(codes, DType.FP16), DType.INT8)
+    return codes, divided(graph, peak, _LARGEST_CODE)
+
+
+def _dynamic_quant(graph: Builder, x: View) -> tuple[View, View]:
+    return _quantised(graph, widened(graph, x, 1))
+
+
+def _add_rms_norm_dynamic_quant(
+    graph: Builder, x1: View, x2: View, gamma: View, epsilon: float
+) -> tuple[View, View]:
+    total = graph("add", widened(graph, x1, 1), widened(graph, x2, 1))
+    return _quantised(graph, normalised(graph, total, gamma, epsilon))
+
+
+def _geometry(call: Call) -> Geometry:
+    shape = call.tensors[0].shape
+    outputs = Spec(shape, DType.INT8), Spec(shape[:-1], DType.FP32)
+    return norm_geometry(call)._replace(outputs=outputs)
+
+
+declare(
+    Op(
+        name="dynamic_quant", family="reduction", operands=("x",), kinds="f",
+        geometry=_geometry, page=Page(dtypes=FLOATS), expand=_dynamic_quant,
+    )
+)  # fmt: skip
+declare(
+    Op(
+        name="add_rms_norm_dynamic_quant", family="normalisation", operands=("x1", "x2", "gamma"),
+        uniform=("x1", "x2"), kinds="f", geometry=_geometry, page=Page(dtypes=FLOATS),
+        keywords={"epsilon": Keyword(1e-6, parse_real)}, expand=_add_rms_norm_dynamic_quant,
+        objections=float_weights, in_kernel=BROADCASTS,
+    )
+)  # fmt: skip
