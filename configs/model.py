@@ -22,7 +22,7 @@ VectorInstruction = Literal[
     "add", "mul", "max", "adds", "muls", "maxs", "abs", "madd",
     "exp", "ln", "sqrt", "div", "div_precise",
     "and", "not", "xor", "shift", "cmp", "cmps", "sel",
-    "dup", "copy", "cvt", "brcb", "row_expand", "gather", "transpose", "reorder", "sort",
+    "dup", "copy", "cvt", "brcb", "row_expand", "gather", "transpose", "reorder", "sort", "mask",
     "row_sum", "row_max", "column",
 ]  # fmt: skip
 
@@ -198,6 +198,8 @@ class Launch(Frozen):
     strided_setup_us: Amount  # Broadcast, sliced or reduced operands.
     cube_setup_us: Amount
     mixed_setup_us: Amount = 0  # The library dequantises on vector cores, which must meet the cube.
+    # A library operator with its own algorithm first reads its tiling and its tables.
+    operator_setup_us: Amount = 0
     # Inside a model the instruction cache is cold, and the cores that work fetch the code in turn.
     code_fetch_us: Amount = 0  # For a kernel that streams flat tensors.
     code_fetch_per_core_us: Amount = 0

@@ -37,3 +37,10 @@ def fixpipe(dtype: DType, relu: bool, sums: Array, scale: Array | None = None) -
     if relu:
         sums = np.maximum(sums, 0)
     return sums if sums.dtype == dtype.numpy else convert(sums, dtype, "RINT", saturate=True)
+
+
+def rounded(values: Array, mantissa_bits: int) -> Array:
+    """As the cube takes fp32 in its hf32 mode."""
+    fraction, exponent = np.frexp(values)
+    whole = np.rint(fraction * 2 ** (mantissa_bits + 1))
+    return np.asarray(np.ldexp(whole, exponent - mantissa_bits - 1))

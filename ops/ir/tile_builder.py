@@ -19,7 +19,7 @@ import numpy as np
 from ascendsim.configs.dtypes import DType, parse_dtype
 from ascendsim.configs.model import Device
 from ascendsim.ops.ir.conversions import widened
-from ascendsim.ops.ir.cube import capacities
+from ascendsim.ops.ir.cube import capacities, rounded
 from ascendsim.ops.ir.program import (
     Array,
     Body,
@@ -61,10 +61,11 @@ def part(tile: Operand, axis: int, extent: int) -> Operand:
     return replace(tile, shape=with_extent(tile.shape, axis, extent))
 
 
-def contract(axis: int, a: Array, b: Array) -> Array:
+def contract(axis: int, mantissa_bits: int | None, a: Array, b: Array) -> Array:
     """Sums the products along `axis`. The other axes of `a` must come before those of `b`."""
     at, exact = 2 * axis + 1, parse_dtype(a.dtype).kind == "i"
-    wide = (x.astype(np.float64) if exact else widened(x) for x in (a, b))
+    wide = [x.astype(np.float64) if exact else widened(x) for x in (a, b)]
+    wide = [rounded(x, mantissa_bits) for x in wide] if mantissa_bits else wide
     left, right = (np.moveaxis(x, at, -1).reshape(-1, x.shape[at]) for x in wide)
     shape = with_extent(tuple(map(max, a.shape, b.shape)), at, 1)
     return np.asarray(left @ right.T).reshape(shape)
@@ -205,19 +206,15 @@ class TileBuilder:
         self.emit("start block", "CUBE", (start or Constant(0, wide, wide),), held)
         return held
 
-    def multiply(self, a: Operand, b: Operand, sums: Operand, summed: int) -> None:
+    def multiply(
+        self, a: Operand, b: Operand, sums: Operand, summed: int, hf32: bool = False
+    ) -> None:
         """Adds to the part of `sums` that the two span."""
         k, shape = a.shape[summed], with_extent(tuple(map(max, a.shape, b.shape)), summed, 1)
-        work = CubeWork(a.dtype, a.dtype, prod(a.shape) // k, k, prod(b.shape) // k)
-        self.emit(
-            "mmad",
-            "CUBE",
-            (a, b),
-            replace(sums, shape=shape),
-            partial(contract, summed),
-            (work,),
-            np.add,
-        )
+        rate, bits = ("hf32", self.device.cube.hf32_mantissa_bits) if hf32 else (a.dtype, None)
+        work = CubeWork(rate, a.dtype, prod(a.shape) // k, k, prod(b.shape) // k)
+        compute, target = partial(contract, summed, bits), replace(sums, shape=shape)
+        self.emit("mmad", "CUBE", (a, b), target, compute, (work,), np.add)
 
     def vector(
         self,
@@ -301,12 +298,14 @@ class TileBuilder:
             taken[buffer.memory, buffer.helper] += count * buffer.size_bytes
         # What two pipes share gets a spare slot while there is room, the smallest first.
         shared = (n for n, use in self._uses.items() if len(use.pipes) > 1 and self._buffers != 1)
-        for number in sorted(shared, key=lambda n: self.arena.buffers[n].size_bytes):
+        smallest_first = sorted(shared, key=lambda n: self.arena.buffers[n].size_bytes)
+        # L1 is large, so loads into it may run further ahead.
+        ahead = [n for n in smallest_first if self.arena.buffers[n].memory == "L1"]
+        for number in smallest_first + 2 * ahead:
             buffer = self.arena.buffers[number]
-            if taken[buffer.memory, buffer.helper] + buffer.size_bytes <= room.get(
-                buffer.memory, inf
-            ):
-                taken[buffer.memory, buffer.helper] += buffer.size_bytes
+            place = buffer.memory, buffer.helper
+            if taken[place] + buffer.size_bytes <= room.get(buffer.memory, inf):
+                taken[place] += buffer.size_bytes
                 slots[number] += 1
         arena = Arena()
         for buffer, count in zip(self.arena.buffers, slots, strict=True):

@@ -12,7 +12,7 @@ import numpy as np
 from ascendsim.configs.dtypes import DType, parse_dtype
 from ascendsim.configs.model import Device
 from ascendsim.ops.ir.conversions import widened
-from ascendsim.ops.ir.cube import capacities, fixpipe
+from ascendsim.ops.ir.cube import capacities, fixpipe, rounded
 from ascendsim.ops.ir.program import (
     Array,
     Compute,
@@ -41,16 +41,9 @@ def multiply(mantissa_bits: int | None, a: Array, b: Array) -> Array:
     left = left.reshape(*left.shape[:-3], prod(rows), -1)
     right = right.reshape(*right.shape[:-2], prod(columns))
     if mantissa_bits is not None:
-        left, right = _rounded(left, mantissa_bits), _rounded(right, mantissa_bits)
+        left, right = rounded(left, mantissa_bits), rounded(right, mantissa_bits)
     product = left @ right
     return np.asarray(product.reshape(1, 1, *product.shape[:-2], *rows, *columns))
-
-
-def _rounded(values: Array, mantissa_bits: int) -> Array:
-    fraction, exponent = np.frexp(values)
-    return np.asarray(
-        np.ldexp(np.rint(fraction * 2 ** (mantissa_bits + 1)), exponent - mantissa_bits - 1)
-    )
 
 
 def _scaled_multiply(a: Array, b: Array, a_scales: Array, b_scales: Array) -> Array:

@@ -50,6 +50,8 @@ class _Lowered:
         """Whether its timeline may change with that figure."""
         if parameter.acts_on == "tasks":
             return self.launch.as_tasks
+        if parameter.acts_on == "algorithms":
+            return self.launch.by_algorithm
         on_cube = any(stage.unit == "cube" for stage in self.program.stages)
         return parameter.acts_on in ("both", "cube" if on_cube else "vector")
 
@@ -130,6 +132,14 @@ class Model:
     def timeline_cycles(self, point: Array, rows: Sequence[int]) -> Array:
         return self._cycles(point, rows, [self._lowered[row] for row in rows])
 
+    def quick_timeline_cycles(self, point: Array, rows: Sequence[int]) -> Array:
+        """The rows that take long to simulate go by their slopes."""
+        moved = np.exp(self.slopes[rows] @ (point - self.anchor.point))
+        cycles = np.asarray(self.anchor.timeline_cycles[rows] * moved)
+        quick = [n for n, row in enumerate(rows) if not self._lowered[row].launch.by_algorithm]
+        cycles[quick] = self.timeline_cycles(point, [rows[n] for n in quick])
+        return cycles
+
     def launch_cycles(self, point: Array, rows: Sequence[int]) -> Array:
         """The fit asks this thousands of times, so no device is built and checked anew."""
         tables: dict[str, dict[str, float]] = {"launch": {}, "runtime": {}}
@@ -183,8 +193,11 @@ class Model:
 class _Objective:
     """The errors of some rows, and of each within its sweep, plus the pull of the start."""
 
-    def __init__(self, model: Model, rows: list[int], measured_us: Array) -> None:
+    def __init__(
+        self, model: Model, rows: list[int], measured_us: Array, quick: bool = False
+    ) -> None:
         self._model, self._rows = model, rows
+        self._timelines = model.quick_timeline_cycles if quick else model.timeline_cycles
         cases = [model.cases[row] for row in rows]
         self._measured = measured_us[rows] * [case.device.clock_mhz for case in cases]
         sweeps: dict[object, list[int]] = {}
@@ -200,7 +213,7 @@ class _Objective:
         return np.concatenate([errors, *(errors[x] - errors[x].mean(0) for x in self._sweeps)])
 
     def anchor(self, point: Array) -> Anchor:
-        return Anchor(point, self._model.timeline_cycles(point, self._rows))
+        return Anchor(point, self._timelines(point, self._rows))
 
     def loss(self, at: Anchor) -> float:
         """Quadratic in small errors, and growing a little slower than large ones."""
@@ -272,7 +285,7 @@ def refit(model: Model, rows: list[int], measured_us: Array) -> Array:
     the fitted figures would tell of the other rows."""
     if not rows:
         return model.start
-    objective = _Objective(model, rows, measured_us)
+    objective = _Objective(model, rows, measured_us, quick=True)
     anchor = Anchor(model.anchor.point, model.anchor.timeline_cycles[rows])
     guess = objective.best_near(anchor, model.start, np.inf)
     return objective.improved(objective.anchor(guess), REACHES[-2])

@@ -11,7 +11,7 @@ class Parameter(NamedTuple):
     key: str
     low: float
     high: float
-    acts_on: Literal["launch", "vector", "cube", "both", "tasks"] = "both"
+    acts_on: Literal["launch", "vector", "cube", "both", "tasks", "algorithms"] = "both"
     by_memory: bool = False  # Fitted for each memory system, and not for the whole architecture.
 
     def scope(self, device: Device) -> str:
@@ -24,6 +24,7 @@ PARAMETERS = (
     Parameter("launch.strided_setup_us", 0.01, 5, "launch"),
     Parameter("launch.cube_setup_us", 0.01, 8, "launch"),
     Parameter("launch.mixed_setup_us", 0.01, 10, "launch"),
+    Parameter("launch.operator_setup_us", 0.01, 10, "launch"),
     Parameter("launch.code_fetch_us", 0.01, 5, "launch"),
     Parameter("launch.code_fetch_per_core_us", 0.001, 0.5, "launch"),
     Parameter("launch.strided_fetch_factor", 0.1, 6, "launch"),
@@ -49,6 +50,7 @@ PARAMETERS = (
     Parameter("vector.issue_efficiency", 0.4, 1, "vector"),
     Parameter("vector.row_cycles", 0.2, 50, "vector"),
     Parameter("vector.instructions.div_precise.repeat_cycles.fp32", 5, 100, "vector"),
+    Parameter("vector.instructions.mask.repeat_cycles.fp32", 2, 400, "algorithms"),
     Parameter("transfer.cube_core_hbm_gb_s", 30, 280, "cube"),
     # The library's matmuls pull these further, but then the tuned samples could not be as fast.
     Parameter("transfer.l1_load.bytes_per_cycle", 100, 256, "cube"),

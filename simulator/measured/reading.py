@@ -166,12 +166,13 @@ def read_measurements(path: Path) -> list[Measurement]:
     wanted = {
         "device",
         "source",
+        "hostus",
         *_OWN,
         *_PROFILED,
         *(k for keys in _SYNONYMS.values() for k in keys),
     }
     known: dict[tuple[str, ...], tuple[Workload | None, str]] = {}
-    rows, times = [], []
+    rows, times, host_times = [], [], []
     table = read_table(path, _is_header, _EXPECTED)
     _check_titles(table, wanted)
     for line, cells in table.rows(wanted):
@@ -191,13 +192,20 @@ def read_measurements(path: Path) -> list[Measurement]:
         identity = cells["id"] or f"line {line}", cells["op" if own else "type"]
         rows.append((*identity, cells.get("device", ""), cells.get("source", ""), *known[key]))
         times.append((line, cells["time"]))
+        host_times.append((line, cells.get("hostus", "")))
     if not rows:
         raise InputError(f"{path} has a header but no rows.")
     if not any(name for _, name, *_ in rows) and "op" not in cells:
         raise InputError(f"{path} has no op types or shapes, as at Level 0. {PROFILE_AGAIN}")
+    measured = durations(table, times)
+    for at, host_us in enumerate(durations(table, host_times)):
+        if host_us and (whole_us := measured[at]):
+            if host_us >= whole_us:
+                raise InputError(f"{path}, line {times[at][0]}: host_us must be below the time.")
+            measured[at] = whole_us - host_us
     return [
         Measurement(row_id, name, device, source, measured_us, workload, skipped)
         for (row_id, name, device, source, workload, skipped), measured_us in zip(
-            rows, durations(table, times), strict=True
+            rows, measured, strict=True
         )
     ]

@@ -22,6 +22,7 @@ from ascendsim.simulator.search.search import LIBRARY, choose_tile
 # Where the vendor's library differs from PyPTO's defaults.
 _LIBRARY_KEYWORDS: dict[str, dict[str, Any]] = {
     "rsqrt": {"precision_type": "HIGH_PRECISION"},
+    "conv": {"hf32": True},  # torch_npu.npu.conv.allow_hf32 is on by default.
     "gelu": {"approximate": "tanh"},  # Both forms take the same time on every measured chip.
 }
 

@@ -20,6 +20,7 @@ class Startup(NamedTuple):
     scaled: bool
     cold_code: bool
     as_tasks: bool = False
+    by_algorithm: bool = False
 
     def parts_cycles(self, device: Device) -> dict[str, float]:
         """By the device figure that causes each."""
@@ -44,6 +45,7 @@ class Startup(NamedTuple):
                 code * costs.code_fetch_per_core_us * (self.working_cores - 1)
             )
         parts_us["mixed_setup_us"] = costs.mixed_setup_us * self.scaled
+        parts_us["operator_setup_us"] = costs.operator_setup_us * self.by_algorithm
         parts_us["per_core_us"] = costs.per_core_us * (self.cores - 1)
         return {f"launch.{key}": device.cycles(1e3 * us) for key, us in parts_us.items()}
 
@@ -69,6 +71,7 @@ def startup_of(stages: Sequence[Stage], options: Options, used_cores: int = 1) -
         strided |= len(layouts) > 1 or any(view.offset for view in views)
         reductions = max(reductions, sum(instruction.folds for instruction in body))
     cores, cold_code = options.cores or working, options.cache == "in-model"
+    strided, by_algorithm = strided or reductions > 0, any(x.tile_by_tile for x in stages)
     return Startup(
-        cores, working, strided or reductions > 0, reductions, on_cube, scaled, cold_code
+        cores, working, strided, reductions, on_cube, scaled, cold_code, False, by_algorithm
     )

@@ -46,9 +46,8 @@ def _softmax_step(t: TileBuilder, heads: Heads, scores: Operand, state: Operand)
     shape = scores.shape
     places = [Coordinate(axis, shape[axis]) for axis in (BATCH, ROW, KEY)]
     reads: tuple[Source, ...] = state, scores, *places
-    scaling = t.each("muls sel" if heads.causal or heads.is_ragged else "muls", shape)
     peaks = t.along_rows(np.maximum, shape) + t.each("max add exp mul add dup*8", shape[:KEY])
-    t.vector("state", next_state, reads, state.spec, scaling, peaks)
+    t.vector("state", next_state, reads, state.spec, t.each("muls", shape), peaks)
     work = t.each("add exp cvt", shape) + t.along_rows(np.add, shape)
     return t.vector("P", weights, reads, Spec(shape, heads.q.dtype), work)
 
@@ -59,7 +58,9 @@ def _tile(t: TileBuilder, job: Job, heads: Heads, rows: int, steps: Steps) -> No
     q, state, mixed, p = t.load("Q", heads.rows_of(heads.q, rows), "L1"), {}, {}, {}
     for own in peers():
         t.lag, few, wide = 0, Spec((1, 1, own, 1, 3), FP32), Spec((1, 1, own, 1, width), FP32)
-        state[t.peer] = t.vector("state", _FIRST_STATE.__add__, (_ZERO,), few, "dup")
+        # Only the step on the diagonal is masked, so that is paid for once, here.
+        masking = (t.each("mask", few.shape) + t.each("sel", (own, keys))) * heads.causal
+        state[t.peer] = t.vector("state", _FIRST_STATE.__add__, (_ZERO,), few, "dup", masking)
         t.lag = _UPDATE_LAG
         mixed[t.peer] = t.vector("mixed", None, (_ZERO,), wide, "dup")
 

@@ -84,7 +84,9 @@ def plan(job: Job, heads: Heads) -> tuple[Shape, list[tuple[Box, Steps]], tuple[
         count_at=lambda at: int(counts(at[BATCH], at[ROW], at[KEY])),
     )  # fmt: skip
     tile = 1, 1, rows, chunk, max(heads.depth, heads.width)
-    most = _BANDS // 2 if heads.is_ragged and heads.causal and heads.rows > rows else _BANDS
+    # Over many waves the cores even out, whatever the order.
+    coarse = tiles > _BANDS * job.cores or (heads.is_ragged and heads.causal and heads.rows > rows)
+    most = _BANDS // 2 if coarse else _BANDS
     axes = (
         bands(heads.batch, 1, most if heads.is_ragged else 1), stretches(heads.heads, 1),
         bands(heads.rows, rows, most if heads.causal else 1), stretches(heads.keys, chunk),

@@ -14,6 +14,7 @@ from typing import Any, cast
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from ascendsim.configs.dtypes import DType
 from ascendsim.configs.model import Device
 from ascendsim.ops.catalogue.common import FLOATS, dtype_keyword
 from ascendsim.ops.catalogue.move.parts import extents_keyword
@@ -181,9 +182,8 @@ class _Window:
 
         depth = self.channels * self.kernel[0] * self.taps
         sizes = depth, 1, self.space[GROUP], 1, 1, self.space[FILTER]
-        return picked(
-            w, sizes, (1, 0, depth * sizes[FILTER], 0, 0, depth), shape, index, weights=True
-        )
+        region = picked(w, sizes, (1, 0, depth * sizes[FILTER], 0, 0, depth), shape, index, True)
+        return replace(region, view=replace(region.view, format="NZ"))  # As the library packs them.
 
     def bias(self, bias: View, shape: Shape) -> Region:
         sizes = 1, 1, self.space[GROUP], 1, 1, self.space[FILTER]
@@ -218,6 +218,10 @@ class _Window:
         return even_extent(self.result[1], max(1, most // columns), 1), columns
 
 
+def _rate(call: Call) -> str:
+    return "hf32" if call.keywords["hf32"] and call.dtype is DType.FP32 else call.dtype
+
+
 def _in_3d(view: View) -> View:
     return view if len(view.shape) == 5 else _in_3d(view.unsqueezed(2))
 
@@ -241,6 +245,7 @@ def _block(t: TileBuilder, job: Job, window: _Window, shape: Shape) -> None:
             t.move("weights", weights, "L0B"),
             sums,
             CHANNEL,
+            _rate(job.node.call) == "hf32",
         )
     t.store(
         "C",
@@ -276,7 +281,7 @@ def _tiles(call: Call, device: Device, cores: int) -> Iterator[CubeTile]:
         )
         moves = call.dtype.bytes_of(m + n) / device.cube.l0b_bytes_per_cycle
         return ceil_div(count, cores) * (
-            depth * max(m * n / device.cube.rate(call.dtype), moves) + 300
+            depth * max(m * n / device.cube.rate(_rate(call)), moves) + 300
         )
 
     extents = 1024, 512, 256, 128, 64, 32, 16
@@ -315,6 +320,6 @@ declare(Op(
         "out_dtype": dtype_keyword(), "strides": extents_keyword("(1, 1)"),
         "paddings": extents_keyword("(1, 1, 1, 1)"), "dilations": extents_keyword("(1, 1)"),
         "groups": Keyword(1, parse_count), "transposed": Keyword(False, parse_flag),
-        "relu": Keyword(False, parse_flag),
+        "relu": Keyword(False, parse_flag), "hf32": Keyword(False, parse_flag),
     },
 ))  # fmt: skip
