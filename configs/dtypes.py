@@ -73,6 +73,8 @@ class DType(StrEnum):
     @cached_property
     def lanes(self) -> DType:
         """The type whose instructions move this one: sign and truth make no difference."""
+        if self.is_low_precision:  # They move as bytes.
+            return DType.INT8
         return self if self.kind == "f" else parse_dtype(f"int{self.bits}")
 
     @cached_property
@@ -105,6 +107,12 @@ _SPELLINGS = {
     "float": DType.FP32,
     "f16": DType.FP16,
     "f32": DType.FP32,
+    **dict.fromkeys(("fp8_e4m3", "fp8e4m3fn", "fp8_e4m3fn"), DType.FP8E4M3),
+    "fp8_e5m2": DType.FP8E5M2,
+    **dict.fromkeys(("fp8_e8m0", "float8_e8m0"), DType.FP8E8M0),
+    "hif8": DType.HF8,
+    # Packed pairs are the same elements, and a shape here counts elements.
+    **dict.fromkeys(("fp4e2m1", "float4_e2m1", "fp4_e2m1x2", "float4_e2m1fn_x2"), DType.FP4_E2M1),
 }
 
 

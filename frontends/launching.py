@@ -13,10 +13,12 @@ import numpy as np
 from ascendsim.configs.errors import InputError, SimError
 from ascendsim.configs.model import Device
 from ascendsim.kernel_rules import KernelRules
+from ascendsim.ops.ir.conversions import widened
 from ascendsim.ops.ir.options import Options
 from ascendsim.ops.ir.program import Array, Instruction, Program
 from ascendsim.ops.rules.rule import ASIDE, KERNEL_RULE, TRAP, Finding
 from ascendsim.ops.rules.traced import Choices, Line, Traced
+from ascendsim.packing import in_step, is_writeable
 from ascendsim.progress import shown
 from ascendsim.reports.kernel_summary import KernelExplainer, summarise_kernel
 from ascendsim.reports.records import Check
@@ -65,12 +67,15 @@ def _computed(
     assert traced.trace is not None
     written, outputs = traced.trace.written_arguments(), []
     for storage, (name, array) in enumerate(arrays.items()):
-        if storage in written and not array.flags.writeable:
+        if storage in written and not is_writeable(array):
             raise InputError(f"the kernel writes {name}, but that array is read-only. Pass a copy.")
         outputs += [array] * (storage in written)
     memory = list(map(as_storage, arrays.values()))
     try:
-        with shown(f"computing the values of {traced.name}") as progress:
+        with (
+            shown(f"computing the values of {traced.name}") as progress,
+            in_step(list(arrays.values()), written),
+        ):
             overflowing = run_trace(traced.trace, programs, timing, memory, progress)
     except SimError as error:
         if line := failed_line(error, traced.lines):
@@ -86,7 +91,7 @@ def _overflow(
     """Of the first. Where no output shows it, as in 1 / (1 + exp(-x)), it may well be meant."""
     for instruction in overflowing[:1]:
         with np.errstate(all="ignore"):
-            shows = not all(np.isfinite(output).all() for output in outputs)
+            shows = not all(np.isfinite(widened(output)).all() for output in outputs)
         message = "A finite value overflows to inf here. Scale it down, or compute in fp32."
         finding = Finding("overflow", "warning", "advice", message, TRAP if shows else ASIDE)
         if line := lines.get(instruction.source):

@@ -10,6 +10,7 @@ import numpy as np
 from ascendsim.configs.dtypes import DType, parse_dtype
 from ascendsim.ops.ir.program import Array
 from ascendsim.ops.ir.tensors import Spec, spec
+from ascendsim.packing import doubled, unpacked
 
 
 def tensor_of(given: Any) -> Spec | Array | None:
@@ -18,10 +19,20 @@ def tensor_of(given: Any) -> Spec | Array | None:
     if torch is None or not isinstance(given, torch.Tensor):
         return given if isinstance(given, Spec | np.ndarray) else None
     dtype, raw = parse_dtype(given.dtype), given.detach()
+    in_pairs = dtype is DType.FP4_E2M1  # torch has fp4 only two to a byte.
     if raw.is_meta:
-        return spec(tuple(raw.shape), dtype)
-    array: Array = (raw.view(torch.int16) if dtype is DType.BF16 else raw).numpy()
-    return array.view(dtype.numpy)
+        return spec(doubled(tuple(raw.shape)) if in_pairs else tuple(raw.shape), dtype)
+    if dtype is DType.BF16 or dtype.is_low_precision:
+        raw = raw.view(torch.int16 if dtype is DType.BF16 else torch.uint8)
+    array: Array = raw.numpy()
+    return unpacked(array, dtype) if in_pairs else array.view(dtype.numpy)
+
+
+def retyped(tensor: Spec | Array, dtype: DType) -> Spec | Array:
+    """A tensor of uint8 as the low-precision elements that its bytes hold."""
+    if isinstance(tensor, Spec):
+        return spec(doubled(tensor.shape) if dtype.bits < 8 else tensor.shape, dtype, tensor.format)
+    return unpacked(tensor, dtype) if dtype.bits < 8 else tensor.view(dtype.numpy)
 
 
 def npu_format(given: Any) -> str:

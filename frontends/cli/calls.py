@@ -118,7 +118,8 @@ class Typed:
     ) -> Output:
         output = Output(self.as_json, self.report, trace)
         words = self.words or []
-        output.check([*devices, *words, *(word.partition("=")[2] for word in words)], save)
+        words = [*words, *(word.partition("=")[2] for word in words)]
+        output.check([*devices, *words, *(word.rpartition(":")[0] for word in words)], save)
         return output
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import os
 import re
 from collections.abc import Sequence
@@ -22,6 +23,7 @@ _MAX_DIGITS = 40
 _SEPARATORS = re.compile(r"\s*[xX*,\u00d7\uff0c]\s*|\s+")
 _WHOLE = re.compile(rf"[-+]?\d{{1,{_MAX_DIGITS}}}")
 _KEYWORD = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
+_TYPED_FILE = re.compile(r"(.*\.npy):(\w+)", re.DOTALL | re.IGNORECASE)
 _WORDS = {"true": True, "false": False, "none": None}
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
 
@@ -66,9 +68,33 @@ def _spec(text: str, letter: str = "", value: int = 0) -> Spec:
     return spec(whole_numbers(shape, "a shape", "1024x512:fp16"), dtype, *layout)
 
 
-def load_array(path: Path) -> Array:
+def _mapped(path: Path) -> Array:
+    """A kernel's writes stay in memory. numpy.save calls fp8e5m2 f1, which NumPy cannot read."""
+    with path.open("rb") as file:
+        lead = file.read(10)  # The magic string, the version and the header's length.
+        header = file.read(int.from_bytes(lead[8:], "little"))
+    if not re.match(rb"\{'descr': '.f1'", header):
+        return np.lib.format.open_memmap(path, mode="c")
+    fields, start = ast.literal_eval(header.decode()), len(lead) + len(header)
+    order: Any = "F" if fields["fortran_order"] else "C"
+    return np.memmap(path, np.uint8, "c", start, fields["shape"], order).view(DType.FP8E5M2.numpy)
+
+
+def _own_dtype(values: Array) -> DType:
+    if values.dtype == np.dtype("V2"):  # How numpy.save writes bfloat16.
+        return DType.BF16
+    if values.dtype == np.dtype("V1"):
+        raise InputError(
+            "numpy.save has not kept its dtype. Add it after the name, as in x.npy:fp8e4m3."
+        )
+    named = values.dtype.itemsize == 1 and values.dtype.names
+    return parse_dtype(named[0] if named else values.dtype)
+
+
+def load_array(path: Path, dtype: DType | None = None) -> Array:
+    """`dtype` says what a file of single bytes holds, with an element in each."""
     try:
-        values = np.lib.format.open_memmap(path, mode="c")  # A kernel's writes stay in memory.
+        values = np.asarray(_mapped(path))
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}.") from error
     except Exception as error:  # NumPy lets its header parser's own errors through.
@@ -76,13 +102,23 @@ def load_array(path: Path) -> Array:
             f"{path} is not a whole .npy file of numbers ({error}). Write it with numpy.save; "
             "pickled objects are not read."
         ) from error
-    if values.dtype == np.dtype("V2"):  # How numpy.save writes bfloat16.
-        return np.asarray(values).view(DType.BF16.numpy)
+    if dtype and dtype.is_low_precision and values.dtype in (np.dtype("V1"), np.dtype("u1")):
+        if dtype.bits < 8 and values.view(np.uint8).max(initial=0) >> dtype.bits:
+            raise InputError(f"{path} has bytes over 15. Save {dtype} with one element to a byte.")
+        return values.view(dtype.numpy)
     try:
-        parse_dtype(values.dtype)
+        own = _own_dtype(values)
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
-    return np.asarray(values)
+    if dtype not in (None, own) or own.size_bytes != values.itemsize:
+        raise InputError(f"{path} holds {values.dtype}, not {dtype or own}. Convert it first.")
+    return values.view(own.numpy) if values.dtype.kind == "V" else values
+
+
+def _saved(values: Array) -> Array:
+    """The format has no low-precision types, so their bytes go in a field of the type's name."""
+    dtype = parse_dtype(values.dtype)
+    return values.view([(dtype.numpy_name, np.uint8)]) if dtype.is_low_precision else values
 
 
 def array_paths(path: Path, count: int) -> list[Path]:
@@ -95,7 +131,7 @@ def save_arrays(paths: Sequence[Path], arrays: Sequence[Array]) -> None:
     with ExitStack() as files:
         for path, values in zip(paths, arrays, strict=True):
             file = files.enter_context(replacing(path))
-            np.save(file, values)
+            np.save(file, _saved(values))
             file.flush()
 
 
@@ -108,6 +144,8 @@ def is_file(text: str) -> bool:
 def _operand(text: str, letter: str) -> Any:
     if is_file(text):
         return load_array(Path(text))
+    if typed := _TYPED_FILE.fullmatch(text):
+        return load_array(Path(typed[1]), parse_dtype(typed[2]))
     if (scalar := number(text)) is not None:
         return scalar
     if ":" in text:

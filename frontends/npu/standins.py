@@ -89,7 +89,7 @@ def stand_ins() -> Iterator[None]:
             vars(torch_npu).update(
                 {name: op for name, op in vars(goldens).items() if name.startswith("npu_")},
                 Format=tensors.Format, npu_format_cast=tensors.format_cast,
-                get_npu_format=tensors.get_format,
+                get_npu_format=tensors.get_format, **goldens.DTYPES,
             )  # fmt: skip
         sys.modules.update(modules)
         try:

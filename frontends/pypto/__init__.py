@@ -82,7 +82,7 @@ _NOT_IN_PYPTO = """
     add_rms_norm gelu layer_norm logical_or mean silu square swiglu
 """.split()
 _NOT_MODELLED = """
-    conv ConvParams ConvTile get_conv_tile_shapes set_conv_tile_shapes normal uniform quant_mx
+    conv ConvParams ConvTile get_conv_tile_shapes set_conv_tile_shapes
     scaled_mm nop distributed shmem_load shmem_store verify Function get_last_function
     get_current_function get_current_scope get_options_tree get_global_config get_pass_configs
     PassConfigs ConfigScope CubeTile SatStatus ShmemTensor cost_model ir convert_to_element

@@ -14,12 +14,13 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from ascendsim.configs.dtypes import parse_dtype
+from ascendsim.configs.dtypes import DType, parse_dtype
 from ascendsim.configs.errors import InputError
 from ascendsim.operands import npu_format, tensor_of
 from ascendsim.ops.ir.program import Array
 from ascendsim.ops.ir.tensors import spec
 from ascendsim.ops.rules.traced import Traced
+from ascendsim.packing import doubled, packed_bytes, unpacked
 from ascendsim.profiles import current_profile, rules_in_force
 from ascendsim.pypto import settings
 from ascendsim.pypto.compiler.refusals import NotModelledError, user_line
@@ -27,7 +28,7 @@ from ascendsim.pypto.compiler.survey import Survey
 from ascendsim.pypto.compiler.syntax import module_of
 from ascendsim.pypto.enums import DataType, StatusType, TileOpFormat, own_dtype, pypto_dtype
 from ascendsim.pypto.launches import launch_body, launch_traced, note_refusal, wants_values
-from ascendsim.pypto.parameters import Passed
+from ascendsim.pypto.parameters import Passed, memory_of
 from ascendsim.pypto.scalars import is_run_time, run_time
 from ascendsim.pypto.tensors import Tensor
 from ascendsim.pypto.tracer import Tracer, running
@@ -51,13 +52,15 @@ def from_torch(
     dtype: DataType | None = None,
 ) -> Tensor:
     """A description that keeps the data. As in PyPTO, a jit kernel takes the tensor itself."""
-    shape = list(tensor.shape) or [1]
+    dtype, shape = dtype or pypto_dtype(parse_dtype(tensor.dtype)), list(tensor.shape) or [1]
+    if dtype.name.startswith("DT_FP4") and tensor.dtype != DType.FP4_E2M1.numpy:
+        shape[-1] *= 2
     for axis in dynamic_axis or ():
         if not -len(shape) <= axis < len(shape):
             raise InputError(f"dynamic_axis {axis} is no axis of {shape}.")
         shape[axis] = -1
     layout = tensor_format or TileOpFormat[f"TILEOP_{npu_format(tensor) or 'ND'}"]
-    made = Tensor(shape, dtype or pypto_dtype(parse_dtype(tensor.dtype)), name, layout)
+    made = Tensor(shape, dtype, name, layout)
     made._data = tensor
     return made
 
@@ -66,14 +69,21 @@ def _operand(name: str, declared: Tensor, array: Array | None) -> Passed:
     """Data is taken as raw bytes, and gives only the sizes that are dynamic."""
     dtype, wanted = own_dtype(declared.dtype), declared.shape
     free = [n is StatusType.DYN or n == -1 for n in wanted]
+    if array is not None and (packed := packed_bytes(array)) is not None:
+        array = packed
+    in_pairs = array is not None and dtype.bits < 8 and array.dtype != dtype.numpy
     sizes = array.shape if array is not None and array.ndim == len(wanted) else (1,) * len(wanted)
+    sizes = doubled(sizes) if in_pairs else sizes
     extents = [int(m if is_free else n) for n, m, is_free in zip(wanted, sizes, free, strict=True)]
     own = spec(extents, dtype, declared.format.name)
-    if array is not None and (array.nbytes < own.size_bytes or not array.flags.c_contiguous):
-        raise InputError(f"{name} is declared as {own}. Pass {own.size_bytes:,} contiguous bytes.")
-    data = None if array is None else as_storage(array)[: own.size_bytes].view(dtype.numpy)
+    size_bytes, data = own.size_bytes if in_pairs else own.host_bytes, None
+    if array is not None:
+        if array.nbytes < size_bytes or not array.flags.c_contiguous:
+            raise InputError(f"{name} is declared as {own}. Pass {size_bytes:,} contiguous bytes.")
+        raw = as_storage(array)[:size_bytes]
+        data = unpacked(raw, dtype, own.shape) if in_pairs else raw.view(dtype.numpy)
     shape = [run_time(n, name, a) if free[a] else n for a, n in enumerate(extents)]
-    return Passed(own, shape, data, None if data is None else (data.ctypes.data, data.nbytes))
+    return Passed(own, shape, data, memory_of(data))
 
 
 def _become(own: Mapping[str, Tensor], bound: Mapping[str, Tensor]) -> None:

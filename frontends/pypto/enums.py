@@ -10,9 +10,10 @@ from ascendsim.configs.errors import InputError, excerpt
 from ascendsim.pypto.compiler.refusals import NotModelledError
 
 # A kernel may name these, but no op takes them.
-_UNMODELLED = "DOUBLE FP8 HF4 FP4_E2M1X2 FP4_E1M2 FP4_E1M2X2 BOTTOM"
+_UNMODELLED = "DOUBLE FP8 HF4 FP4_E1M2 FP4_E1M2X2 BOTTOM"
+_OWN = {**DType.__members__, "FP4_E2M1X2": DType.FP4_E2M1}  # Here a shape counts elements.
 
-DataType = Enum("DataType", [f"DT_{name}" for name in (*DType.__members__, *_UNMODELLED.split())])  # type: ignore[misc]
+DataType = Enum("DataType", [f"DT_{name}" for name in (*_OWN, *_UNMODELLED.split())])  # type: ignore[misc]
 CastMode = Enum(
     "CastMode", "CAST_NONE CAST_RINT CAST_ROUND CAST_FLOOR CAST_CEIL CAST_TRUNC CAST_ODD"
 )
@@ -48,9 +49,9 @@ def own_dtype(given: DataType) -> DType:
     if not isinstance(given, DataType):
         raise InputError(f"a dtype is one of PyPTO's, such as pypto.DT_FP32, not {excerpt(given)}.")
     name = given.name.removeprefix("DT_")
-    if name not in DType.__members__:
+    if name not in _OWN:
         raise NotModelledError(f"{given.name} is not modelled. The dtypes are {', '.join(DType)}.")
-    return DType[name]
+    return _OWN[name]
 
 
 @cache

@@ -6,17 +6,24 @@ from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from types import CodeType
 from typing import Any, NamedTuple
 
+from ascendsim.configs.dtypes import DType, parse_dtype
 from ascendsim.configs.errors import InputError
-from ascendsim.operands import npu_format, tensor_of
+from ascendsim.operands import npu_format, retyped, tensor_of
 from ascendsim.ops.ir.program import Array
 from ascendsim.ops.ir.tensors import Spec, spec
 from ascendsim.ops.rules.rule import Finding
 from ascendsim.ops.rules.traced import Line
+from ascendsim.packing import packed_bytes
 from ascendsim.pypto.compiler.refusals import By, MistakeError, refusal, refuse
 from ascendsim.pypto.compiler.syntax import parameter_line
-from ascendsim.pypto.enums import StatusType, own_dtype
+from ascendsim.pypto.enums import DataType, StatusType, own_dtype
 from ascendsim.pypto.scalars import run_time
 from ascendsim.pypto.tensors import Tensor
+
+# What a tensor of uint8 may be annotated as. PyPTO itself wants fp8 in torch's own types.
+_FP8 = DataType["DT_FP8E4M3"], DataType["DT_FP8E5M2"], DataType["DT_FP8E8M0"]
+_PAIRS = DataType["DT_FP4_E2M1X2"]
+_IN_BYTES = (*_FP8, DataType["DT_HF8"], DataType["DT_FP4_E2M1"], _PAIRS)
 
 
 class Passed(NamedTuple):
@@ -24,6 +31,17 @@ class Passed(NamedTuple):
     shape: list[int]  # With its dynamic axes symbolic.
     array: Array | None
     memory: Hashable = None  # Equal for one array that is passed twice.
+
+
+def memory_of(array: Array | None) -> Hashable:
+    if array is None:
+        return None
+    packed = packed_bytes(array)
+    return (array if packed is None else packed).ctypes.data, array.nbytes
+
+
+def _holds_bytes(given: Any) -> bool:
+    return parse_dtype(given.dtype) is DType.UINT8
 
 
 def operands_of(arguments: Mapping[str, Any], annotations: Mapping[str, Any]) -> dict[str, Passed]:
@@ -39,6 +57,8 @@ def operands_of(arguments: Mapping[str, Any], annotations: Mapping[str, Any]) ->
                 )
             continue
         declared = declared if isinstance(declared, Tensor) else Tensor()
+        if declared._dtype in _IN_BYTES and _holds_bytes(tensor):
+            tensor = retyped(tensor, own_dtype(declared._dtype))
         array = None if isinstance(tensor, Spec) else tensor
         if array is not None and not (array.flags.c_contiguous and array.dtype.isnative):
             raise InputError(
@@ -53,9 +73,7 @@ def operands_of(arguments: Mapping[str, Any], annotations: Mapping[str, Any]) ->
         shape = [
             run_time(n, name, a) if m is StatusType.DYN or m == -1 else n for a, (n, m) in sizes
         ]
-        found[name] = Passed(
-            own, shape, array, None if array is None else (array.ctypes.data, array.nbytes)
-        )
+        found[name] = Passed(own, shape, array, memory_of(array))
     return found
 
 
@@ -66,6 +84,8 @@ def _wanted_shape(given: Spec, declared: Tensor) -> list[Any]:
     if ... in wanted:
         at = wanted.index(...)
         wanted[at : at + 1] = [StatusType.STATIC] * (len(given.shape) - len(wanted) + 1)
+    if declared._dtype is _PAIRS and given.shape and wanted[-1:] == [given.shape[-1] / 2]:
+        wanted[-1] = given.shape[-1]  # The annotation counts pairs.
     return wanted
 
 
@@ -94,7 +114,12 @@ def check_operands(
             )
             error.line = caller
             raise error
-        held = npu_format(arguments[name])
+        in_bytes = _holds_bytes(arguments[name])
+        if in_bytes and declared._dtype in _FP8:
+            message = f"{name} is annotated {declared.dtype.name}, but uint8 was passed."
+            mend = f"Pass {name}.view(torch.{given.dtype.numpy_name})."
+            refuse("annotation", f"{message} {mend}", By.NEW, caller)
+        held = "" if in_bytes else npu_format(arguments[name])  # torch_npu has no NZ for uint8.
         if held and declared._fixes_format and declared.format.name != f"TILEOP_{held}":
             message = f"{name} is annotated {declared.format.name}, but is held as {held}."
             refuse("annotation", f"{message} Call torch_npu.npu_format_cast.", By.NEW, caller)

@@ -11,7 +11,7 @@ import numpy as np
 from ascendsim.configs.errors import InputError, excerpt
 from ascendsim.ops.ir.tensors import Shape, Spec, View, ceil_div, dense_strides, integers
 from ascendsim.pypto import settings
-from ascendsim.pypto.compiler.refusals import By, MistakeError, refuse
+from ascendsim.pypto.compiler.refusals import By, MistakeError, NotModelledError, refuse
 from ascendsim.pypto.enums import DataType, own_dtype
 from ascendsim.pypto.failures import forgiving
 from ascendsim.pypto.folding.varying import Varying, leading
@@ -176,6 +176,11 @@ def _check_reach(tracer: Tracer, source: Tensor, starts: Shape, valid: Shape, gi
 
 def _reinterpreted(tracer: Tracer, tensor: Tensor, dtype: DataType) -> Tensor:
     source, target = tensor._held, own_dtype(dtype)
+    if (source.dtype.bits < 8) != (target.bits < 8):
+        raise NotModelledError(
+            f"a view of {source.dtype} as {target} is not modelled. Annotate the kernel's uint8 "
+            "argument as DT_FP4_E2M1, which unpacks it."
+        )
     if source.strides != dense_strides(source.shape) or source.offset:
         source = copy_of(tracer, source)
         tracer.stand_ins.add(source.storage)

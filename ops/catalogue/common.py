@@ -10,7 +10,7 @@ from typing import Any
 
 from ascendsim.configs.dtypes import DType, parse_dtype
 from ascendsim.configs.errors import InputError, excerpt
-from ascendsim.ops.ir.op import Call, Keyword, MeaninglessCallError, Warn, everywhere
+from ascendsim.ops.ir.op import Call, DTypeTable, Keyword, MeaninglessCallError, Warn, everywhere
 from ascendsim.ops.ir.options import parse_choice, parse_count
 from ascendsim.ops.ir.tensors import MAX_EXTENT, Shape
 
@@ -18,7 +18,14 @@ FLOATS = everywhere("fp16 bf16 fp32")
 NUMBERS = everywhere("int16 int32 fp16 bf16 fp32")
 UNARY = ("input",)
 BINARY = ("input", "other")
-EVERY_DTYPE = everywhere(" ".join(x for x in DType if not x.is_low_precision))
+
+
+def and_low_precision(names: str, also_3510: str = "") -> DTypeTable:
+    """For an op that only moves data: `names`, and the low-precision types of each product."""
+    return everywhere(f"{names} int4", f"{also_3510} fp8e4m3 fp8e5m2 fp8e8m0 hf8 fp4_e2m1")
+
+
+EVERY_DTYPE = and_low_precision(" ".join(x for x in DType if not x.is_low_precision))
 
 
 def dtype_keyword(default: DType | None = None, required: bool = False) -> Keyword:

@@ -9,6 +9,7 @@ import numpy as np
 from ascendsim.configs.dtypes import DType, dtypes
 from ascendsim.configs.model import Device
 from ascendsim.ops.ir.program import Array, Compute
+from ascendsim.ops.ir.small_floats import from_hf8, to_small_float
 
 CAST_MODES = ("NONE", "RINT", "ROUND", "FLOOR", "CEIL", "TRUNC", "ODD")
 
@@ -29,6 +30,12 @@ def cast_route(device: Device, source: DType, target: DType) -> tuple[DType, ...
 
 def convert(values: Array, target: DType, mode: str = "NONE", saturate: bool = False) -> Array:
     """`values` as the hardware casts them."""
+    if values.dtype.itemsize == 1 and values.dtype.kind not in "iub":  # Of low precision.
+        if values.dtype == target.numpy:
+            return values
+        values = values.astype(np.int8) if values.dtype == DType.INT4.numpy else widened(values)
+    if target.is_low_precision and target.kind == "f":
+        return to_small_float(widened(values), target, mode, saturate)
     from_float = values.dtype.kind not in "iub"
     if target is DType.BOOL:
         return np.not_equal(values, 0)
@@ -79,7 +86,8 @@ def _to_integer(whole: Array, target: DType, saturate: bool) -> Array:
     wraps = not saturate and target.size_bytes < 4
     holder = DType.INT32 if wraps else target
     lowest, highest = holder.limits
-    clamped = np.where(np.isnan(whole), 0, whole).clip(lowest, highest).astype(holder.numpy)
+    held_as = DType.INT8 if holder is DType.INT4 else holder
+    clamped = np.where(np.isnan(whole), 0, whole).clip(lowest, highest).astype(held_as.numpy)
     if holder.size_bytes == 8:  # float64 rounds the highest 64-bit integer up, out of range.
         clamped[whole >= float(highest)] = highest
     return clamped.astype(target.numpy, copy=False)
@@ -108,4 +116,6 @@ def _directed(values: Array, nearest: Array, mode: str) -> Array:
 
 def widened(values: Array) -> Array:
     """Floats of any kind as fp32, which holds each exactly."""
+    if values.dtype.names:
+        return from_hf8(values)
     return values.astype(np.float32, copy=False)

@@ -187,8 +187,8 @@ class Emitter:
             return value
         if plain and (value, dtype) in self._widened:
             return self._widened[value, dtype]
-        ends = value.dtype.lanes, dtype.lanes
-        route = cast_route(self.device, *ends)
+        ends = [x if x.is_low_precision else x.lanes for x in (value.dtype, dtype)]
+        route = cast_route(self.device, ends[0], ends[1])
         hops = pairwise(route if len(route) > 1 else ends)
         costs = tuple((parse_mix("cvt"), max(hop, key=lambda d: d.size_bytes)) for hop in hops)
         compute = partial(convert, target=dtype, mode=mode, saturate=saturate)

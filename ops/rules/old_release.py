@@ -5,7 +5,7 @@ from ascendsim.configs.dtypes import dtypes
 NEW_OPS = """
     acos acosh argmax argmin asin asinh atan atan2 atanh atomic_add axpy_ cosh cumprod
     deinterleave dequantize erf erfc floor_div index_add__ub index_add_ub interleave isnan pack
-    permute quantize sinh tan tanh unpack
+    normal permute quant_mx quantize sinh tan tanh uniform unpack
 """.split()
 
 _FLOATS = "fp16 bf16 fp32"

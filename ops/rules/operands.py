@@ -6,14 +6,21 @@ from collections.abc import Iterator
 from math import isfinite
 from typing import NamedTuple
 
-from ascendsim.configs.dtypes import DType
+from ascendsim.configs.dtypes import DType, dtypes
 from ascendsim.configs.model import Device
+from ascendsim.ops.catalogue.common import EVERY_DTYPE
 from ascendsim.ops.ir.op import Call, Geometry
 from ascendsim.ops.ir.tensors import Shape, Spec, pad_rank
 from ascendsim.ops.rules.old_release import COMPILED_DTYPES
 from ascendsim.ops.rules.rule import COMPILER, HARDWARE, OP_PAGE, Finding, RuleSet
 
 MAX_ELEMENTS = 2**31 - 1
+# The low-precision types that PyPTO 9.2 lets through, for the moves in which it checks.
+_MOVED_BY_PYPTO = {
+    **dict.fromkeys(("transpose", "permute"), dtypes("fp8e4m3 fp8e5m2 fp8e8m0 hf8")),
+    "index_select": dtypes("fp8e4m3 fp8e5m2 fp8e8m0"),
+    "concat": (),
+}
 
 
 class CallOn(NamedTuple):
@@ -89,13 +96,40 @@ def documented_dtype(at: CallOn) -> str | None:
     """The dtype is one that the page lists for the product."""
     op, dtype, device = at.call.op, at.call.dtype, at.device
     listed = op.page.dtypes[device.architecture]
-    if dtype in listed or dtype in op.page.tolerated or dtype.kind not in op.kinds:
+    if not _is_meaningful(at.call):
         return None
-    if not listed:
-        return f"{device.product} has no {op.name}. Choose another product."
+    if (lacking := _lacking(at)) or dtype in listed or dtype in op.page.tolerated:
+        return lacking
     elsewhere = any(dtype in allowed for allowed in op.page.dtypes.values())
     mend = "Cast first, or choose a product that has it." if elsewhere else "Cast first."
     return f"{op.name} on {device.product} takes {', '.join(listed)}, not {dtype}. {mend}"
+
+
+def _is_meaningful(call: Call) -> bool:
+    op, dtype = call.op, call.dtype
+    only_stored = dtype.is_low_precision and not any(dtype in x for x in op.page.dtypes.values())
+    return dtype.kind in op.kinds and not only_stored
+
+
+def _lacking(at: CallOn) -> str | None:
+    """What to say if the product lacks the op, or the type of one of its tensors, altogether."""
+    product, architecture = at.device.product, at.device.architecture
+    if not at.call.op.page.dtypes[architecture]:
+        return f"{product} has no {at.call.op.name}. Choose another product."
+    for tensor in at.tensors:
+        if tensor.dtype not in EVERY_DTYPE[architecture]:
+            return f"{product} has no {tensor.dtype}. Choose a 950, or use int8 or fp16."
+    return None
+
+
+@PAGE_RULES.rule("dtype", "warning", "docs", "PyPTO 9.2's source")
+def moved_dtype(at: CallOn) -> str | None:
+    """PyPTO transposes and permutes no 4-bit type, selects only fp8, and concatenates neither."""
+    name, dtype = at.call.op.name, at.call.dtype
+    if not dtype.is_low_precision or dtype in _MOVED_BY_PYPTO.get(name, (dtype,)) or _lacking(at):
+        return None
+    mend = "View it as int8" if dtype.bits == 8 else "Do that before the cast"
+    return f"PyPTO 9.2's {name} refuses {dtype}. {mend}."
 
 
 @PAGE_RULES.rule("dtype", "warning", "compiler", COMPILER)
@@ -119,11 +153,11 @@ def tolerated_dtype(at: CallOn) -> str | None:
 def meaningful_dtype(at: CallOn) -> str | None:
     """The op means something on the dtype: no bitwise op on floats, no exp on integers or fp8."""
     op, dtype = at.call.op, at.call.dtype
-    only_stored = dtype.is_low_precision and not any(dtype in x for x in op.page.dtypes.values())
-    if dtype.kind in op.kinds and not only_stored:
+    if _is_meaningful(at.call):
         return None
     listed = ", ".join(op.page.dtypes[at.device.architecture])
-    return f"{op.name} on {at.device.product} takes {listed}, not {dtype}. Cast first."
+    wrong = f"{op.name} on {at.device.product} takes {listed}, not {dtype}. Cast first."
+    return _lacking(at) or wrong
 
 
 def _mixed_dtypes(call: Call) -> str | None:

@@ -13,7 +13,7 @@ from ascendsim.pypto.compiler.refusals import By, refuse
 _METHODS = """
     acosh add amax amin argmax argmin asinh axpy_ ceil clone cos cosh cumprod cumsum div erfc exp
     exp2 expand_clone expm1 fillpad floor fmod gather gathermask gcd greater hypot index_add
-    index_add_ log log10 log1p log2 logical_not matmul maximum move mul pad permute prelu
+    index_add_ log log10 log1p log2 logical_not matmul maximum move mul pad permute prelu quant_mx
     reciprocal relu remainder reshape round rsqrt scatter scatter_ scatter_update sigmoid sign
     signbit sin sinh softmax sqrt sub sum tanh topk transpose tril triu trunc unsqueeze var view
 """.split()

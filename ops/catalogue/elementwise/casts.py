@@ -29,8 +29,12 @@ def _objections(call: Call, device: Device) -> Iterator[Objection]:
     route = cast_route(device, source, target)
     if len(route) > 2:
         mend = f"Go {' -> '.join(route)}."
-    elif route:
-        return
+    elif route or not {source, target} <= set(EVERY_DTYPE[device.architecture]):
+        return  # A general rule speaks of a type that the product lacks.
+    elif DType.FP8E8M0 in (source, target):
+        mend = "View the scales as uint8: each is 2 to the power of its byte less 127."
+    elif DType.INT4 in (source, target) and DType.INT4 not in device.vector.casts:
+        mend = "Choose A2 or A3, or use int8."
     elif target is DType.BOOL:
         mend = "Compare with zero instead: ne(x, 0.0), on fp16 or fp32."
     elif source is DType.BOOL:

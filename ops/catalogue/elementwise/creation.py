@@ -103,7 +103,7 @@ def _dtype_after_size(name: str, given: Any) -> DType:
     return parse_dtype(given)
 
 
-_SIZE = Keyword(None, lambda name, given: spec(given, DType.FP32).shape, required=True)
+SIZE = Keyword(None, lambda name, given: spec(given, DType.FP32).shape, required=True)
 _FILLABLE = "bool int8 uint8 int16 uint16 int32 uint32 fp16 bf16 fp32"
 _creation = partial(
     Op, family="creation", operands=(), compiler=Compiler(footprint=_output_footprint)
@@ -113,7 +113,7 @@ declare(
     _creation(
         name="full", geometry=_filled_geometry, page=Page(dtypes=everywhere(_FILLABLE)),
         keywords={
-            "size": _SIZE,
+            "size": SIZE,
             "fill_value": Keyword(None, parse_number, required=True),
             "dtype": dtype_keyword(required=True),
         },
@@ -128,7 +128,7 @@ for _name, _value in (("zeros", 0), ("ones", 1)):
         _creation(
             name=_name, geometry=_filled_geometry,
             page=Page(dtypes=NUMBERS, tolerated=dtypes("bool int8 uint8 uint16 uint32")),
-            keywords={"size": _SIZE, "dtype": Keyword(DType.FP32, _dtype_after_size)},
+            keywords={"size": SIZE, "dtype": Keyword(DType.FP32, _dtype_after_size)},
             recipe=partial(_fill, _value), objections=_size_objections,
         )
     )  # fmt: skip

@@ -109,7 +109,8 @@ _float_op = partial(elementwise, kinds="f")
 _IN_FP32 = tiles("input", in_fp32=True)
 _SINE_PAGE = Page(dtypes=everywhere("fp16 fp32"), ub_bytes=_fp32_tiles(5))
 _SINE_TILES = tiles("input temporary output", in_fp32=True)
-_SINE = Routine(np.sin, "muls*11 mul*6 adds*5 add*7 cvt*4", in_fp32=True, scratch_tiles=3)
+SINE_MIX = "muls*11 mul*6 adds*5 add*7 cvt*4"
+_SINE = Routine(np.sin, SINE_MIX, in_fp32=True, scratch_tiles=3)
 
 _float_op("exp", UNARY, FLOATS, _intrinsic(Routine(np.exp, "exp")), keywords=precision("INTRINSIC"))
 _float_op(

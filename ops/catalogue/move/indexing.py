@@ -15,7 +15,7 @@ import numpy as np
 
 from ascendsim.configs.dtypes import dtypes
 from ascendsim.configs.model import Device
-from ascendsim.ops.catalogue.common import axis_keyword
+from ascendsim.ops.catalogue.common import and_low_precision, axis_keyword
 from ascendsim.ops.catalogue.move.indexed_parts import (
     MOST_INDICES,
     load_indexed,
@@ -169,7 +169,7 @@ _index_op(
 )  # fmt: skip
 _index_op(
     "index_select", partial(_index_rank, 2), operands=("input", "index"), expand=_index_select,
-    page=Page(dtypes=everywhere(UP_TO_32_BITS, "bool")), geometry=_index_select_geometry,
+    page=Page(dtypes=and_low_precision(UP_TO_32_BITS, "bool")), geometry=_index_select_geometry,
 )  # fmt: skip
 
 
@@ -256,7 +256,7 @@ def _one_head(call: Call, device: Device) -> Iterator[Objection]:
 
 _index_op(
     "scatter_update", _one_head, indices="int16 int32 int64", operands=("input", "index", "src"),
-    page=Page(dtypes=everywhere(_SIGNED), tolerated=dtypes("int8"),
+    page=Page(dtypes=everywhere(_SIGNED, "fp8e4m3 fp8e5m2 hf8"), tolerated=dtypes("int8"),
               rank=(2, 4), tile_faults=_whole_rows),
     uniform=("input", "src"), geometry=_scatter_update_geometry, expand=_scatter_update,
     in_kernel=InKernel(axes=partial(_put_axes, 1), updates="input"),

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import accumulate
 
 from ascendsim.configs.model import Device
-from ascendsim.ops.catalogue.common import UNARY, axes_of, axis_keyword
+from ascendsim.ops.catalogue.common import UNARY, and_low_precision, axes_of, axis_keyword
 from ascendsim.ops.catalogue.move.parts import (
     ANY_RANK,
     UP_TO_32_BITS,
@@ -98,7 +98,7 @@ def _transposable(call: Call, device: Device) -> Iterator[Objection]:
 declare(
     Op(
         name="transpose", family="layout", operands=UNARY, geometry=_transpose_geometry,
-        page=Page(dtypes=everywhere(UP_TO_32_BITS), rank=(1, 5)), expand=_transpose,
+        page=Page(dtypes=and_low_precision(UP_TO_32_BITS), rank=(1, 5)), expand=_transpose,
         keywords=dict.fromkeys(("dim0", "dim1"), axis_keyword(None, required=True)),
         objections=_transposable,
     )
@@ -106,7 +106,7 @@ declare(
 declare(
     Op(
         name="permute", family="layout", operands=UNARY, geometry=_permute_geometry,
-        page=Page(dtypes=everywhere(f"bool {UP_TO_32_BITS} int64 uint64"), rank=(1, 5)),
+        page=Page(dtypes=and_low_precision(f"bool {UP_TO_32_BITS} int64 uint64"), rank=(1, 5)),
         keywords={"perm": extents_keyword("(1, 0, 2)", required=True)}, expand=_permute,
     )
 )  # fmt: skip
@@ -163,7 +163,7 @@ declare(
     Op(
         name="concat", family="layout", operands=_PARTS, optional=_PARTS[1:], uniform=_PARTS,
         variadic="tensors", geometry=_concat_geometry, keywords={"dim": axis_keyword(0)},
-        page=Page(dtypes=everywhere(f"{UP_TO_32_BITS} int64 uint64"), rank=ANY_RANK),
+        page=Page(dtypes=and_low_precision(f"{UP_TO_32_BITS} int64 uint64"), rank=ANY_RANK),
         expand=_concat, objections=_several, in_kernel=InKernel(adjusted=_valid_parts),
     )
 )  # fmt: skip

@@ -140,6 +140,9 @@ def _viewed(
 
 
 def _rescaled(shape: Shape, old: DType, new: DType) -> Shape:
+    if (old.bits < 8) != (new.bits < 8):
+        message = f"A view of {old} as {new} is not modelled: 4-bit types are held unpacked. Cast."
+        raise MeaninglessCallError("dtype", message)
     if old.size_bytes == new.size_bytes:
         return shape
     if not shape or shape[-1] * old.size_bytes % new.size_bytes:
