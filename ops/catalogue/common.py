@@ -25,7 +25,8 @@ def and_low_precision(names: str, also_3510: str = "") -> DTypeTable:
     return everywhere(f"{names} int4", f"{also_3510} fp8e4m3 fp8e5m2 fp8e8m0 hf8 fp4_e2m1")
 
 
-EVERY_DTYPE = and_low_precision(" ".join(x for x in DType if not x.is_low_precision))
+_FULL_PRECISION = " ".join(x for x in DType if not x.is_low_precision)
+FULL_PRECISION, EVERY_DTYPE = everywhere(_FULL_PRECISION), and_low_precision(_FULL_PRECISION)
 
 
 def dtype_keyword(default: DType | None = None, required: bool = False) -> Keyword:

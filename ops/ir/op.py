@@ -74,6 +74,8 @@ class Compiler:
     footprint: Callable[[Footprint], list[list[Term]]]  # What each of its instructions holds.
     rank: tuple[int, int] = (1, 4)
     mixes_dtypes: bool = False
+    # What each extent of a tile must be a multiple of. Such an op is judged whole, not by parts.
+    tile_units: Callable[[Call], Shape] | None = None
 
 
 # One row for each axis that tensors share, with its place in each of them.

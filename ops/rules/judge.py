@@ -13,7 +13,7 @@ from ascendsim.ops.ir.cube import fractal
 from ascendsim.ops.ir.graph import Graph, graph_of
 from ascendsim.ops.ir.op import REGISTRY, Call, Geometry, MeaninglessCallError, Term
 from ascendsim.ops.ir.options import CubeTile, Tile
-from ascendsim.ops.ir.tensors import Shape, ceil_div, pad_rank
+from ascendsim.ops.ir.tensors import Shape, ceil_div
 from ascendsim.ops.rules.advice import COMPILE_ADVICE, Compiled
 from ascendsim.ops.rules.cube_tile import CUBE_FORM_RULES, CUBE_RULES, CubeTileOn, cube_footprint
 from ascendsim.ops.rules.operands import NODE_RULES, PAGE_RULES, CallOn, objections
@@ -48,9 +48,22 @@ class Judge:
         """What the compiler sees: each op of a composite. A matmul is one op to it."""
         if self.geometry is None or any(0 in tensor.shape for tensor in self.call.tensors):
             return []
-        if self.call.op.expand is None or self.on_cube:
+        if self.call.op.expand is None or self.on_cube or self._own_units:
             return [(self.call, self.geometry)]
         return [(n.call, Geometry(n.outputs, n.space, n.reduced)) for n in self.graph.nodes]
+
+    @cached_property
+    def _own_units(self) -> Shape:
+        compiler = self.call.op.compiler
+        applies = self.geometry is not None and not self.force
+        return (
+            compiler.tile_units(self.call) if applies and compiler and compiler.tile_units else ()
+        )
+
+    def tile_units(self, rank: int) -> Shape:
+        """What each extent of a vector tile should be a multiple of."""
+        *outer, last = self._own_units or (1,) * max(rank, 1)
+        return (*outer, last if last > 1 else self.row_unit)
 
     @cached_property
     def call_findings(self) -> tuple[Finding, ...]:
@@ -123,7 +136,7 @@ class Judge:
         if self.on_cube:
             unit = (fractal(self.call.dtype, self.device),) * 2
             return CubeTile(unit, unit, unit)
-        return pad_rank((self.row_unit,), len(self.geometry.space if self.geometry else ()))
+        return self.tile_units(len(self.geometry.space if self.geometry else ()))
 
     @property
     def row_unit(self) -> int:

@@ -118,6 +118,21 @@ def documented_ub_formula(at: VectorTileOn) -> str | None:
     )
 
 
+@VECTOR_RULES.rule("alignment", "error", "docs", "PyPTO 9.2's source")
+def whole_units(at: VectorTileOn) -> str | None:
+    """quant_mx's tile holds whole rows in performance mode, and multiples of 64 on axis -2."""
+    compiler = at.call.op.compiler
+    units = compiler.tile_units(at.call) if compiler and compiler.tile_units else ()
+    for axis, (extent, unit) in enumerate(zip(at.tile, units, strict=False)):
+        if extent % unit:
+            return (
+                f"{at.call.op.name} needs axis {axis} of the tile in multiples of {unit}"
+                f"{', which is the whole axis' * (unit == at.space[axis])}. "
+                f"Use {round_up(extent, unit)}, not {extent}."
+            )
+    return None
+
+
 def _unaligned(at: VectorTileOn) -> str | None:
     size, block = at.call.dtype.size_bytes, at.device.memory.block_bytes
     if at.tile[-1] * size % block == 0:

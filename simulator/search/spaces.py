@@ -108,7 +108,7 @@ class VectorSpace:
         self.space = self.pipeline.space if self.pipeline else (1,)
         if not problem.options.force and problem.rules.geometry:
             self.space = problem.rules.geometry.space or (1,)
-        self.units = pad_rank((problem.rules.row_unit,), len(self.space))
+        self.units = problem.rules.tile_units(len(self.space))
 
     def candidates(self) -> list[Tile]:
         problem, force = self.problem, self.problem.options.force
@@ -136,7 +136,7 @@ class VectorSpace:
             default = default_tile(pipeline, problem.plan().cores, None) if pipeline else space
             given = tile or (0,) * len(space)
             tile = tuple(n if n > 0 else d for n, d in zip(given, default, strict=False))
-        units = pad_rank(self.units[-1:], len(space))
+        units = problem.rules.tile_units(len(space))
         return nearest_tile(clip(tile, space), units, problem.is_clean)
 
     def canonical(self, tile: Shape) -> Tile:

@@ -12,7 +12,13 @@ from typing import Any
 
 from ascendsim.configs.dtypes import DType, dtypes
 from ascendsim.configs.model import Device
-from ascendsim.ops.catalogue.common import EVERY_DTYPE, UNARY, axis_keyword, dtype_keyword
+from ascendsim.ops.catalogue.common import (
+    EVERY_DTYPE,
+    FULL_PRECISION,
+    UNARY,
+    axis_keyword,
+    dtype_keyword,
+)
 from ascendsim.ops.catalogue.move.parts import (
     ANY_RANK,
     UP_TO_32_BITS,
@@ -226,6 +232,7 @@ _layout(
 _layout(
     "atomic_add", _atomic_add_geometry, _atomic_add, operands=("src", "dst"), kinds="fiu",
     uniform=("src", "dst"), order=("src", "offsets", "dst"), keywords={"offsets": _OFFSETS},
+    page=Page(dtypes=FULL_PRECISION, rank=ANY_RANK),
     in_kernel=InKernel(judged=_without_overhang, updates="dst", in_memory="dst"),
 )  # fmt: skip
 

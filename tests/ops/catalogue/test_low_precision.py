@@ -144,6 +144,11 @@ def test_moves_keep_every_code(name, exact):
         np.testing.assert_array_equal(got.view("u1"), expected, op)
 
 
+def test_nothing_is_added_in_low_precision():
+    x = sim.spec((64,), "fp8e4m3")
+    assert not sim.check("atomic_add", x, (0,), x, device="950pr", tile=(64,)).ok
+
+
 def test_a_move_takes_as_long_as_its_bytes():
     def time_us(op, columns, dtype, **keywords):
         return sim.simulate(

@@ -96,14 +96,15 @@ def test_in_a_kernel_after_a_reduction_on_a_partly_valid_view(tile, exact):
         ((8, 128), "fp16", {"device": "a2"}, "has no quant_mx"),
         ((8, 128), "fp32", {"quant_dtype": "fp4_e2m1"}, "from fp16 or bf16"),
         ((8, 128), "fp16", {"quant_dtype": "int8"}, "Change quant_dtype"),
-        ((8, 100), "fp16", {}, "Pad it to 128"),
+        ((8, 100), "fp16", {"performance_mode": False}, "Pad it to 128"),
         ((8, 64), "fp16", {}, "performance_mode=False"),
         ((64, 8, 128), "fp16", {"axis": 0}, "-1 or -2"),
-        ((8, 256), "fp16", {"tile": (8, 128)}, "whole rows"),
+        ((8, 256), "fp16", {"tile": (8, 128)}, "the whole axis"),
+        ((128, 64), "fp16", {"tile": (32, 64), "axis": -2}, "Use 64, not 32"),
     ],
 )
 def test_one_message(shape, dtype, keywords, said):
-    how = {"device": "950pr", "tile": shape} | keywords
+    how = {"device": "950pr", "tile": (*shape[:-1], 128)} | keywords
     findings = sim.check("quant_mx", sim.spec(shape, dtype), **how).findings
     (finding,) = (x for x in findings if x.basis != "advice")
     assert said in finding.message
@@ -113,6 +114,6 @@ def test_one_message(shape, dtype, keywords, said):
 def test_a_tuned_call_passes_and_takes_about_the_time_of_its_bytes(columns, axis):
     x, how = sim.spec((8192, columns), "bf16"), {"device": "950pr", "axis": axis}
     best = sim.tune("quant_mx", x, top=1, **how).best
-    assert not sim.check("quant_mx", x, tile=best.tile, **how).findings
+    assert sim.check("quant_mx", x, tile=best.tile, **how).ok
     at_1600_gb_s_us = 8192 * columns * (2 + 1 + 1 / 32) / 1600e3
     assert 0.6 < best.time_us / at_1600_gb_s_us < 1.5  # L2 keeps some of what is written.

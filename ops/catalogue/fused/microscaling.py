@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from math import frexp, prod
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from ascendsim.ops.catalogue.move.parts import part, shape_of
 from ascendsim.ops.ir.graph import Builder
 from ascendsim.ops.ir.op import (
     Call,
+    Compiler,
     Footprint,
     Geometry,
     Keyword,
@@ -62,6 +64,7 @@ class _GroupRoutine:
     source: DType
     target: DType
     rounds_up: bool
+    along_rows: bool  # Else a group runs down a column, and needs no folding of lanes.
     carried = None
 
     def _work(self, mix: str, dtype: DType, elements: int, accesses: int) -> VectorWork:
@@ -79,9 +82,9 @@ class _Scales(_GroupRoutine):
         return np.moveaxis(codes, -1, axis).view(DType.FP8E8M0.numpy)
 
     def work(self, shape: Shape, axes: Shape, device: Device) -> tuple[VectorWork, ...]:
-        along_rows, elements = axes[0] == len(shape) - 1, prod(shape)
+        elements, mix = prod(shape), "and row_max" if self.along_rows else "and max"
         held_as = DType.FP32 if self.source is DType.FP32 else DType.FP16  # Sizes order as bits.
-        largest = self._work("and row_max" if along_rows else "and max", held_as, elements, 2)
+        largest = self._work(mix, held_as, elements, 2)
         exponents = f"and shift*2 adds*2 cmps*2 sel*3{' muls cmps sel' * self.rounds_up}"
         scales = self._work(exponents, DType.INT32, ceil_div(elements, GROUP), 3)
         return largest._replace(starts_function=True), scales
@@ -105,14 +108,18 @@ class _Scaled(_GroupRoutine):
 
 def _recipe(emit: Emitter, call: Call, x: Value) -> tuple[Value, Value]:
     (axis,), target = emit.reduced, call.keywords["target"]
-    how = x.shape[axis], x.dtype, target, call.keywords["rounds_up"]
+    how = x.shape[axis], x.dtype, target, call.keywords["rounds_up"], call.keywords["along_rows"]
     shape = with_extent(x.shape, axis, _groups(x.shape[axis]))
     scales = emit.along_rows("shared scales", _Scales(*how), [x], DType.FP8E8M0, shape, 0)
     return emit.along_rows("quant_mx", _Scaled(*how), [x, scales], target, x.shape, 0), scales
 
 
 def _footprint(at: Footprint) -> list[list[Term]]:
-    dtype, target, groups = at.call.dtype, at.call.keywords["target"], (_groups(prod(at.tile)),)
+    dtype, target, groups = (
+        at.call.dtype,
+        at.call.keywords["quant_dtype"],
+        (_groups(prod(at.tile)),),
+    )
     return [
         [
             at.buffer("input", dtype),
@@ -123,8 +130,9 @@ def _footprint(at: Footprint) -> list[list[Term]]:
     ]
 
 
-_FUSED = part("the quantization", UNARY, _recipe, _footprint, "target rounds_up")
-_APART = part("the quantization in runs", UNARY, _recipe, None, "target rounds_up", fuses=False)
+_HOW = "target rounds_up along_rows"
+_FUSED = part("the quantization", UNARY, _recipe, None, _HOW)
+_APART = part("the quantization in runs", UNARY, _recipe, None, _HOW, fuses=False)
 
 
 def _axis(call: Call) -> int:
@@ -158,8 +166,11 @@ def _in_runs(view: View, axis: int, start: int, count: int, run: int) -> View:
 def _quant_mx(
     graph: Builder, x: View, quant_dtype: DType, mode: str, axis: int, performance_mode: bool
 ) -> tuple[View, View]:
-    axis, how = axis % len(x.shape), {"target": quant_dtype, "rounds_up": mode == "ROUND_UP"}
+    axis = axis % len(x.shape)
     extent, along_rows = x.shape[axis], axis == len(x.shape) - 1
+    how: dict[str, Any] = {
+        "target": quant_dtype, "rounds_up": mode == "ROUND_UP", "along_rows": along_rows
+    }  # fmt: skip
     y = graph.allocate(Spec(x.shape, quant_dtype))
     scales = graph.allocate(Spec(_scale_shape(x.shape, axis), DType.FP8E8M0))
     if along_rows:
@@ -175,9 +186,10 @@ def _quant_mx(
             source, target = (_in_runs(view, axis, start, count, size) for view in (x, y))
             if along_rows:
                 own = _in_runs(rows, axis, start // GROUP, count, _groups(size))
-            else:
-                own = scales.narrowed(axis, start // PAIR, count).swapped(-1, -2)
-            graph.place(_APART, [source], [target, own], source.shape, (axis + 1,), **how)
+            else:  # With the runs last, a tile of 64 rows keeps its width.
+                source, target = source.swapped(-1, -2), target.swapped(-1, -2)
+                own = scales.narrowed(axis, start // PAIR, count)
+            graph.place(_APART, [source], [target, own], source.shape, (len(x.shape),), **how)
     return y, scales
 
 
@@ -197,34 +209,31 @@ def _objections(call: Call, device: Device) -> Iterator[Objection]:
             yield Objection("size", f"{message} Pad it to {round_up(shape[at], PAIR)}.")
             return
     row_bytes = dtype.bytes_of(shape[last])
-    if axis == last and call.keywords["performance_mode"] and row_bytes % _FAST_ROW_BYTES:
+    if (
+        axis == last
+        and call.keywords["performance_mode"]
+        and (row_bytes % _FAST_ROW_BYTES or row_bytes + shape[last] > device.memory.ub_usable_bytes)
+    ):
         yield Objection(
-            "size", f"quant_mx's performance mode needs rows in multiples of {_FAST_ROW_BYTES} B, "
-            f"not {row_bytes:,} B. Pass performance_mode=False.",
+            "size", f"quant_mx's performance mode needs rows that are multiples of "
+            f"{_FAST_ROW_BYTES} B and fit UB with their result, not of {row_bytes:,} B. Pass "
+            "performance_mode=False.",
         )  # fmt: skip
 
 
-def _tile_faults(call: Call, tile: Shape) -> Iterator[str]:
+def _tile_units(call: Call) -> Shape:
     shape, axis = call.tensors[0].shape, _axis(call)
-    if len(tile) < len(shape):
-        return
+    ones = (1,) * len(shape)
     if axis < len(shape) - 1:
-        to_fp4 = call.keywords["quant_dtype"] is DType.FP4_E2M1
-        for at in range(axis, axis + 1 + to_fp4):
-            if tile[at] % PAIR:
-                wanted = round_up(tile[at], PAIR)
-                yield f"quant_mx needs axis {at} of the tile in multiples of {PAIR}. Use {wanted}."
-    elif call.keywords["performance_mode"] and tile[axis] != shape[axis]:
-        yield (
-            f"quant_mx's performance mode needs a tile of whole rows. Make its last extent "
-            f"{shape[axis]}, or pass performance_mode=False."
-        )
+        return (*ones[2:], PAIR, PAIR if call.keywords["quant_dtype"] is DType.FP4_E2M1 else 1)
+    return (*ones[1:], shape[axis] if call.keywords["performance_mode"] else 1)
 
 
 declare(
     Op(
         name="quant_mx", family="quantization", operands=UNARY, geometry=_geometry, kinds="f",
-        page=Page(dtypes={"2201": (), "3510": dtypes("fp16 bf16 fp32")}, tile_faults=_tile_faults),
+        page=Page(dtypes={"2201": (), "3510": dtypes("fp16 bf16 fp32")}),
+        compiler=Compiler(footprint=_footprint, tile_units=_tile_units),
         keywords={
             "quant_dtype": dtype_keyword(DType.FP8E4M3),
             "mode": enum_keyword("ROUND_DOWN", ("ROUND_DOWN", "ROUND_UP")),
