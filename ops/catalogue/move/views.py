@@ -12,7 +12,13 @@ from typing import Any
 
 from ascendsim.configs.dtypes import DType, dtypes
 from ascendsim.configs.model import Device
-from ascendsim.ops.catalogue.common import EVERY_DTYPE, UNARY, axis_keyword, dtype_keyword
+from ascendsim.ops.catalogue.common import (
+    EVERY_DTYPE,
+    FULL_PRECISION,
+    UNARY,
+    axis_keyword,
+    dtype_keyword,
+)
 from ascendsim.ops.catalogue.move.parts import (
     ANY_RANK,
     UP_TO_32_BITS,
@@ -140,6 +146,9 @@ def _viewed(
 
 
 def _rescaled(shape: Shape, old: DType, new: DType) -> Shape:
+    if (old.bits < 8) != (new.bits < 8):
+        message = f"A view of {old} as {new} is not modelled: 4-bit types are held unpacked. Cast."
+        raise MeaninglessCallError("dtype", message)
     if old.size_bytes == new.size_bytes:
         return shape
     if not shape or shape[-1] * old.size_bytes % new.size_bytes:
@@ -223,6 +232,7 @@ _layout(
 _layout(
     "atomic_add", _atomic_add_geometry, _atomic_add, operands=("src", "dst"), kinds="fiu",
     uniform=("src", "dst"), order=("src", "offsets", "dst"), keywords={"offsets": _OFFSETS},
+    page=Page(dtypes=FULL_PRECISION, rank=ANY_RANK),
     in_kernel=InKernel(judged=_without_overhang, updates="dst", in_memory="dst"),
 )  # fmt: skip
 
