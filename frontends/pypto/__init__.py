@@ -13,13 +13,14 @@ from typing import Any
 
 from ascendsim.configs.errors import unknown
 from ascendsim.ops.ir.op import op_names
-from ascendsim.pypto import debugging, enums, errors, setters
+from ascendsim.pypto import convolution, debugging, enums, errors, setters
 from ascendsim.pypto.branches import parsed_helper
 from ascendsim.pypto.builder import Function as _Function
 from ascendsim.pypto.builder import from_torch, run_latest
 from ascendsim.pypto.compiler.options import DEFAULTS as _DEFAULTS
 from ascendsim.pypto.compiler.refusals import UnmodelledNameError, UnsupportedError
 from ascendsim.pypto.control import cond, is_loop_begin, is_loop_end, loop, loop_unroll
+from ascendsim.pypto.convolution import conv, get_conv_tile_shapes, set_conv_tile_shapes
 from ascendsim.pypto.enums import (
     AtomicRMWMode,
     AtomicType,
@@ -46,8 +47,9 @@ from ascendsim.pypto.errors import InternalError
 from ascendsim.pypto.experimental_ops import EXPERIMENTAL as _EXPERIMENTAL
 from ascendsim.pypto.experimental_ops import scalar_div as _scalar_div
 from ascendsim.pypto.kernel import jit
-from ascendsim.pypto.operations import cast, expand_clone, fillpad, full, matmul, ones, zeros
+from ascendsim.pypto.operations import cast, expand_clone, fillpad, full, ones, zeros
 from ascendsim.pypto.operations import function_of as _function_of
+from ascendsim.pypto.products import matmul, scaled_mm
 from ascendsim.pypto.scalars import Element, SymbolicScalar, ceildiv, max, min, symbolic_scalar
 from ascendsim.pypto.setters import (
     get_cube_tile_shapes,
@@ -66,25 +68,82 @@ from ascendsim.pypto.windows import reshape, unsqueeze, view
 from ascendsim.pypto.writes import assemble, move
 
 __all__ = [
-    "DYN", "DYNAMIC", "ROUND_DOWN", "ROUND_UP", "STATIC", "AtomicRMWMode", "AtomicType",
-    "CachePolicy", "CastMode", "CompStage", "DataType", "DequantScaleRoundingMode", "Element",
-    "InternalError", "OpType", "OutType", "PassConfigKey", "PrecisionType", "ReLuType",
-    "ReduceMode", "RunMode", "SaturationMode", "ScatterMode", "StatusType", "SymInt",
-    "SymbolicScalar", "Tensor", "TileOpFormat", "TopKAlgo", "TransMode", "assemble", "bytes_of",
-    "cast", "ceildiv", "cond", "expand_clone", "fillpad", "from_torch", "full", "function",
-    "get_cube_tile_shapes", "get_vec_tile_shapes", "is_loop_begin", "is_loop_end", "jit", "loop",
-    "loop_unroll", "matmul", "max", "min", "move", "ones", "options", "reset_options", "reshape",
-    "set_cube_tile_shapes", "set_options", "set_semantic_label", "set_vec_tile_shapes",
-    "symbolic_scalar", "tensor", "unsqueeze", "view", "zeros",
+    "DYN",
+    "DYNAMIC",
+    "ROUND_DOWN",
+    "ROUND_UP",
+    "STATIC",
+    "AtomicRMWMode",
+    "AtomicType",
+    "CachePolicy",
+    "CastMode",
+    "CompStage",
+    "DataType",
+    "DequantScaleRoundingMode",
+    "Element",
+    "InternalError",
+    "OpType",
+    "OutType",
+    "PassConfigKey",
+    "PrecisionType",
+    "ReLuType",
+    "ReduceMode",
+    "RunMode",
+    "SaturationMode",
+    "ScatterMode",
+    "StatusType",
+    "SymInt",
+    "SymbolicScalar",
+    "Tensor",
+    "TileOpFormat",
+    "TopKAlgo",
+    "TransMode",
+    "assemble",
+    "bytes_of",
+    "cast",
+    "ceildiv",
+    "cond",
+    "conv",
+    "expand_clone",
+    "fillpad",
+    "from_torch",
+    "full",
+    "function",
+    "get_conv_tile_shapes",
+    "get_cube_tile_shapes",
+    "get_vec_tile_shapes",
+    "is_loop_begin",
+    "is_loop_end",
+    "jit",
+    "loop",
+    "loop_unroll",
+    "matmul",
+    "max",
+    "min",
+    "move",
+    "ones",
+    "options",
+    "reset_options",
+    "reshape",
+    "scaled_mm",
+    "set_conv_tile_shapes",
+    "set_cube_tile_shapes",
+    "set_options",
+    "set_semantic_label",
+    "set_vec_tile_shapes",
+    "symbolic_scalar",
+    "tensor",
+    "unsqueeze",
+    "view",
+    "zeros",
 ]  # fmt: skip
 
 _NOT_IN_PYPTO = """
     add_rms_norm gelu layer_norm logical_or mean silu square swiglu
-    add_rms_norm_dynamic_quant dynamic_quant group_norm rope
+    add_rms_norm_dynamic_quant dynamic_quant group_norm rope attention grouped_matmul
 """.split()
 _NOT_MODELLED = """
-    conv ConvParams ConvTile get_conv_tile_shapes set_conv_tile_shapes
-    scaled_mm nop distributed shmem_load shmem_store verify Function get_last_function
+    ConvParams ConvTile nop distributed shmem_load shmem_store verify Function get_last_function
     get_current_function get_current_scope get_options_tree get_global_config get_pass_configs
     PassConfigs ConfigScope CubeTile SatStatus ShmemTensor cost_model ir convert_to_element
     get_scatter_mode uniform_impl
@@ -170,6 +229,7 @@ runtime = _submodule(
 pypto_impl = _submodule(
     "pypto_impl", True, Element=Element, DataType=DataType, ScalarDivS=_scalar_div,
     SetGlobalConfig=debugging.without_effect("SetGlobalConfig"), Reset=_nothing,
+    TileL1Info=convolution.TileL1Info, TileL0Info=convolution.TileL0Info, ConvReLuType=ReLuType,
     GetCompilerMonitorTotalElapsed=lambda: 0.0,  # Nothing is compiled.
 )  # fmt: skip
 error = _submodule("error", **{n: x for n, x in vars(errors).items() if n.endswith("Error")})

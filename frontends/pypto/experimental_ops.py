@@ -9,7 +9,8 @@ from ascendsim.ops.ir.op import op_names
 from ascendsim.ops.ir.tensors import round_up
 from ascendsim.pypto.enums import DataType, own_dtype
 from ascendsim.pypto.failures import forgiving
-from ascendsim.pypto.operations import full, function_of, matmul
+from ascendsim.pypto.operations import full, function_of
+from ascendsim.pypto.products import matmul
 from ascendsim.pypto.scalars import Element
 from ascendsim.pypto.setters import option_getter, option_setter, options
 from ascendsim.pypto.tensors import Tensor

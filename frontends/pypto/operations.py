@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from ascendsim.configs.dtypes import DType
 from ascendsim.configs.errors import InputError, unknown
 from ascendsim.ops.ir.binding import bind
 from ascendsim.ops.ir.op import BROADCASTS, Call, MeaninglessCallError, Op, find_op
@@ -19,7 +18,7 @@ from ascendsim.pypto import settings
 from ascendsim.pypto.compiler.graphs import Logical
 from ascendsim.pypto.compiler.refusals import By, refuse
 from ascendsim.pypto.compiler.surface import check_call, check_tile, parameter_named
-from ascendsim.pypto.enums import CastMode, DataType, ReLuType, SaturationMode, TransMode, own_dtype
+from ascendsim.pypto.enums import CastMode, DataType, SaturationMode, own_dtype
 from ascendsim.pypto.failures import forgiving
 from ascendsim.pypto.scalars import Element, SymbolicScalar, is_run_time, need_constants
 from ascendsim.pypto.tensors import Extents, Tensor
@@ -289,44 +288,3 @@ def fillpad(
         return full(tensor.shape, value, tensor.dtype)
     given = {"input": laid_out(tensor), "mode": mode, "value": value}
     return apply(find_op("fillpad"), given, {"valid_shape": tensor._held.shape})
-
-
-@forgiving
-def matmul(
-    input: Tensor,
-    mat2: Tensor,
-    out_dtype: DataType,
-    *,
-    a_trans: bool = False,
-    b_trans: bool = False,
-    c_matrix_nz: bool = False,
-    extend_params: Mapping[str, Any] | None = None,
-) -> Any:
-    extra = dict(extend_params or {})
-    for key in extra.keys() - set(_EXTEND_PARAMS):
-        raise unknown("key of extend_params", key, _EXTEND_PARAMS)
-    if c_matrix_nz:
-        raise InputError("PyPTO's matmul does not support c_matrix_nz. Leave it False.")
-    scale = extra.get("scale_tensor")
-    if isinstance(scale, Tensor) and scale._held.dtype.size_bytes == 8:
-        scale = _low_words(scale)
-    given = {
-        "input": input, "mat2": mat2, "bias": extra.get("bias_tensor"),
-        "scale": scale if isinstance(scale, Tensor) else extra.get("scale") or None,
-        "out_dtype": out_dtype, "a_trans": a_trans, "b_trans": b_trans,
-        "relu": extra.get("relu_type") is ReLuType.RELU,
-        "hf32": extra.get("trans_mode", TransMode.CAST_NONE) is not TransMode.CAST_NONE,
-        "split_k": settings.current.get().split_k,
-    }  # fmt: skip
-    return apply(find_op("matmul"), given)
-
-
-_EXTEND_PARAMS = ("bias_tensor", "scale", "scale_tensor", "relu_type", "trans_mode")
-
-
-def _low_words(scales: Tensor) -> Tensor:
-    """The fixpipe's scales are fp32 bits in the low half of 64-bit words."""
-    wide = scales._held
-    strides = tuple(2 * stride for stride in wide.strides)
-    low = View(wide.shape, DType.FP32, wide.format, wide.storage, strides, 2 * wide.offset)
-    return Tensor._of(low, scales.shape, window=True)

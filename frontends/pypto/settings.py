@@ -20,6 +20,7 @@ class Settings:
     cube_tile: CubeTile | None = None
     k_tiles: Shape = ()  # As they were given: L0, and L1 for A and for B.
     split_k: bool = False
+    conv_tile: tuple[Any, Any] | None = None  # For L1, and for L0 if that was given.
     label: str = ""
     in_loop: bool = False
     options: Mapping[str, Any] = field(default_factory=dict)  # All that were set, by name.

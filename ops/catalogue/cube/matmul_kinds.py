@@ -24,15 +24,18 @@ from ascendsim.ops.ir.op import (
     Argument,
     Call,
     Geometry,
+    InKernel,
     Keyword,
     MeaninglessCallError,
     Op,
     Page,
+    Warn,
     declare,
     everywhere,
 )
 from ascendsim.ops.ir.options import parse_flag
 from ascendsim.ops.ir.tensors import Shape, Spec, View, broadcast, ceil_div, pad_rank
+from ascendsim.ops.ir.valid import valid_call, views_of, with_views
 
 _FLAG = Keyword(False, parse_flag)
 
@@ -109,12 +112,19 @@ def _unscaled(call: Call) -> Call:
     return _as_matmul(call, a, b, bias, scale)
 
 
-def _scaled_geometry(call: Call) -> Geometry:
-    plain = _unscaled(call)
-    geometry, (batch, m, k, n) = MATMUL.geometry(plain), sizes_of(plain)
+def _scale_shapes(call: Call) -> list[Shape]:
+    """Without their batch axes."""
+    _, m, k, n = sizes_of(_unscaled(call))
     pairs = ceil_div(k, 2 * MX_BLOCK)
-    for name, scales, sizes in zip("ab", call.tensors[2:], ((m, pairs), (pairs, n)), strict=False):
-        wanted = (*(sizes[::-1] if call.keywords[f"scale_{name}_trans"] else sizes), 2)
+    return [
+        (*(sizes[::-1] if call.keywords[f"scale_{name}_trans"] else sizes), 2)
+        for name, sizes in (("a", (m, pairs)), ("b", (pairs, n)))
+    ]
+
+
+def _scaled_geometry(call: Call) -> Geometry:
+    geometry, batch = MATMUL.geometry(_unscaled(call)), sizes_of(_unscaled(call)).batch
+    for name, scales, wanted in zip("ab", call.tensors[2:], _scale_shapes(call), strict=False):
         fits = scales.shape[-3:] == wanted and broadcast([scales.shape[:-3], batch]) == batch
         if not fits or scales.dtype is not DType.FP8E8M0:
             raise MeaninglessCallError(
@@ -122,6 +132,16 @@ def _scaled_geometry(call: Call) -> Geometry:
                 f"steps of K, not {scales}.",
             )  # fmt: skip
     return geometry
+
+
+def _valid_part(nominal: Call, held: Call, warn: Warn) -> Call:
+    """Only the scales of what is valid in the matrices count."""
+    a, b, *extras = views_of(valid_call(_unscaled(nominal), _unscaled(held), warn))
+    scales = views_of(held)[2:4]
+    for at, wanted in enumerate(_scale_shapes(with_views(held, (a, b, *scales, *extras)))):
+        for axis, extent in enumerate(wanted, len(scales[at].shape) - 3):
+            scales[at] = scales[at].narrowed(axis, 0, min(extent, scales[at].shape[axis]))
+    return with_views(held, (a, b, *scales, *extras))
 
 
 def _scaled(graph: Builder, *arguments: Any, **keywords: Any) -> View:
@@ -139,6 +159,7 @@ SCALED_MM = declare(Op(
     order=("mat_a", "mat_b", "out_dtype", "scale_a", "scale_b"), geometry=_scaled_geometry,
     page=Page(dtypes=everywhere("", "fp8e4m3 fp8e5m2 fp4_e2m1"), rank=(2, 5), takes_nz=True),
     mixes=lambda call: may_mix(_unscaled(call)), cube_tiled=True, expand=_scaled,
+    in_kernel=InKernel(adjusted=_valid_part),
     objections=lambda call, device: dtype_objections(_unscaled(call), device),
     keywords={
         "out_dtype": dtype_keyword(), "a_trans": _FLAG, "b_trans": _FLAG, "scale_a_trans": _FLAG,
