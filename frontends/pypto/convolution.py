@@ -10,7 +10,7 @@ from typing import Any
 from ascendsim.configs.dtypes import DType
 from ascendsim.configs.errors import InputError
 from ascendsim.ops.ir.algorithm import cube_tile
-from ascendsim.ops.ir.binding import make_call
+from ascendsim.ops.ir.binding import bind
 from ascendsim.ops.ir.op import find_op
 from ascendsim.ops.ir.tensors import Shape, pad_rank, round_up
 from ascendsim.pypto import settings
@@ -104,9 +104,8 @@ def conv(
         raise InputError("conv's scale is not modelled. Multiply after it.")
     window = {"strides": strides, "paddings": paddings, "dilations": dilations, "groups": groups}
     x, w = input_conv._spec, weight._spec
-    for fault in _tile_faults(
-        x.shape, w.shape, op.geometry(make_call(op, x, w, **window)).space, groups, x.dtype
-    ):
+    result = op.geometry(bind(op, (x, w), window)[0]).space
+    for fault in _tile_faults(x.shape, w.shape, result, groups, x.dtype):
         refuse("tile", fault)
     outer, inner = now.conv_tile
     inner = inner or TileL0Info(outer.tileHout, outer.tileWout, _FRACTAL, outer.tileN)

@@ -37,6 +37,14 @@ class Algorithm:
     tiles: Callable[[Call, Device, int], Iterable[CubeTile]]  # For so many cores, likeliest first.
 
 
+def spread(tensor: View, rank: int, *axes: int) -> View:
+    """Laid along those axes of a space of `rank`."""
+    shape, strides = [1] * rank, [0] * rank
+    for axis, extent, stride in zip(axes, tensor.shape, tensor.strides, strict=True):
+        shape[axis], strides[axis] = extent, stride * (extent > 1)
+    return replace(tensor, shape=tuple(shape), strides=tuple(strides))
+
+
 def picked(
     tensor: View,
     shape: Shape,

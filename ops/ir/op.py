@@ -62,6 +62,7 @@ class Page:
     equal_ranks: bool = False
     single_axis_broadcast: bool = False
     takes_nz: bool = False
+    any_size: bool = False  # PyPTO lacks the op, so its limit on elements does not hold.
     founding: bool = False  # Each rule of this page is an error, never a warning.
     ub_bytes: Callable[[Call, Shape, Device], tuple[int, str]] | None = None  # Below UB; how.
     tile_faults: Callable[[Call, Shape], Iterable[str]] | None = None  # Its other tile rules.

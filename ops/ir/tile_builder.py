@@ -102,10 +102,14 @@ class TileBuilder:
         return Operand(number, dtype, shape, frame or (use.frame if use and in_parts else None))
 
     def _padded_bytes(self, memory: str, dtype: DType, shape: Shape) -> int:
-        rows, columns = _plane(shape)
-        if memory in _BY_FRACTALS:
-            rows, columns = (round_up(n, self.device.cube.fractal_rows) for n in (rows, columns))
-        return rows * round_up(dtype.bytes_of(columns), self.device.memory.block_bytes)
+        planes, unit = [_plane(shape)], 1
+        if memory in _BY_FRACTALS:  # The axes between the first and the last may lie on either.
+            planes, unit = [*planes, _plane(shape[::-1])[::-1]], self.device.cube.fractal_rows
+        block_bytes = self.device.memory.block_bytes
+        return min(
+            round_up(rows, unit) * round_up(dtype.bytes_of(round_up(columns, unit)), block_bytes)
+            for rows, columns in planes
+        )
 
     def _memory(self, tile: Operand) -> str:
         return self.arena.buffers[tile.buffer].memory

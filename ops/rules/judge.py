@@ -144,7 +144,7 @@ class Judge:
             {"UB": (self.device.memory.ub_usable_bytes, max(held, key=total_bytes))} if held else {}
         )
 
-    def compile_advice(self, tile: Tile) -> tuple[Finding, ...]:
+    def compile_advice(self, tile: Tile, on_ub: bool = True) -> tuple[Finding, ...]:
         if self.force or self.geometry is None or (self.on_cube and not self._is_matmul):
             return ()
         if isinstance(tile, CubeTile):
@@ -155,9 +155,8 @@ class Judge:
             )
         else:
             tiles = prod(map(ceil_div, self.geometry.space, tile))
-            ub_bytes = max(
-                (total_bytes(hungriest(at)) for at in self._vector_tiles(tile)), default=0
-            )
+            held = self._vector_tiles(tile) if on_ub else ()
+            ub_bytes = max((total_bytes(hungriest(at)) for at in held), default=0)
         at = Compiled(tiles, len(self.call.tensors), ub_bytes, self.device)
         found, op = list(COMPILE_ADVICE.apply(at, force=False)), self.call.op
         if op.page.tile_faults and not isinstance(tile, CubeTile):

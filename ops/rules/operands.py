@@ -58,7 +58,7 @@ def not_empty(at: CallOn) -> str | None:
 @PAGE_RULES.rule("size", "error", "docs", OP_PAGE)
 def int32_elements(at: CallOn) -> str | None:
     """A tensor has at most 2,147,483,647 elements."""
-    for tensor in at.tensors:
+    for tensor in () if at.call.op.page.any_size else at.tensors:
         if tensor.elements > MAX_ELEMENTS:
             return (
                 f"The tensor {tensor} has {tensor.elements:,} elements; the limit is "

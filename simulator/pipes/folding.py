@@ -16,6 +16,7 @@ from ascendsim.simulator.pipes.steps import Step
 
 _STEADY_TOLERANCE = 1e-3
 _PATIENCE = 24  # Iterations, after which a loop that never quite repeats goes by its mean.
+_PATIENCE_WITH_FOLDED = 8  # For a loop whose time lies mostly in folded loops within it.
 
 
 class Job:
@@ -163,4 +164,10 @@ def _pace(marks: list[_Mark]) -> _Pace | None:
                 pairs = zip(busy(first, middle), busy(middle, end), strict=True)
                 if all(abs(a - b) <= 5 * _STEADY_TOLERANCE * b for a, b in pairs):
                     return pace(middle, stride)
+    skipped, waited = (
+        marks[end].skipped_cycles - marks[0].skipped_cycles,
+        marks[end].issued_at - marks[0].issued_at,
+    )
+    if end >= _PATIENCE_WITH_FOLDED and skipped > 2 * waited:
+        return pace(2, 1)
     return pace(end - end // 4 * 2 - 4, 1) if end >= _PATIENCE else None

@@ -78,7 +78,8 @@ class Search:
         self._keep_to_few_tiles()
 
     def _is_too_many(self, tile: Tile) -> bool:
-        return any(x.code == TILE_COUNT for x in self.problem.rules.compile_advice(tile))
+        advice = self.problem.rules.compile_advice(tile, on_ub=False)
+        return any(x.code == TILE_COUNT for x in advice)
 
     def _keep_to_few_tiles(self) -> None:
         """Passes over tiles so many that PyPTO's compile may hang. Another stack has no such limit,

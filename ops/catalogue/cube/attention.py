@@ -136,8 +136,9 @@ def _sizes(call: Call) -> Shape:
 
 declare(Op(
     name="attention", family="attention", operands=("q", "k", "v"), optional=("v",),
-    uniform=("q", "k", "v"), kinds="f", geometry=_geometry, page=Page(dtypes=FLOATS, rank=(4, 4)),
-    unit="cube", cube_tiled=True, algorithm=Algorithm(_write, _sizes, tiles),
+    uniform=("q", "k", "v"), kinds="f", geometry=_geometry, unit="cube", cube_tiled=True,
+    page=Page(dtypes=FLOATS, rank=(4, 4), any_size=True),
+    algorithm=Algorithm(_write, _sizes, tiles),
     keywords={
         "causal": Keyword(False, parse_flag),
         "scale": Keyword(None, parse_real),

@@ -200,8 +200,8 @@ _EXTRAS = "bias", "scale", "token_scale"
 # Its operands are x [M, K], w [G, K, N], a bias and a scale like w, and a token scale [M, 1].
 GROUPED = PARTS["the grouped product"] = Op(
     name="the grouped product", family="matmul", operands=("x", "w", *_EXTRAS), optional=_EXTRAS,
-    geometry=_geometry, page=Page(dtypes=EVERY_DTYPE), unit="cube", cube_tiled=True, listed=False,
-    algorithm=Algorithm(_write, _sizes, _tiles),
+    geometry=_geometry, page=Page(dtypes=EVERY_DTYPE, any_size=True), unit="cube", cube_tiled=True,
+    listed=False, algorithm=Algorithm(_write, _sizes, _tiles),
     keywords=dict.fromkeys(("group_sizes", "out_dtype", "relu"), Keyword(None, lambda _, x: x)),
 )  # fmt: skip
 

@@ -98,8 +98,9 @@ def _grouped(graph: Builder, *arguments: Any, **keywords: Any) -> View:
 GROUPED_MATMUL = declare(Op(
     name="grouped_matmul", family="matmul", operands=("x", "w", *MATMUL.optional),
     optional=MATMUL.optional, scalars=("scale",), uniform=("x", "w"), mixes=may_mix, kinds="fi",
-    geometry=_grouped_geometry, page=replace(MATMUL.page, rank=(2, 3)), cube_tiled=True,
-    expand=_grouped, objections=lambda call, device: dtype_objections(_as_matmul(call), device),
+    geometry=_grouped_geometry, page=replace(MATMUL.page, rank=(2, 3), any_size=True),
+    cube_tiled=True, expand=_grouped,
+    objections=lambda call, device: dtype_objections(_as_matmul(call), device),
     keywords={
         "group_sizes": numbers_keyword(1, "[128, 0, 64]", required=True),
         "out_dtype": dtype_keyword(), "a_trans": _FLAG, "b_trans": _FLAG, "relu": _FLAG,

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import ascendsim as sim
+from ascendsim import pypto
 
 RANDOM = np.random.default_rng
 every_way = pytest.mark.parametrize(
@@ -122,3 +123,49 @@ def test_int4_on_the_cube_of_a2_is_exact():
     np.testing.assert_array_equal(
         sim.simulate("matmul", x, w, exact=True).output, wide(x) @ wide(w)
     )
+
+
+@pytest.mark.parametrize("sizes", [[60, 61], [121, -1], [120]])
+def test_group_sizes_must_add_up(sizes):
+    with pytest.raises(sim.RuleError, match="group_sizes must be 2 numbers"):
+        sim.simulate("grouped_matmul", normal(120, 8), normal(2, 8, 8), group_sizes=sizes)
+
+
+def test_the_weights_of_an_empty_group_are_not_read():
+    x, w = sim.spec((8, 2048), "bf16"), sim.spec((64, 2048, 1024), "bf16")
+    traffic = sim.simulate("grouped_matmul", x, w, group_sizes=[2] * 4 + [0] * 60).traffic
+    assert traffic.hbm_bytes == pytest.approx(4 * 2048 * 1024 * 2, rel=0.02)
+
+
+@pytest.mark.parametrize(("dtype", "bits"), [("int8", 8), ("int4", 4)])
+def test_narrow_weights_cross_hbm_at_their_own_size(dtype, bits):
+    result = sim.simulate(
+        "matmul", sim.spec((1, 4096), "bf16"), sim.spec((4096, 8192), dtype), scale=0.1
+    )
+    assert result.traffic.hbm_bytes == pytest.approx(4096 * 8192 * bits / 8, rel=0.02)
+
+
+def test_a_large_fp4_product_reaches_the_950prs_published_rate():
+    x = sim.spec((8192, 8192), "fp4_e2m1")
+    scales = (sim.spec(shape, "fp8e8m0") for shape in ((8192, 128, 2), (128, 8192, 2)))
+    for result in (
+        sim.simulate("matmul", x, x, device="950pr"),
+        sim.simulate("scaled_mm", x, x, *scales, device="950pr"),
+    ):
+        assert 1550 < 2 * 8192**3 / result.time_us / 1e6 < 1690
+
+
+@pytest.mark.parametrize(("dtype", "bias", "split", "words"), [
+    ("fp16", None, False, "share a dtype"), ("int8", None, True, "takes no scale"), ("int8", "fp32", False, "as int32"),
+])  # fmt: skip
+def test_a_kernel_cannot_use_what_only_the_library_has(dtype, bias, split, words):
+    @pypto.jit
+    def kernel(x: pypto.Tensor(), w: pypto.Tensor(), row: pypto.Tensor(), out: pypto.Tensor()):
+        pypto.set_cube_tile_shapes([64, 64], [64, 64], [64, 64], split)
+        extras = {"scale": 0.5} | ({"bias_tensor": row} if bias else {})
+        out.move(pypto.matmul(x, w, pypto.DT_FP16, extend_params=extras))
+
+    operands = ((64, 64), dtype), ((64, 64), "int8"), ((1, 64), "fp32"), ((64, 64), "fp16")
+    verdict = sim.check(kernel, *(sim.spec(*x) for x in operands))
+    assert not verdict.compiles
+    assert words in verdict.findings[0].message
