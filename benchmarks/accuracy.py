@@ -14,6 +14,7 @@ from pydantic import TypeAdapter
 from scipy.optimize import least_squares
 
 from ascendsim.configs.loader import load_device, published_device, with_figures
+from ascendsim.ops.ir.program import CubeWork
 from ascendsim.simulator.measured.calibration import FOLDS, FittedRow, fit_architecture, folds_of
 from ascendsim.simulator.measured.fitting import Case
 from ascendsim.simulator.measured.ranges import error_ranges, key_of
@@ -34,14 +35,19 @@ MEASURED_US = np.array([row.measured_us for row in ROWS])
 
 def ideal_us(case):
     """The tensors' bytes at HBM's peak, and a matmul's arithmetic at the cube's."""
-    device, (problem, _) = case.device, case.workload.problem(case.device)
+    device, (problem, tile) = case.device, case.workload.problem(case.device)
     tensors = [*problem.call.tensors, *problem.rules.geometry.outputs]
     memory_us = sum(x.size_bytes for x in tensors) / device.bandwidth.hbm_peak_gb_s / 1e3
     if not problem.rules.on_cube:
         return memory_us, 0
-    product = problem.plan().product
-    macs_per_us = device.cube.rate(product.rate) * device.cube_cores * device.clock_mhz
-    return memory_us, np.prod(product.space, dtype=float) / macs_per_us
+    multiplies = (
+        times * work.m * work.k * work.n / device.cube.rate(work.rate)
+        for stage in problem.program(tile).stages
+        for instruction, times in stage.instructions()
+        for work in instruction.work
+        if isinstance(work, CubeWork)
+    )
+    return memory_us, sum(multiplies) / device.cube_cores / device.clock_mhz
 
 
 def roofline_held_out():

@@ -31,7 +31,7 @@ _FIRMNESS = {"spec": 0.5, "measured": 0.5, "derived": 0.25, "vendor-model": 0.25
 _LEAST_FIRMNESS = 0.05
 _TASK_FIRMNESS = 0.15  # Unless tiles vary, the cost of bytes passes for that of a task.
 # How one problem's time changes with its tile tests the mechanism, whatever its source adds.
-_SWEEP_WEIGHT = 6.0
+_SWEEP_WEIGHT = 10.0
 
 
 @dataclass(frozen=True)
