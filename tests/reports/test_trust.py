@@ -33,7 +33,7 @@ def test_a_call_like_the_measured_ones_gets_a_range(op):
         (("exp",), {"runtime": "pypto"}, "not calibrated on 950DT"),
         (("exp", sim.spec((1 << 15, 1 << 15), "fp32")), {"cores": 1}, "that were measured took"),
         (("cumsum",), {"dim": 0}, "extrapolated"),
-        (("sum",), {"device": "a2"}, "cache=cold"),
+        (("softmax",), {"device": "a2", "cache": "warm"}, "cache=warm"),
         (("exp",), {"device": with_figures(sim.device("950dt"), {"vector_cores": 8}, "")}, "were changed"),
     ],
 )  # fmt: skip

@@ -247,7 +247,7 @@ def misannotated(x: pypto.Tensor[[8, 4], FP32], out):
         (unwritten, "read before it is written"),
         (misannotated, r"annotated Tensor\(\[8, 4\], DT_FP32\)"),
         (lambda x, out: x + x, "No TileShape"),
-        (lambda x, out: pypto.conv(x), "conv is not modelled"),
+        (lambda x, out: pypto.nop(x), "nop is not modelled"),
         (lambda x, out: pypto.sofmax(x), "Did you mean 'softmax'"),
         (lambda x, out: x[8, 0], "outside"),
     ],

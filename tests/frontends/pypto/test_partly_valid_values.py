@@ -278,5 +278,5 @@ def test_the_valid_part_has_numpys_values(name):
 def test_every_op_that_reads_a_tensor_has_a_case():
     ops = {name for name, op in REGISTRY.items() if op.listed and op.operands and hasattr(p, name)}
     windows = {"view", "reshape", "assemble"}  # These are tested with the kernels.
-    ops -= {"quant_mx"}  # It needs wider tiles, and has its own file.
+    ops -= {"quant_mx", "conv", "scaled_mm"}  # They need other tiles, and have files of their own.
     assert ops - {name.split()[0] for name in CASES} == windows
