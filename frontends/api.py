@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from math import inf
@@ -12,13 +13,21 @@ from ascendsim import jobs
 from ascendsim.configs.errors import InputError, excerpt, unknown
 from ascendsim.configs.loader import DeviceLike, load_device, products, with_figures
 from ascendsim.configs.model import Device
+from ascendsim.eager.verbs import IN_MODEL, EagerRun
 from ascendsim.kernel_tuner import DEFAULT_BUDGET_S
 from ascendsim.kernel_verbs import KernelCall
 from ascendsim.launching import Traceable
 from ascendsim.operands import tensor_of
 from ascendsim.ops.ir.binding import OPTION_NAMES, bind
 from ascendsim.ops.ir.op import find_op
-from ascendsim.ops.ir.options import Tile, parse_count, parse_cube_tile, parse_options, parse_tile
+from ascendsim.ops.ir.options import (
+    Tile,
+    parse_count,
+    parse_cube_tile,
+    parse_flag,
+    parse_options,
+    parse_tile,
+)
 from ascendsim.ops.ir.program import Array
 from ascendsim.profiles import DEFAULT_DEVICE as DEFAULT_DEVICE
 from ascendsim.profiles import Profile as Profile
@@ -41,6 +50,7 @@ if TYPE_CHECKING:
 MAX_SWEEP_POINTS = 10_000
 MAX_TOP = 1000
 
+Subject = str | Traceable | Callable[..., Any]  # An op's name, a kernel, or something of torch's.
 _Posed = tuple[Problem, Tile | None, list[Array] | None]
 
 
@@ -51,8 +61,6 @@ def _pose(
     keywords: dict[str, Any],
     checking: bool = False,
 ) -> _Posed:
-    if callable(op):
-        raise InputError(f"{excerpt(op)} is no op's name. Decorate a kernel with @pypto.jit.")
     declared, keywords = find_op(op), dict(keywords)
     options = parse_options(
         {
@@ -77,12 +85,30 @@ def _pose(
     return problem, None if own is None else parse(own), arrays
 
 
+def _eager(subject: Any, operands: Sequence[Any], keywords: dict[str, Any]) -> EagerRun:
+    """Keywords that are not ours go to the module or function."""
+    if "torch" not in sys.modules:
+        raise InputError(
+            f"{excerpt(subject)} is no op's name. Decorate a kernel with @pypto.jit, or for a "
+            "torch function, import torch."
+        )
+    from ascendsim.torch.recorder import record
+
+    keywords = dict(keywords)
+    own = {name: keywords.pop(name) for name in ("cache", "strict") if name in keywords}
+    for name in keywords.keys() & {"tile", "cube_tile", *OPTION_NAMES}:
+        raise InputError(f"a torch module runs as the vendor's library chooses. Leave {name} out.")
+    fused = parse_flag("fused", keywords.pop("fused", False))
+    options = parse_options({"cache": IN_MODEL.cache, "force": True} | own)
+    return EagerRun(record(subject, operands, keywords), options, fused)
+
+
 def _public(outcome: Simulated | Check) -> Result | Verdict:
     return Verdict(outcome) if isinstance(outcome, Check) else Result._of(outcome)
 
 
 def simulate(
-    op: str | Traceable, *operands: Any, device: DeviceLike = DEFAULT_DEVICE, **keywords: Any
+    op: Subject, *operands: Any, device: DeviceLike = DEFAULT_DEVICE, **keywords: Any
 ) -> Result:
     """Times an op or a kernel and, given arrays, computes its values through the same tiles.
 
@@ -92,33 +118,43 @@ def simulate(
     Raises RuleError if `check` would not pass the call.
 
     A kernel is a `pypto.jit` function. With any spec among its operands, nothing is written.
+    A torch module or function is only timed: a launch an op, or with `fused`, as a graph.
     """
     if isinstance(op, Traceable):
         result = KernelCall(op, operands, keywords).simulate(load_device(device))
-        record(result)
-        return result
+    elif callable(op):
+        result = _eager(op, operands, keywords).simulate(load_device(device))
+    else:
+        result = simulate_unlisted(op, operands, device, keywords)
+    record(result)
+    return result
+
+
+def simulate_unlisted(
+    op: str, operands: Sequence[Any], device: DeviceLike, keywords: dict[str, Any]
+) -> Result:
     problem, tile, arrays = _pose(op, operands, device, keywords)
     with shown("simulating every instruction") as progress:
         outcome = jobs.simulate(problem, tile, arrays, progress)
     if isinstance(outcome, Check):
         raise RuleError(Verdict(outcome))
-    result = Result._of(outcome)
-    record(result)
-    return result
+    return Result._of(outcome)
 
 
 def check(
-    op: str | Traceable, *operands: Any, device: DeviceLike = DEFAULT_DEVICE, **keywords: Any
+    op: Subject, *operands: Any, device: DeviceLike = DEFAULT_DEVICE, **keywords: Any
 ) -> Verdict:
     """Every finding on a call and its tile, and a tile that passes. Takes what `simulate` takes."""
     if isinstance(op, Traceable):
         return KernelCall(op, operands, keywords).check(load_device(device))
+    if callable(op):
+        return _eager(op, operands, keywords).check(load_device(device))
     problem, tile, _ = _pose(op, operands, device, keywords, checking=True)
     return Verdict(judge(problem, tile))
 
 
 def tune(
-    op: str | Traceable,
+    op: Subject,
     *operands: Any,
     device: DeviceLike = DEFAULT_DEVICE,
     top: int = 5,
@@ -136,6 +172,8 @@ def tune(
     _check_executor(executor)
     if isinstance(op, Traceable):
         return KernelCall(op, operands, keywords).tune(load_device(device), budget_s, executor)
+    if callable(op):
+        return _eager(op, operands, keywords).tune(load_device(device), budget_s)
     problem, tile, _ = _pose(op, operands, device, keywords)
     with shown("tuning") as progress:
         found = jobs.tune(problem, top, tile, progress)
@@ -209,7 +247,7 @@ def _compare_all(
 
 
 def compare(
-    op: str | Traceable,
+    op: Subject,
     *operands: Any,
     devices: Iterable[DeviceLike] | None = None,
     tune: bool = False,
@@ -224,6 +262,8 @@ def compare(
     _check_executor(executor)
     if isinstance(op, Traceable):
         return KernelCall(op, operands, keywords).compare(chosen, executor, tune)
+    if callable(op):
+        return _eager(op, operands, keywords).compare(chosen, DEFAULT_BUDGET_S * tune)
     point = {name: _pose(op, operands, device, keywords) for name, device in chosen.items()}
     return _compare_all([point], tune, executor)[0]
 
@@ -266,8 +306,14 @@ def sweep(
             points[value] = partial(
                 KernelCall(subject, filled, named).compare, on, executor, tune, False
             )
+        elif _is_module(subject):
+            points[value] = partial(
+                _eager(subject, filled, named).compare, on, DEFAULT_BUDGET_S * tune
+            )
         else:
-            raise InputError(f"{excerpt(op)} must give a @pypto.jit function for each value.")
+            raise InputError(
+                f"{excerpt(op)} must give a @pypto.jit function or a module for each value."
+            )
     if not points:
         raise InputError("a sweep needs at least one value.")
     if isinstance(op, str):
@@ -283,7 +329,11 @@ def sweep(
 
 def _varies(given: object) -> TypeGuard[Callable[[Any], Any]]:
     """A class such as np.float16 can be called too, but it stands for a dtype."""
-    return callable(given) and not isinstance(given, type | Traceable)
+    return callable(given) and not (isinstance(given, type | Traceable) or _is_module(given))
+
+
+def _is_module(given: Any) -> bool:
+    return "torch" in sys.modules and isinstance(given, sys.modules["torch"].nn.Module)
 
 
 def _what_if(device: Device, figure: str, value: float) -> Device:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -14,9 +14,11 @@ from typing import Any, NamedTuple
 from ascendsim.configs.errors import unknown
 from ascendsim.configs.loader import DeviceLike, load_device
 from ascendsim.configs.model import Device
+from ascendsim.eager.arrays import ArrayRecorder
+from ascendsim.eager.verbs import EagerRun
 from ascendsim.kernel_rules import KernelRules
 from ascendsim.ops.ir.binding import OPTION_NAMES
-from ascendsim.ops.ir.options import parse_flag, parse_options
+from ascendsim.ops.ir.options import Options, parse_flag, parse_options
 from ascendsim.ops.rules.traced import Retrace, Traced
 from ascendsim.reports.records import Check
 from ascendsim.reports.result import Result
@@ -46,6 +48,7 @@ class Profile:
     values: bool = True  # Whether kernels compute them.
     consulted: bool = False  # Whether the code inside has asked which device it is on.
     gate: Gate | None = None
+    arrays: ArrayRecorder | None = None  # Notes the Paddle calls that are to be fused.
 
     @property
     def time_us(self) -> float:
@@ -85,12 +88,13 @@ def _enclosing() -> tuple[tuple[Profile, ...], str]:
 
 @contextmanager
 def profile(
-    device: DeviceLike | None = None, *, values: bool = True, **options: Any
+    device: DeviceLike | None = None, *, values: bool = True, fused: bool = False, **options: Any
 ) -> Iterator[Profile]:
     """Runs the Paddle calls and PyPTO kernels inside on `device`, and lists their Results.
 
     A block on the main thread also covers the threads that work while it is open. With
-    `values=False`, kernels are timed from their shapes and write nothing.
+    `values=False`, kernels are timed from their shapes and write nothing. With `fused`, the
+    Paddle calls are listed when the block ends, as one Result of their fused launches.
     """
     for name in options:
         if name not in OPTION_NAMES:
@@ -102,11 +106,16 @@ def profile(
         outer.options | options,
         values=parse_flag("values", values) and outer.values,
         gate=outer.gate,
+        arrays=ArrayRecorder() if parse_flag("fused", fused) else None,
     )
     block = _open[id(opened)] = _Block((*_enclosing()[0], opened), _on_main_thread(), os.getpid())
     token = _innermost.set(block)
     try:
         yield opened
+        if opened.arrays and opened.arrays.recording.calls:
+            own = Options(cache=parse_options(opened.options).cache, force=True)
+            run = EagerRun(opened.arrays.recording, own, fused=True)
+            opened.results.append(run.simulate(opened.device))
     finally:
         del _open[id(opened)]
         _innermost.reset(token)
@@ -123,13 +132,16 @@ def consulted_device() -> Device:
     return opened.device
 
 
-def record(result: Result) -> None:
-    """Lists `result`, without its values, in every open profile."""
+def record(result: Result, note: Callable[[ArrayRecorder], None] | None = None) -> None:
+    """Lists `result`, without its values, in every open profile. One that fuses gets `note`."""
     profiles, doubt = _enclosing()
     if doubt:
         warnings.warn(doubt, RuntimeWarning, stacklevel=3)
     for opened in profiles:
-        opened.results.append(Result(result._run, None, result._explainer))
+        if note and opened.arrays:
+            note(opened.arrays)
+        else:
+            opened.results.append(Result(result._run, None, result._explainer))
 
 
 def rules_in_force() -> KernelRules:

@@ -1,10 +1,10 @@
-"""The tables of a kernel's lines and of its critical path."""
+"""The tables of a kernel's lines and critical path, and of a model's ops and layers."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
-from ascendsim.reports.records import Run, SourceTime
+from ascendsim.reports.records import Run, Share, SourceTime
 from ascendsim.reports.text import Table, duration, size
 
 
@@ -60,3 +60,26 @@ def path_table(run: Run, most: int) -> Table:
         if x in longest
     ]
     return ("Critical path", "Core", "Tasks", "Working", "Waiting", "For"), rows, "llrrrl"
+
+
+def share_tables(run: Run, most: int) -> Iterator[Table]:
+    """Of a model."""
+    for title, shares in (("Op", run.by_op), ("Layer", run.by_layer), ("Missing op", run.missing)):
+        rows: list[tuple[str, ...]] = [
+            (x.name, duration(x.time_us), f"{x.share:.0%}", f"{x.launches:,}", size(x.gm_bytes))
+            for x in (shares if shares is run.missing else shares[:most])
+        ]
+        if rows:
+            yield (title, "Time", "Share", "Launches", "GM"), rows, "lrrrr"
+
+
+def shares_by_device(title: str, columns: Mapping[str, Sequence[Share]], most: int) -> Table:
+    every = sorted((x for shares in columns.values() for x in shares), key=lambda x: -x.share)
+    cells = [
+        {x.name: f"{duration(x.time_us)} {x.share:>4.0%}" for x in c} for c in columns.values()
+    ]
+    rows: list[tuple[str, ...]] = [
+        (name, *(column.get(name, "-") for column in cells))
+        for name in list(dict.fromkeys(x.name for x in every))[:most]
+    ]
+    return (title, *columns), rows, f"l{'r' * len(columns)}"

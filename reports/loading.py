@@ -41,10 +41,13 @@ def load_report(source: str | os.PathLike[str] | Mapping[str, Any]) -> Any:
     """The report in a JSON file, or in the dict of `to_dict()`. It has its views, but no values."""
     # Imported here, because only this function needs every kind of report.
     from ascendsim.reports import comparison, kernel_tuning, launches, measured, result, tuning
+    from ascendsim.reports.model_comparison import ModelComparison
+    from ascendsim.reports.model_summary import ModelTuning
 
     kinds: tuple[type[Report], ...] = (
         result.Result, result.Verdict, comparison.Comparison, comparison.Sweep, tuning.Tuning,
         launches.Launches, measured.Replay, measured.Calibration, kernel_tuning.KernelTuning,
+        ModelComparison, ModelTuning,
     )  # fmt: skip
     where = "the dict" if isinstance(source, Mapping) else str(file_path(source))
     text = "" if isinstance(source, Mapping) else read_text(Path(source), MAX_REPORT_BYTES)

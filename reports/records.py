@@ -12,6 +12,7 @@ PlainTile = tuple[int, ...] | tuple[tuple[int, int], ...]
 ADDED_FIELDS = set("""
     aicore_us of_kernel file line tasks assumed_us conditions elapsed_us pipe gm_bytes
     critical_path swimlane listing choices
+    by_op by_layer missing
 """.split())  # fmt: skip
 
 
@@ -157,6 +158,19 @@ class PathStep:
 
 
 @dataclass(frozen=True)
+class Share:
+    """The launches of one op, or of one kind of layer, in a model."""
+
+    name: str
+    launches: int
+    time_us: float
+    share: float
+    gm_bytes: int
+    longest: str  # That call,
+    tile: str  # and its tile.
+
+
+@dataclass(frozen=True)
 class Listing:
     """A function's source."""
 
@@ -183,6 +197,9 @@ class Run(Request):
     findings: tuple[Finding, ...] = ()
     sources: tuple[SourceTime, ...] = ()
     critical_path: tuple[PathStep, ...] = ()
+    by_op: tuple[Share, ...] = ()
+    by_layer: tuple[Share, ...] = ()
+    missing: tuple[Share, ...] = ()  # Ops that are timed as a mere copy.
     choices: dict[str, Any] | None = None  # Put in place of a kernel's own tiles and options.
     next_step: NextStep | None = None
     timeline: Timeline | None = None

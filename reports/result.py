@@ -16,7 +16,7 @@ from ascendsim.reports.explaining import Explains, Simulated
 from ascendsim.reports.html import charts
 from ascendsim.reports.html.page import Section, finding_facts, headline
 from ascendsim.reports.html.source import heated_source
-from ascendsim.reports.line_tables import line_table, path_table
+from ascendsim.reports.line_tables import line_table, path_table, share_tables
 from ascendsim.reports.records import Check, MemoryUse, PipeUse, PlainTile, Run, Timeline, Traffic
 from ascendsim.reports.report import SCHEMA_VERSION, Report, adapter, dump
 from ascendsim.reports.spreadsheet import Rows, run_rows
@@ -56,6 +56,11 @@ class Result(Report):
         self.pipes: dict[str, PipeUse] = run.pipes
         self.memory: dict[str, MemoryUse] = run.memory
         self.traffic: Traffic = run.traffic
+        self.by_op, self.by_layer, self.missing = (
+            run.by_op,
+            run.by_layer,
+            run.missing,
+        )  # Of a model.
         self.cycles: int = run.cycles
         self.bound: str = run.bound
         self.tile: Any = run.tile if run.choices is None else Choices(run.choices)
@@ -129,6 +134,8 @@ class Result(Report):
 
     def _details(self) -> Iterator[Section]:
         run, line = self._explained, self._timeline()
+        for shares in share_tables(run, 40):
+            yield Section(f"Time by {shares[0][0].lower()}", table=shares, half=True)
         yield from self._source()
         yield from self._tasks()
         yield from self._path()

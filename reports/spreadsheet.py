@@ -48,7 +48,7 @@ def run_row(run: Run) -> dict[str, object]:
 
 
 def run_rows(run: Run) -> list[dict[str, object]]:
-    """Its own row, and one for each line of a kernel. Those leave msprof's columns empty."""
+    """Its own row, and one for each part of a kernel or model. Those leave msprof's empty."""
     lines: list[dict[str, object]] = [
         {
             "device": run.device, "kernel": run.call, "line": x.source, "label": x.label,
@@ -57,6 +57,8 @@ def run_rows(run: Run) -> list[dict[str, object]]:
         }
         for x in run.sources
     ]  # fmt: skip
+    for kind, shares in (("op", run.by_op), ("layer", run.by_layer), ("missing", run.missing)):
+        lines += ({"device": run.device, "by": kind, **vars(share)} for share in shares)
     return [run_row(run), *lines]
 
 

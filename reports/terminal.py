@@ -7,7 +7,7 @@ from itertools import zip_longest
 
 from ascendsim.ops.ir.options import tile_text
 from ascendsim.ops.rules.rule import ONE_RELEASE, Finding, is_aside
-from ascendsim.reports.line_tables import line_table, path_table
+from ascendsim.reports.line_tables import line_table, path_table, share_tables
 from ascendsim.reports.records import Check, MemoryUse, Request, Run, Trust
 from ascendsim.reports.text import bar, duration, field, paste_line, printable, size, table
 
@@ -146,6 +146,8 @@ def run_text(run: Run) -> str:
     ]
     if run.sources:
         lines += ["", table(*line_table(run, _SOURCES_SHOWN))]
+    for shares in share_tables(run, _SOURCES_SHOWN):
+        lines += ["", table(*shares)]
     if run.critical_path:
         lines += ["", table(*path_table(run, _STEPS_SHOWN))]
     if run.next_step is not None:

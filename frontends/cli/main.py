@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from ascendsim.cli import calls, kernel, measurements
+from ascendsim.cli import calls, kernel, measurements, model
 from ascendsim.cli.output import Json, Output, ReportFile, TraceFile, remark
 from ascendsim.configs.errors import InputError, SimError
 from ascendsim.configs.loader import chip_names, load_device
@@ -32,6 +32,7 @@ app = typer.Typer(
 for _command in (calls.run, calls.check, calls.compare, calls.tune):
     app.command(context_settings={"ignore_unknown_options": True})(_command)
 app.command(context_settings={"allow_interspersed_args": False})(kernel.kernel)
+app.command()(model.model)
 app.command()(measurements.replay)
 app.command()(measurements.calibrate)
 

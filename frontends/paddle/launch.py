@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from ascendsim.api import simulate
+from ascendsim.api import simulate_unlisted
 from ascendsim.configs.dtypes import DType
 from ascendsim.configs.errors import InputError
+from ascendsim.eager.arrays import has_values, spec_of, without_values
 from ascendsim.ops.ir.program import Array
-from ascendsim.ops.ir.tensors import MAX_RANK, Scalar, Shape, pad_rank
-from ascendsim.profiles import current_profile
+from ascendsim.ops.ir.tensors import MAX_RANK, Scalar, Shape, Spec, pad_rank
+from ascendsim.profiles import current_profile, record
 from ascendsim.reports.result import RuleError
 
 
@@ -31,15 +32,18 @@ def launch(
     # Paddle's values keep subnormals, which the 950's bare instructions would flush.
     vector = context.device.vector.model_copy(update={"intrinsic_subnormals": "kept"})
     device = context.device.model_copy(update={"vector": vector})
+    valued = all(has_values(x) for x in operands if isinstance(x, np.ndarray))
     try:
-        output = simulate(op, *operands, device=device, **options, **keywords).output
+        given = operands if valued else tuple(map(spec_of, operands))
+        result = simulate_unlisted(op, given, device, options | keywords)
     except RuleError as error:
         # Paddle's own checks have passed, so what is left is the size of the device.
         findings = error.verdict.findings
         sizes = [finding.message for finding in findings if finding.code == "size"]
         cause = sizes[0] if sizes else "Its on-chip memory is too small. Choose another device."
         raise InputError(f"{context.device.name} cannot run this call. {cause}") from None
-    assert output is not None, "arrays give values"
+    output = without_values(Spec(shape, dtype)) if result.output is None else result.output
+    record(result, lambda recorder: recorder.note(op, operands, keywords, output))
     return output.reshape(shape)
 
 

@@ -9,8 +9,9 @@ import numpy as np
 
 from ascendsim.configs.dtypes import DType, parse_dtype
 from ascendsim.configs.errors import InputError, excerpt
+from ascendsim.eager.arrays import without_values
 from ascendsim.ops.ir.program import Array
-from ascendsim.ops.ir.tensors import Scalar
+from ascendsim.ops.ir.tensors import Scalar, Spec
 
 MAX_RANK = 9  # Paddle's own limit.
 _CATEGORY = {"b": 0, "u": 1, "i": 1, "f": 2}
@@ -23,6 +24,8 @@ def dtype_of(x: Array) -> DType:
 def new_array(data: Any, dtype: object = None, copy: bool | None = True) -> Array:
     """Python floats become fp32 and Python ints int64. A given dtype wraps or overflows."""
     wanted = None if dtype is None else parse_dtype(dtype)
+    if isinstance(data, Spec):
+        return without_values(Spec(data.shape, wanted or data.dtype))
     try:
         values = np.array(data, copy=copy)
         if values.dtype.kind in "OSUMm" and wanted is None:

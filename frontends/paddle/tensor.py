@@ -10,6 +10,7 @@ import numpy as np
 
 from ascendsim.configs.dtypes import parse_dtype
 from ascendsim.configs.errors import InputError, excerpt
+from ascendsim.eager.arrays import has_values
 from ascendsim.ops.ir.program import Array
 from ascendsim.ops.ir.tensors import Scalar
 from ascendsim.paddle import arithmetic
@@ -48,15 +49,22 @@ class Tensor:
     def size(self) -> int:
         return self._values.size
 
+    @property
+    def _known(self) -> Array:
+        if not has_values(self._values):
+            raise InputError("this tensor comes from a spec, so it has no values. Give arrays.")
+        return self._values
+
     def numpy(self) -> Array:
-        return self._values.copy()
+        return self._known.copy()
 
     def tolist(self) -> Any:
-        return self._values.tolist()
+        return self._known.tolist()
 
     def item(self, *index: int) -> Any:
+        values = self._known
         try:
-            return self._values.item(*index)
+            return values.item(*index)
         except (ValueError, IndexError, TypeError):
             fault = f"has no element {excerpt(list(index))}" if index else "is not one number"
             raise InputError(f"a tensor of shape {self.shape} {fault}. Use numpy().") from None
@@ -65,10 +73,11 @@ class Tensor:
         return Tensor(arithmetic.cast(self._values, parse_dtype(dtype)))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.array(self._values, dtype)
+        return np.array(self._known, dtype)
 
     def __repr__(self) -> str:
-        return f"Tensor(shape={self.shape}, dtype={self.dtype},\n{self._values})"
+        values = f",\n{self._values}" if has_values(self._values) else ""
+        return f"Tensor(shape={self.shape}, dtype={self.dtype}{values})"
 
     def __bool__(self) -> bool:
         return bool(self.item())

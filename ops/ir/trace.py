@@ -46,6 +46,7 @@ class Trace:
     constants: Mapping[int, Array]  # The bytes of other storages that begin with data.
     submits: Array  # Instances that must begin a batch.
     dispatch: Dispatch
+    weights: Array | None = None  # Of each storage, if known. Else its role in an op tells.
 
     @cached_property
     def instances(self) -> int:

@@ -45,7 +45,8 @@ def l2_states(
             if len(rows := np.flatnonzero(cached[storages])):
                 places = Places(storages[rows], offsets[rows])
                 touches.append(Touch(view, places, block.order[rows], writes))
-                weights.append(is_weights)
+                marked = None if trace.weights is None else trace.weights[places.storages]
+                weights.append(np.full(len(rows), is_weights) if marked is None else marked)
                 owners.append((number, rows))
     crossing: list[dict[tuple[int, bool], Array]] = [{} for _ in programs]  # Bytes, to or from HBM.
     shares = _to_hbm(touches, weights, trace, device, options) if touches else []
@@ -68,7 +69,7 @@ def _long_lived(trace: Trace, windows: list[_Windows], device: Device) -> Array:
 
 
 def _to_hbm(
-    touches: list[Touch], weights: list[bool], trace: Trace, device: Device, options: Options
+    touches: list[Touch], weights: list[Array], trace: Trace, device: Device, options: Options
 ) -> list[Array]:
     """For each row of each touch, the share that misses L2 or is evicted from it."""
     past, counts = history(touches, trace.families), [len(touch.when) for touch in touches]
@@ -83,7 +84,7 @@ def _to_hbm(
     before = np.where(fresh, -1, past.when[lead - 1])
 
     total_bytes = size_bytes[fresh & leads].sum()
-    is_weights = np.repeat(weights, counts)[past.rows]
+    is_weights = np.concatenate(weights)[past.rows]
     activation_bytes = size_bytes[fresh & leads & ~past.writes & ~is_weights].sum()
     warm = np.where(
         is_weights, *(warmth(x, activation_bytes, device, options) for x in (True, False))

@@ -31,6 +31,7 @@ class Batch:
     schedule: Schedule
     weight: float = 1  # How many times its length it stands for.
     events: Sequence[Sequence[StageTiming]] = ()  # For exact values: each wave's stages, whole.
+    lead_cycles: float = 0  # Its own part of the start-up, if it is a launch of its own.
 
     @property
     def instances(self) -> int:
@@ -63,10 +64,11 @@ class Timing:
 
     def placed(self) -> Iterator[tuple[float, Wave, Placement]]:
         """The tasks as they start, with when their batch began, up to the first unscheduled one."""
-        offset, following = self.startup_cycles, 0
+        offset, following = self.startup_cycles - sum(x.lead_cycles for x in self.batches), 0
         for batch in self.batches:
             if batch.first != following:
                 return
+            offset += batch.lead_cycles
             for placement in sorted(batch.schedule.placements, key=lambda x: x.start):
                 yield offset, batch.schedule.waves[placement.wave], placement
             offset, following = offset + batch.schedule.cycles, batch.first + batch.instances

@@ -261,3 +261,24 @@ def test_a_divisor_beyond_fp16_is_infinite_as_in_paddle():
 def test_an_exponent_beyond_the_dtype_keeps_its_value():
     assert (paddle.to_tensor([3, 5], "uint8") ** 300).tolist() == [3**300 % 256, 5**300 % 256]
     assert (paddle.to_tensor([3], "int8") ** 200).astype("uint8").tolist() == [3**200 % 256]
+
+
+def test_specs_give_shapes_and_times_but_no_values():
+    x = paddle.to_tensor(sim.spec((1 << 15, 1 << 15), "fp16"))
+    with sim.profile() as profile:
+        total = paddle.reduce_sum(paddle.exp(x), dim=0)
+    assert total.shape == [1 << 15]
+    assert profile.results[0].traffic.gm_read_bytes == 2 << 30
+    with pytest.raises(sim.InputError, match="no values"):
+        total.numpy()
+
+
+@pytest.mark.parametrize("given", [np.ones((512, 512), np.float32), sim.spec((512, 512), "fp32")])
+def test_a_fused_profile_writes_only_the_result(given):
+    with sim.profile() as eager, sim.profile(fused=True) as fused:
+        result = paddle.sqrt(paddle.to_tensor(given) * 3 + 1)
+    assert [x.traffic.gm_write_bytes for x in eager.results] == [1 << 20] * 3
+    assert [x.traffic.gm_write_bytes for x in fused.results] == [1 << 20]
+    assert fused.time_us < eager.time_us
+    if isinstance(given, np.ndarray):
+        assert (result.numpy() == 2).all()

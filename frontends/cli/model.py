@@ -1,0 +1,58 @@
+"""The `model` command."""
+
+from __future__ import annotations
+
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from ascendsim.api import named_devices
+from ascendsim.cli.calls import DeviceNames, split_devices
+from ascendsim.cli.output import Json, Output, ReportFile
+from ascendsim.configs.errors import InputError, unknown
+from ascendsim.eager.verbs import IN_MODEL, EagerRun
+from ascendsim.ops.ir.options import parse_count
+from ascendsim.reports.model_comparison import ModelComparison
+
+_WEIGHTS = ("bf16", "int8", "fp8")
+MAX_TOKENS = 1 << 26
+
+
+def model(
+    config: Annotated[
+        str,
+        Argument(help="A folder with a config.json, or a model's name on the Hugging Face Hub."),
+    ],
+    batch: Annotated[int, Option(help="Sequences, or images.")] = 1,
+    context: Annotated[int, Option(help="Tokens of each sequence, the new ones included.")] = 512,
+    tokens: Annotated[
+        int | None, Option(help="New tokens of each: 1 decodes (the default), more prefill.")
+    ] = None,
+    weights: Annotated[str, Option(help="bf16, int8 or fp8.")] = "bf16",
+    fused: Annotated[bool, Option("--fused", help="Fuse as a graph compiler would.")] = False,
+    device: DeviceNames = None,
+    as_json: Json = False,
+    report: ReportFile = None,
+) -> None:
+    """Compare the products on one step of a Hugging Face model, from its config alone."""
+    output, names = Output(as_json, report), split_devices(device)
+    output.check([config, Path(config, "config.json"), *(names or ())])
+    for name, count in (("--batch", batch), ("--context", context), ("--tokens", tokens)):
+        parse_count(name, 1 if count is None else count)
+    if batch * context > MAX_TOKENS:
+        raise InputError(f"batch x context is at most {MAX_TOKENS:,}. Take a smaller batch.")
+    if (weights := weights.lower()) not in _WEIGHTS:
+        raise unknown("type of weights", weights, _WEIGHTS)
+    devices = named_devices(names)
+    if absent := [name for name in ("torch", "transformers") if find_spec(name) is None]:
+        raise InputError(f"model needs {' and '.join(absent)}. Run: pip install 'ascendsim[model]'")
+    from ascendsim.torch.huggingface import record_step
+
+    recording, step = record_step(config, batch, context, tokens, weights)
+    compared = EagerRun(recording, IN_MODEL, fused).compare(devices)
+    rooms = {name: x.memory.hbm_bytes for name, x in devices.items()}
+    output.send(ModelComparison.of(compared, step, rooms))
+    if not compared.results:
+        raise Exit(1)

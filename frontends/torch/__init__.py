@@ -1,0 +1,1 @@
+"""torch modules and functions, timed from their shapes. Importing this needs torch."""
