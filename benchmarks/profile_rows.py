@@ -9,7 +9,9 @@ import sys
 from pathlib import Path
 from statistics import median
 
+from ascendsim.ops.ir.op import find_op
 from ascendsim.ops.ir.tensors import Spec
+from ascendsim.simulator.measured.attributes import guesses_work
 from ascendsim.simulator.measured.reading import read_measurements
 
 COLUMNS = (
@@ -25,11 +27,15 @@ COLUMNS = (
     "median_us",
     "source",
 )
+FAMILIES = ("elementwise", "reduction", "normalisation", "matmul")
 SOURCES = {"deepseek_v3_prefill": "msopmodeling"}  # Rows of kernels.csv come from the same runs.
 
 
 def cells_of(workload):
     """None if our own format cannot say what it is."""
+    op = find_op(workload.op)
+    if not op.listed or op.family not in FAMILIES or guesses_work(workload):
+        return None
     operands, attrs = list(workload.operands), {k: x for k, x in workload.keywords if x}
     while operands and operands[-1] is None:
         operands.pop()

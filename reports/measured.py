@@ -75,6 +75,44 @@ class Replay(Report):
             )
         return ", ".join(parts)
 
+    def _notes(self) -> tuple[str, ...]:
+        notes, core = list(self._replayed.notes), self._replayed.core_time
+        if core and core.weighted_error is not None:
+            notes.append(
+                f"{core.covered_share:.1%} of the {duration(core.measured_us)} on the AI cores is "
+                f"predicted, with an error of {core.weighted_error:.1%} weighted by time."
+            )
+        if any(whole.kept_us for whole in self._replayed.whole):
+            notes.append(
+                "What is not simulated keeps its measured time on every device. Durations are "
+                "added, so any overlap of collectives with compute counts twice."
+            )
+        if any(row.assumes for row in self.rows):
+            notes.append("--assume NAME=VALUE replaces an assumption that names an attribute.")
+        return tuple(notes)
+
+    def _whole(self) -> Table:
+        wholes = self._replayed.whole
+        kinds = sorted({kind for whole in wholes for kind in whole.kept_us}, key=str.lower)
+        rows: list[tuple[str, ...]] = [
+            (
+                x.device, duration(x.total_us), duration(x.simulated_us), f"{x.simulated_share:.1%}",
+                *(duration(x.kept_us.get(kind, 0)) for kind in kinds),
+            )
+            for x in wholes
+        ]  # fmt: skip
+        header = ("Device", "Total", "Simulated", "Share", *(f"Kept: {kind}" for kind in kinds))
+        return header, rows, "l" + "r" * (len(header) - 1)
+
+    def _assumed(self) -> Iterator[tuple[str, ...]]:
+        """Those on which the most time rests come first."""
+        times: dict[tuple[str, str], list[float]] = {}
+        for row in self.rows:
+            for text in row.assumes if row.predicted_us else ():
+                times.setdefault((row.op, text), []).append(row.predicted_us or 0)
+        for (op, text), found in sorted(times.items(), key=lambda pair: -sum(pair[1])):
+            yield op, f"{len(found):,}", duration(sum(found)), text
+
     def _slowest(self) -> Iterator[tuple[str, ...]]:
         """Equal kernels together, by the time that they spend above the roofline."""
         groups: dict[tuple[str, str, float], list[tuple[ReplayedRow, float, float]]] = {}
@@ -106,6 +144,7 @@ class Replay(Report):
     def _tables(self) -> dict[str, Table]:
         totals = self._totals()
         tables: dict[str, Table] = {
+            "The whole would take": self._whole(),
             "The rows that every device can run would take": (
                 ("Device", "Time", "Ratio"),
                 [
@@ -113,7 +152,7 @@ class Replay(Report):
                     for n, us in totals.items()
                 ],
                 "lrr",
-            )
+            ),
         }
         if len(self.rows) <= _ALL_ROWS_UP_TO:
             rows: list[tuple[str, ...]] = [
@@ -136,17 +175,16 @@ class Replay(Report):
             tables[f"Error by {title.lower()}"] = (title, "Rows", "Median", "p90"), rows, "lrrr"
         header = ("Kernel", "Chip", "Calls", "Measured", "Predicted", "Roofline", "Lost in all")
         tables["Furthest above what the chip could do"] = header, list(self._slowest()), "llrrrrr"
+        tables["Assumed"] = ("Op", "Rows", "Predicted", "Assumption"), list(self._assumed()), "lrrl"
         tables["Skipped"] = ("Rows", "Measured", "Reason"), list(self._skipped()), "rrl"
         return tables
 
     def __str__(self) -> str:
         hint = ("--report FILE.csv lists every row.",) * (len(self.rows) > _ALL_ROWS_UP_TO)
-        return _text(self._headline(), self._tables(), self._replayed.notes + hint)
+        return _text(self._headline(), self._tables(), self._notes() + hint)
 
     def _sections(self) -> Iterator[Section]:
-        yield headline(
-            self._headline(), self._replayed.file, *(("Note", n) for n in self._replayed.notes)
-        )
+        yield headline(self._headline(), self._replayed.file, *(("Note", n) for n in self._notes()))
         if points := [
             (row.family, f"{row.id} {row.call}", real, ours) for row, ours, real in self._timed
         ]:
@@ -168,7 +206,7 @@ class Replay(Report):
         return cls(adapter(Replayed).validate_python(fields))
 
     def _rows(self) -> Rows:
-        return [
+        rows: list[dict[str, object]] = [
             {
                 "Op Name": row.id,
                 "OP Type": row.op,
@@ -183,6 +221,13 @@ class Replay(Report):
             }
             for row in self.rows
         ]
+        for cells, row in zip(rows, self.rows, strict=True) if self._replayed.whole else ():
+            cells |= {"kept_as": row.kept_as, "assumes": "; ".join(row.assumes)}
+            # Each of these columns adds up to its device's total.
+            for name in (whole.device for whole in self._replayed.whole):
+                predicted_us = row.by_device.get(name, row.predicted_us)
+                cells[f"{name}_whole_us"] = predicted_us or row.measured_us
+        return rows
 
 
 class Calibration(Report):

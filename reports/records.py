@@ -11,7 +11,7 @@ PlainTile = tuple[int, ...] | tuple[tuple[int, int], ...]
 # These came after the first release. JSON leaves them out where they are not set.
 ADDED_FIELDS = set("""
     aicore_us of_kernel file line tasks assumed_us conditions elapsed_us pipe gm_bytes
-    critical_path swimlane listing choices
+    critical_path swimlane listing choices kept_as assumes whole core_time
 """.split())  # fmt: skip
 
 

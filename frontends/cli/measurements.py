@@ -25,19 +25,29 @@ File = Annotated[Path, Argument(help="Our CSV format, op_summary*.csv or kernel_
 def replay(
     file: File,
     device: DeviceNames = None,
+    assume: Annotated[
+        list[str] | None,
+        Option(
+            "--assume",
+            metavar="NAME=VALUE",
+            help="An attribute that the profile lacks, such as causal=false, kv_lengths=2048 or "
+            "GroupedMatmul.group_sizes=96,32. It may be repeated.",
+        ),
+    ] = None,
     jobs: Jobs = 1,
     as_json: Json = False,
     report: ReportFile = None,
 ) -> None:
     """Predict each kernel of a profile. With several devices, say what it would take on each."""
     from ascendsim.reports.measured import Replay
-    from ascendsim.simulator.measured import reading, replay
+    from ascendsim.simulator.measured import attributes, reading, replay
 
     output, names = Output(as_json, report), split_devices(device)
     output.check([file, *(names or ())])
     devices, default = api.named_devices(names) if names else {}, load_device(api.DEFAULT_DEVICE)
+    given = [attributes.parse_given(text) for text in assume or ()]
     with processes(jobs) as executor, shown("replaying") as progress:
-        rows = reading.read_measurements(file)
+        rows = reading.read_measurements(file, given)
         replayed = replay.replay(file.name, rows, devices, default, executor, progress)
     output.send(Replay(replayed))
 

@@ -27,7 +27,7 @@ def signature(op: Op) -> str:
     return f"{op.name}({', '.join(map(shown, op.parameters))})"
 
 
-def make_call(op: Op, *arguments: Argument, **keywords: Any) -> Call:
+def make_call(op: Op, /, *arguments: Argument, **keywords: Any) -> Call:
     """A call from arguments that are already parsed."""
     defaults = {name: keyword.default for name, keyword in op.keywords.items()}
     return Call(op, arguments + (None,) * (len(op.operands) - len(arguments)), defaults | keywords)

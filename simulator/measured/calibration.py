@@ -14,6 +14,7 @@ from ascendsim.configs.errors import InputError
 from ascendsim.configs.model import Device
 from ascendsim.ops.ir.op import find_op
 from ascendsim.ops.ir.tensors import Spec
+from ascendsim.simulator.measured.attributes import guesses_work
 from ascendsim.simulator.measured.fitting import REACHES, Case, Model, fit, refit
 from ascendsim.simulator.measured.replay import predict
 from ascendsim.simulator.measured.workload import Measurement, Workload
@@ -117,7 +118,7 @@ def calibrate(
     """Equal kernels are fitted once, at the median of their times."""
     equal: dict[tuple[Workload, str, str], list[tuple[Measurement, Device]]] = {}
     for row, device in rows:
-        if row.workload is not None and row.measured_us:
+        if row.workload is not None and row.measured_us and not guesses_work(row.workload):
             equal.setdefault((row.workload, device.name, row.source), []).append((row, device))
     if len(equal) > MAX_FITTED_KERNELS:
         raise InputError(

@@ -14,7 +14,13 @@ from ascendsim.ops.ir.cube import MX_BLOCK
 from ascendsim.ops.ir.op import Argument, find_op
 from ascendsim.ops.ir.options import parse_flag, parse_options
 from ascendsim.ops.ir.tensors import Shape, Spec, ceil_div, pad_rank, spec
-from ascendsim.simulator.measured.profiler import PROFILE_AGAIN, profiled_workload
+from ascendsim.simulator.measured.attributes import Given, attributes_for, check_used
+from ascendsim.simulator.measured.profiler import (
+    PROFILE_AGAIN,
+    off_core,
+    profiled_workload,
+    routing_of,
+)
 from ascendsim.simulator.measured.table import Table, column_key, durations, read_table
 from ascendsim.simulator.measured.workload import Measurement, Workload
 
@@ -25,6 +31,7 @@ _PROFILED = (
     "inputformats",
     "outputshapes",
     "outputdatatypes",
+    "outputformats",
     "hf32eligible",
 )
 # What the two profilers, and their versions, call the same column.
@@ -161,8 +168,24 @@ def _scales(dequant: str, tensors: list[Spec], attributes: Mapping[str, Any]) ->
     return {known[kind][0]: spec((known[kind][1],), "fp32") for kind in kinds}
 
 
-def read_measurements(path: Path) -> list[Measurement]:
-    """Equal rows share one Workload."""
+def _is_own(cells: Mapping[str, str]) -> bool:
+    return "op" in cells and "inputs" in cells
+
+
+def _reading(
+    cells: Mapping[str, str], attributes: Mapping[str, Any]
+) -> tuple[Workload | None, str, str]:
+    """A row's workload, or else why it has none and what runs it."""
+    try:
+        if _is_own(cells):
+            return own_workload(cells), "", ""
+        return profiled_workload(cells, attributes), "", ""
+    except InputError as error:
+        return None, str(error), "" if _is_own(cells) else off_core(cells)
+
+
+def read_measurements(path: Path, given: Sequence[Given] = ()) -> list[Measurement]:
+    """Equal rows share one Workload. `given` are attributes for the rows of a profile."""
     wanted = {
         "device",
         "source",
@@ -171,7 +194,7 @@ def read_measurements(path: Path) -> list[Measurement]:
         *_PROFILED,
         *(k for keys in _SYNONYMS.values() for k in keys),
     }
-    known: dict[tuple[str, ...], tuple[Workload | None, str]] = {}
+    kinds: dict[tuple[str, ...], Mapping[str, str]] = {}
     rows, times, host_times = [], [], []
     table = read_table(path, _is_header, _EXPECTED)
     _check_titles(table, wanted)
@@ -180,17 +203,13 @@ def read_measurements(path: Path) -> list[Measurement]:
             cells[name] = next((cells[key] for key in keys if key in cells), "")
         if not _is_kernel(cells):
             continue
-        own = "op" in cells and "inputs" in cells
+        own = _is_own(cells)
         key = tuple(
             cells.get(k, "") for k in (_OWN if own else ("type", "engine", "blocks", *_PROFILED))
         )
-        if key not in known:
-            try:
-                known[key] = own_workload(cells) if own else profiled_workload(cells), ""
-            except InputError as error:
-                known[key] = None, str(error)
+        kinds.setdefault(key, cells)
         identity = cells["id"] or f"line {line}", cells["op" if own else "type"]
-        rows.append((*identity, cells.get("device", ""), cells.get("source", ""), *known[key]))
+        rows.append((*identity, cells.get("device", ""), cells.get("source", ""), key))
         times.append((line, cells["time"]))
         host_times.append((line, cells.get("hostus", "")))
     if not rows:
@@ -203,9 +222,14 @@ def read_measurements(path: Path) -> list[Measurement]:
             if host_us >= whole_us:
                 raise InputError(f"{path}, line {times[at][0]}: host_us must be below the time.")
             measured[at] = whole_us - host_us
-    return [
-        Measurement(row_id, name, device, source, measured_us, workload, skipped)
-        for (row_id, name, device, source, workload, skipped), measured_us in zip(
-            rows, measured, strict=True
-        )
+    routing = routing_of(kinds.values())
+    known = {
+        key: _reading(cells, routing | attributes_for(cells["type"], given))
+        for key, cells in kinds.items()
+    }
+    measurements = [
+        Measurement(row_id, name, device, source, measured_us, *known[key])
+        for (row_id, name, device, source, key), measured_us in zip(rows, measured, strict=True)
     ]
+    check_used(given, measurements)
+    return measurements

@@ -11,6 +11,14 @@ from ascendsim.configs.errors import InputError
 from ascendsim.configs.loader import load_device
 from ascendsim.configs.model import Device
 from ascendsim.ops.lowering.stacks import stack_of
+from ascendsim.simulator.measured.whole import (
+    NOT_MODELLED,
+    CoreTime,
+    Timed,
+    Whole,
+    core_time_of,
+    whole_of,
+)
 from ascendsim.simulator.measured.workload import Measurement, Workload
 from ascendsim.simulator.progress import Progress
 from ascendsim.simulator.schedule.totals import totals_of
@@ -42,6 +50,8 @@ class ReplayedRow:
     floor_us: float | None  # The roofline: what the chip could do at best.
     bound: str
     by_device: dict[str, float | None]  # Only when several devices were asked for.
+    kept_as: str = ""  # With no prediction, the heading under which its measured time is kept.
+    assumes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -49,6 +59,8 @@ class Replayed:
     file: str
     rows: tuple[ReplayedRow, ...]
     notes: tuple[str, ...]
+    whole: tuple[Whole, ...] = ()  # For each device, unless the rows are of several chips.
+    core_time: CoreTime | None = None
 
 
 def predict(workload: Workload, device: Device, own_cores: bool) -> Prediction:
@@ -132,6 +144,8 @@ def replay(
                 first.floor_us,
                 first.bound,
                 by_device,
+                "" if first.time_us is not None else row.off_core or NOT_MODELLED,
+                _assumptions(row),
             )
         )
     notes = []
@@ -141,4 +155,25 @@ def replay(
         )
     if len(devices) > 1:
         notes.append(f"Errors are those of the first device, {next(iter(devices))}.")
-    return Replayed(file, tuple(rows), tuple(notes))
+
+    def timed(device: str | None) -> list[Timed]:
+        return [
+            Timed(
+                ours.by_device.get(device or "", ours.predicted_us), row.measured_us, row.off_core
+            )
+            for ours, row in zip(rows, measurements, strict=True)
+        ]
+
+    chips = {row.device for row in rows}
+    whole = tuple(
+        whole_of(name, timed(name)) for name in devices or (chips if len(chips) == 1 else ())
+    )
+    return Replayed(file, tuple(rows), tuple(notes), whole, core_time_of(timed(None)))
+
+
+def _assumptions(row: Measurement) -> tuple[str, ...]:
+    """Each with the attribute that would replace it."""
+    return tuple(
+        f"{x.text} ({x.attribute})" if x.attribute and not x.given else x.text
+        for x in (row.workload.assumptions if row.workload else ())
+    )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 from ascendsim.configs.errors import InputError
 from ascendsim.configs.model import Device
@@ -23,8 +23,18 @@ from ascendsim.simulator.search.search import LIBRARY, choose_tile
 _LIBRARY_KEYWORDS: dict[str, dict[str, Any]] = {
     "rsqrt": {"precision_type": "HIGH_PRECISION"},
     "conv": {"hf32": True},  # torch_npu.npu.conv.allow_hf32 is on by default.
+    "conv_input_grad": {"hf32": True},
+    "conv_weight_grad": {"hf32": True},
     "gelu": {"approximate": "tanh"},  # Both forms take the same time on every measured chip.
 }
+
+
+class Assumption(NamedTuple):
+    """What stands in for an attribute that shapes do not tell."""
+
+    attribute: str
+    text: str
+    given: bool = False  # The caller supplied it.
 
 
 @dataclass(frozen=True)
@@ -36,6 +46,7 @@ class Workload:
     keywords: tuple[tuple[str, Any], ...]
     options: Options
     tile: Shape = ()  # Elements a copy, a TileShape, or a matmul's m x k x n.
+    assumptions: tuple[Assumption, ...] = ()
 
     def problem(self, device: Device, own_cores: bool = True) -> tuple[Problem, Tile]:
         """Without `own_cores`, the measured core count, which suited another chip, is dropped."""
@@ -103,3 +114,4 @@ class Measurement:
     measured_us: float | None
     workload: Workload | None
     skipped: str = ""  # Why there is no workload.
+    off_core: str = ""  # What runs it, if the AI cores do not.

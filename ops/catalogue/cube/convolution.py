@@ -55,7 +55,7 @@ def _need(holds: Any, message: str, code: str = "attr") -> None:
         raise MeaninglessCallError(code, message)
 
 
-class _Window:
+class Window:
     """Any conv as one of three dimensions."""
 
     def __init__(self, call: Call) -> None:
@@ -222,23 +222,23 @@ def _rate(call: Call) -> str:
     return "hf32" if call.keywords["hf32"] and call.dtype is DType.FP32 else call.dtype
 
 
-def _in_3d(view: View) -> View:
-    return view if len(view.shape) == 5 else _in_3d(view.unsqueezed(2))
+def in_3d(view: View) -> View:
+    return view if len(view.shape) == 5 else in_3d(view.unsqueezed(2))
 
 
-def _block(t: TileBuilder, job: Job, window: _Window, shape: Shape) -> None:
+def _block(t: TileBuilder, job: Job, window: Window, shape: Shape) -> None:
     x, w, bias = cast(tuple[Any, ...], job.node.call.arguments)
     block, result = with_extent(shape, CHANNEL, 1), job.node.outputs[0]
     start = t.table("bias", window.bias(bias, block), "BT") if bias else None
     sums = t.sums("C", x.dtype, block, start, block)
     for channels in t.loop(CHANNEL, shape[CHANNEL], max(1, job.tile.k[0] // window.taps)):
         depth = channels * window.taps
-        region, spanned = window.patch(_in_3d(x), with_extent(shape, CHANNEL, channels))
+        region, spanned = window.patch(in_3d(x), with_extent(shape, CHANNEL, channels))
         patch, filters = (
             t.load("patch", region, "L1", spanned, spanned),
             (depth, 1, 1, 1, 1, shape[FILTER]),
         )
-        weights = t.load("weights", window.weights(_in_3d(w), filters), "L1", filters, filters)
+        weights = t.load("weights", window.weights(in_3d(w), filters), "L1", filters, filters)
         pixels = Spec((depth, *block[1:FILTER], 1), x.dtype)
         t.multiply(
             t.move("patch", patch, "L0A", window.unfolded, like=pixels),
@@ -250,27 +250,35 @@ def _block(t: TileBuilder, job: Job, window: _Window, shape: Shape) -> None:
     t.store(
         "C",
         sums,
-        window.output(_in_3d(result), block),
+        window.output(in_3d(result), block),
         partial(fixpipe, result.dtype, job.node.call.keywords["relu"]),
     )
 
 
 def _write(job: Job) -> Iterator[Stage]:
-    window, t = _Window(job.node.call), job.builder()
+    yield conv_stage(job, Window(job.node.call))
+
+
+def conv_stage(job: Job, window: Window) -> Stage:
+    t = job.builder()
     tile = clip(
         (window.space[CHANNEL], 1, 1, *window.pixels(job.tile.m[0]), job.tile.n[0]), window.space
     )
     classes = tile_classes(window.space, tile, partial(t.body, _block, t, job, window))
-    yield t.stage("cube", job.cores, tile, classes, tile_by_tile=True)
+    return t.stage("cube", job.cores, tile, classes, tile_by_tile=True)
 
 
-def _sizes(call: Call) -> Shape:
-    window = _Window(call)
+def conv_sizes(call: Call) -> Shape:
+    window = Window(call)
     return prod(window.result[1:]), window.space[CHANNEL] * window.taps, window.space[FILTER]
 
 
-def _tiles(call: Call, device: Device, cores: int) -> Iterator[CubeTile]:
-    window, (pixels, depth, filters), unit = _Window(call), _sizes(call), device.cube.fractal_rows
+def conv_tiles(call: Call, device: Device, cores: int) -> Iterator[CubeTile]:
+    window, (pixels, depth, filters), unit = (
+        Window(call),
+        conv_sizes(call),
+        device.cube.fractal_rows,
+    )
 
     def rough_cycles(block: Shape) -> float:
         """Of the arithmetic or the moves to L0, with a fixed cost for each block."""
@@ -301,7 +309,7 @@ def _tiles(call: Call, device: Device, cores: int) -> Iterator[CubeTile]:
 
 
 def _geometry(call: Call) -> Geometry:
-    shape = _Window(call).result_shape
+    shape = Window(call).result_shape
     return Geometry((Spec(shape, call.keywords["out_dtype"] or call.dtype),), shape)
 
 
@@ -314,7 +322,7 @@ declare(Op(
     name="conv", family="conv", operands=("input_conv", "weight", "bias"), optional=("bias",),
     order=("input_conv", "weight", "out_dtype", "strides", "paddings", "dilations"), kinds="f",
     uniform=("input_conv", "weight"), geometry=_geometry, page=Page(dtypes=FLOATS, rank=(3, 5)),
-    unit="cube", cube_tiled=True, algorithm=Algorithm(_write, _sizes, _tiles),
+    unit="cube", cube_tiled=True, algorithm=Algorithm(_write, conv_sizes, conv_tiles),
     objections=_objections,
     keywords={
         "out_dtype": dtype_keyword(), "strides": extents_keyword("(1, 1)"),

@@ -1,0 +1,103 @@
+"""The gradients of activations, and the softmaxes that the catalogue lacks. All compute in fp32."""
+
+from __future__ import annotations
+
+from math import pi, sqrt
+
+from ascendsim.ops.catalogue.fused.composites import widened
+from ascendsim.ops.catalogue.library.declaring import library_op
+from ascendsim.ops.ir.graph import Builder
+from ascendsim.ops.ir.tensors import Spec, View
+
+_GELU_CUBIC, _GELU_FACTOR = 0.044715, 2 * sqrt(2 / pi)
+
+
+def _one_minus(graph: Builder, x: View) -> View:
+    return graph("add", graph("mul", x, -1.0), 1.0)
+
+
+def _times(graph: Builder, dy: View, slope: View) -> View:
+    return graph.cast(graph("mul", widened(graph, dy), slope), dy.dtype)
+
+
+def _gated_slope(graph: Builder, gate: View, inner: View) -> View:
+    """Of x * sigmoid(u), where `gate` is sigmoid(u) and `inner` is x * du/dx."""
+    return graph("mul", gate, graph("add", graph("mul", inner, _one_minus(graph, gate)), 1.0))
+
+
+@library_op("elementwise")
+def relu_grad(graph: Builder, dy: View, x: View) -> View:
+    return graph("where", graph("gt", x, 0), dy, 0)
+
+
+@library_op("elementwise")
+def sigmoid_grad(graph: Builder, dy: View, y: View) -> View:
+    wide = widened(graph, y)
+    return _times(graph, dy, graph("mul", wide, _one_minus(graph, wide)))
+
+
+@library_op("elementwise")
+def tanh_grad(graph: Builder, dy: View, y: View) -> View:
+    return _times(graph, dy, _one_minus(graph, graph("square", widened(graph, y))))
+
+
+@library_op("elementwise")
+def silu_grad(graph: Builder, dy: View, x: View) -> View:
+    wide = widened(graph, x)
+    return _times(graph, dy, _gated_slope(graph, graph("sigmoid", wide), wide))
+
+
+@library_op("elementwise")
+def gelu_grad(graph: Builder, dy: View, x: View) -> View:
+    """Of the tanh form, which is x * sigmoid(u) for a cubic u."""
+    wide = widened(graph, x)
+    square = graph("square", wide)
+
+    def cubic(factor: float) -> View:
+        scaled = graph("mul", square, factor * _GELU_FACTOR)
+        return graph("mul", graph("add", scaled, _GELU_FACTOR), wide)
+
+    gate = graph("sigmoid", cubic(_GELU_CUBIC))
+    return _times(graph, dy, _gated_slope(graph, gate, cubic(3 * _GELU_CUBIC)))
+
+
+@library_op("elementwise", "dim")
+def swiglu_grad(graph: Builder, dy: View, x: View, dim: int) -> View:
+    axis, half = dim % len(x.shape), dy.shape[dim]
+    gate, up = (widened(graph, x.narrowed(axis, start, half)) for start in (0, half))
+    wide, opened = widened(graph, dy), graph("sigmoid", gate)
+    of_gate = graph("mul", graph("mul", wide, up), _gated_slope(graph, opened, gate))
+    of_up = graph("mul", wide, graph("mul", gate, opened))
+    result = graph.allocate(Spec(x.shape, x.dtype))
+    for start, gradient in ((0, of_gate), (half, of_up)):
+        graph.write(graph.cast(gradient, x.dtype), result.narrowed(axis, start, half))
+    return result
+
+
+@library_op("normalisation", "dim")
+def log_softmax(graph: Builder, x: View, dim: int) -> View:
+    wide = widened(graph, x)
+    shifted = graph("sub", wide, graph("amax", wide, dim=dim, keepdim=True))
+    total = graph("sum", graph("exp", shifted), dim=dim, keepdim=True)
+    return graph.cast(graph("sub", shifted, graph("log", total)), x.dtype)
+
+
+@library_op("normalisation")
+def masked_softmax(graph: Builder, x: View, mask: View) -> View:
+    kept = graph("where", mask.padded(len(x.shape)), -1e4, widened(graph, x))
+    return graph.cast(graph("softmax", kept), x.dtype)
+
+
+@library_op("normalisation", "dim")
+def softmax_grad(graph: Builder, dy: View, y: View, dim: int) -> View:
+    slopes, weights = widened(graph, dy), widened(graph, y)
+    mean = graph("sum", graph("mul", slopes, weights), dim=dim, keepdim=True)
+    return graph.cast(graph("mul", graph("sub", slopes, mean), weights), dy.dtype)
+
+
+@library_op("normalisation", "dim")
+def log_softmax_grad(graph: Builder, dy: View, y: View, dim: int) -> View:
+    slopes = widened(graph, dy)
+    total = graph("sum", slopes, dim=dim, keepdim=True)
+    shares = graph("mul", graph("exp", widened(graph, y)), total)
+    return graph.cast(graph("sub", slopes, shares), dy.dtype)

@@ -1,0 +1,69 @@
+"""Copies of windows, and the losses and gradients that pick or put by index."""
+
+from __future__ import annotations
+
+from itertools import accumulate
+
+from ascendsim.configs.dtypes import DType
+from ascendsim.ops.catalogue.fused.composites import widened
+from ascendsim.ops.catalogue.library.declaring import library_op
+from ascendsim.ops.catalogue.move.parts import copy, fill
+from ascendsim.ops.ir.graph import Builder
+from ascendsim.ops.ir.tensors import Shape, Spec, View
+
+
+def zeroed(graph: Builder, shape: Shape, dtype: DType) -> View:
+    result = graph.allocate(Spec(shape, dtype))
+    fill(graph, result, 0)
+    return result
+
+
+@library_op("layout", "shape")
+def window_copy(graph: Builder, x: View, shape: Shape) -> View:
+    return copy(graph, x.sliced((0,) * len(shape), shape))
+
+
+@library_op("layout", "dim sizes")
+def split_copy(graph: Builder, x: View, dim: int, sizes: Shape) -> tuple[View, ...]:
+    starts = accumulate(sizes, initial=0)
+    return tuple(copy(graph, x.narrowed(dim, *span)) for span in zip(starts, sizes, strict=False))
+
+
+@library_op("index", "rows cleared")
+def embedding_grad(graph: Builder, dy: View, indices: View, rows: int, cleared: bool) -> View:
+    """`cleared` says that an earlier kernel has filled the table with zeros."""
+    shape = rows, dy.shape[1]
+    table = graph.allocate(Spec(shape, dy.dtype)) if cleared else zeroed(graph, shape, dy.dtype)
+    return graph("index_add_", table, indices, dy, dim=0)
+
+
+@library_op("index")
+def nll_loss(graph: Builder, x: View, target: View) -> View:
+    picked = widened(graph, graph("gather", x, target.unsqueezed(1), dim=1))
+    return graph.cast(graph("neg", graph("mean", picked)), x.dtype)
+
+
+@library_op("index", "classes dtype")
+def nll_loss_grad(graph: Builder, target: View, classes: int, dtype: DType) -> View:
+    result = zeroed(graph, (target.elements, classes), dtype)
+    return graph("scatter_", result, target.unsqueezed(1), -1 / target.elements, dim=1)
+
+
+@library_op("index", "shape dtype")
+def nonzero_places(graph: Builder, x: View, shape: Shape, dtype: DType) -> tuple[View, View]:
+    """For timing only: it counts what is not zero, and writes a result of the size recorded."""
+    marks = graph.cast(graph("ne", widened(graph, x), 0.0), DType.FP32)
+    return zeroed(graph, shape, dtype), graph("cumsum", marks, dim=0)
+
+
+@library_op("normalisation")
+def norm_rope_cache(
+    graph: Builder, kv: View, gamma: View, cos: View, sin: View, slots: View
+) -> tuple[View, ...]:
+    """MLA's new keys: the first columns are normalised, the rest turned, and both cached."""
+    latent = gamma.elements
+    turned = graph("rope", kv.narrowed(1, latent, kv.shape[1] - latent), cos, sin, interleaved=True)
+    parts = graph("rms_norm", kv.narrowed(1, 0, latent), gamma), turned
+    return tuple(
+        graph("index_add_", graph.allocate(Spec(x.shape, x.dtype)), slots, x, dim=0) for x in parts
+    )

@@ -1,0 +1,60 @@
+"""The table of op types, the expansions behind it, and the whole time of a profile."""
+
+import json
+
+import numpy as np
+import pytest
+from support import DATA, command
+
+import ascendsim as sim
+from ascendsim.simulator.measured.attributes import parse_given
+from ascendsim.simulator.measured.formats import stored_tensors
+from ascendsim.simulator.measured.library.table import workload_of
+from ascendsim.simulator.measured.replay import predict
+
+
+def bf16(*shape):
+    return sim.spec(shape, "bf16")
+
+
+Q, X, W, ROWS = bf16(1, 256, 2, 128), bf16(2, 16, 8, 8), bf16(16, 16, 3, 3), bf16(64, 256)
+WIDE, LONG = sim.spec((64, 256), "fp32"), sim.spec(64, "int64")
+
+
+@pytest.mark.parametrize(("kind", "inputs", "output"), [
+    ("Add", [WIDE, ROWS], WIDE), ("arange", [], LONG), ("normal", [], ROWS), ("argmax", [ROWS], LONG),
+    ("AttentionGrad", [Q] * 4, Q), ("ConvBackpropInput", [X, W], X), ("ConvBackpropFilter", [X, X], W),
+    ("MaxPoolGrad", [bf16(2, 16, 4, 4), X], X), ("BatchNormGrad", [X, X], X), ("BatchNormTraining", [X], X),
+    ("LayerNormGrad", [ROWS, ROWS, bf16(256)], ROWS), ("GeluGrad", [ROWS, ROWS], ROWS),
+])  # fmt: skip
+@pytest.mark.parametrize("device", ["a2", "950pr"])
+def test_a_type_is_timed(kind, inputs, output, device):
+    prediction = predict(workload_of(kind, inputs, [output]), sim.device(device), True)
+    assert prediction.time_us, prediction.skipped
+
+
+def test_silus_gradient_is_its_slope():
+    x = np.linspace(-4, 4, 64)
+    slope = np.subtract(*((x + h) / (1 + np.exp(-x - h)) for h in (1e-5, -1e-5))) / 2e-5
+    ours = sim.simulate("silu_grad", np.ones(64, np.float32), np.float32(x), force=True).output
+    assert np.allclose(ours, slope, atol=2e-3)
+
+
+def test_nz_with_a_stated_block_is_not_read_as_four_axes():
+    cells = {
+        "inputshapes": "8,4,16,32",
+        "inputdatatypes": "INT8",
+        "inputformats": "FRACTAL_NZ_C0_32",
+    }
+    assert stored_tensors(cells, "input")[0].logical == sim.spec((64, 256), "int8", "NZ")
+
+
+def test_a_total_keeps_what_is_not_simulated():
+    report = json.loads(command("replay", DATA / "kernel_details.csv", "--json").stdout)
+    assert report["whole"][0]["kept_us"] == {"not modelled": 8 + 50 + 74, "collectives": 100}
+    assert report["core_time"]["covered_share"] == pytest.approx(268 / 400)
+
+
+def test_an_attribute_that_cannot_be_read_is_refused():
+    with pytest.raises(sim.InputError, match="Write it like causal=false"):
+        parse_given("causal=maybe")
