@@ -173,14 +173,26 @@ def test_a_kernel_cannot_use_what_only_the_library_has(dtype, bias, split, words
 
 def test_scaled_mm_in_a_kernel_on_a_ragged_edge():
     @pypto.jit
-    def kernel(x: pypto.Tensor(), w: pypto.Tensor(), left: pypto.Tensor(), right: pypto.Tensor(), out: pypto.Tensor()):
+    def kernel(
+        x: pypto.Tensor(),
+        w: pypto.Tensor(),
+        left: pypto.Tensor(),
+        right: pypto.Tensor(),
+        out: pypto.Tensor(),
+    ):
         pypto.set_vec_tile_shapes(32, 32, 32)
         pypto.set_cube_tile_shapes([32, 32], [64, 64], [64, 64])
         for at in pypto.loop(0, 40, 32):
             rows = pypto.view(x, [32, 128], [at, 0]), pypto.view(left, [32, 2, 2], [at, 0, 0])
             pypto.assemble(pypto.scaled_mm(rows[0], w, pypto.DT_FP32, rows[1], right), [at, 0], out)
 
-    x, w, out = normal(40, 128, dtype=LOW[0]), normal(128, 64, dtype=LOW[0]), np.zeros((40, 64), np.float32)
-    left, right = (np.full(shape, 2.0).astype(ml_dtypes.float8_e8m0fnu) for shape in ((40, 2, 2), (2, 64, 2)))
+    x, w, out = (
+        normal(40, 128, dtype=LOW[0]),
+        normal(128, 64, dtype=LOW[0]),
+        np.zeros((40, 64), np.float32),
+    )
+    left, right = (
+        np.full(shape, 2.0).astype(ml_dtypes.float8_e8m0fnu) for shape in ((40, 2, 2), (2, 64, 2))
+    )
     sim.simulate(kernel, x, w, left, right, out, device="950pr")
     np.testing.assert_allclose(out, 4 * wide(x) @ wide(w), atol=1e-3)
