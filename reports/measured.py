@@ -96,7 +96,8 @@ class Replay(Report):
         kinds = sorted({kind for whole in wholes for kind in whole.kept_us}, key=str.lower)
         rows: list[tuple[str, ...]] = [
             (
-                x.device, duration(x.total_us), duration(x.simulated_us), f"{x.simulated_share:.1%}",
+                x.device, duration(x.total_us), duration(x.simulated_us),
+                f"{x.simulated_share:.1%}",
                 *(duration(x.kept_us.get(kind, 0)) for kind in kinds),
             )
             for x in wholes

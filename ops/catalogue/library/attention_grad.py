@@ -26,7 +26,7 @@ from ascendsim.ops.ir.binding import make_call
 from ascendsim.ops.ir.graph import Builder
 from ascendsim.ops.ir.op import PARTS, Call, find_op
 from ascendsim.ops.ir.options import CubeTile
-from ascendsim.ops.ir.program import Array, Coordinate, Operand, Region, Stage, TileClass
+from ascendsim.ops.ir.program import Array, Coordinate, Operand, Region, Source, Stage, TileClass
 from ascendsim.ops.ir.tensors import Shape, Spec, View, round_up, with_extent
 from ascendsim.ops.ir.tile_builder import TileBuilder, part
 
@@ -86,7 +86,7 @@ def _tile(t: TileBuilder, job: Job, heads: Heads, rows: int, steps: Steps) -> No
         for own in peers():
             t.lag, like = 0, Spec((1, 1, own, keys, 1), dtype)
             places = [Coordinate(axis, like.shape[axis]) for axis in (BATCH, ROW, KEY)]
-            scores = arrived["S", t.peer], logs[t.peer], *places
+            scores: tuple[Source, ...] = arrived["S", t.peer], logs[t.peer], *places
             p = t.vector("P", partial(_weights, heads), scores, like, "muls add exp cvt")
             reads = p, arrived["dP", t.peer], means[t.peer]
             ds = t.vector("dS", partial(_score_slopes, heads), reads, like, "add mul muls cvt")

@@ -1,4 +1,4 @@
-"""Pools and their gradients, on [planes, sizes..., a block of channels] as the library lays them."""
+"""Pools and their gradients, on the library's layout: [planes, sizes..., channels]."""
 
 from __future__ import annotations
 

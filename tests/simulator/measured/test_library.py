@@ -58,3 +58,26 @@ def test_a_total_keeps_what_is_not_simulated():
 def test_an_attribute_that_cannot_be_read_is_refused():
     with pytest.raises(sim.InputError, match="Write it like causal=false"):
         parse_given("causal=maybe")
+
+
+def test_attentions_gradient_is_the_textbooks():
+    q, k, v, dy = np.random.default_rng(0).normal(size=(4, 40, 16)).astype(np.float32)
+    scores = np.where(np.tri(40), q @ k.T / 4, -np.inf)
+    log = np.log(np.exp(scores).sum(1, keepdims=True))
+    p = np.exp(scores - log)
+    ds = p * (dy @ v.T - (dy * (p @ v)).sum(1, keepdims=True)) / 4
+    given = (np.float32(x)[None, :, None] for x in (q, k, v, dy, p @ v, log))
+    ours = sim.simulate("attention_grad", *given, causal=True, force=True).outputs
+    for found, wanted in zip(ours, (ds @ k, ds.T @ q, p.T @ dy), strict=True):
+        assert np.allclose(found[0, :, 0], wanted, atol=1e-3)
+
+
+@pytest.mark.parametrize("op", ["conv_input_grad", "conv_weight_grad"])
+def test_a_gradient_of_conv_is_its_adjoint(op):
+    rng = np.random.default_rng(0)
+    x, w, dy = (np.float32(rng.normal(size=s)) for s in ((2, 3, 8, 8), (5, 3, 3, 3), (2, 5, 4, 4)))
+    how = {"strides": (2, 2), "paddings": (1,) * 4, "dilations": (1, 1), "groups": 1, "force": True}
+    of, other = (x, w) if op == "conv_input_grad" else (w, x)
+    gradient = sim.simulate(op, dy, other, shape=of.shape, **how).output
+    y = sim.simulate("conv", x, w, **how).output
+    assert (gradient * of).sum() == pytest.approx((y * dy).sum(), rel=1e-3)
