@@ -149,7 +149,7 @@ class _Batch:
         if isinstance(write, Region) and isinstance(write.view, Indexed):
             store_indexed(self.memory, write, batch, inputs[1:], instruction.combine, result)
         elif isinstance(write, Region) and write.picks:
-            self.memory.store_picks(write.picks, batch, result)
+            self.memory.store_picks(write.picks, batch, result, instruction.combine)
         elif isinstance(write, Region):
             self.memory.tiles(write, self.position, self.counts, self.steps)[...] = result
         elif instruction.combine is not None:

@@ -85,7 +85,9 @@ class _OnChip:
                 store_indexed, self.memory, write, batch, indices, combine, result.copy()
             )
         if isinstance(write, Region) and write.picks:
-            return partial(self.memory.store_picks, write.picks, batch, result.copy())
+            return partial(
+                self.memory.store_picks, write.picks, batch, result.copy(), instruction.combine
+            )
         target = locate(write)
         result = (
             result.copy() if instruction.combine is None else instruction.combine(target, result)

@@ -134,7 +134,12 @@ class GlobalMemory:
         inside = tuple(x.clip(0, n - 1) for x, n in zip(index, tensor.shape, strict=True))
         return np.where(exists, tensor[inside], np.zeros((), tensor.dtype))
 
-    def store_picks(self, picks: Picks, batch: TileGrid, data: Array) -> None:
+    def store_picks(
+        self, picks: Picks, batch: TileGrid, data: Array, combine: np.ufunc | None
+    ) -> None:
         tensor, index, exists = self._picked(picks, data.shape[1::2], batch)
         data, exists, *places = np.broadcast_arrays(data, exists, *index)
-        tensor[tuple(x[exists] for x in places)] = data[exists]
+        if combine is None:
+            tensor[tuple(x[exists] for x in places)] = data[exists]
+        else:
+            combine.at(tensor, tuple(x[exists] for x in places), data[exists])
