@@ -61,8 +61,8 @@ def _tile(t: TileBuilder, job: Job, heads: Heads, rows: int, steps: Steps) -> No
     (dq, dk, dv), dtype, keys = job.node.outputs, heads.q.dtype, steps.keys
     peers = partial(t.peers, ROW, rows, t.share_of(steps.rows))
 
-    def opened(shape: Shape) -> Operand:
-        return t.sums(f"sums {t.lag}", dtype, shape, frame=with_extent(shape, ROW, steps.rows))
+    def opened(shape: Shape, frame_rows: int = steps.rows) -> Operand:
+        return t.sums(f"sums {t.lag}", dtype, shape, frame=with_extent(shape, ROW, frame_rows))
 
     def add_to(name: str, sums: Operand, total: Region) -> None:
         t.emit(f"store {name}", "FIXP", (sums,), total, combine=np.add)
@@ -95,7 +95,7 @@ def _tile(t: TileBuilder, job: Job, heads: Heads, rows: int, steps: Steps) -> No
             score_slopes[t.peer] = t.move("dS", ds, "L1", arrives=_GRADIENTS_LAG)
 
         for name, lefts, right, total in (("dV", weights, slopes, dv), ("dK", score_slopes, q, dk)):
-            sums = opened((1, 1, 1, keys, total.shape[3]))
+            sums = opened((1, 1, 1, keys, total.shape[3]), frame_rows=1)
             for own in peers():
                 _multiply(t, lefts[t.peer], part(right, ROW, own), sums, ROW)
             add_to(name, sums, replace(heads.keys_of(total, keys), weights=False))
