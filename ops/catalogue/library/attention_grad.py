@@ -26,7 +26,7 @@ from ascendsim.ops.ir.binding import make_call
 from ascendsim.ops.ir.graph import Builder
 from ascendsim.ops.ir.op import PARTS, Call, find_op
 from ascendsim.ops.ir.options import CubeTile
-from ascendsim.ops.ir.program import Array, Coordinate, Operand, Region, Stage, TileClass
+from ascendsim.ops.ir.program import Array, Coordinate, Operand, Region, Source, Stage, TileClass
 from ascendsim.ops.ir.tensors import Shape, Spec, View, round_up, with_extent
 from ascendsim.ops.ir.tile_builder import TileBuilder, part
 
@@ -61,8 +61,8 @@ def _tile(t: TileBuilder, job: Job, heads: Heads, rows: int, steps: Steps) -> No
     (dq, dk, dv), dtype, keys = job.node.outputs, heads.q.dtype, steps.keys
     peers = partial(t.peers, ROW, rows, t.share_of(steps.rows))
 
-    def opened(shape: Shape) -> Operand:
-        return t.sums(f"sums {t.lag}", dtype, shape, frame=with_extent(shape, ROW, steps.rows))
+    def opened(shape: Shape, frame_rows: int = steps.rows) -> Operand:
+        return t.sums(f"sums {t.lag}", dtype, shape, frame=with_extent(shape, ROW, frame_rows))
 
     def add_to(name: str, sums: Operand, total: Region) -> None:
         t.emit(f"store {name}", "FIXP", (sums,), total, combine=np.add)
@@ -86,7 +86,7 @@ def _tile(t: TileBuilder, job: Job, heads: Heads, rows: int, steps: Steps) -> No
         for own in peers():
             t.lag, like = 0, Spec((1, 1, own, keys, 1), dtype)
             places = [Coordinate(axis, like.shape[axis]) for axis in (BATCH, ROW, KEY)]
-            scores = arrived["S", t.peer], logs[t.peer], *places
+            scores: tuple[Source, ...] = arrived["S", t.peer], logs[t.peer], *places
             p = t.vector("P", partial(_weights, heads), scores, like, "muls add exp cvt")
             reads = p, arrived["dP", t.peer], means[t.peer]
             ds = t.vector("dS", partial(_score_slopes, heads), reads, like, "add mul muls cvt")
@@ -95,7 +95,7 @@ def _tile(t: TileBuilder, job: Job, heads: Heads, rows: int, steps: Steps) -> No
             score_slopes[t.peer] = t.move("dS", ds, "L1", arrives=_GRADIENTS_LAG)
 
         for name, lefts, right, total in (("dV", weights, slopes, dv), ("dK", score_slopes, q, dk)):
-            sums = opened((1, 1, 1, keys, total.shape[3]))
+            sums = opened((1, 1, 1, keys, total.shape[3]), frame_rows=1)
             for own in peers():
                 _multiply(t, lefts[t.peer], part(right, ROW, own), sums, ROW)
             add_to(name, sums, replace(heads.keys_of(total, keys), weights=False))
