@@ -10,7 +10,7 @@ from time import perf_counter
 import ascendsim as sim
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
-from kernels import flash, paged, pages_of
+from sample_kernels import flash, paged, pages_of
 
 
 def flash_call(times):

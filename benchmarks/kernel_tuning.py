@@ -22,7 +22,7 @@ from ascendsim.ops.rules.traced import CUBE_TILE, VEC_TILE, Choices
 from ascendsim.profiles import Gate, rules_in_force
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
-from kernels import ffn, flash, fused_norm
+from sample_kernels import ffn, flash, fused_norm
 
 WITHIN = 1.02
 MODELS = {

@@ -11,7 +11,7 @@ from hashlib import sha256
 import moving
 import numpy as np
 from cases import random_call, random_tiled_call
-from kernels import flash, paged, pages_of, random_kernel
+from sample_kernels import flash, paged, pages_of, random_kernel
 from support import DATA, PRODUCTS
 
 import ascendsim as sim

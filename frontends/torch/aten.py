@@ -23,7 +23,7 @@ Translation = Callable[[Arguments, list[Any]], Iterator[Launched]]
 
 _FREE = """
     empty empty_like empty_strided new_empty new_empty_strided set resize t transpose squeeze
-    unsqueeze as_strided detach _unsafe_view
+    unsqueeze as_strided detach _unsafe_view unsafe_split unsafe_split_with_sizes
 """.split()
 _RENAMED = {
     "rsub": "sub", "clamp": "clip", "clamp_min": "maximum", "clamp_max": "minimum",
@@ -229,6 +229,12 @@ def _order(x: Any) -> list[int]:
     """Of its axes in memory."""
     strides = x.squeeze().stride()
     return sorted(range(len(strides)), key=lambda axis: -strides[axis])
+
+
+@_translates("stack")
+def _stack(arguments: Arguments, outputs: list[Any]) -> Iterator[Launched]:
+    dim = arguments["dim"] % outputs[0].ndim
+    yield "Concat", [x.unsqueeze(dim) for x in arguments["tensors"]], outputs, {"dim": dim}
 
 
 @_translates("masked_fill")

@@ -29,7 +29,7 @@ def l2_states(
     trace: Trace, programs: Sequence[Program], device: Device, options: Options
 ) -> list[tuple[list[Carried | None], Array]]:
     """For each block, the states that it meets, and the one of each instance."""
-    if trace.instances == 1:
+    if trace.instances == 1 and trace.weights is None:
         return [([None], np.zeros(1, np.int32))]
     windows: list[_Windows] = [{} for _ in programs]
     for block, program, own in zip(trace.blocks, programs, windows, strict=True):

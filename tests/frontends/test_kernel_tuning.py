@@ -8,7 +8,7 @@ from contextlib import suppress
 from itertools import product
 
 import pytest
-from kernels import ffn
+from sample_kernels import ffn
 from support import annotated, command
 
 import ascendsim as sim

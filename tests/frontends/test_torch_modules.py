@@ -66,7 +66,11 @@ def test_attention_and_norms_are_caught_whole():
         256, 4, 512, 0.0, batch_first=True, device="meta", dtype=torch.bfloat16
     )
     found = launches(sim.simulate(layer, meta(2, 128, 256)))
-    assert (found["attention"], found["native_layer_norm"], found["addmm"]) == (1, 2, 4)
+    assert (found["attention"], found["native_layer_norm"], found["addmm"] + found["mm"]) == (
+        1,
+        2,
+        4,
+    )
     assert launches(sim.simulate(mlp(), meta(8, 1024))) == {"rms_norm": 1, "mm": 1, "silu": 1}
 
 

@@ -131,7 +131,7 @@ def _dw_block(t: TileBuilder, job: Job, window: Window, shape: Shape) -> None:
                 unfolded = Spec((depth, 1, 1, rows, columns, 1), x.dtype)
                 reads = (
                     t.move("patch", patch, "L0A", window.unfolded, like=unfolded),
-                    t.move("dY", slopes, "L0B"),
+                    t.move("dY", slopes, "L0B", summed=FILTER),
                 )
                 work = CubeWork(rate, x.dtype, depth, rows * columns, filters)
                 t.emit("mmad", "CUBE", reads, sums, _over_pixels, (work,), np.add)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from itertools import accumulate
 
 from ascendsim.configs.dtypes import DType
@@ -9,6 +10,7 @@ from ascendsim.ops.catalogue.fused.composites import widened
 from ascendsim.ops.catalogue.library.declaring import library_op
 from ascendsim.ops.catalogue.move.parts import copy, fill
 from ascendsim.ops.ir.graph import Builder
+from ascendsim.ops.ir.op import Call
 from ascendsim.ops.ir.tensors import Shape, Spec, View
 
 
@@ -21,6 +23,17 @@ def zeroed(graph: Builder, shape: Shape, dtype: DType) -> View:
 @library_op("layout", "shape")
 def window_copy(graph: Builder, x: View, shape: Shape) -> View:
     return copy(graph, x.sliced((0,) * len(shape), shape))
+
+
+@library_op("layout", "perm")
+def change_format(graph: Builder, x: View, perm: Shape) -> View:
+    """A permute to or from blocks of channels, which the transposing instruction is made for."""
+    first, result = len(graph.nodes), graph("permute", x, perm=perm)
+    for at, node in enumerate(graph.nodes[first:], first):
+        if "turned" in node.call.keywords:
+            keywords = {**node.call.keywords, "by_blocks": True}
+            graph.nodes[at] = replace(node, call=Call(node.call.op, node.call.arguments, keywords))
+    return result
 
 
 @library_op("layout", "dim sizes")

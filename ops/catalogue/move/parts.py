@@ -145,10 +145,11 @@ def transposed(emit: Emitter, x: Value, instruction: str = "transpose") -> Value
 
 def _transpose(emit: Emitter, call: Call, x: Value) -> Value:
     """The library uses the block instruction only for 16-bit data whose rows, before and after,
-    are whole blocks. All else goes through its general routine."""
+    are whole blocks, and to change formats. All else goes through its general routine."""
     source, block_bytes = call.tensors[0], emit.device.memory.block_bytes
     rows = (source.shape[axis] for axis in call.keywords["turned"])
     in_blocks = x.dtype.bits == 16 and not any(x.dtype.bytes_of(n) % block_bytes for n in rows)
+    in_blocks |= "by_blocks" in call.keywords
     general = emit.library_routines and not in_blocks and emit.has("reorder", DType.FP32)
     return transposed(emit, x, "reorder" if general else "transpose")
 

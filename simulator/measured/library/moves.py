@@ -127,9 +127,9 @@ def _trans_data(request: Request) -> Workload:
         split = first, ceil_div(second, block), block, prod(rest)
         order = (1, 3, 0, 2) if layout.startswith("FRACTAL") else (0, 1, 3, 2)
     if packs:
-        return request.call("permute", Spec(split, plain.dtype), perm=order)
+        return request.call("change_format", Spec(split, plain.dtype), perm=order)
     stored = Spec(tuple(split[axis] for axis in order), plain.dtype)
-    return request.call("permute", stored, perm=tuple(map(order.index, range(len(order)))))
+    return request.call("change_format", stored, perm=tuple(map(order.index, range(len(order)))))
 
 
 RULES: Rules = {

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from kernels import flash, paged, pages_of, random_kernel
+from sample_kernels import flash, paged, pages_of, random_kernel
 from support import PRODUCTS, called
 
 import ascendsim as sim

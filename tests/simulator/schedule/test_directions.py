@@ -2,7 +2,7 @@
 so the direction is what must hold."""
 
 import pytest
-from kernels import delta_rule, delta_rule_operands, flash, paged, pages_of
+from sample_kernels import delta_rule, delta_rule_operands, flash, paged, pages_of
 
 import ascendsim as sim
 from ascendsim import pypto

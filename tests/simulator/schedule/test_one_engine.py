@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from kernels import flash, paged, pages_of, random_kernel
+from sample_kernels import flash, paged, pages_of, random_kernel
 from support import called
 
 import ascendsim as sim
