@@ -53,7 +53,7 @@ def rule_of(kernel_type: str) -> Rule:
     for name in (key, key.removesuffix("d"), key.removeprefix("inplace")):
         if name in _table():
             return _table()[name]
-    raise InputError(f"{excerpt(kernel_type)} is not an op that replay models")
+    raise InputError(f"{excerpt(kernel_type)} is not modelled")
 
 
 def workload_of(
