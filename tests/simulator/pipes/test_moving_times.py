@@ -5,7 +5,7 @@ import pytest
 
 import ascendsim as sim
 from ascendsim.configs.dtypes import DType
-from ascendsim.configs.loader import with_figures
+from ascendsim.configs.loader import published_device, with_figures
 from ascendsim.ops.ir.bursts import bursts
 from ascendsim.ops.ir.program import Region
 from ascendsim.ops.ir.tensors import View, dense_strides, indexed
@@ -52,8 +52,17 @@ MEASURED = [
 ]
 
 
+SET_FROM_THEM = (
+    "transfer.short_store_cycles",
+    "transfer.padded_row_cycles",
+    "vector.scalar_read_ns",
+)
+
+
 @pytest.mark.parametrize(("device", "op", "operands", "keywords", "measured_us"), MEASURED)
 def test_against_silicon(device, op, operands, keywords, measured_us):
+    unfitted = published_device(device).figures()
+    device = with_figures(sim.device(device), {key: unfitted[key] for key in SET_FROM_THEM}, "")
     found_us = time_us(op, *operands, device=device, **keywords)
     assert found_us == pytest.approx(measured_us, rel=0.25)
 
