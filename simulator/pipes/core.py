@@ -57,7 +57,7 @@ class Core:
     def __init__(self, chip: Chip, costed: Costed, share: Share) -> None:
         self.chip, self.costed, self.share = chip, costed, share
         count = len(costed.pipes)
-        self.lane = Lane(count)
+        self.lane = Lane(count, len(costed.stage.buffers))
         self.finishes: list[tuple[int, list[Job], float]] = []  # Cores, last jobs, skipped cycles.
         self._queues = [deque[Job]() for _ in range(count)]
         self._sleepers: list[simpy.Event | None] = [None] * count
@@ -147,6 +147,8 @@ class Core:
                 used = (*read_slots[:-1], current[writes]) if writes >= 0 else tuple(read_slots)
                 job.place = position, used, lane.skipped_cycles
             lane.last[pipe] = job
+            if opens >= 0 and step.rates is not None:
+                lane.last[len(self._queues) + opens] = job
             if lag := step.instruction.lag:
                 self._lagging += ([] for _ in range(lag + 1 - len(self._lagging)))
                 self._lagging[lag].append(job)

@@ -61,8 +61,10 @@ class Repetition:
 class Lane:
     """What folding sees of a core."""
 
-    def __init__(self, pipes: int) -> None:
-        self.last = [Job(0.0)] * pipes
+    def __init__(self, pipes: int, buffers: int) -> None:
+        # The latest job of each pipe, and then the latest load into each buffer. One load can
+        # still be drifting against another when their pipe's last job has settled.
+        self.last = [Job(0.0)] * (pipes + buffers)
         self.repetitions: list[Repetition] = []
         self.skipped_cycles = 0.0
         self.skipped_busy = (0.0,) * pipes
@@ -148,7 +150,7 @@ def _pace(marks: list[_Mark]) -> _Pace | None:
 
     def busy(first: int, last: int) -> list[float]:
         early, late = marks[first], marks[last]
-        totals = zip(early.last, early.skipped_busy, late.last, late.skipped_busy, strict=True)
+        totals = zip(early.last, early.skipped_busy, late.last, late.skipped_busy, strict=False)
         return [(b.busy_cycles + y - a.busy_cycles - x) / (last - first) for a, x, b, y in totals]
 
     def pace(first: int, stride: int) -> _Pace | None:
