@@ -33,14 +33,11 @@ def test_add(device, chip, elements, options, measured_us):
     assert result.time_us == pytest.approx(measured_us, rel=0.2)
 
 
-@pytest.mark.parametrize("panel", [64, 256])  # The sample gives its L0 tile only.
 @pytest.mark.parametrize(
     ("chip", "m", "measured_us", "bound"), [("a2", 128, 4082, "MTE2"), ("950pr", 256, 2572, "CUBE")]
 )
-def test_matmul(device, panel, chip, m, measured_us, bound):
-    result = sim.simulate(
-        "matmul", X, X, device=device(chip), cube_tile=((m, m), (64, panel), (256, 256))
-    )
-    # The fit rests on the library's matmuls, which load more slowly: see docs/accuracy.md.
-    assert result.time_us == pytest.approx(measured_us, rel=0.22 if device is sim.device else 0.2)
+def test_matmul(device, chip, m, measured_us, bound):
+    tile = (m, m), (64, 256), (256, 256)  # Its source loads four steps of B into L1 at a time.
+    result = sim.simulate("matmul", X, X, device=device(chip), cube_tile=tile)
+    assert result.time_us == pytest.approx(measured_us, rel=0.2)
     assert result.bound == bound
