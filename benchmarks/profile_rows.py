@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 from statistics import median
 
+from ascendsim.configs.loader import load_device
 from ascendsim.ops.ir.op import find_op
 from ascendsim.ops.ir.tensors import Spec
 from ascendsim.simulator.measured.attributes import guesses_work
@@ -41,7 +42,7 @@ def cells_of(workload):
         operands.pop()
     if len(operands) > 1 and operands[-1] == 1:
         operands[-1], attrs["scalar"] = Spec((1,), operands[0].dtype), True
-    if not operands or not all(isinstance(x, Spec) and x.shape for x in operands):
+    if not operands or not all(isinstance(x, Spec) for x in operands):
         return None
     if workload.op == "matmul":
         scales = {
@@ -53,10 +54,10 @@ def cells_of(workload):
             "b_format": operands[1].format,
         }
         operands += filter(None, [attrs.pop("bias", None)])
-    inputs = ";".join("x".join(map(str, x.shape)) for x in operands)
+    inputs = ";".join("x".join(map(str, x.shape or (1,))) for x in operands)
     text = json.dumps({k: x for k, x in attrs.items() if x}, separators=(",", ":"))
-    dtypes = ";".join(x.dtype for x in operands)
-    return workload.op, inputs, dtypes, text * (text != "{}"), workload.options.cores, "in-model"
+    dtypes, options = ";".join(x.dtype for x in operands), workload.options
+    return workload.op, inputs, dtypes, text * (text != "{}"), options.cores, options.cache
 
 
 if __name__ == "__main__":
@@ -64,8 +65,9 @@ if __name__ == "__main__":
     writer.writerow(COLUMNS)
     for path in map(Path, sys.argv[1:]):
         (model, _, chip), times = path.stem.rpartition("_"), {}
+        device = load_device(chip)
         for row in read_measurements(path):
-            if row.workload and row.measured_us and (cells := cells_of(row.workload)):
+            if row.workload and row.measured_us and (cells := cells_of(row.workload_on(device))):
                 times.setdefault(cells, []).append(row.measured_us)
         for number, (cells, found) in enumerate(times.items(), 1):
             figures = len(found), round(median(found), 2), SOURCES.get(model, model)

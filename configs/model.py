@@ -203,7 +203,7 @@ class Launch(Frozen):
     # Inside a model the instruction cache is cold, and the cores that work fetch the code in turn.
     code_fetch_us: Amount = 0  # For a kernel that streams flat tensors.
     code_fetch_per_core_us: Amount = 0
-    strided_fetch_factor: Amount = 1  # How many times as long other kernels wait for their code.
+    strided_fetch_factor: Amount = 1  # How many times as long a kernel that reduces waits for it.
     cube_fetch_factor: Amount = 1
     # No built-in chip has these, but device files may.
     reduction_setup_us: Amount = 0  # For each reduction.
@@ -236,6 +236,9 @@ class Library(Frozen):
     # Norms, softmax and swiglu work on whole rows, as many at a time as make up this tile.
     row_buffers: Annotated[int, Field(ge=1, le=2)]
     row_tile_elements: Annotated[int, Field(ge=0)]  # 0: the best tile.
+    # In a model an elementwise op gets a core for so many elements. 0: as many cores as is best.
+    flat_core_elements: Annotated[int, Field(ge=0)] = 0
+    broadcast_core_elements: Annotated[int, Field(ge=0)] = 0
 
 
 class ErrorRange(Frozen):

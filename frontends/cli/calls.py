@@ -74,7 +74,9 @@ class Typed:
     ] = None
     cores: Annotated[int | None, Option(help="Cube cores for matmul, else vector cores.")] = None
     buffers: Annotated[int | None, Option(help="1 or 2. By default 2 where they fit.")] = None
-    cache: Annotated[str | None, Option(help="cold (the default), warm or in-model.")] = None
+    cache: Annotated[str | None, Option(help="cold (the default), warm, in-model or in-loop.")] = (
+        None
+    )
     runtime: Annotated[str | None, Option(help="static (an op's default) or pypto.")] = None
     l2_bypass: Annotated[bool, Option("--l2-bypass", help="Inputs skip L2.")] = False
     inplace: Annotated[bool, Option("--inplace", help="The result overwrites the input.")] = False

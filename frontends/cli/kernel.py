@@ -49,7 +49,9 @@ def kernel(
     runtime: Annotated[
         str, Option(help="pypto, or static for no casts and no dispatch.")
     ] = "pypto",
-    cache: Annotated[str | None, Option(help="cold (the default), warm or in-model.")] = None,
+    cache: Annotated[
+        str | None, Option(help="cold (the default), warm, in-model or in-loop.")
+    ] = None,
     exact: Annotated[bool, Option("--exact", help="Run every instruction on every core.")] = False,
     force: Annotated[bool, Option("--force", help="Set PyPTO's rules aside.")] = False,
     strict: Annotated[bool, Option("--strict", help="Exit 1 on any error or warning.")] = False,

@@ -38,6 +38,11 @@ class Code:
     program: Program
     problem: Problem  # Of its first call.
     tile: Tile
+    key: Hashable  # Equal where the chip runs one binary.
+
+    @cached_property
+    def moved_bytes(self) -> int:
+        return sum(x.size_bytes for x in self.graph.inputs + self.graph.outputs)
 
     @cached_property
     def cycles(self) -> float:
@@ -82,7 +87,8 @@ class Launcher:
                 problem, tile = replace(
                     workload, options=replace(self._options, strict=False)
                 ).problem(self._device)
-                code = Code(problem.rules.graph, problem.program(tile), problem, tile)
+                graph, program = problem.rules.graph, problem.program(tile)
+                code = Code(graph, program, problem, tile, workload.code_key)
                 self._codes[workload] = code
             except InputError as error:
                 self._codes[workload] = str(error)
@@ -183,7 +189,7 @@ class Launcher:
             program = plan.lower(codes[0].tile if plan.on_cube else None)
         except InputError:  # UB cannot hold them all.
             return None
-        fused = Code(graph, program, codes[0].problem, codes[0].tile)
+        fused = Code(graph, program, codes[0].problem, codes[0].tile, tuple(codes))
         return fused if fused.cycles < sum(code.cycles for code in codes) else None
 
 

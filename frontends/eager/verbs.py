@@ -18,6 +18,7 @@ from ascendsim.reports.result import Result, RuleError, Verdict
 from ascendsim.reports.summary import changed_options
 from ascendsim.reports.text import size
 from ascendsim.reports.trust import order_notes
+from ascendsim.simulator.schedule.code import code_ages_bytes
 from ascendsim.simulator.schedule.launches import in_sequence, time_launches
 
 _RULE = "model"
@@ -84,7 +85,8 @@ class EagerRun:
             launcher.tune(tuning_s)
         launches = list(launcher.fused()) if self.fused else launcher.eager
         trace, programs = trace_of(self.recording, launches)
-        timings = time_launches(trace, programs, device, self.options)
+        ages = list(code_ages_bytes((x.code.key, x.code.moved_bytes) for x in launches))
+        timings = time_launches(trace, programs, ages, device, self.options)
         launched = [
             Launched(
                 _name(x),

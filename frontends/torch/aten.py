@@ -219,7 +219,8 @@ def _copy(arguments: Arguments, outputs: list[Any]) -> Iterator[Launched]:
     elif x.dtype != result.dtype:
         yield "cast", [x], outputs
     elif x.shape != result.shape or (order := _order(x)) == (wanted := _order(result)):
-        yield "clone", [x], outputs
+        into_window = result.nbytes < result.untyped_storage().nbytes()
+        yield ("ViewCopy", [None, x], outputs) if into_window else ("clone", [x], outputs)
     else:
         views = (y.squeeze().permute(axes) for y, axes in ((x, order), (result, wanted)))
         yield "Transpose", *([view] for view in views), {"perm": tuple(map(order.index, wanted))}

@@ -47,6 +47,7 @@ class Graph:
     outputs: tuple[View, ...]  # and on those that are needed after the last.
     directives: Directives = Directives()  # noqa: RUF009  It is frozen.
     uncached: frozenset[int] = frozenset()  # Storages that bypass L2.
+    general: bool = False  # As for an Op.
 
 
 class Builder:
@@ -119,4 +120,5 @@ def graph_of(call: Call) -> Graph:
     views = tuple(builder.allocate(a) if isinstance(a, Spec) else a for a in call.arguments)
     outputs = builder.add(Call(call.op, views, call.keywords))
     inputs = tuple(view for view in views if isinstance(view, View))
-    return Graph(tuple(builder.nodes), tuple(builder.storage_bytes), inputs, outputs)
+    nodes, storage_bytes = tuple(builder.nodes), tuple(builder.storage_bytes)
+    return Graph(nodes, storage_bytes, inputs, outputs, general=call.op.general)

@@ -134,6 +134,7 @@ class Op:
     in_kernel: InKernel = InKernel()
     fuses: bool = True  # False if it needs a stage to itself.
     listed: bool = True
+    general: bool = False  # One binary serves all shapes and strides, so it is slow to set up.
 
     @cached_property
     def parameters(self) -> tuple[str, ...]:

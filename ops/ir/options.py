@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ascendsim.configs.errors import InputError, excerpt, unknown
 from ascendsim.ops.ir.tensors import Shape, integers
 
-CACHE_STATES = ("cold", "warm", "in-model")
+CACHE_STATES = ("cold", "warm", "in-model", "in-loop")  # In a loop, its code is still cached.
 RUNTIMES = ("static", "pypto")
 
 
@@ -36,6 +36,10 @@ class Options:
     exact: bool = False
     force: bool = False
     strict: bool = False
+
+    @property
+    def in_a_model(self) -> bool:
+        return self.cache in ("in-model", "in-loop")
 
 
 def tile_text(tile: Sequence[Any]) -> str:

@@ -200,6 +200,7 @@ class Stage:
     band: tuple[int, int] | None = None  # (axis, tiles): see `position`.
     row_bursts: bool = False  # Rows move one by one, even where they are contiguous.
     tile_by_tile: bool = False  # Its instructions compute one tile at a time, and no batch of them.
+    general: bool = False  # As for an Op.
 
     @property
     def tiles(self) -> int:

@@ -132,8 +132,9 @@ class Plan:
         cap = cap_cycles(draft.stages) if self.stack.dispatches else 0
         if cap and any(any(subgraph_of(*tiled, cap).values()) for tiled in draft.tiled):
             draft = self._draft(tile, cap)
+        stages = (replace(x, general=True) if graph.general else x for x in draft.stages)
         program = Program(
-            tuple(draft.stages), tuple(draft.storage_bytes), graph.inputs, graph.outputs,
+            tuple(stages), tuple(draft.storage_bytes), graph.inputs, graph.outputs,
             tuple(dict.fromkeys(draft.notes)), uncached=graph.uncached,
         )  # fmt: skip
         if not self.stack.dispatches:

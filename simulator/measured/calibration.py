@@ -119,7 +119,9 @@ def calibrate(
     equal: dict[tuple[Workload, str, str], list[tuple[Measurement, Device]]] = {}
     for row, device in rows:
         if row.workload is not None and row.measured_us and not guesses_work(row.workload):
-            equal.setdefault((row.workload, device.name, row.source), []).append((row, device))
+            equal.setdefault((row.workload_on(device), device.name, row.source), []).append(
+                (row, device)
+            )
     if len(equal) > MAX_FITTED_KERNELS:
         raise InputError(
             f"{file} has {len(equal):,} different kernels; the limit is "

@@ -45,6 +45,14 @@ def off_core(cells: Cells) -> str:
     return "other engines" if kernel_type.startswith("dsa") else ""
 
 
+def moved_bytes(cells: Cells) -> int:
+    """Of a row's operands and results, as far as it records them."""
+    with suppress(InputError):
+        stored = (x for side in ("input", "output") for x in stored_tensors(cells, side))
+        return sum(x.logical.size_bytes for x in stored if x)
+    return 0
+
+
 def routing_of(rows: Iterable[Cells]) -> dict[str, Any]:
     """The attribute `routing`, if the shapes of a profile's MoE kernels agree on one."""
     experts, buffers = set[int](), set[tuple[int, int]]()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -17,13 +17,16 @@ from ascendsim.ops.ir.tensors import Shape, Spec, ceil_div, pad_rank, spec
 from ascendsim.simulator.measured.attributes import Given, attributes_for, check_used
 from ascendsim.simulator.measured.profiler import (
     PROFILE_AGAIN,
+    moved_bytes,
     off_core,
     profiled_workload,
     routing_of,
 )
 from ascendsim.simulator.measured.table import Table, column_key, durations, read_table
 from ascendsim.simulator.measured.workload import Measurement, Workload
+from ascendsim.simulator.schedule.code import code_ages_bytes
 
+_BEYOND_ANY_L2_BYTES = 1e12
 _OWN = ("op", "inputs", "dtypes", "attrs", "cores", "cache", "tile")
 _PROFILED = (
     "inputshapes",
@@ -184,6 +187,13 @@ def _reading(
         return None, str(error), "" if _is_own(cells) else off_core(cells)
 
 
+def _launch(workload: Workload | None, cells: Mapping[str, str]) -> tuple[Hashable, float]:
+    """A row's code, and the bytes that it moves. Our own rows are no sequence, and say `cache`."""
+    if _is_own(cells):
+        return None, _BEYOND_ANY_L2_BYTES
+    return workload and workload.code_key, moved_bytes(cells)
+
+
 def read_measurements(path: Path, given: Sequence[Given] = ()) -> list[Measurement]:
     """Equal rows share one Workload. `given` are attributes for the rows of a profile."""
     wanted = {
@@ -227,9 +237,13 @@ def read_measurements(path: Path, given: Sequence[Given] = ()) -> list[Measureme
         key: _reading(cells, routing | attributes_for(cells["type"], given))
         for key, cells in kinds.items()
     }
+    launches = {key: _launch(known[key][0], cells) for key, cells in kinds.items()}
+    ages = code_ages_bytes(launches[key] for *_, key in rows)
     measurements = [
-        Measurement(row_id, name, device, source, measured_us, *known[key])
-        for (row_id, name, device, source, key), measured_us in zip(rows, measured, strict=True)
+        Measurement(row_id, name, device, source, time_us, *known[key], age)
+        for (row_id, name, device, source, key), time_us, age in zip(
+            rows, measured, ages, strict=True
+        )
     ]
     check_used(given, measurements)
     return measurements

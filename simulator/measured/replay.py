@@ -21,6 +21,7 @@ from ascendsim.simulator.measured.whole import (
 )
 from ascendsim.simulator.measured.workload import Measurement, Workload
 from ascendsim.simulator.progress import Progress
+from ascendsim.simulator.schedule.code import with_code_state
 from ascendsim.simulator.schedule.totals import totals_of
 from ascendsim.simulator.search.trial import Trial
 
@@ -95,7 +96,7 @@ def replay(
         except InputError as error:
             return str(error)
 
-    places: dict[tuple[int, int, bool], int] = {}  # Equal rows are simulated once.
+    places: dict[tuple[int, int, bool, str], int] = {}  # Equal rows are simulated once.
     work: list[tuple[Workload, Device, bool]] = []
 
     def plan(row: Measurement, device: Device | str) -> int | Prediction:
@@ -105,10 +106,11 @@ def replay(
         own_cores = len(devices) < 2 and (
             not row.device or named(row.device) is device or not devices
         )
-        key = id(row.workload), id(device), own_cores
+        cache_state = with_code_state(row.workload.options, row.code_age_bytes, device).cache
+        key = id(row.workload), id(device), own_cores, cache_state
         if key not in places:
             places[key] = len(work)
-            work.append((row.workload, device, own_cores))
+            work.append((row.workload_on(device), device, own_cores))
         return places[key]
 
     planned = [

@@ -99,7 +99,7 @@ def _fetches(
 
 def warmth(weights: bool, activation_bytes: float, device: Device, options: Options) -> float:
     """How much of an operand was left in L2 before the launch, if there is room for it all."""
-    if options.cache != "in-model":
+    if not options.in_a_model:
         return float(options.cache == "warm")
     # In a model the previous kernels left some activations in L2, but no weights.
     resident_bytes = device.cache.in_model_resident_share * device.memory.l2_bytes

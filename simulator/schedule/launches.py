@@ -14,13 +14,18 @@ from ascendsim.ops.ir.options import Options
 from ascendsim.ops.ir.program import Program
 from ascendsim.ops.ir.trace import Trace
 from ascendsim.simulator.pipes.reuse import accesses
+from ascendsim.simulator.schedule.code import with_code_state
 from ascendsim.simulator.schedule.l2 import l2_states
 from ascendsim.simulator.schedule.ordered import Ordered
 from ascendsim.simulator.schedule.timing import Batch, Timing, time_op
 
 
 def time_launches(
-    trace: Trace, programs: Sequence[Program], device: Device, options: Options
+    trace: Trace,
+    programs: Sequence[Program],
+    code_ages_bytes: Sequence[float],
+    device: Device,
+    options: Options,
 ) -> list[Timing]:
     """One for each instance. Those of one block that meet L2 in one state share theirs."""
     found = np.empty(trace.instances, object)
@@ -29,7 +34,12 @@ def time_launches(
         for number, carried in enumerate(met):
             shares = accesses(program, device, options, carried)
             rounds = Ordered(program, options).rounds(shares, device)
-            found[block.order[which == number]] = time_op(program, rounds, device, options)
+            timings: dict[Options, Timing] = {}
+            for instance in block.order[which == number].tolist():
+                own = with_code_state(options, code_ages_bytes[instance], device)
+                if own not in timings:
+                    timings[own] = time_op(program, rounds, device, own)
+                found[instance] = timings[own]
     return list(found)
 
 

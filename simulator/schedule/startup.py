@@ -21,6 +21,7 @@ class Startup(NamedTuple):
     cold_code: bool
     as_tasks: bool = False
     by_algorithm: bool = False
+    general: bool = False
 
     def parts_cycles(self, device: Device) -> dict[str, float]:
         """By the device figure that causes each."""
@@ -38,14 +39,16 @@ class Startup(NamedTuple):
             share = costs.cold_code_factor + costs.cold_code_factor_per_core * self.cores
             parts_us["cold_code_factor"] = share * sum(parts_us.values())
         elif self.cold_code:
-            code = costs.strided_fetch_factor if self.strided else 1
+            code = costs.strided_fetch_factor if self.reductions else 1
             code = costs.cube_fetch_factor if self.on_cube else code
             parts_us["code_fetch_us"] = code * costs.code_fetch_us
             parts_us["code_fetch_per_core_us"] = (
                 code * costs.code_fetch_per_core_us * (self.working_cores - 1)
             )
         parts_us["mixed_setup_us"] = costs.mixed_setup_us * self.scaled
-        parts_us["operator_setup_us"] = costs.operator_setup_us * self.by_algorithm
+        parts_us["operator_setup_us"] = costs.operator_setup_us * (
+            self.by_algorithm or self.general
+        )
         parts_us["per_core_us"] = costs.per_core_us * (self.cores - 1)
         return {f"launch.{key}": device.cycles(1e3 * us) for key, us in parts_us.items()}
 
@@ -67,11 +70,21 @@ def startup_of(stages: Sequence[Stage], options: Options, used_cores: int = 1) -
             scaled |= any(x.helper or (x.pipe == "FIXP" and len(x.reads) > 1) for x in body)
             continue
         views = {x.view for i in body for x in (*i.reads, i.write) if isinstance(x, Region)}
-        layouts = {(view.shape, view.strides) for view in views}
+        layouts = {(x.shape, x.strides) for x in views if x.elements > 1}  # One is a scalar.
         strided |= len(layouts) > 1 or any(view.offset for view in views)
         reductions = max(reductions, sum(instruction.folds for instruction in body))
     cores, cold_code = options.cores or working, options.cache == "in-model"
     strided, by_algorithm = strided or reductions > 0, any(x.tile_by_tile for x in stages)
+    general = any(stage.general for stage in stages)
     return Startup(
-        cores, working, strided, reductions, on_cube, scaled, cold_code, False, by_algorithm
+        cores,
+        working,
+        strided,
+        reductions,
+        on_cube,
+        scaled,
+        cold_code,
+        False,
+        by_algorithm,
+        general,
     )

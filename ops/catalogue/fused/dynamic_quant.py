@@ -30,7 +30,7 @@ def _read(emit: Emitter, call: Call, x: Value) -> Value:
 _READ = part("the read of a row's result", ("input",), _read, one_tile)
 
 
-def _as_scalars(graph: Builder, of_rows: View) -> View:
+def as_scalars(graph: Builder, of_rows: View) -> View:
     """The library takes each row's result through the scalar unit, where it has no registers."""
     result = graph.allocate(Spec(of_rows.shape, of_rows.dtype))
     graph.place(_READ, [of_rows], [result], of_rows.shape)
@@ -39,7 +39,7 @@ def _as_scalars(graph: Builder, of_rows: View) -> View:
 
 def _quantised(graph: Builder, x: View) -> tuple[View, View]:
     """Codes and scales such that x is about code * scale."""
-    peak = _as_scalars(graph, graph("amax", graph("abs", x), dim=-1, keepdim=True))
+    peak = as_scalars(graph, graph("amax", graph("abs", x), dim=-1, keepdim=True))
     factor = divided(graph, _LARGEST_CODE, graph("maximum", peak, _LEAST_PEAK))
     # No instruction casts fp32 to int8. Rounding comes first, so the later hops are exact.
     codes = graph("cast", graph("mul", x, factor), out_dtype=DType.INT16, mode="RINT")

@@ -101,3 +101,9 @@ def log_softmax_grad(graph: Builder, dy: View, y: View, dim: int) -> View:
     total = graph("sum", slopes, dim=dim, keepdim=True)
     shares = graph("mul", graph("exp", widened(graph, y)), total)
     return graph.cast(graph("sub", slopes, shares), dy.dtype)
+
+
+@library_op("elementwise", general=True)
+def scalar_power(graph: Builder, x: View) -> View:
+    """A profile does not record the exponent, which is nearly always 2."""
+    return graph("pow", x, 2)

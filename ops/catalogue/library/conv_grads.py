@@ -158,9 +158,9 @@ def _dw_sizes(call: Call) -> Shape:
 
 def _dw_tiles(call: Call, device: Device, cores: int) -> Iterator[CubeTile]:
     window, unit = _dw_window(call), device.cube.fractal_rows
-    for most in (128, 64, 32, 16):
-        channels = even_extent(window.space[CHANNEL], max(1, most // window.taps), 1)
-        m, n = round_up(channels * window.taps, unit), even_extent(window.space[FILTER], most, unit)
+    for tall, wide in ((256, 128), (128, 256), (128, 128), (64, 64), (32, 32), (16, 16)):
+        channels = even_extent(window.space[CHANNEL], max(1, tall // window.taps), 1)
+        m, n = round_up(channels * window.taps, unit), even_extent(window.space[FILTER], wide, unit)
         pixels = device.memory.l0a_bytes // 2 // call.dtype.bytes_of(max(m, n)) // unit * unit
         yield cube_tile(m, max(unit, pixels), n)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ascendsim.configs.dtypes import DType
 from ascendsim.ops.catalogue.fused.composites import divided, widened
+from ascendsim.ops.catalogue.fused.dynamic_quant import as_scalars
 from ascendsim.ops.catalogue.library.declaring import library_op
 from ascendsim.ops.catalogue.library.moves import zeroed
 from ascendsim.ops.ir.binding import make_call
@@ -22,7 +23,12 @@ def moe_gating(
     weights, chosen = graph.add(make_call(find_op("topk"), ranked, k=k))
     if bias:  # It steers the choice, but not the weights.
         weights = graph("gather", scores, chosen, dim=1)
-    shares = divided(graph, weights, graph("sum", weights, dim=-1, keepdim=True))
+    total = graph("sum", weights, dim=-1, keepdim=True)
+    # The source of MoeGatingTopK waits for the scalar unit three times a token, and the last
+    # time for this sum.
+    for _ in range(3 if score == "sigmoid" else 0):
+        total = as_scalars(graph, total)
+    shares = divided(graph, weights, total)
     return graph.cast(shares, logits.dtype), chosen
 
 

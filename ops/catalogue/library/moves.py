@@ -25,7 +25,12 @@ def window_copy(graph: Builder, x: View, shape: Shape) -> View:
     return copy(graph, x.sliced((0,) * len(shape), shape))
 
 
-@library_op("layout", "perm")
+@library_op("layout", general=True)
+def strided_copy(graph: Builder, x: View) -> View:
+    return copy(graph, x)
+
+
+@library_op("layout", "perm", general=True)
 def change_format(graph: Builder, x: View, perm: Shape) -> View:
     """A permute to or from blocks of channels, which the transposing instruction is made for."""
     first, result = len(graph.nodes), graph("permute", x, perm=perm)

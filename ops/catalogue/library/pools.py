@@ -55,15 +55,14 @@ def avg_pool(graph: Builder, x: View, kernel: Shape, strides: Shape, paddings: S
     return graph("mean", windows, dim=_taps(kernel))
 
 
-@library_op("reduction", _WINDOW)
+@library_op("reduction", f"shape {_WINDOW}")
 def max_pool_grad(
-    graph: Builder, dy: View, x: View, kernel: Shape, strides: Shape, paddings: Shape
-) -> View:
-    """Each of several equal peaks gets the gradient."""
-    windows = _windows(_padded(graph, x, paddings, x.dtype.limits[0]), kernel, strides)
-    at_peak = graph("eq", windows, graph("amax", windows, dim=_taps(kernel), keepdim=True))
-    shares = graph("where", at_peak, dy.padded(len(windows.shape)), 0)
-    return _spread(graph, shares, x.shape, strides, paddings)
+    graph: Builder, dy: View, at_peak: View, shape: Shape, kernel: Shape, strides: Shape,
+    paddings: Shape,
+) -> View:  # fmt: skip
+    """`at_peak` is the forward pass's mask, with an element for each tap of each window."""
+    shares = graph("where", at_peak, dy.padded(len(kernel) + len(dy.shape)), 0)
+    return _spread(graph, shares, shape, strides, paddings)
 
 
 @library_op("reduction", f"shape {_WINDOW}")

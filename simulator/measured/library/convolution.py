@@ -7,6 +7,7 @@ from itertools import product
 from math import gcd, prod
 from typing import Any
 
+from ascendsim.configs.dtypes import DType
 from ascendsim.configs.errors import InputError
 from ascendsim.ops.ir.tensors import Shape, Spec
 from ascendsim.simulator.measured.library.request import Request, Rules, need, shaped
@@ -136,9 +137,8 @@ def _pool_grad(name: str, request: Request) -> Workload:
     need(request.floats, "it needs a tensor of floats")
     x, dy = _in_blocks(request.output, min(request.floats, key=lambda x: x.elements))
     window = _window(request, x.shape[1:-1], dy.shape[1:-1])
-    if name == "max_pool_grad":
-        return request.call(name, dy, x, **window)
-    return request.call(name, dy, shape=x.shape, **window)
+    mask = [Spec((*window["kernel"], *dy.shape), DType.BOOL)] * (name == "max_pool_grad")
+    return request.call(name, dy, *mask, shape=x.shape, **window)
 
 
 RULES: Rules = {

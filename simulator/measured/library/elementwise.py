@@ -50,6 +50,8 @@ def mapped(name: str, request: Request) -> Workload:
         shape is not None and prod(shape) == output.elements,
         f"its input shapes do not broadcast to {output.shape}",
     )
+    if name == "pow" and operands[1] == 2 and request.input(0).dtype is output.dtype:
+        return request.call("scalar_power", operands[0])
     return promoted_call(request, op, operands, output.dtype)
 
 

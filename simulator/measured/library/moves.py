@@ -55,9 +55,9 @@ def _slice(request: Request) -> Workload:
     return request.call("window_copy", x, shape=shape)
 
 
-def _dense_copy(request: Request, moved: Spec) -> Workload:
+def _dense_copy(request: Request, moved: Spec, op: str = "clone") -> Workload:
     request.note("its strides are not recorded, so it moves whole runs")
-    return request.call("clone", moved)
+    return request.call(op, moved)
 
 
 def _as_strided(request: Request) -> Workload:
@@ -66,7 +66,7 @@ def _as_strided(request: Request) -> Workload:
 
 def _view_copy(request: Request) -> Workload:
     """The target comes first, with its sizes, strides and offset, and then the source."""
-    return _dense_copy(request, request.optional(4) or request.input(1))
+    return _dense_copy(request, request.optional(4) or request.input(1), "strided_copy")
 
 
 def _concat(request: Request) -> Workload:
