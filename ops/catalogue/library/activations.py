@@ -1,4 +1,4 @@
-"""The gradients of activations, and the softmaxes that the catalogue lacks. All compute in fp32."""
+"""Activations and softmaxes that the catalogue lacks, and gradients. All compute in fp32."""
 
 from __future__ import annotations
 
@@ -23,6 +23,52 @@ def _times(graph: Builder, dy: View, slope: View) -> View:
 def _gated_slope(graph: Builder, gate: View, inner: View) -> View:
     """Of x * sigmoid(u), where `gate` is sigmoid(u) and `inner` is x * du/dx."""
     return graph("mul", gate, graph("add", graph("mul", inner, _one_minus(graph, gate)), 1.0))
+
+
+def _hard_gate(graph: Builder, x: View) -> View:
+    return graph("clip", graph("add", graph("mul", x, 1 / 6), 0.5), 0.0, 1.0)
+
+
+def _softplus(graph: Builder, x: View) -> View:
+    """In a form that cannot overflow."""
+    tail = graph("exp", graph("mul", graph("abs", x), -1.0))
+    return graph("add", graph("relu", x), graph("log", graph("add", tail, 1.0)))
+
+
+@library_op("elementwise")
+def hard_sigmoid(graph: Builder, x: View) -> View:
+    return graph.cast(_hard_gate(graph, widened(graph, x)), x.dtype)
+
+
+@library_op("elementwise")
+def hard_swish(graph: Builder, x: View) -> View:
+    wide = widened(graph, x)
+    return graph.cast(graph("mul", wide, _hard_gate(graph, wide)), x.dtype)
+
+
+@library_op("elementwise")
+def softplus(graph: Builder, x: View) -> View:
+    return graph.cast(_softplus(graph, widened(graph, x)), x.dtype)
+
+
+@library_op("elementwise")
+def mish(graph: Builder, x: View) -> View:
+    wide = widened(graph, x)
+    return graph.cast(graph("mul", wide, graph("tanh", _softplus(graph, wide))), x.dtype)
+
+
+@library_op("elementwise", "dim")
+def geglu(graph: Builder, x: View, dim: int) -> View:
+    axis, half = dim % len(x.shape), x.shape[dim] // 2
+    gate, up = (widened(graph, x.narrowed(axis, start, half)) for start in (0, half))
+    return graph.cast(graph("mul", graph("gelu", gate, approximate="tanh"), up), x.dtype)
+
+
+@library_op("elementwise")
+def hard_swish_grad(graph: Builder, dy: View, x: View) -> View:
+    wide = widened(graph, x)
+    ramp = graph("where", graph("lt", graph("abs", wide), 3.0), graph("mul", wide, 1 / 6), 0.0)
+    return _times(graph, dy, graph("add", _hard_gate(graph, wide), ramp))
 
 
 @library_op("elementwise")
@@ -101,6 +147,25 @@ def log_softmax_grad(graph: Builder, dy: View, y: View, dim: int) -> View:
     total = graph("sum", slopes, dim=dim, keepdim=True)
     shares = graph("mul", graph("exp", widened(graph, y)), total)
     return graph.cast(graph("sub", slopes, shares), dy.dtype)
+
+
+@library_op("normalisation")
+def cross_entropy(graph: Builder, x: View, target: View) -> tuple[View, View]:
+    """The mean loss, and the log-probabilities that its gradient reads."""
+    logs = graph("log_softmax", x, dim=1)
+    return graph("nll_loss", logs, target), logs
+
+
+@library_op("elementwise")
+def cross_entropy_grad(graph: Builder, logs: View, target: View) -> View:
+    share = 1 / target.elements
+    slopes = graph.cast(graph("mul", graph("exp", widened(graph, logs)), share), logs.dtype)
+    rows, classes = logs.shape
+    starts = graph.cast(graph("mul", graph("arange", end=rows), classes), target.dtype)
+    steps = graph("full", size=(rows,), fill_value=-share, dtype=logs.dtype)
+    flat = graph.reshape(slopes, (slopes.elements,))
+    graph("index_add_", flat, graph("add", starts, target), steps, dim=0)
+    return slopes
 
 
 @library_op("elementwise", general=True)

@@ -33,7 +33,9 @@ def _geometry_by_expanding(call: Call) -> Geometry:
     return Geometry(tuple(Spec(x.shape, x.dtype) for x in outputs), largest)
 
 
-def library_op(family: str, keywords: str = "", **fields: Any) -> Callable[[Expand], Expand]:
+def library_op(
+    family: str, keywords: str = "", page: Page = ANYTHING, **fields: Any
+) -> Callable[[Expand], Expand]:
     """Declares the function as an op of its name. Its positional parameters after the graph are
     the operands, and the shapes of its results are those that it gives."""
 
@@ -41,7 +43,7 @@ def library_op(family: str, keywords: str = "", **fields: Any) -> Callable[[Expa
         names = expand.__code__.co_varnames[1 : expand.__code__.co_argcount]
         operands = tuple(name for name in names if name not in keywords.split())
         declare(Op(
-            name=expand.__name__, family=family, operands=operands, page=ANYTHING, expand=expand,
+            name=expand.__name__, family=family, operands=operands, page=page, expand=expand,
             geometry=_geometry_by_expanding, keywords=plain_keywords(keywords), listed=False,
             **fields,
         ))  # fmt: skip

@@ -6,7 +6,8 @@ from ascendsim.configs.dtypes import DType
 from ascendsim.ops.catalogue.fused.composites import divided, widened
 from ascendsim.ops.catalogue.fused.dynamic_quant import as_scalars
 from ascendsim.ops.catalogue.library.declaring import library_op
-from ascendsim.ops.catalogue.library.moves import zeroed
+from ascendsim.ops.catalogue.library.moves import put_rows, zeroed
+from ascendsim.ops.catalogue.library.quantisers import quantised_by_row
 from ascendsim.ops.ir.binding import make_call
 from ascendsim.ops.ir.graph import Builder
 from ascendsim.ops.ir.op import find_op
@@ -41,6 +42,13 @@ def moe_permute(graph: Builder, x: View, chosen: View, routed: int) -> tuple[Vie
     return graph("index_select", x, tokens, dim=0), order
 
 
+@library_op("index", "routed")
+def moe_permute_quant(graph: Builder, x: View, chosen: View, routed: int) -> tuple[View, ...]:
+    """The copies in int8, their scales, and the order."""
+    rows, order = moe_permute(graph, x, chosen, routed)
+    return *quantised_by_row(graph, rows), order
+
+
 @library_op("index")
 def moe_unpermute(graph: Builder, rows: View, places: View, weights: View) -> View:
     """Each token's weighted sum. `places` and `weights` are [tokens, k]."""
@@ -55,3 +63,15 @@ def moe_unpermute_few(graph: Builder, rows: View, owners: View, weights: View, t
     result = zeroed(graph, (tokens, rows.shape[1]), rows.dtype)
     weighted = graph("mul", widened(graph, rows), graph.cast(weights.unsqueezed(1), DType.FP32))
     return graph("index_add_", result, owners, graph.cast(weighted, rows.dtype), dim=0)
+
+
+@library_op("index")
+def moe_unpermute_grad(
+    graph: Builder, dy: View, rows: View, places: View, weights: View
+) -> tuple[View, View]:
+    """Those of the rows and of the weights."""
+    slopes = widened(graph, dy.unsqueezed(1))
+    picked = widened(graph, graph("index_select", rows, places, dim=0))
+    of_weights = graph.cast(graph("sum", graph("mul", picked, slopes), dim=2), weights.dtype)
+    shares = graph.cast(graph("mul", slopes, widened(graph, weights.unsqueezed(2))), rows.dtype)
+    return put_rows(graph, places, shares, rows.shape[0]), of_weights

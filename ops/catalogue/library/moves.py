@@ -8,16 +8,26 @@ from itertools import accumulate
 from ascendsim.configs.dtypes import DType
 from ascendsim.ops.catalogue.fused.composites import widened
 from ascendsim.ops.catalogue.library.declaring import library_op
+from ascendsim.ops.catalogue.move.indexed_parts import store_indexed
 from ascendsim.ops.catalogue.move.parts import copy, fill
 from ascendsim.ops.ir.graph import Builder
 from ascendsim.ops.ir.op import Call
-from ascendsim.ops.ir.tensors import Shape, Spec, View
+from ascendsim.ops.ir.tensors import Shape, Spec, View, indexed
 
 
 def zeroed(graph: Builder, shape: Shape, dtype: DType) -> View:
     result = graph.allocate(Spec(shape, dtype))
     fill(graph, result, 0)
     return result
+
+
+def put_rows(graph: Builder, places: View, rows: View, room: int) -> View:
+    """A new table of `room` rows, in which only `places` are written."""
+    table = graph.allocate(Spec((room, rows.shape[-1]), rows.dtype))
+    store_indexed(
+        graph, indexed(table, range(1), places.shape), [places.unsqueezed(len(places.shape))], rows
+    )
+    return table
 
 
 @library_op("layout", "shape")
@@ -53,6 +63,12 @@ def embedding_grad(graph: Builder, dy: View, indices: View, rows: int, cleared: 
     shape = rows, dy.shape[1]
     table = graph.allocate(Spec(shape, dy.dtype)) if cleared else zeroed(graph, shape, dy.dtype)
     return graph("index_add_", table, indices, dy, dim=0)
+
+
+@library_op("index", optional=("values",))
+def cache_tokens(graph: Builder, slots: View, keys: View, values: View | None) -> tuple[View, ...]:
+    """Its time does not depend on the caches' size, so they have only the rows that it writes."""
+    return tuple(put_rows(graph, slots, x, slots.elements) for x in (keys, values) if x)
 
 
 @library_op("index")

@@ -1,4 +1,4 @@
-"""Batch norm, vector norms, and the gradients of norms. All compute in fp32.
+"""Batch norm, fused and vector norms, and the gradients of norms. All compute in fp32.
 
 A gradient finds the forward pass's statistics again, which adds no traffic to speak of.
 """
@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from math import prod
 
-from ascendsim.ops.catalogue.fused.composites import divided, widened
+from ascendsim.ops.catalogue.fused.composites import divided, normalised, widened
 from ascendsim.ops.catalogue.library.declaring import library_op, next_pass
 from ascendsim.ops.ir.graph import Builder
 from ascendsim.ops.ir.tensors import Shape, View
@@ -90,6 +90,49 @@ def batch_norm_grad(graph: Builder, dy: View, x: View, gamma: View) -> View:
     along = graph("mul", unit, _mean(graph, graph("mul", slopes, unit), _CHANNEL))
     rest = graph("sub", graph("sub", slopes, _mean(graph, slopes, _CHANNEL)), along)
     return graph.cast(graph("mul", rest, graph("mul", gamma, factor)), x.dtype)
+
+
+@library_op("reduction")
+def batch_norm_sums(
+    graph: Builder, dy: View, x: View, mean: View, factor: View
+) -> tuple[View, View]:
+    """The first kernel of a gradient in two: those of gamma and beta."""
+    slopes, unit = widened(graph, dy), graph("mul", graph("sub", widened(graph, x), mean), factor)
+    of_gamma = graph("sum", graph("mul", slopes, unit), dim=_CHANNEL, keepdim=True)
+    return of_gamma, graph("sum", slopes, dim=_CHANNEL, keepdim=True)
+
+
+@library_op("elementwise")
+def batch_norm_slopes(
+    graph: Builder, dy: View, x: View, of_dy: View, of_x: View, shift: View
+) -> View:
+    """The second. The sums and statistics come to three numbers for each channel."""
+    terms = graph("mul", widened(graph, dy), of_dy), graph("mul", widened(graph, x), of_x)
+    return graph.cast(graph("add", graph("add", *terms), shift), x.dtype)
+
+
+@library_op("normalisation", "groups", optional=("gamma", "beta"))
+def group_norm_silu(
+    graph: Builder, x: View, gamma: View | None, beta: View | None, groups: int
+) -> View:
+    return graph("silu", graph("group_norm", x, gamma, beta, groups=groups))
+
+
+@library_op("normalisation")
+def add_layer_norm(
+    graph: Builder, x: View, other: View, gamma: View, beta: View
+) -> tuple[View, View]:
+    total = graph("add", widened(graph, x), widened(graph, other))
+    residual = graph.cast(total, x.dtype)
+    return graph.cast(graph("layer_norm", total, gamma, beta), x.dtype), residual
+
+
+@library_op("normalisation")
+def add_rms_norm_cast(graph: Builder, x: View, other: View, gamma: View) -> tuple[View, ...]:
+    """The result in fp32 and in the dtype of x, and the sum."""
+    total = graph("add", widened(graph, x), widened(graph, other))
+    residual, result = graph.cast(total, x.dtype), normalised(graph, total, gamma, _EPSILON)
+    return result, graph.cast(result, x.dtype), residual
 
 
 @library_op("reduction", "dim")

@@ -36,5 +36,18 @@ def add_combined(graph: Builder, x: View, a: View, b: View, op: str) -> View:
 
 
 @library_op("elementwise")
-def lerp(graph: Builder, x: View, end: View) -> View:
-    return graph.cast(_blended(graph, x, widened(graph, end), _BETA1), x.dtype)
+def momentum_step(graph: Builder, weights: View, total: View, gradient: View) -> tuple[View, View]:
+    new = graph("add", graph("mul", widened(graph, total), _BETA1), widened(graph, gradient))
+    moved = graph("sub", widened(graph, weights), graph("mul", new, _RATE))
+    for value, state in ((moved, weights), (new, total)):
+        graph.write(graph.cast(value, state.dtype), state)
+    return weights, total
+
+
+@library_op("elementwise", optional=("weight",))
+def lerp(graph: Builder, x: View, end: View, weight: View | None) -> View:
+    if weight is None:
+        return graph.cast(_blended(graph, x, widened(graph, end), _BETA1), x.dtype)
+    start = widened(graph, x)
+    step = graph("mul", graph("sub", widened(graph, end), start), widened(graph, weight))
+    return graph.cast(graph("add", start, step), x.dtype)
