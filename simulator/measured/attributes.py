@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from ascendsim.configs.errors import InputError, excerpt, unknown
-from ascendsim.simulator.measured.library.table import rule_of, type_key
+from ascendsim.simulator.measured.library.heads import LAYOUTS
+from ascendsim.simulator.measured.library.table import rules, type_key
 from ascendsim.simulator.measured.workload import Measurement, Workload
 
 # A wrong guess at one of these changes how much work there is, so no fit should rest on it.
-_OF_THE_WORK = {"causal", "kv_lengths", "sequences", "head_size", "group_sizes", "routed_share"}
+_OF_THE_WORK = {
+    "causal", "kv_lengths", "sequences", "head_size", "layout", "group_sizes", "routed_share",
+    "training",
+}  # fmt: skip
+_OF_ONE_TYPE = {"dim": "SoftmaxV2", "b_trans": "MatMulV2"}  # They mean something else to each op.
 
 
 def _flag(text: str) -> bool | None:
@@ -32,17 +38,31 @@ def _share(text: str) -> float | None:
     return float(text) if re.fullmatch(r"1(\.0*)?|0?\.0*[1-9]\d*", text) else None
 
 
-# Each with its parser, which gives None for what it cannot read, and an example.
-ATTRIBUTES: dict[str, tuple[Callable[[str], Any], str]] = {
-    "causal": (_flag, "false"),
-    "kv_lengths": (lambda text: _numbers("", text), "1024,77"),
-    "sequences": (_count, "4"),
-    "head_size": (_count, "64"),
-    "group_sizes": (lambda text: _numbers("", text), "128,0,64"),
-    "routed_share": (_share, "0.125"),
-    "groups": (_count, "8"),
-    "dim": (lambda text: _numbers("-?", text), "-1"),
-    "b_trans": (_flag, "false"),
+def _layout(text: str) -> str | None:
+    return text.upper() if text.upper() in LAYOUTS else None
+
+
+class _Attribute(NamedTuple):
+    parse: Callable[[str], Any]  # It gives None for what it cannot read.
+    takes: str
+    example: str
+
+
+_FLAG = _Attribute(_flag, "true or false", "false")
+_COUNT = _Attribute(_count, "a whole number from 1 up", "4")
+_SIZES = _Attribute(partial(_numbers, ""), "a whole number, or several", "128,0,64")
+ATTRIBUTES = {
+    "causal": _FLAG,
+    "kv_lengths": _SIZES._replace(example="1024,77"),
+    "sequences": _COUNT,
+    "head_size": _COUNT._replace(example="64"),
+    "layout": _Attribute(_layout, f"one of {', '.join(LAYOUTS)}", "BNSD"),
+    "group_sizes": _SIZES,
+    "routed_share": _Attribute(_share, "a number above 0 and up to 1", "0.125"),
+    "groups": _COUNT,
+    "training": _FLAG,
+    "dim": _Attribute(partial(_numbers, "-?"), "an axis, or several", "-1"),
+    "b_trans": _FLAG,
 }
 
 
@@ -61,13 +81,19 @@ def parse_given(text: str) -> Given:
     op_type, _, attribute = name.strip().rpartition(".")
     if (attribute := attribute.lower().replace("-", "_")) not in ATTRIBUTES:
         raise unknown("attribute", attribute, ATTRIBUTES, f"Choose from: {', '.join(ATTRIBUTES)}.")
-    parse, example = ATTRIBUTES[attribute]
+    parse, takes, example = ATTRIBUTES[attribute]
     if (value := parse(written.lower().replace(" ", ""))) is None:
-        raise InputError(f"cannot read {excerpt(text)}. Write it like {attribute}={example}.")
-    if op_type:
-        rule_of(op_type)
-    elif attribute in ("dim", "b_trans"):  # For all ops at once they would overrule the shapes.
-        raise InputError(f"{attribute} needs its op type in front, as in SoftmaxV2.dim=1.")
+        raise InputError(
+            f"cannot read {excerpt(text)}: {attribute} is {takes}. Write it like "
+            f"{attribute}={example}."
+        )
+    if op_type and type_key(op_type) not in rules():
+        raise unknown("op type", op_type, rules(), "Write it as the report's table of ops does.")
+    if not op_type and attribute in _OF_ONE_TYPE:
+        raise InputError(
+            f"{attribute} needs its op type in front, as in {_OF_ONE_TYPE[attribute]}.{attribute}="
+            f"{example}."
+        )
     return Given(op_type, attribute, value)
 
 

@@ -4,13 +4,19 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from math import prod
 from typing import NamedTuple
 
 from ascendsim.configs.dtypes import parse_dtype
 from ascendsim.configs.errors import InputError, excerpt
-from ascendsim.ops.ir.tensors import MAX_RANK, Shape, Spec, spec
+from ascendsim.ops.ir.tensors import MAX_RANK, Shape, Spec, shape_text, spec
 
 _ABSENT = ("UNDEFINED", "DT_UNDEFINED", "NULL", "")
+_MOST_BYTES = 1 << 38  # No chip's memory holds more.
+# For each format of images or weights, where [N, C, ...] lie in it.
+_CHANNELS_SECOND = {
+    "NHWC": (0, 3, 1, 2), "NDHWC": (0, 4, 1, 2, 3), "HWCN": (3, 2, 0, 1), "DHWCN": (4, 3, 0, 1, 2),
+}  # fmt: skip
 _SIZES = re.compile(r"\d{1,15}(,\d{1,15})*")
 
 
@@ -46,8 +52,11 @@ def _logical_shape(shape: Shape, layout: str) -> Shape | None:
     return None
 
 
-def stored_tensors(cells: Mapping[str, str], side: str) -> list[Stored | None]:
-    """`side` is input or output. An absent operand is None, and so is a scalar of the host's."""
+def stored_tensors(
+    cells: Mapping[str, str], side: str, as_images: bool = False
+) -> list[Stored | None]:
+    """`side` is input or output. An absent operand is None, and so is a scalar of the host's.
+    `as_images` puts the channels second."""
     shapes = shape_cell(cells.get(f"{side}shapes", ""))
     dtypes, formats = (
         [item.strip(' "').upper() for item in cells.get(f"{side}{what}", "").split(";")]
@@ -65,6 +74,10 @@ def stored_tensors(cells: Mapping[str, str], side: str) -> list[Stored | None]:
         except InputError:
             raise InputError(f"the dtype {excerpt(dtype)} is not modelled") from None
         layout = given.removeprefix("FORMAT_").partition(":")[0]
+        if known.bytes_of(prod(shape)) > _MOST_BYTES:
+            raise InputError(f"a tensor of {shape_text(shape)} is larger than any chip's memory")
+        if as_images and len(order := _CHANNELS_SECOND.get(layout, ())) == len(shape):
+            shape = tuple(shape[axis] for axis in order)
         if (logical := _logical_shape(shape, layout)) is None:
             tensors.append(Stored(spec(shape, known)))
         else:

@@ -16,7 +16,7 @@ from typing import Any
 from ascendsim.configs.errors import InputError, excerpt
 from ascendsim.simulator.measured.formats import shape_cell, stored_tensors
 from ascendsim.simulator.measured.library.experts import GATINGS, PERMUTES
-from ascendsim.simulator.measured.library.table import rule_of, workload_of
+from ascendsim.simulator.measured.library.table import TAKE_IMAGES, rule_of, workload_of
 from ascendsim.simulator.measured.workload import Workload
 
 __all__ = ["PROFILE_AGAIN", "off_core", "profiled_workload", "routing_of", "shape_cell"]
@@ -63,12 +63,9 @@ def routing_of(rows: Iterable[Cells]) -> dict[str, Any]:
                 experts.update(shape_cell(cells.get("inputshapes", ""))[0][-1:])
             elif rule in PERMUTES.values():
                 match shape_cell(cells.get("outputshapes", "")):
-                    case [
-                        (buffer_rows, _),
-                        _,
-                        (local,),
-                        *_,
-                    ]:  # The third counts each expert's rows.
+                    case [_, order, experts_of_rows] if order == experts_of_rows:
+                        pass  # The first version counts nothing.
+                    case [(buffer_rows, _), _, (local,), *_] if local:  # A count for each expert.
                         buffers.add((buffer_rows, local))
     if len(experts) != 1 or len({local for _, local in buffers}) != 1:
         return {}
@@ -87,12 +84,14 @@ def profiled_workload(
             if on_cores
             else f"it runs on {excerpt(engine)}, not on the AI cores"
         )
-    if not cells.get("inputshapes") and not cells.get("outputshapes"):
-        raise InputError(f"the profile records no shapes for it. {PROFILE_AGAIN}")
-    rule_of(cells["type"])  # An unknown op is the better reason, whatever its operands.
-    inputs, outputs = stored_tensors(cells, "input"), stored_tensors(cells, "output")
+    if not cells["type"]:
+        raise InputError(f"the profile records no type or shapes for it. {PROFILE_AGAIN}")
+    rule = rule_of(cells["type"])  # An unknown op is the better reason, whatever its operands.
+    inputs, outputs = (stored_tensors(cells, x, rule in TAKE_IMAGES) for x in ("input", "output"))
     if not any(inputs) and not any(outputs):
-        raise InputError("the profile records no dtypes for it")
+        if rule is rule_of("MemSet"):
+            raise InputError("the profiler does not record how much a MemSet clears")
+        raise InputError(f"the profile records no shapes for it. {PROFILE_AGAIN}")
     recorded: dict[str, Any] = {"hf32": cells.get("hf32eligible", "").upper() in ("YES", "TRUE")}
     for first, is_result in ((inputs[0], False), (outputs[0], True)):
         if first and first.layout:

@@ -2,40 +2,60 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
-from itertools import product
 from math import gcd, prod
 from typing import Any
 
 from ascendsim.configs.dtypes import DType
 from ascendsim.configs.errors import InputError
-from ascendsim.ops.ir.tensors import Shape, Spec
+from ascendsim.ops.ir.tensors import Shape, Spec, ceil_div, shape_text
 from ascendsim.simulator.measured.library.request import Request, Rules, need, shaped
 from ascendsim.simulator.measured.workload import Workload
 
 _CHANNEL_BLOCK = 16  # The library pools so many channels side by side.
+_LONGEST_KERNEL = 4096
 
 
-def _unfolded(w: Spec, x: Spec, y: Spec) -> Spec:
-    """FRACTAL_Z weights show only [filters, channels times taps], so the kernel is a cube."""
-    if len(w.shape) != 2:
-        return w
-    rank = len(x.shape) - 2
-    side = round((w.shape[1] / x.shape[1]) ** (1 / rank))
+def _kernel(request: Request, taps: int, sizes: Shape) -> Shape:
+    """A cube if there is one, or else a square or a line on the last axes."""
+    axes = [axis for axis, n in enumerate(sizes) if n > 1 or max(sizes) == 1]
+    rank = next(n for n in range(len(axes), 0, -1) if round(taps ** (1 / n)) ** n == taps)
+    side = round(taps ** (1 / rank))
+    kernel = tuple(side if axis in axes[-rank:] else 1 for axis in range(len(sizes)))
+    if rank < len(axes):
+        request.note(f"its kernel of {taps} taps is {shape_text(kernel)}")
+    return kernel
+
+
+def _unfolded(request: Request, w: Spec, x: Spec, y: Spec) -> Spec:
+    """As [filters, channels of a group, kernel...].
+
+    FRACTAL_Z shows only [filters of a group, all channels times taps]. Small groups are merged
+    there, with zeros between their weights.
+    """
+    channels, filters = x.shape[1], y.shape[1]
+    if len(w.shape) == 2:
+        groups = ceil_div(filters, w.shape[0])
+        channels, filters = (ceil_div(n, groups) for n in (channels, filters))
+        taps = shaped(w, w.shape[0], groups * channels, -1).shape[2]
+        w = Spec((groups * filters, channels, *_kernel(request, taps, x.shape[2:])), w.dtype)
     need(
-        x.shape[1] * side**rank == w.shape[1],
-        f"packed weights of {w.shape} are no square kernel on {x.shape[1]} channels",
+        w.shape[0] == y.shape[1] and x.shape[1] % w.shape[1] == 0 and x.shape[0] == y.shape[0],
+        f"weights of {w.shape} do not take {x.shape} to {y.shape}",
     )
-    return Spec((y.shape[1], x.shape[1], *[side] * rank), w.dtype)
+    return w
 
 
 def _stride_and_padding(size: int, reach: int, result: int) -> tuple[int, int]:
     """The least stride that gives `result`, with the least padding; an even one if there is one."""
+    need(reach <= _LONGEST_KERNEL, f"a kernel of {reach:,} taps is not modelled")
     near = (size - 1) // result
     strides = sorted({1, 2, *range(max(1, near - reach), near + reach + 2)})
-    for stride, padding in product(strides, (*range(0, reach, 2), *range(1, reach, 2))):
-        if size + padding >= reach and (size + padding - reach) // stride + 1 == result:
-            return stride, padding
+    for stride in strides:
+        least = (result - 1) * stride + reach - size
+        if paddings := range(max(0, least), min(reach, least + stride)):
+            return stride, min(paddings[:2], key=lambda padding: padding % 2)
     raise InputError(f"no stride takes a kernel of {reach} over {size} to {result}")
 
 
@@ -52,7 +72,7 @@ def _geometry(request: Request, x: Spec, w: Spec, y: Spec) -> dict[str, Any]:
             *map(_stride_and_padding, x.shape[2:], reaches, y.shape[2:]), strict=True
         )
         paddings = [side for n in totals for side in (n // 2, n - n // 2)]
-    groups = known.get("groups", max(1, x.shape[1] // w.shape[1]))
+    groups = x.shape[1] // w.shape[1]
     return {"strides": strides, "paddings": paddings, "dilations": dilations, "groups": groups}
 
 
@@ -61,34 +81,41 @@ def _images(*tensors: Spec) -> None:
         need(3 <= len(x.shape) <= 5, f"{x} is not [N, C, ...] in 1 to 3 dimensions")
 
 
-def _two_floats(request: Request) -> tuple[Spec, Spec]:
+def _two_floats(request: Request, dy_first: bool) -> tuple[Spec, Spec]:
+    """dy and the other tensor, without the list of the result's sizes."""
     need(len(request.floats) > 1, "it needs two tensors of floats")
-    return request.floats[0], request.floats[1]
+    first, second = request.floats[:2]
+    need(min(len(first.shape), len(second.shape)) > 1, "it needs two tensors of 2 axes or more")
+    return (first, second) if dy_first else (second, first)
 
 
 def _conv(request: Request) -> Workload:
     x, y, bias = request.input(0), request.output, request.optional(2)
     _images(x, y)
-    w = _unfolded(request.input(1, 2), x, y)
+    w = _unfolded(request, request.input(1, 2), x, y)
     bias = bias and Spec(w.shape[:1], bias.dtype)
     return request.call("conv", x, w, bias=bias, **_geometry(request, x, w, y))
 
 
-def _input_grad(request: Request) -> Workload:
-    """A profile lists the result's sizes first, and then the weights before dy."""
-    (dy, w), dx = _two_floats(request), request.output
-    dy, w = (dy, w) if request.input(0).dtype.kind == "f" else (w, dy)
+def _depthwise(request: Request) -> Workload:
+    """Plain weights may be [filters for a channel, channels, kernel...]."""
+    x, w = request.input(0), request.input(1, 2)
+    w = w if len(w.shape) == 2 else shaped(w, -1, 1, *w.shape[2:])
+    return _conv(replace(request, inputs=[x, w, request.optional(2)]))
+
+
+def _input_grad(dy_first: bool, request: Request) -> Workload:
+    (dy, w), dx = _two_floats(request, dy_first), request.output
     _images(dy, dx)
-    w = _unfolded(w, dx, dy)
+    w = _unfolded(request, w, dx, dy)
     return request.call("conv_input_grad", dy, w, shape=dx.shape, **_geometry(request, dx, w, dy))
 
 
-def _weight_grad(request: Request) -> Workload:
-    """A profile lists x, the result's sizes and dy."""
-    dy, x = _two_floats(request)
-    dy, x = (dy, x) if request.input(1).dtype.kind == "f" else (x, dy)
+def _weight_grad(dy_first: bool, request: Request) -> Workload:
+    (dy, x), dw = _two_floats(request, dy_first), request.output
     _images(dy, x)
-    dw = _unfolded(request.output, x, dy)
+    need(len(dw.shape) > 1, f"its result {dw} is no kernel")
+    dw = _unfolded(request, dw, x, dy)
     return request.call("conv_weight_grad", dy, x, shape=dw.shape, **_geometry(request, x, dw, dy))
 
 
@@ -142,9 +169,14 @@ def _pool_grad(name: str, request: Request) -> Workload:
 
 
 RULES: Rules = {
-    "Conv Conv2D Conv3D DepthwiseConv2D": _conv,
-    "ConvBackpropInput Conv2DBackpropInput Conv3DBackpropInput": _input_grad,
-    "ConvBackpropFilter Conv2DBackpropFilter Conv3DBackpropFilter": _weight_grad,
+    "Conv Conv2D Conv3D": _conv,
+    "DepthwiseConv2D": _depthwise,
+    "ConvBackpropInput Conv2DTranspose Conv3DTranspose": partial(_input_grad, True),
+    "Conv2DBackpropInput Conv3DBackpropInput": partial(_input_grad, False),
+    "ConvBackpropFilter": partial(_weight_grad, True),
+    "Conv2DBackpropFilter Conv3DBackpropFilter": partial(_weight_grad, False),
+    "AdaptiveMaxPool2d AdaptiveMaxPool3d": partial(_pool, "max_pool"),
+    "MaxPoolV3Grad MaxPool3DGrad": partial(_pool_grad, "max_pool_grad"),
     "MaxPool MaxPool3D MaxPoolWithArgmax MaxPool3DWithArgmax": partial(_pool, "max_pool"),
     "AvgPool AvgPool3D AdaptiveAvgPool2d AdaptiveAvgPool3d": partial(_pool, "avg_pool"),
     "MaxPoolGrad MaxPoolGradWithArgmax MaxPool3DGradWithArgmax": partial(

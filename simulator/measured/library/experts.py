@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 from ascendsim.configs.dtypes import DType
+from ascendsim.configs.errors import InputError
 from ascendsim.ops.ir.tensors import Spec
 from ascendsim.simulator.measured.library.request import Request, Rules, as_rows, need, shaped
 from ascendsim.simulator.measured.workload import Workload
@@ -28,6 +29,7 @@ def routed_rows(request: Request, rows: int, groups: int | None = None) -> int:
 def _gating(score: str, request: Request) -> Workload:
     logits, bias = as_rows(request.input(0, 1)), request.optional(1)
     bias = bias if bias and bias.dtype.kind == "f" else None
+    need(not bias or bias.shape == logits.shape[1:], f"its bias {bias} does not suit {logits}")
     request.note("experts are chosen in one round, and not first by groups")
     return request.call("moe_gating", logits, bias, k=as_rows(request.output).shape[1], score=score)
 
@@ -35,15 +37,26 @@ def _gating(score: str, request: Request) -> Workload:
 def _permute(request: Request) -> Workload:
     x, chosen = as_rows(request.input(0, 2)), request.input(1, 1)
     chosen = shaped(chosen, x.shape[0], -1)
-    return request.call("moe_permute", x, chosen, routed=routed_rows(request, chosen.elements))
+    y = request.output  # It has fewer rows if some tokens are dropped.
+    routed = min(routed_rows(request, chosen.elements), shaped(y, -1, x.shape[1]).shape[0])
+    name = "moe_permute_quant" if x.dtype.bits > 8 >= y.dtype.bits else "moe_permute"
+    return request.call(name, x, chosen, routed=routed)
+
+
+def _places(request: Request, tokens: int) -> Spec:
+    for x in request.tensors:
+        if x.dtype.kind == "i":
+            return shaped(x, tokens, -1)
+    raise InputError("it has no indices")
 
 
 def _unpermute(request: Request) -> Workload:
-    rows, tokens = as_rows(request.input(0, 2)), as_rows(request.output).shape[0]
-    places = next((x for x in request.tensors if x.dtype.kind == "i"), None)
-    need(places, "it has no indices")
-    assert places is not None
-    places, routed = shaped(places, tokens, -1), routed_rows(request, places.elements)
+    rows = as_rows(request.input(0, 2))
+    tokens = shaped(request.output, -1, rows.shape[1]).shape[0]
+    places = _places(request, tokens)
+    routed = routed_rows(request, places.elements)
+    if any(x.elements == request.output.elements for x in request.floats[1:]):
+        request.note("adding its residual costs nothing")
     if routed == places.elements:
         return request.call("moe_unpermute", rows, places, Spec(places.shape, rows.dtype))
     owners, weights = (Spec((routed,), dtype) for dtype in (DType.INT32, rows.dtype))
@@ -51,9 +64,22 @@ def _unpermute(request: Request) -> Workload:
     return request.call("moe_unpermute_few", few, owners, weights, tokens=tokens)
 
 
+def _unpermute_grad(dy_place: int, request: Request) -> Workload:
+    dy = as_rows(request.input(dy_place, 2))
+    places = _places(request, dy.shape[0])
+    rows = shaped(request.output, -1, dy.shape[1])
+    return request.call("moe_unpermute_grad", dy, rows, places, Spec(places.shape, dy.dtype))
+
+
 GATINGS: Rules = {
     "MoeGatingTopK": partial(_gating, "sigmoid"),
     "MoeGatingTopKSoftmax": partial(_gating, "softmax"),
 }
-PERMUTES: Rules = {"MoeInitRouting MoeTokenPermute": _permute}
-RULES: Rules = {**GATINGS, **PERMUTES, "MoeTokenUnpermute MoeFinalizeRouting": _unpermute}
+PERMUTES: Rules = {"MoeInitRouting MoeInitRoutingQuant MoeTokenPermute": _permute}
+RULES: Rules = {
+    **GATINGS,
+    **PERMUTES,
+    "MoeTokenUnpermute MoeFinalizeRouting MoeTokenPermuteGrad MoeInitRoutingV2Grad": _unpermute,
+    "MoeTokenUnpermuteGrad": partial(_unpermute_grad, 1),
+    "MoeFinalizeRoutingV2Grad": partial(_unpermute_grad, 0),
+}

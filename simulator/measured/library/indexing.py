@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from functools import partial
 from math import prod
 
+from ascendsim.configs.dtypes import DType
 from ascendsim.configs.errors import InputError
 from ascendsim.ops.ir.tensors import Spec
 from ascendsim.simulator.measured.library.reductions import last_axis
@@ -15,12 +17,9 @@ from ascendsim.simulator.measured.library.request import (
     changed_axis,
     need,
     shaped,
+    with_an_axis,
 )
 from ascendsim.simulator.measured.workload import Workload
-
-
-def _with_an_axis(x: Spec) -> Spec:
-    return Spec(x.shape or (1,), x.dtype)
 
 
 def _whole_numbers(request: Request) -> Spec:
@@ -38,8 +37,8 @@ def _gather(request: Request) -> Workload:
         if table.elements // extent * indices.elements == y.elements
         and table.shape[:axis] == y.shape[:axis]
     ]
-    need(fits or "dim" in request.attributes, f"{indices} picks no {y.shape} from {table.shape}")
-    dim = request.attributes["dim"] if "dim" in request.attributes else fits[0]
+    need(fits, f"{indices} picks no {y.shape} from {table.shape}")
+    dim = request.attributes["dim"] if request.attributes.get("dim") in fits else fits[0]
     return request.call("index_select", table, indices, dim=dim)
 
 
@@ -55,41 +54,99 @@ def _index(request: Request) -> Workload:
     return request.call("index_select", rows, picks, dim=0)
 
 
+def _gather_nd(request: Request) -> Workload:
+    """The last axis of its index holds the coordinates of a row."""
+    table, index = request.input(0, 1), request.input(1, 1)
+    picks = prod(index.shape[:-1])
+    rows = shaped(table, -1, shaped(request.output, picks, -1).shape[1])
+    return request.call("index_select", rows, Spec((picks,), index.dtype), dim=0)
+
+
+def _repeat_interleave(request: Request) -> Workload:
+    x, y = request.input(0, 1), request.output
+    x = x if len(x.shape) == len(y.shape) else shaped(x, -1)
+    dim = axis_in(changed_axis(x.shape, y.shape), x.shape)
+    picks = shaped(y, *x.shape[:dim], -1, *x.shape[dim + 1 :]).shape[dim]
+    return request.call("index_select", x, Spec((picks,), DType.INT32), dim=dim)
+
+
 def _gather_elements(request: Request) -> Workload:
-    x, index = (_with_an_axis(request.input(place)) for place in range(2))
+    x, index = (with_an_axis(request.input(place)) for place in range(2))
     known = x.shape != index.shape and "dim" not in request.attributes
-    dim = changed_axis(x.shape, index.shape) if known else last_axis(request)
+    dim = changed_axis(x.shape, index.shape) if known else last_axis(request, x)
     return request.call("gather", x, index, dim=dim)
 
 
 def _scatter_elements(request: Request) -> Workload:
-    x, index = (_with_an_axis(request.input(place)) for place in range(2))
+    x, index = (with_an_axis(request.input(place)) for place in range(2))
     known = x.shape != index.shape and "dim" not in request.attributes
-    dim = changed_axis(x.shape, index.shape) if known else last_axis(request)
+    dim = changed_axis(x.shape, index.shape) if known else last_axis(request, x)
     return request.call("scatter_", x, index, request.optional(2) or 1, dim=dim)
 
 
 def _index_add(request: Request) -> Workload:
     x, index, source = request.input(0, 1), shaped(request.input(1), -1), request.input(2, 1)
     inferred = max(0, changed_axis(x.shape, source.shape))
-    dim = axis_in(request.attributes.get("dim", inferred), x.shape)
+    dim = request.attributes.get("dim")
+    dim = axis_in(dim if isinstance(dim, int) else inferred, x.shape)
     outer, inner = prod(x.shape[:dim]), prod(x.shape[dim + 1 :])
     x, source = (shaped(y, outer, -1, inner) for y in (x, source))
     return request.call("index_add_", x, index, source, dim=1)
 
 
-def _put_rows(request: Request) -> Workload:
+def _put(request: Request, table: Spec, index: Spec, rows: Spec, adds: bool = False) -> Workload:
+    """`index` has a number for each of the rows."""
+    rows = shaped(rows, index.elements, -1)
+    operands = shaped(table, -1, rows.shape[1]), shaped(index, -1), rows
+    return (
+        request.call("index_add_", *operands, dim=0)
+        if adds
+        else request.call("index_put_", *operands)
+    )
+
+
+def _put_rows(by_coordinates: bool, adds: bool, request: Request) -> Workload:
     """A cache or table, the indices, and new rows for it."""
-    table, index, rows = request.input(0, 1), request.input(1, 1), request.input(2, 1)
-    count = prod(index.shape[:-1]) if len(index.shape) > 1 else index.elements
-    rows = shaped(rows, count, -1)
-    table = shaped(table, -1, rows.shape[1])
-    return request.call("index_put_", table, Spec((count,), index.dtype), rows)
+    index = request.input(1, 1)
+    if by_coordinates and len(index.shape) > 1:
+        index = Spec(index.shape[:-1], index.dtype)
+    return _put(request, request.input(0, 1), index, request.input(2, 1), adds)
+
+
+def _put_in_sequences(request: Request) -> Workload:
+    """Each sequence's new tokens go to one place in its part of a cache."""
+    cache, index, new = request.input(0, 2), request.input(1, 1), request.input(2, 2)
+    runs = prod(new.shape[: max(1, changed_axis(cache.shape, new.shape))])
+    run = new.elements // runs
+    cache = Spec((max(1, cache.elements // run), run), cache.dtype)
+    return _put(request, cache, Spec((runs,), index.dtype), new)
+
+
+def _index_put(request: Request) -> Workload:
+    """x, the values, two lists of sizes, and then an index for each axis that is put to."""
+    table, indices = request.input(0, 1), [x for x in request.inputs[4:] if x]
+    need(0 < len(indices) <= len(table.shape), f"it has {len(indices)} indices for {table.shape}")
+    request.note("its indices pick along the first axes")
+    index = max(indices, key=lambda x: x.elements)
+    rows = Spec((index.elements, *table.shape[len(indices) :]), table.dtype)
+    return _put(request, table, index, rows)
+
+
+def _cache_tokens(request: Request) -> Workload:
+    """New keys and perhaps values, a cache for each, and the slots, in an order that varies."""
+    slots = next((x for x in request.tensors if len(x.shape) == 1 and x.dtype.kind == "i"), None)
+    tensors = sorted((x for x in request.tensors if len(x.shape) > 1), key=lambda x: x.elements)
+    if slots is None or len(tensors) not in (2, 4):
+        raise InputError("it needs new tokens, their caches and their slots")
+    new = [x for x in tensors if x.shape[0] == slots.elements][: len(tensors) // 2]
+    need(2 * len(new) == len(tensors), f"it has no new tokens for {slots.elements:,} slots")
+    return request.call("cache_tokens", slots, *(shaped(x, slots.elements, -1) for x in new))
 
 
 def _embedding_grad(request: Request) -> Workload:
     """The variant that takes sorted indices and their places has its table cleared for it."""
-    dy, table = as_rows(request.input(0, 1)), as_rows(request.output)
+    dy = as_rows(request.input(0, 1))
+    table = shaped(request.output, -1, dy.shape[1])
     indices, cleared = shaped(request.input(1), dy.shape[0]), request.optional(2) is not None
     return request.call("embedding_grad", dy, indices, rows=table.shape[0], cleared=cleared)
 
@@ -115,8 +172,17 @@ RULES: Rules = {
     "Index": _index,
     "GatherElements": _gather_elements,
     "ScatterElements": _scatter_elements,
-    "IndexAdd": _index_add,
-    "ScatterNdUpdate ScatterUpdate": _put_rows,
+    "IndexAdd InplaceIndexAddWithSorted": _index_add,
+    "GatherNd": _gather_nd,
+    "RepeatInterleave": _repeat_interleave,
+    "ScatterUpdate InplaceUpdate": partial(_put_rows, False, False),
+    "ScatterAdd ScatterSub InplaceAdd InplaceSub": partial(_put_rows, False, True),
+    "ScatterNdUpdate": partial(_put_rows, True, False),
+    "ScatterNdAdd": partial(_put_rows, True, True),
+    "Scatter": _put_in_sequences,
+    "IndexPut": _index_put,
+    "ReshapeAndCache ReshapeAndCacheNdKernel ReshapeAndCacheNzKernel": _cache_tokens,
+    "ReshapeAndCacheNdSisoKernel ScatterPaKvCache": _cache_tokens,
     "EmbeddingDenseGrad": _embedding_grad,
     "NLLLoss": _nll_loss,
     "NLLLossGrad": _nll_loss_grad,

@@ -1,15 +1,16 @@
-"""Matrix products: plain, quantised and grouped."""
+"""Matrix products, plain and quantised."""
 
 from __future__ import annotations
 
+from dataclasses import replace
 from itertools import product
+from math import prod
 from typing import Any
 
 from ascendsim.configs.dtypes import DType
 from ascendsim.configs.errors import InputError
-from ascendsim.ops.ir.tensors import Spec
-from ascendsim.simulator.measured.library.experts import routed_rows
-from ascendsim.simulator.measured.library.request import Request, Rules, as_rows, need
+from ascendsim.ops.ir.tensors import Spec, broadcast
+from ascendsim.simulator.measured.library.request import Request, Rules, as_rows, need, shaped
 from ascendsim.simulator.measured.workload import Workload
 
 _FRACTAL_SLACK = 64  # NZ storage is padded to whole fractals, the widest of which is so wide.
@@ -22,16 +23,15 @@ def _agreed(first: int, second: int, *holders: Spec) -> int:
     return min(first, second) * (not gap or (max(first, second) in padded and gap < _FRACTAL_SLACK))
 
 
-def _product(request: Request, a: Spec, b: Spec, c: Spec) -> tuple[Spec, Spec, dict[str, Any]]:
+def oriented(request: Request, a: Spec, b: Spec, c: Spec) -> tuple[Spec, Spec, dict[str, Any]]:
     """The operands without their padding, and how they lie."""
     need(min(len(x.shape) for x in (a, b, c)) > 1, "a matmul's operands are missing or 1-D")
     # Weights are usually stored transposed, so that reading wins for a square one. NZ ones are not.
     usual = b.format == "ND" and len(b.shape) == 2
-    known = request.attributes
-    for a_trans, b_trans in product(
-        [known["a_trans"]] if "a_trans" in known else (False, True),
-        [known["b_trans"]] if "b_trans" in known else (usual, not usual),
-    ):
+    # An attribute decides only what the shapes leave open.
+    a_first = request.attributes.get("a_trans", False)
+    b_first = request.attributes.get("b_trans", usual)
+    for a_trans, b_trans in product((a_first, not a_first), (b_first, not b_first)):
         rows, k = a.shape[:-3:-1] if a_trans else a.shape[-2:]
         depth, columns = b.shape[:-3:-1] if b_trans else b.shape[-2:]
         m, k = _agreed(rows, c.shape[-2], a, c), _agreed(k, depth, a, b)
@@ -48,7 +48,7 @@ def _product(request: Request, a: Spec, b: Spec, c: Spec) -> tuple[Spec, Spec, d
     return a, b, {"a_trans": a_trans, "b_trans": b_trans, "out_dtype": c.dtype}
 
 
-def _columns(b: Spec, keywords: dict[str, Any]) -> int:
+def columns_of(b: Spec, keywords: dict[str, Any]) -> int:
     return b.shape[-2 if keywords["b_trans"] else -1]
 
 
@@ -63,70 +63,100 @@ def _scale(given: Spec | None, *shape: int) -> Spec:
     return Spec(shape, given.dtype if given and is_float else DType.FP32)
 
 
-def _unpacked(x: Spec) -> Spec:
+def unpacked(x: Spec) -> Spec:
     """int4 weights come eight to an int32."""
     if x.dtype is not DType.INT32 or not x.shape:
         return x
     return Spec((*x.shape[:-1], 8 * x.shape[-1]), DType.INT4, x.format)
 
 
+def _product(request: Request, a: Spec, b: Spec) -> tuple[Spec, Spec, dict[str, Any]]:
+    c = request.output
+    if len(b.shape) == 2 and min(len(a.shape), len(c.shape)) == 2 < len(a.shape + c.shape) - 2:
+        a, c = as_rows(a), as_rows(c)  # Only one of them has its tokens merged.
+    a, b, keywords = oriented(request, a, b, c)
+    batch = broadcast([a.shape[:-2], b.shape[:-2]])
+    need(
+        batch is not None and prod(batch) == prod(c.shape[:-2]),
+        f"the batches of {a.shape} and {b.shape} do not give {c.shape}",
+    )
+    return a, b, keywords
+
+
 def _matmul(request: Request) -> Workload:
-    a, b, keywords = _product(request, request.input(0), request.input(1), request.output)
+    a, b, keywords = _product(request, request.input(0), request.input(1))
     hf32 = a.dtype is DType.FP32 and bool(request.attributes.get("hf32"))
-    bias = _bias(request.optional(2), _columns(b, keywords))
+    bias = _bias(request.optional(2), columns_of(b, keywords))
     return request.call("matmul", a, b, **keywords, hf32=hf32, bias=bias)
+
+
+def _accumulating(request: Request) -> Workload:
+    request.note("adding to its result costs what storing it does")
+    return _matmul(replace(request, inputs=request.inputs[:2]))
+
+
+def _by_head(request: Request) -> Workload:
+    """The batch is the middle axis of its result, and perhaps of its first operand."""
+    a, b, c = request.input(0, 3), request.input(1, 3), request.output
+    batch = b.shape[0]
+    a = shaped(a, batch, -1, a.shape[-1])
+    c = shaped(c, batch, a.shape[1], -1)
+    request.note("its batches are timed as if each lay in one piece")
+    return _matmul(replace(request, inputs=[a, b], outputs=[c]))
+
+
+def _scaled(
+    request: Request, scale: Spec | None, by_token: Spec | None, bias: Spec | None
+) -> Workload:
+    a, b, keywords = _product(request, unpacked(request.input(0)), unpacked(request.input(1)))
+    m, n = a.shape[-1 if keywords["a_trans"] else -2], columns_of(b, keywords)
+    if keywords["out_dtype"] is DType.INT32:  # The sums are left as they are.
+        return request.call("matmul", a, b, **keywords, bias=_bias(bias, n))
+    if scale and scale.elements > n:
+        request.note("its scales by blocks cost what one for each column does")
+    rows = (*a.shape[:-2], m) if by_token and by_token.elements > m else (m,)
+    return request.call(
+        "matmul", a, b, **keywords, hf32=False, scale=_scale(scale, n),
+        token_scale=by_token and _scale(by_token, *rows), bias=_bias(bias, n),
+    )  # fmt: skip
 
 
 def _quantised(request: Request) -> Workload:
     """After the matrices come scale, offset, bias and token scale."""
-    a, b, keywords = _product(request, request.input(0), request.input(1), request.output)
-    m, n = a.shape[-1 if keywords["a_trans"] else -2], _columns(b, keywords)
-    by_token = request.optional(5)
-    rows = (*a.shape[:-2], m) if by_token and by_token.elements > m else (m,)
-    return request.call(
-        "matmul", a, b, **keywords, hf32=False, scale=_scale(request.optional(2), n),
-        token_scale=by_token and _scale(by_token, *rows), bias=_bias(request.optional(4), n),
-    )  # fmt: skip
+    bias, by_token = request.optional(4), request.optional(5)
+    if len(request.inputs) < 6:  # The absent ones are left out.
+        later, rows = request.tensors[3:], prod(request.output.shape[:-1])
+        is_by_token = later and later[-1].dtype is DType.FP32 and later[-1].elements == rows
+        by_token = later.pop() if is_by_token else None
+        bias = later[-1] if later else None
+    return _scaled(request, request.optional(2), by_token, bias)
+
+
+def _quantised_v4(request: Request) -> Workload:
+    """After the matrices come the bias and a scale for each of them."""
+    return _scaled(request, request.optional(4), request.optional(3), request.optional(2))
+
+
+def _quantised_atb(request: Request) -> Workload:
+    """After the matrices come the bias, the scale and the token scale."""
+    return _scaled(request, request.optional(3), request.optional(4), request.optional(2))
 
 
 def _narrow_weights(request: Request) -> Workload:
     """After the matrices come the weights' scale and offset, the result's, and the bias."""
-    a, b, keywords = _product(
-        request, request.input(0), _unpacked(request.input(1)), request.output
-    )
-    n, scale = _columns(b, keywords), request.optional(2)
+    a, b, keywords = _product(request, request.input(0), unpacked(request.input(1)))
+    n, scale = columns_of(b, keywords), request.optional(2)
     steps = scale.elements // n if scale else 1
     scale = _scale(scale, *((steps, n) if steps > 1 else (n,)))
     return request.call("matmul", a, b, **keywords, scale=scale, bias=_bias(request.optional(6), n))
 
 
-def _group_sizes(request: Request, rows: int, groups: int) -> tuple[int, ...]:
-    routed = rows if "group_sizes" in request.attributes else routed_rows(request, rows, groups)
-    even = [routed // groups + (number < routed % groups) for number in range(groups)]
-    sizes = request.assume("group_sizes", even, "its groups are equal")
-    sizes = (sizes,) * groups if isinstance(sizes, int) else tuple(sizes)
-    need(
-        len(sizes) == groups and 0 < sum(sizes) <= rows,
-        f"group_sizes must be {groups} numbers that add up to between 1 and {rows:,}",
-    )
-    return sizes
-
-
-def _grouped(request: Request) -> Workload:
-    x, w = as_rows(request.input(0, 2)), _unpacked(request.input(1))
-    need(len(w.shape) == 3, f"only weights of [groups, K, N] are modelled, not {w.shape}")
-    x, w, keywords = _product(request, x, w, as_rows(request.output))
-    sizes, n = _group_sizes(request, x.shape[0], w.shape[0]), _columns(w, keywords)
-    if request.attributes.get("scaled", w.dtype.bits <= 8):
-        keywords["scale"] = Spec((w.shape[0], n), DType.FP32)
-        keywords["token_scale"] = Spec((sum(sizes),), DType.FP32) if x.dtype.bits <= 8 else None
-    x = Spec((sum(sizes), x.shape[1]), x.dtype)
-    return request.call("grouped_matmul", x, w, **keywords, group_sizes=sizes)
-
-
 RULES: Rules = {
-    "MatMul BatchMatMul MatMulCommon": _matmul,
+    "MatMul BatchMatMul MatMulCommon PpMatMulF16Kernel PpMatMulBf16Kernel": _matmul,
+    "Gemm PpMatmulAccumAtomicKernel": _accumulating,
+    "TransposeBatchMatMul PpMatmulEinSumKernel": _by_head,
     "QuantBatchMatmul QuantMatmul": _quantised,
+    "QuantBatchMatmulV4": _quantised_v4,
+    "PpMatMulI8Kernel PpMatMulI8Bf16Kernel PpMatMulI8WeightNzKernel": _quantised_atb,
     "WeightQuantBatchMatmul": _narrow_weights,
-    "GroupedMatmul": _grouped,
 }

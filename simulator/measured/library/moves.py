@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from math import prod
 
 from ascendsim.ops.catalogue.move.layout import MOST_CONCATENATED
@@ -55,6 +56,16 @@ def _slice(request: Request) -> Workload:
     return request.call("window_copy", x, shape=shape)
 
 
+def _strided_slice(request: Request) -> Workload:
+    request.note("its steps are 1")
+    return _slice(request)
+
+
+def _slice_grad(request: Request) -> Workload:
+    need(request.floats, "it needs a tensor of floats")
+    return _pad(replace(request, inputs=request.floats[-1:]))
+
+
 def _dense_copy(request: Request, moved: Spec, op: str = "clone") -> Workload:
     request.note("its strides are not recorded, so it moves whole runs")
     return request.call(op, moved)
@@ -77,18 +88,17 @@ def _concat(request: Request) -> Workload:
     need(parts and sum(x.elements for x in parts) == y.elements, f"its inputs do not make up {y}")
     if len(parts) > MOST_CONCATENATED or any(x.dtype is not y.dtype for x in parts):
         return _dense_copy(request, y)
-    dim = request.attributes.get("dim", changed_axis(parts[0].shape, y.shape))
-    return request.call("concat", *parts, dim=dim)
+    return request.call("concat", *parts, dim=changed_axis(parts[0].shape, y.shape))
 
 
 def _split(request: Request) -> Workload:
     need(request.tensors, "input 1 is missing")
     x = max(request.tensors, key=lambda x: x.elements)
-    if len(request.output.shape) != len(x.shape):
+    if len(request.output.shape) != len(x.shape) or len(request.outputs) > MOST_CONCATENATED:
         return _dense_copy(request, x)
     dim = axis_in(changed_axis(x.shape, request.output.shape), x.shape)
     sizes = tuple(y.elements * x.shape[dim] // x.elements for y in request.outputs)
-    need(sum(sizes) == x.shape[dim], f"its outputs do not make up {x}")
+    need(min(sizes) and sum(sizes) == x.shape[dim], f"its outputs do not make up {x}")
     return request.call("split_copy", x, dim=dim, sizes=sizes)
 
 
@@ -134,7 +144,9 @@ def _trans_data(request: Request) -> Workload:
 
 RULES: Rules = {
     "Transpose permute": _transpose,
-    "Slice StridedSlice": _slice,
+    "Slice": _slice,
+    "StridedSlice": _strided_slice,
+    "StridedSliceGrad": _slice_grad,
     "AsStrided Pack Reverse Roll": _as_strided,
     "ViewCopy": _view_copy,
     "Concat": _concat,

@@ -50,10 +50,19 @@ class Request:
             raise InputError("its output is missing")
         return self.outputs[0]
 
+    def alike(self, count: int) -> list[Spec]:
+        """The first inputs, which must have one shape."""
+        first, *others = (self.input(place) for place in range(count))
+        return [first, *(shaped(x, *first.shape) for x in others)]
+
+    def trial(self) -> Request:
+        """A copy whose assumptions are forgotten."""
+        return Request(self.inputs, self.outputs, self.attributes)
+
     def assume(self, attribute: str, default: Any, text: str) -> Any:
         """The attribute if it is known, and else `default`, which `text` explains."""
         given = self.attributes.get(attribute)
-        said = text if given is None else f"{attribute} is {given}, as given"
+        said = text if given is None else f"{attribute}={_written(given)}, as given"
         self._assumed.append(Assumption(attribute, said, given is not None))
         return default if given is None else given
 
@@ -70,6 +79,17 @@ Rule = Callable[[Request], Workload]
 Rules = Mapping[str, Rule]  # A key is one or more op types, separated by spaces.
 
 
+def _written(value: Any) -> str:
+    """As on the command line."""
+    items = value if isinstance(value, tuple | list) else [value]
+    text = ",".join(str(x).lower() if isinstance(x, bool) else str(x) for x in items)
+    return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+def as_tuple(given: int | Sequence[int]) -> tuple[int, ...]:
+    return (given,) if isinstance(given, int) else tuple(given)
+
+
 def need(holds: object, message: str) -> None:
     if not holds:
         raise InputError(message)
@@ -83,6 +103,15 @@ def shaped(x: Spec, *shape: int) -> Spec:
     fits = known and (x.elements % known == 0 if -1 in shape else x.elements == known)
     need(fits, f"{x} cannot be read as the shape {shape}")
     return Spec(tuple(x.elements // known if n == -1 else n for n in shape), x.dtype)
+
+
+def of_floats(x: Spec) -> Spec:
+    need(x.dtype.kind == "f" and not x.dtype.is_low_precision, f"it does not take {x.dtype}")
+    return x
+
+
+def with_an_axis(x: Spec) -> Spec:
+    return Spec(x.shape or (1,), x.dtype)
 
 
 def as_rows(x: Spec) -> Spec:

@@ -15,45 +15,58 @@ from ascendsim.simulator.measured.library import (
     convolution,
     elementwise,
     experts,
+    grouped,
     indexing,
     matmuls,
     moves,
     norms,
     optimisers,
+    quantisers,
     reductions,
+    resizes,
 )
 from ascendsim.simulator.measured.library.request import Request, Rule, need
 from ascendsim.simulator.measured.workload import Workload
 
 _FAMILIES = (
-    elementwise, reductions, norms, matmuls, attention, convolution, moves, indexing, experts,
-    optimisers,
+    elementwise, reductions, norms, quantisers, matmuls, grouped, attention, convolution, resizes,
+    moves, indexing, experts, optimisers,
 )  # fmt: skip
-_TAKE_NZ = frozenset(matmuls.RULES.values())
+_TAKE_NZ = frozenset([*matmuls.RULES.values(), *grouped.RULES.values()])
+# These read the second axis as channels.
+TAKE_IMAGES = frozenset(
+    [*convolution.RULES.values(), *resizes.RULES.values(), *norms.BY_CHANNEL.values()]
+)
 
 
-def type_key(kernel_type: str) -> str:
-    """Without case, underscores or a version."""
-    return re.sub(r"v\d+d?$", "", re.sub(r"[^a-z0-9]", "", kernel_type.lower()))
+def _key(kernel_type: str) -> str:
+    return re.sub(r"[^a-z0-9]", "", kernel_type.lower())
 
 
 @cache
-def _table() -> dict[str, Rule]:
+def rules() -> dict[str, Rule]:
+    """By op type, without case or underscores."""
     return {
-        type_key(name): rule
+        _key(name): rule
         for family in _FAMILIES
         for names, rule in family.RULES.items()
         for name in names.split()
     }
 
 
+def type_key(kernel_type: str) -> str:
+    """Its entry in `rules`, if it has one. A version needs its own only if its inputs differ."""
+    exact = _key(kernel_type)
+    key = re.sub(r"v\d+d?$", "", exact)
+    # A final D marks a variant that takes its axes as attributes.
+    variants = key.removesuffix("d"), key.removeprefix("inplace"), key.removesuffix("inplace")
+    return next((name for name in (exact, key, *variants) if name in rules()), key)
+
+
 def rule_of(kernel_type: str) -> Rule:
     key = type_key(kernel_type)
-    # A final D marks a variant that takes its axes as attributes.
-    for name in (key, key.removesuffix("d"), key.removeprefix("inplace")):
-        if name in _table():
-            return _table()[name]
-    raise InputError(f"{excerpt(kernel_type)} is not modelled")
+    need(key in rules(), f"{excerpt(kernel_type)} is not modelled")
+    return rules()[key]
 
 
 def workload_of(
@@ -62,8 +75,8 @@ def workload_of(
     outputs: Sequence[Spec],
     attributes: Mapping[str, Any] = MappingProxyType({}),
 ) -> Workload:
-    """Specs have logical shapes, and a scalar is None or has no axis. `attributes` override what
-    would be inferred from the shapes or assumed; the result lists its assumptions."""
+    """Specs have logical shapes, and a scalar is None or has no axis. `attributes` replace what
+    would be assumed; the result lists its assumptions."""
     rule = rule_of(type)
     if rule not in _TAKE_NZ:  # To the vector cores, fractals are only another order of elements.
         inputs = [x and Spec(x.shape, x.dtype) for x in inputs]
