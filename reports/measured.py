@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any, Self
 
@@ -17,6 +16,12 @@ from ascendsim.simulator.measured.replay import Replayed, ReplayedRow
 from ascendsim.simulator.measured.scores import Score, scores
 
 _DIAGONAL = "The solid line is a perfect prediction; the dotted ones are 50% off."
+_SLOWEST = "Furthest above what the chip could do"
+_CAPTIONS = {
+    _SLOWEST: "The roofline is the least that a call could take. The last column adds up what all "
+    "its calls were measured to take beyond that.",
+    "Assumed": "A profile records no attributes, so these stand in for them.",
+}
 _SHOWN = 10
 _ALL_ROWS_UP_TO = 40
 
@@ -29,6 +34,29 @@ def _text(headline: str, tables: dict[str, Table], notes: tuple[str, ...]) -> st
 
 def _percentages(score: Score) -> tuple[str, str]:
     return f"{score.median:.1%}", f"{score.p90:.0%}"
+
+
+def _cut(text: str, width: int) -> str:
+    return text if len(text) <= width else f"{text[: width - 3]}..."
+
+
+def _total(times: Iterable[float | None]) -> str:
+    known = [us for us in times if us is not None]
+    return duration(sum(known)) if known else "-"
+
+
+def _error(row: ReplayedRow) -> str:
+    if not row.predicted_us or not row.measured_us:
+        return "-"
+    return f"{round(100 * (row.predicted_us / row.measured_us - 1)):+}%"
+
+
+def _without_empty_columns(
+    header: tuple[str, ...], rows: list[tuple[str, ...]], align: str
+) -> Table:
+    kept = [at for at in range(len(header)) if any(row[at] != "-" for row in rows)]
+    header, *rows = (tuple(row[at] for at in kept) for row in (header, *rows))
+    return header, rows, "".join(align[at] for at in kept)
 
 
 class Replay(Report):
@@ -87,8 +115,12 @@ class Replay(Report):
                 "What is not simulated keeps its measured time on every device. Durations are "
                 "added, so any overlap of collectives with compute counts twice."
             )
-        if any(row.assumes for row in self.rows):
-            notes.append("--assume NAME=VALUE replaces an assumption that names an attribute.")
+        if self._replayed.whole and (
+            unknown := sum(row.predicted_us is None and not row.measured_us for row in self.rows)
+        ):
+            notes.append(f"No total counts the rows with no prediction and no time: {unknown:,}.")
+        if any(text.endswith(")") for row in self.rows for text in row.assumes):
+            notes.append("To replace an assumption that ends in (NAME), give --assume NAME=VALUE.")
         return tuple(notes)
 
     def _whole(self) -> Table:
@@ -96,14 +128,65 @@ class Replay(Report):
         kinds = sorted({kind for whole in wholes for kind in whole.kept_us}, key=str.lower)
         rows: list[tuple[str, ...]] = [
             (
-                x.device, duration(x.total_us), duration(x.simulated_us),
-                f"{x.simulated_share:.1%}",
+                x.device, duration(x.total_us),
+                f"{wholes[0].total_us / x.total_us:.2f}x" if wholes[1:] and x.total_us else "-",
+                duration(x.simulated_us), f"{x.simulated_share:.1%}",
                 *(duration(x.kept_us.get(kind, 0)) for kind in kinds),
             )
             for x in wholes
         ]  # fmt: skip
-        header = ("Device", "Total", "Simulated", "Share", *(f"Kept: {kind}" for kind in kinds))
-        return header, rows, "l" + "r" * (len(header) - 1)
+        header = (
+            "Device",
+            "Total",
+            "Speed-up",
+            "Simulated",
+            "Share",
+            *(f"Kept: {kind}" for kind in kinds),
+        )
+        return _without_empty_columns(header, rows, "l" + "r" * (len(header) - 1))
+
+    def _in_common(self) -> Table:
+        """Only if the devices differ in what they can run, which skews their totals."""
+        differ = any(
+            any(x.values()) and not all(x.values()) for x in (r.by_device for r in self.rows)
+        )
+        totals = self._totals() if differ else {}
+        first_us = next(iter(totals.values()), 0)
+        rows: list[tuple[str, ...]] = [
+            (n, duration(us), f"{first_us / us:.2f}x") for n, us in totals.items()
+        ]
+        return ("Device", "Time", "Speed-up"), rows, "lrr"
+
+    def _each_row(self) -> Table:
+        rows: list[tuple[str, ...]] = [
+            (
+                _cut(r.id, 24), _cut(r.call or r.op, 56), _total([r.predicted_us]),
+                _total([r.measured_us]), _error(r),
+            )
+            for r in (self.rows if len(self.rows) <= _ALL_ROWS_UP_TO else ())
+        ]  # fmt: skip
+        return _without_empty_columns(
+            ("Id", "Kernel", "Predicted", "Measured", "Error"), rows, "llrrr"
+        )
+
+    def _by_op(self) -> Table:
+        """Of the rows that are predicted, the costliest first."""
+        groups: dict[str, list[ReplayedRow]] = {}
+        for row in self.rows:
+            if row.predicted_us:
+                groups.setdefault(row.op, []).append(row)
+        errors, devices = self._scores("op"), list(self.rows[0].by_device if self.rows else ())
+        rows: list[tuple[str, ...]] = []
+        for op in sorted(groups, key=lambda op: -sum(r.predicted_us or 0 for r in groups[op])):
+            own = groups[op]
+            predicted = [_total(r.by_device[name] for r in own) for name in devices]
+            rows.append((
+                op, f"{len(own):,}", _total(r.measured_us for r in own),
+                *(predicted or [_total(r.predicted_us for r in own)]),
+                *(_percentages(errors[op]) if op in errors else "--"),
+            ))  # fmt: skip
+        header = ("Op", "Rows", "Measured", *(devices or ["Predicted"]), "Median error", "p90")
+        return _without_empty_columns(header, rows, "l" + "r" * (len(header) - 1))
 
     def _assumed(self) -> Iterator[tuple[str, ...]]:
         """Those on which the most time rests come first."""
@@ -127,57 +210,43 @@ class Replay(Report):
             (row, predicted, _), count = groups[key][0], len(groups[key])
             mean_us = sum(us for _, _, us in groups[key]) / count
             times = (mean_us, predicted, row.floor_us or 0, max(0, lost[key]))
-            yield row.call[:56], row.device, f"{count:,}", *map(duration, times)
+            yield _cut(row.call, 56), row.device, f"{count:,}", *map(duration, times)
 
-    def _skipped(self) -> Iterator[tuple[str, ...]]:
-        counts, times = Counter[str](), dict[str, float]()
+    def _skipped(self) -> Table:
+        groups: dict[tuple[str, ...], list[float | None]] = {}
         for row in self.rows:
             if row.skipped:
-                counts[row.skipped] += 1
-                times[row.skipped] = times.get(row.skipped, 0) + (row.measured_us or 0)
-        reasons = sorted(times, key=lambda reason: -times[reason])
-        for reason in reasons[: 3 * _SHOWN]:
-            yield f"{counts[reason]:,}", duration(times[reason]), reason
-        if rest := reasons[3 * _SHOWN :]:
-            more = f"{len(rest):,} other reasons, which --report lists"
-            yield f"{sum(counts[r] for r in rest):,}", duration(sum(times[r] for r in rest)), more
+                key = _cut(row.op, 32), row.kept_as, row.skipped.removeprefix(f"{row.op}: ")
+                groups.setdefault(key, []).append(row.measured_us)
+        keys = sorted(groups, key=lambda key: -sum(filter(None, groups[key])))
+        if rest := keys[3 * _SHOWN :]:
+            more = "", "", f"{len(rest):,} other reasons, which --report FILE.csv lists"
+            groups[more] = [us for key in rest for us in groups[key]]
+            keys[3 * _SHOWN :] = [more]
+        rows: list[tuple[str, ...]] = [
+            (key[0], f"{len(groups[key]):,}", _total(groups[key]), *key[1:]) for key in keys
+        ]
+        return _without_empty_columns(
+            ("Op", "Rows", "Measured", "Kept as", "Reason"), rows, "lrrll"
+        )
 
     def _tables(self) -> dict[str, Table]:
-        totals = self._totals()
         tables: dict[str, Table] = {
             "The whole would take": self._whole(),
-            "The rows that every device can run would take": (
-                ("Device", "Time", "Ratio"),
-                [
-                    (n, duration(us), f"{us / min(totals.values()):.2f}x")
-                    for n, us in totals.items()
-                ],
-                "lrr",
-            ),
+            "The rows that every device can run would take": self._in_common(),
+            "Rows": self._each_row(),
+            "By op": self._by_op(),
         }
-        if len(self.rows) <= _ALL_ROWS_UP_TO:
+        for title, by in (("Chip", "device"), ("Family", "family")):
             rows: list[tuple[str, ...]] = [
-                (
-                    r.id[:24],
-                    r.call[:56],
-                    duration(r.predicted_us),
-                    *(
-                        (duration(r.measured_us), f"{r.predicted_us / r.measured_us - 1:+.0%}")
-                        if r.measured_us
-                        else ("", "")
-                    ),
-                )
-                for r in self.rows
-                if r.predicted_us
+                (name, f"{s.rows:,}", *_percentages(s)) for name, s in self._scores(by).items()
             ]
-            tables["Rows"] = ("Id", "Kernel", "Predicted", "Measured", "Error"), rows, "llrrr"
-        for title, by in (("Chip", "device"), ("Family", "family"), ("Op", "op")):
-            rows = [(name, f"{s.rows:,}", *_percentages(s)) for name, s in self._scores(by).items()]
-            tables[f"Error by {title.lower()}"] = (title, "Rows", "Median", "p90"), rows, "lrrr"
+            if len(rows) > 1:  # A single row would repeat the headline.
+                tables[f"Error by {title.lower()}"] = (title, "Rows", "Median", "p90"), rows, "lrrr"
         header = ("Kernel", "Chip", "Calls", "Measured", "Predicted", "Roofline", "Lost in all")
-        tables["Furthest above what the chip could do"] = header, list(self._slowest()), "llrrrrr"
+        tables[_SLOWEST] = header, list(self._slowest()), "llrrrrr"
         tables["Assumed"] = ("Op", "Rows", "Predicted", "Assumption"), list(self._assumed()), "lrrl"
-        tables["Skipped"] = ("Rows", "Measured", "Reason"), list(self._skipped()), "rrl"
+        tables["Skipped"] = self._skipped()
         return tables
 
     def __str__(self) -> str:
@@ -192,7 +261,9 @@ class Replay(Report):
             yield Section(
                 "Predicted against measured", _DIAGONAL, charts.predicted_against_measured(points)
             )
-        yield from table_sections(self._tables())
+        for section in table_sections(self._tables()):  # Prose needs the page's whole width.
+            is_narrow = section.title.startswith("Error by")
+            yield section._replace(caption=_CAPTIONS.get(section.title, ""), half=is_narrow)
 
     def _fields(self) -> dict[str, Any]:
         errors = {
