@@ -110,7 +110,7 @@ def check_used(given: Iterable[Given], rows: Sequence[Measurement]) -> None:
         read = (a.attribute for row in own if row.workload for a in row.workload.assumptions)
         if one.attribute not in read:
             reasons = [row.skipped for row in own if one.attribute in row.skipped]
-            cause = f" ({reasons[0]})" if reasons else ""
+            cause = f" ({reasons[0]})" if reasons else ": none has to assume it"
             raise InputError(
                 f"no row of the file takes this {one.attribute}{cause}. Mend it or leave it out."
             )

@@ -28,10 +28,10 @@ def adamw(graph: Builder, weights: View, m: View, v: View, gradient: View) -> tu
     return weights, m, v
 
 
-@library_op("elementwise", "op")
-def add_combined(graph: Builder, x: View, a: View, b: View, op: str) -> View:
-    """addcmul or addcdiv, as `op` is mul or div."""
-    term = graph("mul", graph(op, widened(graph, a), widened(graph, b)), _RATE)
+@library_op("elementwise", "combine")
+def add_combined(graph: Builder, x: View, a: View, b: View, combine: str) -> View:
+    """addcmul or addcdiv, as `combine` is mul or div."""
+    term = graph("mul", graph(combine, widened(graph, a), widened(graph, b)), _RATE)
     return graph.cast(graph("add", widened(graph, x), term), x.dtype)
 
 

@@ -18,7 +18,7 @@ from ascendsim.simulator.measured.library.request import Request, as_tuple, need
 LAYOUTS = "BSH", "BSND", "BNSD", "TND", "NTD"
 LATENT = 512  # MLA's cache: a head of this size is both keys and values.
 _ROTARY = 64  # The part of an MLA head that is passed apart.
-_USUAL_DEPTHS = 128, 64, 96, 80
+_USUAL_DEPTHS = 128, 64, *range(127, 0, -1)
 _MOST_HEADS, _DEEPEST_PLAIN_HEAD = 256, 256
 _PAGE_UNIT = 16
 _MOST_DECODED = 4  # Tokens of one sequence in a step, with speculation.
@@ -57,7 +57,7 @@ def _head_size(request: Request, given: Operands) -> int:
     if given.rotary and given.rotary.shape[-1] % _ROTARY == 0:
         return max(1, given.q.shape[-1] * _ROTARY // given.rotary.shape[-1])
     common = gcd(given.q.shape[-1], given.k.shape[-1])
-    usual = next((n for n in _USUAL_DEPTHS if common % n == 0), common)
+    usual = next(n for n in _USUAL_DEPTHS if common % n == 0)
     depth = int(request.assume("head_size", usual, f"a head has {usual} elements"))
     need(common % depth == 0, f"head_size must divide {common:,}")
     return depth

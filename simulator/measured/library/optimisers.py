@@ -43,8 +43,8 @@ def _broadcasting(request: Request, count: int) -> list[Spec]:
     return [Spec(pad_rank(x.shape, len(shape)), x.dtype) for x in operands]
 
 
-def _add_combined(op: str, request: Request) -> Workload:
-    return request.call("add_combined", *_broadcasting(request, 3), op=op)
+def _add_combined(combine: str, request: Request) -> Workload:
+    return request.call("add_combined", *_broadcasting(request, 3), combine=combine)
 
 
 def _lerp(request: Request) -> Workload:

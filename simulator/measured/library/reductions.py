@@ -52,7 +52,8 @@ def _axes(request: Request) -> Shape:
         return readings[0] or (shape.index(1),)
     need(
         "dim" in request.attributes,
-        f"the axes that reduce {shape} to {result} cannot be told from the shapes. Give its dim",
+        f"the axes that reduce {shape} to {result} cannot be told from the shapes. Give them "
+        "with --assume TYPE.dim=AXIS",
     )
     given = {axis_in(dim, shape) for dim in as_tuple(request.assume("dim", None, ""))}
     axes = tuple(sorted(axis for axis in given if shape[axis] != 1))

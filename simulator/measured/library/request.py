@@ -56,8 +56,8 @@ class Request:
         return [first, *(shaped(x, *first.shape) for x in others)]
 
     def trial(self) -> Request:
-        """A copy whose assumptions are forgotten."""
-        return Request(self.inputs, self.outputs, self.attributes)
+        """A copy that goes by the shapes alone, and whose assumptions are forgotten."""
+        return Request(self.inputs, self.outputs, {})
 
     def assume(self, attribute: str, default: Any, text: str) -> Any:
         """The attribute if it is known, and else `default`, which `text` explains."""
