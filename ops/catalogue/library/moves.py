@@ -65,6 +65,12 @@ def embedding_grad(graph: Builder, dy: View, indices: View, rows: int, cleared: 
     return graph("index_add_", table, indices, dy, dim=0)
 
 
+@library_op("index")
+def resample(graph: Builder, x: View, places: View, weights: View) -> View:
+    """Each new pixel is a weighted sum of rows of x. `places` and `weights` are [pixels, taps]."""
+    return graph("moe_unpermute", x, places, weights)
+
+
 @library_op("index", optional=("values",))
 def cache_tokens(graph: Builder, slots: View, keys: View, values: View | None) -> tuple[View, ...]:
     """Its time does not depend on the caches' size, so they have only the rows that it writes."""

@@ -50,6 +50,8 @@ def _unfolded(request: Request, w: Spec, x: Spec, y: Spec) -> Spec:
 def _stride_and_padding(size: int, reach: int, result: int) -> tuple[int, int]:
     """The least stride that gives `result`, with the least padding; an even one if there is one."""
     need(reach <= _LONGEST_KERNEL, f"a kernel of {reach:,} taps is not modelled")
+    if size == reach * result:  # It cuts the image into patches.
+        return reach, 0
     near = (size - 1) // result
     strides = sorted({1, 2, *range(max(1, near - reach), near + reach + 2)})
     for stride in strides:

@@ -91,10 +91,11 @@ def _grouped(request: Request) -> Workload:
     if len(request.input(0).shape) == len(request.input(1).shape) == 2 < len(request.output.shape):
         return _weight_gradient(request)
     x, w, later, keywords = _routed_product(request, as_rows(request.output))
-    sizes, extras = (
-        keywords.pop("group_sizes"),
-        _extras(request, x, w, later, columns_of(w, keywords)),
-    )
+    sizes = keywords.pop("group_sizes")
+    if (x.dtype, w.dtype) == (DType.INT8, DType.INT4):
+        request.note("each row of int8 is multiplied as two of int4")
+        x, sizes = Spec((2 * x.shape[0], x.shape[1]), DType.INT4), tuple(2 * n for n in sizes)
+    extras = _extras(request, x, w, later, columns_of(w, keywords))
     return request.call("grouped_matmul", x, w, **keywords, **extras, group_sizes=sizes)
 
 

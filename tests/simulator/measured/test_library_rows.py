@@ -4,7 +4,7 @@ import re
 from functools import cache
 
 import pytest
-from library_rows import EXAMPLES, written
+from library_rows import EXAMPLES, Example, written
 
 import ascendsim as sim
 from ascendsim.simulator.measured.library.table import rules, type_key
@@ -28,3 +28,14 @@ def test_a_row_becomes_its_call_and_is_timed(example):
     for device in ("a2", "950pr"):
         prediction = predicted(workload, device)
         assert prediction.time_us, prediction.skipped
+
+
+@pytest.mark.parametrize(("example", "device"), [
+    (Example("GroupedMatmul", "64x256:int8 4x256x64:int32 4x512:uint64 4:int64 64:fp32", "64x512", "grouped_matmul 128x256 4x256x512 token_scale=128:fp32"), "a2"),
+    (Example("QuantBatchMatmulV3", "8x32:int32 256x64:int32 512:fp32", "8x512", "matmul 8x256 256x512"), "a2"),
+    (Example("QuantBatchMatmulV3", "8x256:fp8e4m3 256x512:fp8e4m3 512:fp32", "8x512", "matmul 8x256 256x512"), "950pr"),
+])  # fmt: skip
+def test_a_dtype_that_only_one_product_has(example, device):
+    workload = profiled_workload(example.cells)
+    assert written(workload, re.findall(r"(\w+)=", example.call)) == example.call
+    assert [x for x in ("a2", "950pr") if predicted(workload, x).time_us] == [device]

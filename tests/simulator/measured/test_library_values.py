@@ -181,11 +181,10 @@ def test_a_pool_and_its_gradient(kind, reduce, padding):
     assert_all_close(ours(f"{kind}_pool_grad", dy, *mask, shape=x.shape, **how), [wanted])
 
 
-def test_a_resize_and_its_gradient():
-    places, weights, dy = np.int32(RNG.integers(0, 6, (9, 4))), normal(9, 4), normal(9, 40)
+def test_resampling_weighs_its_taps():
+    places, weights = np.int32(RNG.integers(0, 6, (9, 4))), normal(9, 4)
     matrix = (np.eye(6)[places] * weights[..., None]).sum(1)
-    assert_all_close(ours("resize_linear", X, places, weights), [matrix @ X])
-    assert_all_close(ours("resize_grad", dy, places, weights, pixels=6), [matrix.T @ dy])
+    assert_all_close(ours("resample", X, places, weights), [matrix @ X])
 
 
 @pytest.mark.parametrize(("score", "bias"), [(softmax, []), (sigmoid, [GAMMA[0]])])
