@@ -111,7 +111,7 @@ def _swiglu_grad(request: Request) -> Workload:
 
 
 def _gradient(name: str, request: Request) -> Workload:
-    return request.call(name, *request.alike(2))
+    return request.call(name, *request.broadcasting(2))
 
 
 def _rope(interleaved: bool, request: Request) -> Workload:

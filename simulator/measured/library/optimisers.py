@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from ascendsim.configs.errors import InputError
-from ascendsim.ops.ir.tensors import Spec, broadcast, pad_rank
+from ascendsim.ops.ir.tensors import Spec
 from ascendsim.simulator.measured.library.elementwise import copied, mapped
 from ascendsim.simulator.measured.library.request import Request, Rule, Rules, need, shaped
 from ascendsim.simulator.measured.workload import Workload
@@ -35,20 +35,12 @@ def _momentum(request: Request) -> Workload:
     return request.call("momentum_step", weights, *(shaped(x, -1) for x in others[:2]))
 
 
-def _broadcasting(request: Request, count: int) -> list[Spec]:
-    operands = [request.input(place) for place in range(count)]
-    shape = broadcast([x.shape for x in operands])
-    if shape is None:
-        raise InputError("its input shapes do not broadcast")
-    return [Spec(pad_rank(x.shape, len(shape)), x.dtype) for x in operands]
-
-
 def _add_combined(combine: str, request: Request) -> Workload:
-    return request.call("add_combined", *_broadcasting(request, 3), combine=combine)
+    return request.call("add_combined", *request.broadcasting(3), combine=combine)
 
 
 def _lerp(request: Request) -> Workload:
-    return request.call("lerp", *_broadcasting(request, 3 if request.optional(2) else 2))
+    return request.call("lerp", *request.broadcasting(3 if request.optional(2) else 2))
 
 
 def _zero(request: Request) -> Workload:

@@ -9,7 +9,7 @@ from typing import Any
 from ascendsim.configs.errors import InputError
 from ascendsim.ops.ir.op import Argument
 from ascendsim.ops.ir.options import Options
-from ascendsim.ops.ir.tensors import Shape, Spec
+from ascendsim.ops.ir.tensors import Shape, Spec, broadcast, pad_rank
 from ascendsim.simulator.measured.workload import Assumption, Workload
 
 _IN_A_MODEL = Options(cache="in-model", force=True)
@@ -54,6 +54,13 @@ class Request:
         """The first inputs, which must have one shape."""
         first, *others = (self.input(place) for place in range(count))
         return [first, *(shaped(x, *first.shape) for x in others)]
+
+    def broadcasting(self, count: int) -> list[Spec]:
+        """The first inputs, at one rank."""
+        operands = [self.input(place) for place in range(count)]
+        if (shape := broadcast([x.shape for x in operands])) is None:
+            raise InputError("its input shapes do not broadcast")
+        return [Spec(pad_rank(x.shape, len(shape)), x.dtype) for x in operands]
 
     def trial(self) -> Request:
         """A copy that goes by the shapes alone, and whose assumptions are forgotten."""

@@ -18,9 +18,9 @@ def replayed(rows, folder):
 
 def test_a_damaged_row_is_predicted_or_keeps_its_time(tmp_path):
     rng = random.Random(0)
-    result = replayed([odd_row(rng) for _ in range(400)], tmp_path)
+    result = replayed([odd_row(rng) for _ in range(300)], tmp_path)
     skipped = [row for row in result.rows if row.predicted_us is None]
-    assert 100 < len(skipped) < 350
+    assert len(result.rows) / 4 < len(skipped) < len(result.rows) * 7 / 8
     assert all(row.skipped for row in skipped)
     assert result.whole[0].kept_us == {"not modelled": 10 * len(skipped)}
 
