@@ -5,7 +5,6 @@ import json
 
 import pytest
 from library_rows import Example, write_profile
-from support import command
 
 import ascendsim as sim
 from ascendsim.reports.measured import Replay
@@ -41,10 +40,11 @@ CHANGES = [
 
 @pytest.fixture
 def replayed(tmp_path):
-    def run(rows, *assumed):
+    def run(rows, *assumed, devices=()):
         path, a2 = write_profile(tmp_path / "profile.csv", rows), sim.device("a2")
         measurements = read_measurements(path, [parse_given(text) for text in assumed])
-        return Replay(replay(path.name, measurements, {}, a2, None, lambda *_: None))
+        named = {name: sim.device(name) for name in devices}
+        return Replay(replay(path.name, measurements, named, a2, None, lambda *_: None))
 
     return run
 
@@ -121,20 +121,19 @@ def test_a_chips_share_of_the_experts_is_read_from_the_counts_alone():
         assert dict(workload.keywords)["routed"] == routed
 
 
-def test_what_is_not_simulated_keeps_its_time_in_every_view(tmp_path):
+def test_what_is_not_simulated_keeps_its_time_in_every_view(replayed, tmp_path):
     cast = Example("Cast", "64x256", "64x256:fp32")
     rows = [
         cast, (Example("hcom_allReduce_", "-", "-"), "HCCL"), (cast, "AI_CPU"),
         (cast._replace(type="MatmulAllReduce"), "MIX_AIC"), cast._replace(type="MyKernel"),
     ]  # fmt: skip
     kinds = ["collectives", "AI CPU", "collectives", "not modelled"]
-    path = write_profile(tmp_path / "profile.csv", rows)
-    text = command("replay", path, "--device", "a2,950pr", "--report", tmp_path / "r.json").stdout
-    report = json.loads((tmp_path / "r.json").read_text())
+    result = replayed(rows, devices=("a2", "950pr"))
+    text, report = str(result), json.loads(result.to_json())
     kept = [(x["predicted_us"], x["kept_as"]) for x in report["rows"][1:]]
     assert kept == [(None, kind) for kind in kinds]
     for suffix in ("csv", "html"):
-        command("show", tmp_path / "r.json", "--report", tmp_path / f"r.{suffix}", check=True)
+        result.save(tmp_path / f"r.{suffix}")
     table = list(csv.DictReader((tmp_path / "r.csv").read_text("utf-8-sig").splitlines()))
     assert [(x["predicted_us"], x["kept_as"]) for x in table[1:]] == [("", x) for x in kinds]
     for whole in report["whole"]:
