@@ -2,322 +2,227 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from math import prod
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from functools import cache, partial
+from typing import Any
 
 import torch
 
+from ascendsim.torch import aten_layers, aten_moves
+from ascendsim.torch.rows import (
+    Arguments,
+    Launches,
+    Row,
+    Translation,
+    flat,
+    laid,
+    tensors_in,
+    with_tensors,
+    without_repeats,
+)
 
-class Row(NamedTuple):
-    name: str  # As torch calls it.
-    type: str  # As the library does.
-    inputs: Sequence[Any]
-    outputs: Sequence[Any]
-    attributes: Mapping[str, Any] = {}
-
-
-Arguments = Mapping[str, Any]
-Launched = tuple[Any, ...]  # The fields of a Row after its name.
-Translation = Callable[[Arguments, list[Any]], Iterator[Launched]]
-
-_FREE = """
-    empty empty_like empty_strided new_empty new_empty_strided set resize t transpose squeeze
-    unsqueeze as_strided detach _unsafe_view unsafe_split unsafe_split_with_sizes
-""".split()
-_RENAMED = {
-    "rsub": "sub", "clamp": "clip", "clamp_min": "maximum", "clamp_max": "minimum",
-    "hardtanh": "clip", "leaky_relu": "lrelu", "floor_divide": "floor_div", "max": "maximum",
-    "min": "minimum", "__and__": "bitwise_and", "__or__": "bitwise_or", "silu_backward": "SiluGrad",
-    "gelu_backward": "GeluGrad", "threshold_backward": "ReluGrad", "tanh_backward": "TanhGrad",
-    "sigmoid_backward": "SigmoidGrad", "native_dropout": "Dropout", "constant_pad_nd": "Pad",
-    "native_dropout_backward": "mul", "slice_backward": "Pad", "select_backward": "zeros",
+UNINITIALISED = "empty empty_like empty_strided new_empty new_empty_strided".split()
+COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_FREE = "set _unsafe_view unsafe_split unsafe_split_with_sizes".split()
+# By the library's type. One that it lacks takes the nearest in its arithmetic.
+_ELEMENTWISE = {
+    "sub": "rsub", "clip": "clamp hardtanh nan_to_num", "maximum": "max fmax clamp_min",
+    "minimum": "min fmin clamp_max", "lrelu": "leaky_relu threshold hardsigmoid",
+    "floor_div": "floor_divide", "bitwise_left_shift": "__lshift__ __ilshift__",
+    "bitwise_right_shift": "__rshift__ __irshift__", "ne": "logical_xor", "sign": "sgn",
+    "isfinite": "isinf isposinf isneginf", "mul": "native_dropout_backward _prelu_kernel",
+    "silu": "hardswish elu celu softplus log_sigmoid_forward", "gelu": "mish", "pow": "xlogy",
+    "Dropout": "native_dropout", "TanhGrad": "tanh_backward", "SigmoidGrad": "sigmoid_backward",
+    "GeluGrad": "gelu_backward mish_backward",
+    "ReluGrad": "threshold_backward leaky_relu_backward hardtanh_backward hardsigmoid_backward",
+    "SiluGrad": "silu_backward hardswish_backward elu_backward softplus_backward "
+    "log_sigmoid_backward",
 }  # fmt: skip
-_FILLS = """
-    zeros zeros_like new_zeros zero ones ones_like new_ones full full_like new_full fill
-    scalar_tensor
-""".split()
-_RANDOM = "rand rand_like randn randn_like normal uniform bernoulli randint".split()
+_CREATIONS = {
+    "zeros": "zeros zeros_like new_zeros zero ones ones_like new_ones full full_like new_full fill "
+    "scalar_tensor eye select_backward diagonal_backward diag_embed",
+    "normal": "rand rand_like randn randn_like normal uniform bernoulli randint randint_like "
+    "random exponential",
+    "arange": "arange linspace",
+}
 _REDUCTIONS = {
-    "sum": "sum", "mean": "mean", "prod": "prod", "amax": "amax", "amin": "amin", "max": "amax",
-    "min": "amin", "argmax": "argmax", "argmin": "argmin", "any": "amax", "all": "amin",
-    "var": "var", "std": "var", "linalg_vector_norm": "mean",
+    "sum": "sum nansum count_nonzero", "mean": "mean", "prod": "prod", "amax": "amax max any",
+    "amin": "amin min all", "argmax": "argmax", "argmin": "argmin",
+    "var": "var std var_mean std_mean", "LpNorm": "linalg_vector_norm logsumexp",
 }  # fmt: skip
 _ALONG_DIM = {
-    "_softmax": "Softmax", "_safe_softmax": "Softmax", "_log_softmax": "LogSoftmax",
-    "_softmax_backward_data": "SoftmaxGrad", "_log_softmax_backward_data": "LogSoftmaxGrad",
-    "cumsum": "Cumsum", "sort": "Sort", "topk": "TopK", "cat": "Concat", "gather": "GatherElements",
-    "index_select": "GatherV2", "embedding": "GatherV2", "scatter": "ScatterElements",
-    "scatter_add": "ScatterElements", "index_add": "IndexAdd", "index_copy": "IndexAdd",
+    "Softmax": "_softmax _safe_softmax", "LogSoftmax": "_log_softmax",
+    "SoftmaxGrad": "_softmax_backward_data", "LogSoftmaxGrad": "_log_softmax_backward_data",
+    "cumsum": "cumsum", "cumprod": "cumprod", "Sort": "sort", "TopK": "topk", "Concat": "cat",
+    "GatherElements": "gather", "GatherV2": "index_select embedding",
+    "ScatterElements": "scatter scatter_add scatter_reduce", "IndexAdd": "index_add index_copy",
 }  # fmt: skip
-_TRANSLATIONS: dict[str, Translation] = {}
+_FOREACH = "_foreach_"
+# What ends the library's name for it, on one list and on several.
+_FOREACH_SUFFIXES = {
+    **dict.fromkeys("add sub mul div pow maximum minimum".split(), ("Scalar", "List")),
+    **dict.fromkeys("addcmul addcdiv lerp".split(), ("Scalar", "Scalar")),
+    **dict.fromkeys("abs exp log neg reciprocal sigmoid sqrt norm".split(), ("", "")),
+}
 
 
-def _translates(names: str) -> Callable[[Translation], Translation]:
-    def register(translation: Translation) -> Translation:
-        _TRANSLATIONS.update(dict.fromkeys(names.split(), translation))
-        return translation
-
-    return register
-
-
-def without_repeats(x: Any) -> Any:
-    """An expanded tensor, as what it expands."""
-    if 0 not in x.stride():
-        return x
-    shape = [n if stride else min(n, 1) for n, stride in zip(x.shape, x.stride(), strict=True)]
-    return x.as_strided(shape, x.stride())
-
-
-def laid(x: Any, *shape: int) -> Any:
-    """A dense tensor on the storage of `x` if that is large enough, as near to `x` as it fits."""
-    strides = [prod(shape[axis + 1 :]) for axis in range(len(shape))]
-    spare = x.untyped_storage().nbytes() // x.element_size() - prod(shape)
-    if spare < 0:
-        return x.new_empty(shape)
-    return x.detach().as_strided(shape, strides, min(spare, x.storage_offset()))
-
-
-def _tensors(arguments: Arguments) -> list[Any]:
-    items = (x if isinstance(x, list | tuple) else [x] for x in arguments.values())
-    return [x for some in items for x in some if isinstance(x, torch.Tensor)]
-
-
-def _as_stored(matrix: Any) -> tuple[Any, bool]:
-    flipped = matrix.stride(-2) == 1 and matrix.stride(-1) != 1
-    return matrix.mT if flipped else matrix, flipped
-
-
-@_translates("mm bmm addmm baddbmm _int_mm _scaled_mm")
-def _matmul(arguments: Arguments, outputs: list[Any]) -> Iterator[Launched]:
-    tensors = _tensors(arguments)
-    added = tensors.pop(0) if "beta" in arguments else None
-    (a, a_trans), (b, b_trans) = map(_as_stored, tensors[:2])
-    bias = added if added is not None and added.shape == outputs[0].shape[-1:] else None
-    yield "MatMul", [a, b, bias], outputs, {"a_trans": a_trans, "b_trans": b_trans}
-    if added is not bias:
-        yield "add", [outputs[0], without_repeats(added)], outputs
-
-
-@_translates("mv dot")
-def _vector_product(arguments: Arguments, outputs: list[Any]) -> Iterator[Launched]:
-    a, b = map(torch.atleast_2d, _tensors(arguments))
-    yield "MatMul", [a, b, None], [laid(outputs[0], len(a), 1)], {"a_trans": False, "b_trans": True}
-
-
-@_translates("_grouped_mm")
-def _grouped(arguments: Arguments, outputs: list[Any]) -> Iterator[Launched]:
-    """Rows are routed evenly."""
-    x, (w, b_trans) = arguments["self"], _as_stored(arguments["mat2"])
-    each, more = divmod(len(x), len(w))
-    sizes = tuple(each + (group < more) for group in range(len(w)))
-    yield "GroupedMatmul", [x, w], outputs, {"group_sizes": sizes, "b_trans": b_trans}
-
-
-def _window(arguments: Arguments, rank: int) -> dict[str, Any]:
-    def each(name: str, default: Any = (1,)) -> tuple[int, ...]:
-        given = arguments.get(name) or default
-        return (tuple(given) * rank)[:rank] if isinstance(given, Sequence) else (given,) * rank
-
-    paddings = tuple(n for n in each("padding", (0,)) for _ in range(2))
-    if kernel := arguments.get("kernel_size"):
-        return {
-            "kernel": each("kernel_size"),
-            "strides": each("stride", kernel),
-            "paddings": paddings,
-        }
-    window = {"strides": each("stride"), "paddings": paddings, "dilations": each("dilation")}
-    return window | {"groups": arguments["groups"]}
-
-
-@_translates("convolution")
-def _conv(arguments: Arguments, outputs: list[Any]) -> Iterator[Launched]:
-    x, w, window = arguments["input"], arguments["weight"], _window(arguments, outputs[0].ndim - 2)
-    if arguments["transposed"]:
-        yield "ConvBackpropInput", [x, w], outputs, window
-    else:
-        yield "Conv", [x, w, arguments["bias"]], outputs, window
-
-
-@_translates("convolution_backward")
-def _conv_backward(arguments: Arguments, outputs: list[Any]) -> Iterator[Launched]:
-    dy, x, w = (arguments[name] for name in ("grad_output", "input", "weight"))
-    window, flipped = _window(arguments, x.ndim - 2), arguments["transposed"]
-    launches = (
-        ("Conv" if flipped else "ConvBackpropInput", [dy, w], window),
-        ("ConvBackpropFilter", [x, dy] if flipped else [dy, x], window),
-        ("sum", [dy], {"dim": (0, *range(2, dy.ndim))}),
-    )
-    for (kind, inputs, attributes), wanted, result in zip(
-        launches, arguments["output_mask"], outputs, strict=True
-    ):
-        if wanted:
-            yield kind, inputs, [result], attributes
-
-
-def _pooling(kind: str, *inputs: str) -> Translation:
-    def translation(arguments: Arguments, outputs: list[Any]) -> Iterator[Launched]:
-        x, y = arguments["self"], arguments.get("grad_output", outputs[0])
-        if "kernel_size" not in arguments:  # It adapts to the sizes.
-            kernel = [max(1, a // b) for a, b in zip(x.shape[2:], y.shape[2:], strict=True)]
-            arguments = {**arguments, "kernel_size": kernel}
-        yield kind, [arguments[x] for x in inputs], outputs[:1], _window(arguments, x.ndim - 2)
-
-    return translation
-
-
-for _rank in "23":
-    _max, _mean = f"max_pool{_rank}d_with_indices", f"avg_pool{_rank}d"
-    _translates(_max)(_pooling("MaxPool", "self"))
-    _translates(f"{_max}_backward")(_pooling("MaxPoolGrad", "grad_output", "self"))
-    _translates(f"{_mean} _adaptive_{_mean}")(_pooling("AvgPool", "self"))
-    _translates(f"{_mean}_backward _adaptive_{_mean}_backward")(
-        _pooling("AvgPoolGrad", "grad_output")
+def _spans(inputs: Sequence[Any], shape: Sequence[int]) -> bool:
+    return all(
+        shape[-n] == 1 or any(x.ndim >= n and x.shape[-n] == shape[-n] for x in inputs)
+        for n in range(1, len(shape) + 1)
     )
 
 
-def _reading(kind: str, *inputs: str, results: int = 1) -> Translation:
-    def translation(arguments: Arguments, outputs: list[Any]) -> Iterator[Launched]:
-        training = "Training" * bool(kind == "BatchNorm" and arguments.get("training"))
-        groups = {"groups": arguments["group"]} if "group" in arguments else {}
-        made = [x for x in outputs[:results] if x is not None]
-        yield kind + training, [arguments[x] for x in inputs], made, groups
-
-    return translation
-
-
-_translates("native_layer_norm")(_reading("LayerNorm", "input", "weight", "bias"))
-_translates("native_layer_norm_backward")(
-    _reading("LayerNormGrad", "grad_out", "input", "weight", results=3)
-)
-_translates("native_group_norm")(_reading("GroupNorm", "input", "weight", "bias"))
-_translates("native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training")(
-    _reading("BatchNorm", "input")
-)
-_translates("native_batch_norm_backward native_group_norm_backward")(
-    _reading("BatchNormGrad", "grad_out", "input", results=3)
-)
-_translates("nll_loss_forward")(_reading("NLLLoss", "self", "target"))
-_translates("nll_loss_backward")(_reading("NLLLossGrad", "target"))
-_translates("embedding_dense_backward")(_reading("EmbeddingDenseGrad", "grad_output", "indices"))
+def _elementwise(
+    kind: str, arguments: Arguments, outputs: list[Any], all_results: bool = False
+) -> Launches:
+    given, outputs = tensors_in(arguments), tensors_in(outputs)
+    inputs = list(map(without_repeats, given))
+    for place, x in enumerate(given):  # If all are expanded, some must give the result its size.
+        if not _spans(inputs, outputs[0].shape):
+            inputs[place] = x
+    yield kind, inputs, outputs if all_results else outputs[:1]
 
 
-@_translates("clone _to_copy copy repeat flip roll")
-def _copy(arguments: Arguments, outputs: list[Any]) -> Iterator[Launched]:
-    source, (result,) = arguments.get("src", arguments["self"]), outputs
-    if not source.is_meta:  # It comes from the host.
+def _creation(kind: str, arguments: Arguments, outputs: list[Any]) -> Launches:
+    yield kind, [], outputs
+
+
+def _reduction(kind: str, arguments: Arguments, outputs: list[Any]) -> Launches:
+    x, dim = torch.atleast_1d(arguments["self"]), arguments.get("dim")
+    axes = [dim] if isinstance(dim, int) else dim or range(x.ndim)
+    if all(x.shape[axis] == 1 for axis in axes):
+        yield "clone", [x], outputs[:1]
+    else:
+        yield kind, [x], outputs[:1], {"dim": tuple(axis % x.ndim for axis in axes)}
+
+
+def _along_dim(kind: str, arguments: Arguments, outputs: list[Any]) -> Launches:
+    tensors = [x for x in tensors_in(arguments) if x.numel()]
+    attributes = {"dim": (arguments.get("dim") or 0) % max(1, tensors[0].ndim)}
+    yield kind, tensors, outputs, attributes | {x: arguments[x] for x in arguments.keys() & {"k"}}
+
+
+def _histogram(arguments: Arguments, outputs: list[Any]) -> Launches:
+    yield "sum", [flat(arguments["self"])], [laid(outputs[0], 1)], {"dim": (0,)}
+
+
+def _both_extremes(arguments: Arguments, outputs: list[Any]) -> Launches:
+    for kind, result in zip(("amin", "amax"), outputs, strict=True):
+        yield from _reduction(kind, arguments, [result])
+
+
+def _polar(arguments: Arguments, outputs: list[Any]) -> Launches:
+    for kind, part in zip(("cos", "sin"), outputs[0].unbind(-1), strict=True):
+        yield kind, [arguments["angle"].expand(part.shape)], [part]
+
+
+def _gated(arguments: Arguments, outputs: list[Any]) -> Launches:
+    kind = "SwiGluGrad" if "grad_output" in arguments else "swiglu"
+    yield kind, tensors_in(arguments), outputs
+
+
+def _fused_adam(arguments: Arguments, outputs: list[Any]) -> Launches:
+    lists = (arguments[name] for name in ("self", "exp_avgs", "exp_avg_sqs", "grads"))
+    for tensors in zip(*lists, strict=True):
+        yield "ApplyAdamW", tensors, tensors[:3]
+
+
+def _foreach(op: str, arguments: Arguments, outputs: list[Any]) -> Launches:
+    """One launch for each dtype, if the library has the kernel, and else one for each tensor."""
+    lists = [x for x in arguments.values() if isinstance(x, list | tuple) and tensors_in(x)]
+    if op not in _FOREACH_SUFFIXES:
+        for result, *tensors in zip(outputs, *lists, strict=True):
+            single = dict(zip(("self", "src"), tensors, strict=False))
+            yield from _translation(op, False)(single, [result])
         return
-    x = without_repeats(source)
-    if x.numel() < result.numel():
-        x = x if "repeats" not in arguments else laid(x, 1, x.numel())
-        wide = (
-            result
-            if "repeats" not in arguments
-            else laid(result, result.numel() // x.numel(), x.numel())
-        )
-        yield ("BroadcastTo" if x.dtype == result.dtype else "zeros"), [x], [wide]
-    elif x.dtype != result.dtype:
-        yield "cast", [x], outputs
-    elif x.shape != result.shape or (order := _order(x)) == (wanted := _order(result)):
-        into_window = result.nbytes < result.untyped_storage().nbytes()
-        yield ("ViewCopy", [None, x], outputs) if into_window else ("clone", [x], outputs)
-    else:
-        views = (y.squeeze().permute(axes) for y, axes in ((x, order), (result, wanted)))
-        yield "Transpose", *([view] for view in views), {"perm": tuple(map(order.index, wanted))}
+    for dtype in dict.fromkeys(x.dtype for x in lists[0]):
+        places = [n for n, x in enumerate(lists[0]) if x.dtype == dtype and x.numel()]
+        inputs = [flat(tensors[n]) for tensors in lists for n in places]
+        kind = f"Foreach{op}{_FOREACH_SUFFIXES[op][len(lists) > 1]}"
+        yield kind, inputs, [outputs[n] for n in places]
 
 
-def _order(x: Any) -> list[int]:
-    """Of its axes in memory."""
-    strides = x.squeeze().stride()
-    return sorted(range(len(strides)), key=lambda axis: -strides[axis])
+def _by_name(table: dict[str, Any]) -> dict[str, Translation]:
+    return {name: x for names, x in table.items() for name in names.split()}
 
 
-@_translates("stack")
-def _stack(arguments: Arguments, outputs: list[Any]) -> Iterator[Launched]:
-    dim = arguments["dim"] % outputs[0].ndim
-    yield "Concat", [x.unsqueeze(dim) for x in arguments["tensors"]], outputs, {"dim": dim}
+_RENAMED = _by_name({names: partial(_elementwise, kind) for kind, names in _ELEMENTWISE.items()})
+_TRANSLATIONS = _RENAMED | _by_name({
+    **{names: partial(_creation, kind) for kind, names in _CREATIONS.items()},
+    **{names: partial(_reduction, kind) for kind, names in _REDUCTIONS.items()},
+    **{names: partial(_along_dim, kind) for kind, names in _ALONG_DIM.items()},
+    **aten_layers.TRANSLATIONS,
+    **aten_moves.TRANSLATIONS,
+    "histc bincount": _histogram, "aminmax": _both_extremes, "polar": _polar,
+    "glu glu_backward": _gated, "_fused_adam _fused_adamw": _fused_adam,
+})  # fmt: skip
 
 
-@_translates("masked_fill")
-def _masked_fill(arguments: Arguments, outputs: list[Any]) -> Iterator[Launched]:
-    yield "where", [without_repeats(arguments["mask"]), arguments["self"], None], outputs
+@cache
+def _translation(name: str, has_other: bool) -> Translation:
+    """An op that is in no table here goes to the library under its own name."""
+    if name.startswith(_FOREACH):
+        return partial(_foreach, name.removeprefix(_FOREACH))
+    if has_other and name in _RENAMED:  # max and min of two tensors reduce nothing.
+        return _RENAMED[name]
+    return _TRANSLATIONS.get(name) or partial(_elementwise, name, all_results=True)
 
 
-@_translates("index index_put _index_put_impl")
-def _indexing(arguments: Arguments, outputs: list[Any]) -> Iterator[Launched]:
-    """As whole rows that one list of indices picks."""
-    x, indices = arguments["self"], arguments["indices"]
-    if any(index is not None and index.dtype == torch.bool for index in indices):
-        yield "where", [x.new_empty(x.shape, dtype=torch.bool), x, None], outputs
-        return
-    given = [index for index in indices if index is not None]
-    picks = prod(torch.broadcast_shapes(*(index.shape for index in given)))
-    rows = prod(n for n, index in zip(x.shape, indices, strict=False) if index is not None)
-    table, flat = laid(x, rows, x.numel() // max(1, rows)), laid(given[0], picks)
-    moved = laid(arguments.get("values", outputs[0]), picks, table.shape[1])
-    if "values" in arguments:
-        yield "IndexAdd", [table, flat, moved], [table], {"dim": 0}
-    else:
-        yield "GatherV2", [table, flat], [moved], {"dim": 0}
+def name_of(func: Any) -> str:
+    """An op in place has the name of the plain one."""
+    name: str = func.overloadpacket.__name__
+    return name if name.endswith("__") else name.removesuffix("_")
 
 
-@_translates("histc bincount")
-def _histogram(arguments: Arguments, outputs: list[Any]) -> Iterator[Launched]:
-    flat = laid(arguments["self"], arguments["self"].numel())
-    yield "sum", [flat], [laid(outputs[0], 1)], {"dim": (0,)}
+@cache
+def is_composite(func: Any) -> bool:
+    """Made of other aten calls, into which autograd splits it before we see it, if it runs."""
+    has_parts = torch._C._dispatch_has_kernel(
+        func.name()
+    ) and torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), COMPOSITE)
+    return bool(has_parts) and name_of(func) not in _TRANSLATIONS
 
 
-def _by_table(name: str, arguments: Arguments, outputs: list[Any]) -> Iterator[Launched]:
-    tensors, dim = _tensors(arguments), arguments.get("dim")
-    if name in _FILLS or name in _RANDOM or name == "arange":
-        yield (
-            ("zeros" if name in _FILLS else "arange" if name == "arange" else "normal"),
-            [],
-            outputs,
-        )
-    elif name in _REDUCTIONS and len(tensors) == 1:
-        axes = (
-            range(tensors[0].ndim)
-            if dim in (None, [])
-            else dim
-            if isinstance(dim, Sequence)
-            else [dim]
-        )
-        if all(tensors[0].shape[axis] == 1 for axis in axes):
-            yield "clone", tensors, outputs[:1]
-        else:
-            yield (
-                _REDUCTIONS[name],
-                tensors,
-                outputs[:1],
-                {"dim": tuple(a % tensors[0].ndim for a in axes)},
-            )
-    elif name in _ALONG_DIM:
-        tensors = [x for x in tensors if x.numel()]
-        attributes = {"dim": (dim or 0) % outputs[0].ndim} | {
-            x: arguments[x] for x in arguments.keys() & {"k"}
-        }
-        yield _ALONG_DIM[name], tensors, outputs, attributes
-    else:
-        yield _RENAMED.get(name, name), list(map(without_repeats, tensors)), outputs[:1]
+def _named(func: Any, args: Sequence[Any], kwargs: Arguments) -> dict[str, Any]:
+    formal = func._schema.arguments
+    given = {x.name: value for x, value in zip(formal, args, strict=False)} | dict(kwargs)
+    return {x.name: given.get(x.name, x.default_value) for x in formal}
+
+
+def written_by(func: Any, args: Sequence[Any], kwargs: Arguments) -> list[Any]:
+    """The arguments whose elements it changes."""
+    if not func._schema.is_mutable or torch.Tag.inplace_view in func.tags:
+        return []
+    arguments = _named(func, args, kwargs)
+    changed = (x for x in func._schema.arguments if x.alias_info and x.alias_info.is_write)
+    return tensors_in([arguments[x.name] for x in changed])
+
+
+def _as_real(x: Any) -> Any:
+    """The cores hold a complex number as a pair."""
+    return torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
 
 
 def rows_of(func: Any, args: Sequence[Any], kwargs: Arguments, result: Any) -> list[Row]:
     """None for a view."""
-    full_name = func.overloadpacket.__name__
-    name = full_name if full_name.endswith("__") else full_name.removesuffix("_")
-    if func.is_view or name in _FREE:
+    name = name_of(func)
+    if func.is_view or torch.Tag.inplace_view in func.tags or name in (*_FREE, *UNINITIALISED):
         return []
-    formal = func._schema.arguments
-    arguments = {x.name: x.default_value for x in formal} | dict(kwargs)
-    arguments |= {x.name: given for x, given in zip(formal, args, strict=False)}
-    for parameter in formal:
+    outputs = list(result) if isinstance(result, list | tuple) else [result]
+    if result is None:
+        outputs = written_by(func, args, kwargs)
+    if not any(x.is_meta and x.numel() for x in tensors_in(outputs)):
+        return []
+    arguments = _named(func, args, kwargs)
+    for parameter in func._schema.arguments:
         if parameter.is_out:
             del arguments[parameter.name]
-    outputs = list(result) if isinstance(result, list | tuple) else [result]
-    if not any(isinstance(x, torch.Tensor) and x.is_meta and x.numel() for x in outputs):
-        return []
-    with torch._C._DisableTorchDispatch():
-        if name in _TRANSLATIONS:
-            return [Row(name, *x) for x in _TRANSLATIONS[name](arguments, outputs)]
-        return [Row(name, *x) for x in _by_table(name, arguments, outputs)]
+    inputs, translation = tensors_in(arguments), _translation(name, "other" in arguments)
+    if any(x.is_complex() for x in inputs + tensors_in(outputs)):
+        if torch.Tag.pointwise in func.tags and name != "polar":  # Each real one meets a pair.
+            arguments = with_tensors(lambda x: x if x.is_complex() else x[..., None], arguments)
+        arguments, outputs = with_tensors(_as_real, (arguments, outputs))
+    if inputs and not inputs[0].numel() and name != "cat" and result is not None:
+        translation = partial(_creation, "zeros")  # Such as a sum of nothing.
+    return [Row(name, *launch) for launch in translation(arguments, outputs)]

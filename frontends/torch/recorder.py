@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import re
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import traceback
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
-from torch.nn.modules import module as modules
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -19,36 +19,59 @@ from ascendsim.eager.recording import EagerCall, Recording, Stored
 from ascendsim.ops.ir.tensors import Spec, spec
 from ascendsim.simulator.measured.library.table import workload_of
 from ascendsim.simulator.measured.workload import Workload
-from ascendsim.torch.aten import Row, rows_of, without_repeats
-from ascendsim.torch.whole_ops import OnMeta, as_meta, data_dependence
+from ascendsim.torch.aten import COMPOSITE, is_composite, name_of, rows_of
+from ascendsim.torch.following import Follower
+from ascendsim.torch.on_meta import OnMeta, callers_line, data_dependence
+from ascendsim.torch.rows import (
+    Arguments,
+    Row,
+    storage_id,
+    tensors_in,
+    unrecorded,
+    with_tensors,
+    without_repeats,
+)
+from ascendsim.torch.twins import Twins
 
 MAX_CALLS = 500_000
+_READ_VALUES = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+_ONE_AT_A_TIME = threading.RLock()  # torch's hooks and some flags of its modes are global.
 
-
-def tensors_in(tree: Any) -> list[Any]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+Rewrite = Callable[[Row], list[Row]]
 
 
 def _spec(tensor: Any) -> Spec | None:
     return spec(tuple(tensor.shape), parse_dtype(tensor.dtype)) if tensor is not None else None
 
 
-def _layer(path: str) -> str:
-    """Equal layers share a name: `layers.3.mlp.up` is of `layers.*.mlp`."""
-    within = re.match(r"(.+?)\.\d+(\.[^.]+)?", path)
-    return f"{within[1]}.*{within[2] or ''}" if within else ".".join(path.split(".")[:2])
+def _signature(given: Any) -> tuple[Any, ...]:
+    """All of an argument that the shape of a result may depend on."""
+    if isinstance(given, list | tuple):
+        return tuple(map(_signature, given))
+    if isinstance(given, torch.Tensor):
+        return given.shape, given.stride(), given.dtype, given.is_meta
+    return type(given), given
 
 
 class Recorder(TorchDispatchMode):  # type: ignore[misc]
-    def __init__(self, recording: Recording, rewrite: Callable[[Row], list[Row]] | None) -> None:
+    def __init__(self, recording: Recording, rewrite: Rewrite | None) -> None:
         super().__init__()
         self.recording, self._rewrite = recording, rewrite
-        self._storages: dict[
-            int, tuple[int, Any]
-        ] = {}  # Each is held, so that its id stays its own.
+        self.twins = Twins()
+        self.follower = Follower(self.twins, self._paused)
+        self._is_paused = False
+        self._storages: dict[int, tuple[int, Any]] = {}  # Each is held, to keep its id its own.
         self._workloads: dict[str, Workload | str] = {}
-        self._names: dict[Any, str] = {}
-        self._path: list[str] = []
+        self._layouts: dict[Hashable, tuple[Any, ...]] = {}
+
+    @contextmanager
+    def _paused(self) -> Iterator[None]:
+        """What is made meanwhile counts as having been there."""
+        self._is_paused = True
+        try:
+            yield
+        finally:
+            self._is_paused = False
 
     def storage(self, tensor: Any, existed: set[int] | None = None) -> int:
         """If it is new to us, it joins `existed`."""
@@ -64,31 +87,73 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         return Stored(*place, tensor.numel() * each, tensor.is_contiguous())
 
     def __torch_dispatch__(
-        self,
-        func: Any,
-        types: Any,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Arguments | None = None
     ) -> Any:
-        kwargs = kwargs or {}
-        try:
-            result = func(*args, **kwargs)
-        except (NotImplementedError, RuntimeError) as error:
-            tags = torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output
-            if "meta" in str(error).lower() or any(tag in func.tags for tag in tags):
-                raise data_dependence(func.overloadpacket.__name__) from error
-            raise
-        for tensor in tensors_in((args, kwargs)):
-            if tensor.is_meta:
-                self.storage(tensor, self.recording.weights)
-        for tensor in tensors_in(result):
-            self.storage(tensor)
-        for row in rows_of(func, args, kwargs, result):
-            self.note(row)
+        keywords = dict(kwargs or {})
+        with torch._C.DisableTorchFunction():
+            if is_composite(func):  # As in inference mode.
+                with self:
+                    return func._op_dk(COMPOSITE, *args, **keywords)
+            # TorchScript comes here without passing OnMeta.
+            args = with_tensors(lambda x: x if x.is_meta or not x.ndim else self.twins.of(x), args)
+            if "device" in keywords and self._makes_a_tensor(func, args):
+                keywords["device"] = torch.device("meta")
+            result = self._run(func, args, keywords)
+            if not self._is_paused:
+                for tensor in tensors_in((args, keywords)):
+                    if tensor.is_meta:
+                        self.storage(tensor, self.recording.weights)
+                for tensor in tensors_in(result):
+                    self.storage(tensor)
+                for row in rows_of(func, args, keywords, result):
+                    self.note(row)
         return result
 
+    @staticmethod
+    def _makes_a_tensor(func: Any, args: Sequence[Any]) -> bool:
+        """And not a mere number, which may stay on the host."""
+        if isinstance(args[0], torch.Tensor):
+            return bool(args[0].is_meta)
+        return name_of(func) != "scalar_tensor" and [] not in args
+
+    def _run(self, func: Any, args: Sequence[Any], kwargs: Arguments) -> Any:
+        try:
+            result = self._on_shapes(func, args, kwargs)
+        except RuntimeError as error:
+            if _READ_VALUES.isdisjoint(func.tags):
+                raise
+            return self._on_values(func, args, kwargs, error)
+        self.twins.values.follow(func, args, kwargs, result)
+        return result
+
+    def _on_shapes(self, func: Any, args: Sequence[Any], kwargs: Arguments) -> Any:
+        """torch works most shapes out in Python, slowly, and layers repeat."""
+        if func.is_view or func._schema.is_mutable:
+            return func(*args, **kwargs)
+        key = func, _signature(args), _signature(list(kwargs.items()))
+        if layout := self._layouts.get(key):
+            return torch.empty_strided(*layout[:2], dtype=layout[2], device="meta")
+        result = func(*args, **kwargs)
+        is_meta = isinstance(result, torch.Tensor) and result.is_meta
+        if is_meta and storage_id(result) not in map(storage_id, tensors_in(args)):
+            self._layouts[key] = result.shape, result.stride(), result.dtype
+        return result
+
+    def _on_values(
+        self, func: Any, args: Sequence[Any], kwargs: Arguments, error: Exception
+    ) -> Any:
+        known, name = self.twins.values, name_of(func)
+        needed = tensors_in(args[1:] if name == "index" else args)
+        if name == "index" and all(x.dtype != torch.bool for x in needed):
+            raise error
+        if not all(map(known.has, needed)):
+            names = {"_local_scalar_dense": "item() or an if", "index": "indexing by a mask"}
+            raise data_dependence(names.get(name, name.strip("_2"))) from error
+        result = func(*known.of(args), **kwargs)
+        return with_tensors(lambda x: self.twins.of(x, is_constant=True), result)
+
     def note(self, given: Row) -> None:
-        with torch._C._DisableTorchDispatch():
+        with unrecorded(), torch._C.DisableTorchFunction():
             for row in self._rewrite(given) if self._rewrite else [given]:
                 if any(x.is_meta and x.numel() for x in row.outputs):
                     self._note(row)
@@ -101,37 +166,34 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             None if x is None else (x.shape, x.dtype) for x in (*row.inputs, *row.outputs)
         ]))  # fmt: skip
         if key not in self._workloads:
-            try:
-                outputs = list(filter(None, map(_spec, row.outputs)))
-                specs = list(map(_spec, row.inputs))
-                self._workloads[key] = workload_of(row.type, specs, outputs, row.attributes)
-            except InputError as error:
-                self._workloads[key] = str(error)
+            self._workloads[key] = _workload(row)
         reads = tuple(self._stored(x, recording.weights) for x in inputs)
         in_backward = torch._C._current_graph_task_id() >= 0
-        layer = "(backward)" if in_backward else self._path[-1] if self._path else ""
+        layer = "(backward)" if in_backward else self.follower.layer
         writes = tuple(map(self._stored, row.outputs))
         recording.calls.append(EagerCall(row.name, self._workloads[key], reads, writes, layer))
 
-    @contextmanager
-    def following_modules(self) -> Iterator[None]:
-        thread = threading.current_thread()
 
-        def enter(module: Any, arguments: Any) -> None:
-            if threading.current_thread() is thread:
-                if not self._path:
-                    self._names = {x: _layer(path) for path, x in module.named_modules()}
-                self._path.append(self._names.get(module, self._path[-1] if self._path else ""))
+def _workload(row: Row) -> Workload | str:
+    """Or why there is none."""
+    try:
+        inputs = [_spec(x) if x is not None and x.is_meta else None for x in row.inputs]
+        outputs = list(filter(None, map(_spec, row.outputs)))
+        return workload_of(row.type, inputs, outputs, row.attributes)
+    except InputError as error:
+        return str(error)
 
-        def leave(module: Any, arguments: Any, result: Any) -> None:
-            if threading.current_thread() is thread:
-                self._path.pop()
 
-        with (
-            modules.register_module_forward_pre_hook(enter),
-            modules.register_module_forward_hook(leave, always_call=True),
-        ):
-            yield
+def _as_tensor(given: Any) -> Any:
+    """Specs and arrays stand for tensors too."""
+    if not isinstance(given, Spec | np.ndarray):
+        return given
+    dtype = getattr(torch, parse_dtype(given.dtype).numpy.name, None)
+    if not isinstance(dtype, torch.dtype):
+        raise InputError(f"torch has no {given.dtype}. Give another dtype.")
+    if isinstance(given, np.ndarray) and given.dtype.kind in "biu":  # They may steer.
+        return torch.tensor(given.copy())
+    return torch.empty(given.shape, dtype=dtype, device="meta")
 
 
 def _described(given: Any) -> str:
@@ -143,31 +205,46 @@ def _described(given: Any) -> str:
         return f"{list(given.shape)}"
 
 
+def _meta_leaves(tree: Any) -> list[Any]:
+    return [x for x in tree_leaves(tree) if isinstance(x, torch.Tensor) and x.is_meta]
+
+
 def record(
     subject: Callable[..., Any],
     operands: Sequence[Any],
-    keywords: Mapping[str, Any],
-    rewrite: Callable[[Row], list[Row]] | None = None,
+    keywords: Arguments,
+    rewrite: Rewrite | None = None,
 ) -> Recording:
     """Nothing of the caller's is computed on or written: each CPU tensor gets a meta twin."""
     name = getattr(subject, "__name__", type(subject).__name__)
-    operands, keywords = tree_map(as_meta, (tuple(operands), dict(keywords)))
-    words = [*map(_described, operands), *(f"{k}={_described(x)}" for k, x in keywords.items())]
-    recorder = Recorder(Recording(name, f"{name}({', '.join(words)})"), rewrite)
-    recording, on_meta = recorder.recording, OnMeta(recorder.note, recorder.recording.notes)
-    for tensor in tensors_in((operands, keywords)):
-        recorder.storage(on_meta.twin(tensor), recording.inputs)
+    if isinstance(subject, type) and issubclass(subject, torch.nn.Module):
+        raise InputError(f"{name} is a class. Pass a module, as in {name}(...).")
+    given = tree_map(_as_tensor, (tuple(operands), dict(keywords)))
+    words = [*map(_described, given[0]), *(f"{k}={_described(x)}" for k, x in given[1].items())]
+    recording = Recording(name, f"{name}({', '.join(words)})")
+    recorder = Recorder(recording, rewrite)
+    twins, follower = recorder.twins, recorder.follower
     try:
-        with recorder.following_modules(), recorder, on_meta:
-            result = subject(*operands, **keywords)
+        given = tree_map(lambda x: twins.of(x) if isinstance(x, torch.Tensor) else x, given)
+        for tensor in _meta_leaves(given):
+            recorder.storage(tensor, recording.inputs)
+        with _ONE_AT_A_TIME, follower.following(), torch.jit.optimized_execution(False):
+            if isinstance(owner := getattr(subject, "__self__", None), torch.nn.Module):
+                follower.keep_module(owner)  # Calling its method passes no hook.
+            with recorder, OnMeta(twins, recorder.note, recording.notes):
+                result = subject(*given[0], **given[1])
     except SimError:
         raise
     except Exception as error:
         cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-        raise InputError(f"{name} fails on these operands, with {cause}") from error
+        line = callers_line(traceback.extract_tb(error.__traceback__))
+        raise InputError(f"{name} fails on these operands{line}, with {cause}") from error
+    finally:
+        twins.restore_gradients()
     if not recording.calls:
         raise InputError(
-            f"{name} launches no torch op. For a PyPTO kernel, decorate it with @pypto.jit."
+            f"{name} launches no torch op: views and empty tensors cost nothing. For a PyPTO "
+            "kernel, decorate it with @pypto.jit."
         )
-    recording.results.update(recorder.storage(x) for x in tensors_in(result) if x.is_meta)
+    recording.results.update(map(recorder.storage, _meta_leaves(result)))
     return recording

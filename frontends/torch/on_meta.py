@@ -1,0 +1,107 @@
+"""Above autograd: moves tensors to the meta device, and catches ops before they decompose."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode, redispatch_function
+
+from ascendsim.configs.errors import InputError
+from ascendsim.torch import whole_ops
+from ascendsim.torch.autocast import autocast
+from ascendsim.torch.rows import Arguments, tensors_in, unrecorded, with_tensors
+from ascendsim.torch.twins import Twins
+
+_MASK_NOTE = "Attention with a mask tensor is timed as if every query saw every key."
+_NOT_THE_CALLERS = str(Path(torch.__file__).parent), str(Path(__file__).parent.parent)
+# These call further torch functions, which are to be caught too.
+_ENTERED = "multi_head_attention_forward", "backward", "grad"
+
+
+def callers_line(frames: Sequence[traceback.FrameSummary]) -> str:
+    """The innermost outside torch, as words to append."""
+    own = [x for x in frames if not x.filename.startswith(_NOT_THE_CALLERS)]
+    return f" at {Path(own[-1].filename).name}:{own[-1].lineno}" if own else ""
+
+
+class DataDependenceError(InputError):
+    """What it names needs values that a trace lacks."""
+
+
+def data_dependence(name: str) -> DataDependenceError:
+    return DataDependenceError(
+        f"{name}{callers_line(traceback.extract_stack())} needs a tensor's values, and only shapes "
+        "are traced. Replace what depends on data with fixed sizes, or pass the lengths or masks "
+        "that steer it as integer tensors on the CPU."
+    )
+
+
+def _as_meta_device(given: Any) -> Any:
+    return "meta" if isinstance(given, str | torch.device) else given
+
+
+class OnMeta(TorchFunctionMode):  # type: ignore[misc]
+    def __init__(self, twins: Twins, note: whole_ops.Note, notes: list[str]) -> None:
+        super().__init__()
+        self._twins, self._note, self._notes = twins, note, notes
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Arguments | None = None
+    ) -> Any:
+        name = getattr(func, "__name__", "")
+        given = with_tensors(self._twins.of, (tuple(args), dict(kwargs or {})))
+        args, keywords = autocast(name, given)
+        if str(keywords.get("device") or "cpu") != "cpu":  # All accelerators are the one die.
+            keywords["device"] = "meta"
+        if name in _ENTERED:
+            with self:
+                return redispatch_function(func, types, args, keywords)
+        match name:
+            case "tolist" | "numpy" | "__array__":
+                if not self._twins.values.has(args[0]):
+                    raise data_dependence(f"{name.strip('_')}()")
+                with unrecorded():
+                    return func(*self._twins.values.of(args), **keywords)
+            case "tensor" | "as_tensor" if not tensors_in((args, keywords)):
+                with unrecorded():
+                    constant = func(*args, **keywords | {"device": "cpu"})
+                return self._twins.of(constant, is_constant=True)
+            case "cpu" | "cuda" | "npu" | "pin_memory":
+                return args[0]
+            case "to" if args[0].is_meta:
+                return func(*map(_as_meta_device, args), **keywords)
+            case "to":  # A number stays on the host.
+                dtypes = [x for x in (*args, *keywords.values()) if isinstance(x, torch.dtype)]
+                return args[0].to(*dtypes or [x.dtype for x in tensors_in(args)[-1:]])
+            case "scaled_dot_product_attention":
+                return self._attention(*args, **keywords)
+            case "attend":
+                return whole_ops.attention(self._note, *args)
+            case "rms_norm":
+                return whole_ops.rms_norm(self._note, *args, **keywords)
+            case "dropout" if keywords.get("training") and 0 < keywords["p"] < 1:
+                return torch.native_dropout(args[0], keywords["p"], True)[0]
+            case "_nested_tensor_from_mask_left_aligned":  # So padded sequences stay padded.
+                return False
+            case "_pack_padded_sequence":
+                raise InputError("packed sequences are not traced. Pass the padded batch.")
+        return func(*args, **keywords)
+
+    def _attention(
+        self,
+        query: Any,
+        key: Any,
+        value: Any,
+        attn_mask: Any = None,
+        dropout_p: float = 0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> Any:
+        if attn_mask is not None and _MASK_NOTE not in self._notes:
+            self._notes.append(_MASK_NOTE)
+        return whole_ops.torch_attention(self._note, query, key, value, bool(is_causal), enable_gqa)
