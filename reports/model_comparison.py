@@ -16,6 +16,7 @@ from ascendsim.reports.spreadsheet import Rows
 from ascendsim.reports.terminal import device_text
 from ascendsim.reports.text import Table, duration, size
 
+DEFAULT_CONTEXT = 512
 _SCOPE = (
     "This is device time on one die, as if all fitted. The host, serving, parallel layouts and "
     "collectives are not in it, and activations are not counted in the memory."
@@ -34,13 +35,16 @@ class Step:
     weight_bytes: int
     kv_cache_bytes: int
 
+    def _work(self) -> str:
+        if not self.context:
+            return f"{self.batch:,} image{'s' * (self.batch > 1)}"
+        context = f" in a context of {self.context:,}" * (self.context > self.tokens)
+        return f"{self.kind} of {self.batch:,} x {self.tokens:,} tokens{context}"
+
     def __str__(self) -> str:
-        work = f"{self.batch:,} images"
-        if self.context:
-            work = f"{self.kind} of {self.batch:,} x {self.tokens:,} tokens"
-            work += f" in a context of {self.context:,}" * (self.context > self.tokens)
         cache = f", and {size(self.kv_cache_bytes)} of KV cache" * bool(self.kv_cache_bytes)
-        return f"{self.model}: {work}; {size(self.weight_bytes)} of {self.weights} weights{cache}"
+        held = f"{size(self.weight_bytes)} of {self.weights} weights{cache}"
+        return f"{self.model}: {self._work()}; {held}"
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from ascendsim.cli.output import Json, Output, ReportFile
 from ascendsim.configs.errors import InputError, unknown
 from ascendsim.eager.verbs import IN_MODEL, EagerRun
 from ascendsim.ops.ir.options import parse_count
-from ascendsim.reports.model_comparison import ModelComparison
+from ascendsim.reports.model_comparison import DEFAULT_CONTEXT, ModelComparison
 
 _WEIGHTS = ("bf16", "int8", "fp8")
 MAX_TOKENS = 1 << 26
@@ -23,10 +23,15 @@ MAX_TOKENS = 1 << 26
 def model(
     config: Annotated[
         str,
-        Argument(help="A folder with a config.json, or a model's name on the Hugging Face Hub."),
+        Argument(help="A config.json, its folder, or a model's name on the Hugging Face Hub."),
     ],
     batch: Annotated[int, Option(help="Sequences, or images.")] = 1,
-    context: Annotated[int, Option(help="Tokens of each sequence, the new ones included.")] = 512,
+    context: Annotated[
+        int | None,
+        Option(
+            help=f"Tokens of each sequence, the new ones included. {DEFAULT_CONTEXT} if it fits."
+        ),
+    ] = None,
     tokens: Annotated[
         int | None, Option(help="New tokens of each: 1 decodes (the default), more prefill.")
     ] = None,
@@ -41,7 +46,7 @@ def model(
     output.check([config, Path(config, "config.json"), *(names or ())])
     for name, count in (("--batch", batch), ("--context", context), ("--tokens", tokens)):
         parse_count(name, 1 if count is None else count)
-    if batch * context > MAX_TOKENS:
+    if batch * (context or tokens or DEFAULT_CONTEXT) > MAX_TOKENS:
         raise InputError(f"batch x context is at most {MAX_TOKENS:,}. Take a smaller batch.")
     if (weights := weights.lower()) not in _WEIGHTS:
         raise unknown("type of weights", weights, _WEIGHTS)

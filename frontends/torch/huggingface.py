@@ -1,207 +1,211 @@
-"""Builds a Hugging Face config on the meta device, and records one step of it."""
+"""Records one step of a Hugging Face model."""
 
 from __future__ import annotations
 
-import re
-from contextvars import ContextVar
-from dataclasses import dataclass, field
+import warnings
+from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
+from inspect import signature
 from typing import Any
 
 import torch
 import transformers
-from torch.nn import functional
 
-from ascendsim.configs.errors import InputError, excerpt
+from ascendsim.configs.errors import InputError
 from ascendsim.eager.recording import Recording
-from ascendsim.reports.model_comparison import Step
-from ascendsim.torch.aten import Row
+from ascendsim.reports.model_comparison import DEFAULT_CONTEXT, Step
+from ascendsim.torch.hf_building import build, read_config
+from ascendsim.torch.hf_serving import ServedCache, plain_cache, serve
+from ascendsim.torch.on_meta import DataDependenceError
+from ascendsim.torch.quantising import NARROW, Quantiser
 from ascendsim.torch.recorder import record
 
-_IMPLEMENTATION = "ascendsim"
-_NARROW = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
 _DEFAULT_IMAGE_SIZE = 224
+_CACHE_KEYWORDS = "cache", "past_key_values", "cache_params"
+_OWN_STATE = "keeps a state of its own, which is not modelled"
+_floats = partial(torch.empty, dtype=torch.bfloat16, device="meta")
 
 
-@dataclass
-class _Cache:
-    context: int
-    tensors: list[Any] = field(default_factory=list)
+def _ids(batch: int, tokens: int) -> Any:
+    """With values, since some models look for padding."""
+    return torch.zeros(1, dtype=torch.int64).expand(batch, tokens)
 
 
-_cache: ContextVar[_Cache | None] = ContextVar("cache", default=None)
+def _images(config: Any, batch: int) -> Any:
+    config = getattr(config, "vision_config", config)
+    side = getattr(config, "image_size", None) or _DEFAULT_IMAGE_SIZE
+    frames = [config.num_frames] if hasattr(config, "num_frames") else []
+    sides = (side, side) if isinstance(side, int) else side
+    return _floats(batch, *frames, getattr(config, "num_channels", 3), *sides)
 
 
-def _attend(module: Any, query: Any, key: Any, value: Any, mask: Any, **keywords: Any) -> Any:
-    """As a server does: the new keys are written into a cache that stays where it is."""
-    if (cache := _cache.get()) is not None:
-        tokens, window = query.shape[2], keywords.get("sliding_window") or cache.context
-        length, both = max(tokens, min(cache.context, window)), []
-        for new in (key, value):
-            with torch._C._DisableTorchDispatch():  # So that it counts as having been there.
-                held = new.new_empty(new.shape[0], length, new.shape[1], new.shape[3])
-            held[:, -tokens:] = new.transpose(1, 2)
-            cache.tensors.append(held)
-            both.append(held.transpose(1, 2))
-        key, value = both
-    causal = cache is not None and query.shape[2] > 1
-    mixed = functional.scaled_dot_product_attention(query, key, value, is_causal=causal)
-    return mixed.transpose(1, 2), None
+def _positions(config: Any) -> int | None:
+    """How many it was trained for."""
+    names = "max_target_positions", "max_position_embeddings", "max_seq_len"
+    found = (getattr(config, name, None) for name in names)
+    return next((most for most in found if isinstance(most, int) and most > 0), None)
 
 
-transformers.AttentionInterface.register(_IMPLEMENTATION, _attend)
+def _recorded(
+    model: Any, keywords: dict[str, Any], quantiser: Quantiser | None = None
+) -> tuple[Recording, Any]:
+    """With what the model returns."""
+    results = []
 
+    def step(**given: Any) -> Any:
+        results.append(model(**given))
+        return results[0]
 
-def _first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(".")
-
-
-def _config(source: str) -> Any:
-    path = Path(source)
-    if path.is_dir() and not (path / "config.json").is_file():
-        raise InputError(f"{source} has no config.json. Give the folder that holds one.")
-    if not path.exists() and not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?(?<!\.json)", source):
-        raise InputError(f"{source} does not exist. Give a folder with a config.json.")
+    step.__name__ = type(model).__name__
     try:
-        given = transformers.PreTrainedConfig.get_config_dict(source)[0]
-    except Exception as error:
-        mend = "Mend the file" if path.exists() else "Give a folder with its config.json"
+        return record(step, (), keywords, quantiser), results[0]
+    except DataDependenceError as error:
         raise InputError(
-            f"cannot read the config of {source}: {_first_line(error)}. {mend}."
+            f"{step.__name__} needs a tensor's values, and only shapes are traced. Time its layers "
+            "with sim.compare."
         ) from error
-    if (
-        not isinstance(kind := given.get("model_type"), str)
-        or kind not in transformers.CONFIG_MAPPING
-    ):
-        raise InputError(
-            f"transformers {transformers.__version__} knows no architecture {excerpt(kind)}, and "
-            "remote code is never run. Upgrade it, or pass your own module to sim.compare."
+    except InputError as error:
+        raise InputError(f"{str(error).rstrip('.')}. Check the sizes in its config.") from error
+
+
+class _Call:
+    """The keywords of a model's step, and what its reader should know of them."""
+
+    def __init__(self, model: Any, batch: int) -> None:
+        self.model, self.batch = model, batch
+        self.config = self.model.config
+        self.text = self.config.get_text_config(decoder=True)
+        self.takes = signature(self.model.forward).parameters
+        self.generates = self.model.can_generate()
+        self.has_encoder = getattr(self.config, "is_encoder_decoder", False)
+        self.sees_only = self.model.main_input_name == "pixel_values" and not self.generates
+        self.notes: list[str] = []
+        self.served: ServedCache | None = None
+
+    def refusal(self, cause: str) -> InputError:
+        return InputError(f"{self.config.model_type} {cause}. Pass the module to sim.compare.")
+
+    def sizes(self, context: int | None, tokens: int | None) -> tuple[int, int]:
+        """The context, which images lack, and the new tokens."""
+        kind, most = self.config.model_type, _positions(self.text)
+        if self.sees_only:
+            if context or tokens:
+                self.notes.append("It takes images, so --context and --tokens do not apply.")
+            return 0, 1
+        context = context or max(tokens or 1, min(DEFAULT_CONTEXT, most or DEFAULT_CONTEXT))
+        if tokens not in (None, context) and not self.generates:
+            raise InputError(f"{kind} takes its whole context at once. Leave --tokens out.")
+        if (tokens or 1) > context:
+            raise InputError(f"--context counts the new tokens too. Make it {tokens:,} or more.")
+        if most and context > most:
+            tables = (x for x in self.model.modules() if isinstance(x, torch.nn.Embedding))
+            # Some tables of positions begin with two rows for padding.
+            if any(table.num_embeddings - most in (0, 2) for table in tables):
+                raise InputError(f"{kind} has {most:,} positions. Give no longer --context.")
+            self.notes.append(f"The context is longer than the {most:,} positions of its config.")
+        return context, tokens or (1 if self.generates else context)
+
+    def _source(self, context: int) -> dict[str, Any]:
+        """What an encoder takes."""
+        name = self.model.main_input_name
+        if name == "pixel_values":
+            return {name: _images(self.config, self.batch)}
+        if name == "input_features" and hasattr(self.config, "num_mel_bins"):
+            frames = 2 * self.config.max_source_positions  # Its second conv halves them.
+            return {name: _floats(self.batch, self.config.num_mel_bins, frames)}
+        if name != "input_ids":
+            raise self.refusal(f"takes {name}, whose size no config gives")
+        return {name: _ids(self.batch, context)}
+
+    def encoding(self, context: int) -> dict[str, Any]:
+        keywords = self._source(context)
+        if not self.sees_only and "pixel_values" in self.takes:
+            keywords["pixel_values"] = _images(self.config, self.batch)
+            self.notes.append("Each sequence comes with one image.")
+        if not self.sees_only and "decoder_input_ids" in self.takes:
+            keywords["decoder_input_ids"] = _ids(self.batch, context)
+        return keywords | ({"use_cache": False} if hasattr(self.text, "use_cache") else {})
+
+    def generating(self, context: int, tokens: int) -> dict[str, Any]:
+        cache_keyword = next((name for name in _CACHE_KEYWORDS if name in self.takes), None)
+        if cache_keyword is None:
+            raise self.refusal(_OWN_STATE)
+        ids = "decoder_input_ids" if self.has_encoder else "input_ids"
+        keywords: dict[str, Any] = {"use_cache": True}
+        if "logits_to_keep" in self.takes:
+            keywords["logits_to_keep"] = 1
+        source = self._source(context) if self.has_encoder else {}
+        cache = None if self.has_encoder else plain_cache(self.config)
+        if cache is None:  # A step that does not count makes it.
+            made = _recorded(self.model, keywords | source | {ids: _ids(self.batch, 1)})[1]
+            cache = next((x for x in made.values() if isinstance(x, transformers.Cache)), None)
+            if cache is None:
+                raise self.refusal(_OWN_STATE)
+            if self.has_encoder:
+                source = self._after_encoder(source, made, cache, context == tokens)
+        elif hasattr(self.config, "vision_config"):
+            self.notes.append("The step is on text alone. The vision tower counts only as weights.")
+        self.served = ServedCache(cache, self.text, context, tokens)
+        return keywords | source | {ids: _ids(self.batch, tokens), cache_keyword: cache}
+
+    def _after_encoder(
+        self, source: dict[str, Any], made: Any, cache: Any, is_first: bool
+    ) -> dict[str, Any]:
+        shape = " x ".join(f"{n:,}" for n in next(iter(source.values())).shape)
+        when = "in this step" if is_first else "only in a step whose --tokens are its --context"
+        self.notes.append(f"The encoder takes {shape}, and runs {when}.")
+        if is_first:
+            cache.cross_attention_cache, cache.is_updated = transformers.DynamicCache(), {}
+            return source
+        state = made.encoder_last_hidden_state
+        return {"encoder_outputs": transformers.modeling_outputs.BaseModelOutput(state)}
+
+
+def _layer_weights(model: Any) -> list[Any]:
+    head = getattr(model.get_output_embeddings(), "weight", None)
+    return [x for x in model.parameters() if x is not head]
+
+
+def _notes(call: _Call, recording: Recording, weights: str, is_quantised: bool) -> Iterator[str]:
+    yield from call.notes
+    if any(x.name == "_grouped_mm" for x in recording.calls):
+        yield "Tokens are routed evenly over the experts."
+    if call.served and call.served.is_latent:
+        yield "The cache holds MLA's latents, and attention to earlier tokens reads them as such."
+    if weights in NARROW:
+        yield (
+            f"The layers' matrices are {weights}, and so are their inputs, by token. Embeddings, "
+            "the head, convolutions and the cache stay bf16."
         )
-    given.pop("quantization_config", None)  # `weights` says how they are held.
-    return transformers.CONFIG_MAPPING[kind].from_dict(given)
-
-
-def _built(source: str) -> tuple[Any, bool]:
-    """The model, and whether it generates text."""
-    try:
-        config = _config(source)
-        if getattr(config, "is_encoder_decoder", False):
-            raise InputError(
-                "encoder-decoder models are not built. Pass the module to sim.compare."
-            )
-        kind, names = type(config), " ".join(config.architectures or ())
-        only_encodes = kind in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(
-            config, "is_decoder", False
-        )
-        generates = kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and (
-            "CausalLM" in names or not only_encodes
-        )
-        builder = transformers.AutoModelForCausalLM if generates else transformers.AutoModel
-        if "ForImageClassification" in names:
-            builder = transformers.AutoModelForImageClassification
-        with torch.device("meta"):
-            model = builder.from_config(config, dtype=torch.bfloat16, trust_remote_code=False)
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(
-            f"{source} cannot be built: {_first_line(error)}. Mend its config."
-        ) from error
-    for module in model.modules():
-        if (own := getattr(module, "config", None)) is not None:
-            own._attn_implementation, own._experts_implementation = _IMPLEMENTATION, "grouped_mm"
-    return model.eval(), generates
-
-
-class _Quantiser:
-    """Holds the matrices of the layers in 8 bits, and quantises what they multiply, by token."""
-
-    def __init__(self, model: Any, dtype: Any) -> None:
-        head = model.get_output_embeddings()
-        kept = set() if head is None else {head.weight.untyped_storage()._cdata}
-        self._own = {x.untyped_storage()._cdata for x in model.parameters()} - kept
-        self._dtype, self.narrow = dtype, dict[int, Any]()
-
-    def __call__(self, row: Row) -> list[Row]:
-        if row.type not in ("MatMul", "GroupedMatmul"):
-            return [row]
-        x, w = row.inputs[:2]
-        if (key := w.untyped_storage()._cdata) not in self._own or row.attributes.get("a_trans"):
-            return [row]
-        narrow = self.narrow.setdefault(key, torch.empty(w.shape, dtype=self._dtype, device="meta"))
-        codes = x.new_empty(x.shape, dtype=torch.int8)
-        by_token = x.new_empty(x.shape[:-1], dtype=torch.float32)
-        quantise = Row("dynamic_quant", "DynamicQuant", [x], [codes, by_token])
-        inputs = [codes.view(self._dtype), narrow]
-        if row.type == "GroupedMatmul":
-            return [
-                quantise,
-                row._replace(inputs=inputs, attributes={**row.attributes, "scaled": True}),
-            ]
-        scale = x.new_empty(row.outputs[0].shape[-1], dtype=torch.float32)
-        inputs += scale, None, None, by_token
-        return [quantise, row._replace(type="QuantBatchMatmul", inputs=inputs)]
+    elif is_quantised:
+        yield "The config's quantization_config is not read. For 8 bits, give --weights."
 
 
 def record_step(
-    source: str, batch: int, context: int, tokens: int | None, weights: str
+    source: str, batch: int, context: int | None, tokens: int | None, weights: str
 ) -> tuple[Recording, Step]:
     """A model that generates takes `tokens` new ones, by default 1. Any other takes its context."""
     transformers.logging.set_verbosity_error()
-    model, generates = _built(source)
-    config, keywords, empty = model.config, dict[str, Any](), partial(torch.empty, device="meta")
-    if sees := model.main_input_name == "pixel_values":
-        side = getattr(config, "image_size", _DEFAULT_IMAGE_SIZE)
-        sides = (side, side) if isinstance(side, int) else side
-        given, tokens = empty(batch, config.num_channels, *sides, dtype=torch.bfloat16), 1
-    elif model.main_input_name == "input_ids":
-        if tokens not in (None, context) and not generates:
-            raise InputError(
-                f"{config.model_type} takes its whole context at once. Leave tokens out."
-            )
-        tokens = tokens or (1 if generates else context)
-        if tokens > context:
-            raise InputError(f"the context counts the new tokens too. Make it {tokens:,} or more.")
-        most = getattr(config, "max_position_embeddings", None) or context
-        if context > most and not getattr(config, "rope_parameters", None):
-            raise InputError(f"{config.model_type} has {most:,} positions. Give no longer context.")
-        given = empty(batch, tokens, dtype=torch.int64)
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        model = build(source, given := read_config(source))
+        serve(model)
+        call = _Call(model, batch)
+        context, tokens = call.sizes(context, tokens)
+        keywords = call.generating(context, tokens) if call.generates else call.encoding(context)
+        quantiser = Quantiser(_layer_weights(model), NARROW[weights]) if weights in NARROW else None
+        recording = _recorded(model, keywords, quantiser)[0]
+    cache_bytes = call.served.size_bytes if call.served else 0
+    if call.served and not cache_bytes:
+        raise call.refusal(_OWN_STATE)
+    held = [quantiser.held(x) if quantiser else x for x in model.parameters()]
+    if call.generates:
+        kind = "decode" if tokens == 1 else "prefill"
     else:
-        raise InputError(f"{source} takes {model.main_input_name}. Pass the module to sim.compare.")
-    if generates:
-        keywords = {"use_cache": False, "logits_to_keep": 1}
-        # Given a mask, it does not look into the positions for packed sequences.
-        keywords["attention_mask"] = empty(batch, 1, tokens, tokens, dtype=torch.bool)
-    quantiser = _Quantiser(model, _NARROW[weights]) if weights in _NARROW else None
-    cache = _Cache(context)
-    token = _cache.set(cache if generates else None)
-    try:
-        with torch.no_grad():
-            recording = record(model, [given], keywords, quantiser)
-    finally:
-        _cache.reset(token)
-    if generates and not cache.tensors:
-        raise InputError(
-            f"{config.model_type} does not use the attention of transformers, so its cache is "
-            "unknown. Pass the module to sim.compare."
-        )
-    narrow = quantiser.narrow if quantiser else {}
-    held = [narrow.get(x.untyped_storage()._cdata, x) for x in model.parameters()]
-    kind = (
-        "images" if sees else "encode" if not generates else "decode" if tokens == 1 else "prefill"
-    )
+        kind = "encode" if context else "images"
     step = Step(
-        type(model).__name__, kind, batch, 0 if sees else context, tokens, weights,
-        sum(x.numel() for x in held), sum(x.nbytes for x in held),
-        sum(x.nbytes for x in cache.tensors),
+        type(model).__name__, kind, batch, context, tokens, weights,
+        sum(x.numel() for x in held), sum(x.nbytes for x in held), cache_bytes,
     )  # fmt: skip
     recording.call = str(step)
-    if any(call.name == "_grouped_mm" for call in recording.calls):
-        recording.notes.append("Tokens are routed evenly over the experts.")
-    if quantiser:
-        recording.notes.append(
-            f"The layers' matrices are {weights}, and so are their inputs, by token. Embeddings, "
-            "the head and the cache stay bf16."
-        )
+    recording.notes += _notes(call, recording, weights, bool(given.get("quantization_config")))
     return recording, step
