@@ -52,6 +52,7 @@ class _InPlace:
 class ServedCache:
     def __init__(self, cache: Any, config: Any, context: int, tokens: int) -> None:
         self.cache = cache
+        _latents.set(None)  # A step that failed may have left some.
         own = getattr(cache, "self_attention_cache", cache)
         for kind in {type(layer).__name__ for layer in own.layers}:
             if "Compressed" in kind or "Indexed" in kind:

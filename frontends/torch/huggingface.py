@@ -143,7 +143,9 @@ class _Call:
                 raise self.refusal(_OWN_STATE)
             if self.has_encoder:
                 source = self._after_encoder(source, made, cache, context == tokens)
-        elif hasattr(self.config, "vision_config"):
+            elif tokens > 1:
+                self.notes.append("Recurrent layers run in plain torch, with no fused scan.")
+        if hasattr(self.config, "vision_config") and not self.has_encoder:
             self.notes.append("The step is on text alone. The vision tower counts only as weights.")
         self.served = ServedCache(cache, self.text, context, tokens)
         return keywords | source | {ids: _ids(self.batch, tokens), cache_keyword: cache}

@@ -67,9 +67,9 @@ class OnMeta(TorchFunctionMode):  # type: ignore[misc]
                 with unrecorded():
                     return func(*self._twins.values.of(args), **keywords)
             case "tensor" | "as_tensor" if not tensors_in((args, keywords)):
-                with unrecorded():
-                    constant = func(*args, **keywords | {"device": "cpu"})
-                return self._twins.of(constant, is_constant=True)
+                return self._constant(func, *args, **keywords)
+            case "__getitem__":
+                return func(args[0], self._index(args[1]))
             case "cpu" | "cuda" | "npu" | "pin_memory":
                 return args[0]
             case "to" if args[0].is_meta:
@@ -90,6 +90,18 @@ class OnMeta(TorchFunctionMode):  # type: ignore[misc]
             case "_pack_padded_sequence":
                 raise InputError("packed sequences are not traced. Pass the padded batch.")
         return func(*args, **keywords)
+
+    def _constant(self, make: Any, *args: Any, **keywords: Any) -> Any:
+        """Made on the meta device, it would lose its values."""
+        with unrecorded():
+            made = make(*args, **keywords | {"device": "cpu"})
+        return self._twins.of(made, is_constant=True)
+
+    def _index(self, given: Any) -> Any:
+        if type(given) is tuple:
+            return tuple(map(self._index, given))
+        is_list = isinstance(given, list) and given and all(isinstance(n, int) for n in given)
+        return self._constant(torch.tensor, given) if is_list else given
 
     def _attention(
         self,

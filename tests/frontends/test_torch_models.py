@@ -139,7 +139,8 @@ def test_the_cache_is_what_a_server_holds(step, config, sequence_bytes):
 def test_mla_decodes_from_its_latents(step):
     found, result = step(MLA, "--batch 32 --context 4096")
     call = share(result, "attention").longest
-    assert "32x4096x1x192:bf16" in call and "value_size=128" in call
+    assert "32x4096x1x192:bf16" in call
+    assert "value_size=128" in call
     assert share(result, "mm").gm_bytes < found["kv_cache_bytes"] / 4  # None is expanded again.
 
 

@@ -262,6 +262,7 @@ def test_a_checkpoint_runs_its_forward_pass_again():
     "rows",
     [
         lambda x, lengths: x[: lengths[1]],
+        lambda x, lengths: x[: int(lengths[[1, 0]][0])],
         lambda x, lengths: x.split(lengths.tolist())[1],
         lambda x, lengths: x[torch.arange(8) < lengths.max()],
         lambda x, lengths: x[(torch.arange(8, device=x.device) >= 3).nonzero()[:, 0]],
