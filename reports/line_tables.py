@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 from ascendsim.reports.records import Run, Share, SourceTime
 from ascendsim.reports.text import Table, duration, size
+
+_OTHERS = "(others)"
 
 
 def line_table(run: Run, most: int) -> Table:
@@ -62,12 +66,23 @@ def path_table(run: Run, most: int) -> Table:
     return ("Critical path", "Core", "Tasks", "Working", "Waiting", "For"), rows, "llrrrl"
 
 
+def _with_others(shares: Sequence[Share], shown: Collection[str]) -> list[Share]:
+    """Those that are not shown are added up, so that the table makes the whole."""
+    kept, rest = ([x for x in shares if (x.name in shown) == side] for side in (True, False))
+    if not rest:
+        return kept
+    fields = "launches", "time_us", "share", "gm_bytes"
+    sums: dict[str, Any] = {field: sum(getattr(x, field) for x in rest) for field in fields}
+    return [*kept, replace(rest[0], name=_OTHERS, **sums)]
+
+
 def share_tables(run: Run, most: int) -> Iterator[Table]:
     """Of a model."""
     for title, shares in (("Op", run.by_op), ("Layer", run.by_layer), ("Missing op", run.missing)):
+        shown = {x.name for x in (shares if shares is run.missing else shares[:most])}
         rows: list[tuple[str, ...]] = [
             (x.name, duration(x.time_us), f"{x.share:.0%}", f"{x.launches:,}", size(x.gm_bytes))
-            for x in (shares if shares is run.missing else shares[:most])
+            for x in _with_others(shares, shown)
         ]
         if rows:
             yield (title, "Time", "Share", "Launches", "GM"), rows, "lrrrr"
@@ -75,11 +90,16 @@ def share_tables(run: Run, most: int) -> Iterator[Table]:
 
 def shares_by_device(title: str, columns: Mapping[str, Sequence[Share]], most: int) -> Table:
     every = sorted((x for shares in columns.values() for x in shares), key=lambda x: -x.share)
+    names = list(dict.fromkeys(x.name for x in every))
     cells = [
-        {x.name: f"{duration(x.time_us)} {x.share:>4.0%}" for x in c} for c in columns.values()
+        {
+            x.name: f"{duration(x.time_us)} {f'({x.share:.0%})':>5}"
+            for x in _with_others(shares, names[:most])
+        }
+        for shares in columns.values()
     ]
     rows: list[tuple[str, ...]] = [
         (name, *(column.get(name, "-") for column in cells))
-        for name in list(dict.fromkeys(x.name for x in every))[:most]
+        for name in names[:most] + [_OTHERS] * (len(names) > most)
     ]
     return (title, *columns), rows, f"l{'r' * len(columns)}"

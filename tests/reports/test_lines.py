@@ -3,6 +3,7 @@
 import csv
 import json
 import re
+from dataclasses import fields
 from xml.etree import ElementTree
 
 import pytest
@@ -10,6 +11,8 @@ from support import annotated
 
 import ascendsim as sim
 from ascendsim import pypto
+from ascendsim.reports.line_tables import shares_by_device
+from ascendsim.reports.records import Share
 
 X = sim.spec((2048, 1024), "fp32")
 
@@ -116,3 +119,16 @@ def test_tuning_an_op_says_what_is_best_under_pyptos_runtime():
     a, b = sim.spec((32, 7168), "bf16"), sim.spec((7168, 4096), "bf16")
     assert "ranked under runtime=static" in sim.tune("matmul", a, b).to_dict()["under_pypto"]
     assert "under_pypto" not in sim.tune("matmul", a, b, runtime="pypto").to_dict()
+
+
+def test_a_table_of_shares_adds_up_what_it_leaves_out():
+    blank = dict.fromkeys((x.name for x in fields(Share)), "")
+    shares = [
+        Share(
+            **blank | {"name": name, "launches": 1, "time_us": us, "share": us / 100, "gm_bytes": 0}
+        )
+        for name, us in (("mm", 60), ("add", 30), ("exp", 6), ("neg", 4))
+    ]
+    _, rows, _ = shares_by_device("Op", {"a2": shares}, most=2)
+    assert [row[0] for row in rows] == ["mm", "add", "(others)"]
+    assert rows[-1][1] == "10.00 us (10%)"
