@@ -97,6 +97,8 @@ class Replay(Report):
         parts = [f"{predicted:,} of {len(self.rows):,} rows predicted"]
         if (covered := self._covered()) is not None:
             parts.append(f"covering {covered:.1%} of the measured time")
+            if (core := self._replayed.core_time) and core.covered_share > covered + 0.01:
+                parts[-1] += f" ({core.covered_share:.1%} of that on the AI cores)"
         if self._timed:
             parts.append(
                 "median error {}, p90 {}".format(*_percentages(self._scores("all")["all"]))

@@ -124,7 +124,7 @@ def replay(
         predictions.append(prediction)
         progress(len(predictions), len(work))
 
-    rows = []
+    rows, refusals = [], dict[str, list[str]]()
     for row, plans in zip(measurements, planned, strict=True):
         found = [predictions[at] if isinstance(at, int) else at for at in plans]
         first, device = found[0], next(iter(devices.values()), None) or named(row.device)
@@ -133,6 +133,9 @@ def replay(
             if len(found) > 1
             else {}
         )
+        for name, other in zip(devices, found, strict=False):
+            if other.skipped and not first.skipped:
+                refusals.setdefault(name, []).append(f"{row.name}: {other.skipped}")
         rows.append(
             ReplayedRow(
                 row.id,
@@ -157,6 +160,11 @@ def replay(
         )
     if len(devices) > 1:
         notes.append(f"Errors are those of the first device, {next(iter(devices))}.")
+    notes += (
+        f"On {name}, {len(reasons):,} more of the rows cannot run, and keep their measured time. "
+        f"The first is {reasons[0]}"
+        for name, reasons in refusals.items()
+    )
 
     def timed(device: str | None) -> list[Timed]:
         return [

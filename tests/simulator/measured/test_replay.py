@@ -327,3 +327,11 @@ def test_ddr_rate_scales_a_borrowed_bandwidth(tmp_path):
     assert {device.provenance[f"bandwidth.{x}_peak_gb_s"].grade for x in ("hbm", "l2")} == {
         "derived"
     }
+
+
+def test_a_row_that_only_a_later_device_cannot_run_is_explained(tmp_path):
+    path = tmp_path / "rows.csv"
+    path.write_text("op,inputs,dtypes,median_us\nmatmul,64x64;64x64,fp8e4m3;fp8e4m3,7\n")
+    report = json.loads(command("replay", path, "--device", "950pr,a2", "--json").stdout)
+    assert report["whole"][1]["total_us"] == 7
+    assert any(x.startswith("On a2, 1 more") and "fp8e4m3" in x for x in report["notes"])
