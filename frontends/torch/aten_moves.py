@@ -71,22 +71,6 @@ def _shuffle(arguments: Arguments, outputs: list[Any]) -> Launches:
         yield "Transpose", [laid(x, *wide)], [laid(y, *deep)], {"perm": (0, 2, 4, 1, 3)}
 
 
-def _nearest(arguments: Arguments, outputs: list[Any]) -> Launches:
-    """It picks along each axis in turn, from the innermost."""
-    x, (result,) = arguments["self"], outputs
-    for axis in reversed(range(2, x.ndim)):
-        shape = *x.shape[:axis], *result.shape[axis:]
-        picked = result if axis == 2 else x.new_empty(shape)
-        yield "GatherV2", [x, x.new_empty(shape[axis], dtype=torch.int32)], [picked], {"dim": axis}
-        x = picked
-
-
-def _nearest_backward(arguments: Arguments, outputs: list[Any]) -> Launches:
-    dy = arguments["grad_output"]
-    shrank = any(a < b for a, b in zip(dy.shape, outputs[0].shape, strict=True))
-    yield ("AvgPoolGrad" if shrank else "AvgPool"), [dy], outputs
-
-
 def _pad_backward(arguments: Arguments, outputs: list[Any]) -> Launches:
     yield "Slice", [arguments["grad_output"]], outputs
 
@@ -138,11 +122,15 @@ def _as_type(kind: str, arguments: Arguments, outputs: list[Any]) -> Launches:
 
 
 def _resizings(rank: int) -> Translations:
+    nearest = f"upsample_nearest{rank}d", f"_upsample_nearest_exact{rank}d"
+    linear = f"upsample_{('linear', 'bilinear', 'trilinear')[rank - 1]}{rank}d"
     return {
         f"reflection_pad{rank}d replication_pad{rank}d": partial(_as_type, "MirrorPad"),
         f"reflection_pad{rank}d_backward replication_pad{rank}d_backward": _pad_backward,
-        f"upsample_nearest{rank}d _upsample_nearest_exact{rank}d": _nearest,
-        f"upsample_nearest{rank}d_backward": _nearest_backward,
+        " ".join(nearest): partial(_as_type, "UpsampleNearest"),
+        " ".join(f"{x}_backward" for x in nearest): partial(_as_type, "UpsampleNearest2dGrad"),
+        linear: partial(_as_type, "UpsampleBilinear2d"),
+        f"{linear}_backward": partial(_as_type, "UpsampleBilinear2dGrad"),
     }
 
 

@@ -377,3 +377,28 @@ def test_threads_may_share_a_module():
         times = set(pool.map(lambda _: sim.simulate(model, x).time_us, range(6)))
     assert times == {sim.simulate(model, x).time_us}
     assert not model.total.is_meta
+
+
+@pytest.mark.parametrize(("mode", "rank"), [("linear", 1), ("bilinear", 2), ("trilinear", 3)])
+def test_a_linear_resize_reads_two_neighbours_on_each_axis(mode, rank):
+    x = meta(2, 64, *[8] * rank, requires_grad=True)
+
+    def resized(x, mode=mode):
+        return functional.interpolate(x, scale_factor=2, mode=mode)
+
+    result_bytes = x.nbytes * 2**rank
+    for how, taps in ((mode, 2**rank), ("nearest", 1)):
+        read_bytes = sim.simulate(resized, x, mode=how).traffic.gm_read_bytes
+        assert taps <= read_bytes / result_bytes < 2.1 * taps  # With indices, weights and sums.
+        assert not sim.simulate(lambda x, how=how: resized(x, how).sum().backward(), x).missing
+
+
+def test_an_op_that_has_just_run_does_not_fetch_its_code_again():
+    x, launch = meta(48 * 1024), sim.device("a2").launch
+    once, twice = (
+        sim.simulate(lambda x, n=n: [x.exp() for _ in range(n)], x).breakdown.launch_us
+        for n in (1, 2)
+    )
+    assert 2 * once - twice == pytest.approx(
+        launch.code_fetch_us + 47 * launch.code_fetch_per_core_us
+    )

@@ -7,6 +7,7 @@ import pytest
 from support import DATA, command
 
 import ascendsim as sim
+from ascendsim.configs.loader import with_figures
 from ascendsim.simulator.measured.attributes import parse_given
 from ascendsim.simulator.measured.formats import stored_tensors
 from ascendsim.simulator.measured.library.table import workload_of
@@ -81,3 +82,11 @@ def test_a_gradient_of_conv_is_its_adjoint(op):
     gradient = sim.simulate(op, dy, other, shape=of.shape, **how).output
     y = sim.simulate("conv", x, w, **how).output
     assert (gradient * of).sum() == pytest.approx((y * dy).sum(), rel=1e-3)
+
+
+def test_gating_waits_for_the_scalar_unit_three_times_a_token():
+    tokens, a2 = 48 * 1000, sim.device("a2")
+    workload = workload_of("MoeGatingTopK", [bf16(tokens, 256)], [bf16(tokens, 8)])
+    unhindered = with_figures(a2, {"vector.scalar_read_ns": 0}, "a test")
+    waited_us = predict(workload, a2, True).time_us - predict(workload, unhindered, True).time_us
+    assert waited_us == pytest.approx(3 * a2.vector.scalar_read_ns, rel=0.1)  # 1,000 tokens a core.
