@@ -396,7 +396,9 @@ def test_a_linear_resize_reads_two_neighbours_on_each_axis(mode, rank):
 def test_an_op_that_has_just_run_does_not_fetch_its_code_again():
     x, launch = meta(48 * 1024), sim.device("a2").launch
     once, twice = (
-        sim.simulate(lambda x, n=n: [x.exp() for _ in range(n)], x).breakdown.launch_us
+        sim.simulate(lambda x, n=n: [x.exp() for _ in range(n)], x).to_dict()["breakdown"][
+            "launch_us"
+        ]
         for n in (1, 2)
     )
     assert 2 * once - twice == pytest.approx(
