@@ -21,6 +21,10 @@ _SCOPE = (
     "This is device time on one die, as if all fitted. The host, serving, parallel layouts and "
     "collectives are not in it, and activations are not counted in the memory."
 )
+_TRUST = (
+    "The times are extrapolated: ops are fitted one by one, few whole models were measured, and "
+    "none on a 950."
+)
 
 
 @dataclass(frozen=True)
@@ -78,7 +82,7 @@ class ModelComparison(Comparison):
             for x in r._run.findings
             if x.code == "size"
         }
-        compared._notes = [_SCOPE, *(note for note in compared._notes if note not in sizes)]
+        compared._notes = [_SCOPE, _TRUST, *(x for x in compared._notes if x not in sizes)]
         return cls(compared, step, products)
 
     def _table(self) -> Table:

@@ -91,7 +91,7 @@ def summarise_model(
 class ModelTuning(Report):
     """`own` runs on the library's tiles, and `best` on the best that were found for each op."""
 
-    kind = "tune-model"
+    kind = "tune_model"
 
     def __init__(self, own: Result, best: Result) -> None:
         self.own, self.best = own, best

@@ -44,6 +44,7 @@ def test_the_cache_counts_towards_the_dies():
     fit = report["products"]["a2"]
     assert (fit["fits"], fit["dies"]) == (False, 3)  # With 15 GiB of weights, on dies of 64.
     assert fit["tokens_per_s"] == pytest.approx(128e6 / report["results"]["a2"]["time_us"])
+    assert any("extrapolated" in note for note in report["notes"])
 
 
 def test_narrow_weights_are_faster_where_the_product_has_them():
