@@ -22,6 +22,7 @@ from ascendsim.ops.ir.options import Options, parse_flag, parse_options
 from ascendsim.ops.rules.traced import Retrace, Traced
 from ascendsim.reports.records import Check
 from ascendsim.reports.result import Result
+from ascendsim.uncomputed import Uncomputed
 
 DEFAULT_DEVICE = "a2"
 
@@ -33,8 +34,7 @@ class Gate:
     only_checks: bool = False  # Kernels are not timed, and one that is refused stops nothing.
     checks: list[Check] = field(default_factory=list)  # One for each launch, or else each refusal.
     values_bytes: float = 0  # Where it only checks, larger launches compute nothing.
-    skipped_values: bool = False
-    ended_early: bool = False  # The script, at a check of values.
+    ended_early: bool = False  # The script, where it would check or save values.
     launches: list[tuple[Traced, Retrace]] | None = None  # If a list, each is kept for tuning.
 
 
@@ -48,7 +48,12 @@ class Profile:
     values: bool = True  # Whether kernels compute them.
     consulted: bool = False  # Whether the code inside has asked which device it is on.
     gate: Gate | None = None
+    uncomputed: Uncomputed = field(default_factory=Uncomputed)
     arrays: ArrayRecorder | None = None  # Notes the Paddle calls that are to be fused.
+
+    @property
+    def skips_values(self) -> bool:
+        return not self.values or bool(self.gate and self.gate.only_checks)
 
     @property
     def time_us(self) -> float:
@@ -106,6 +111,7 @@ def profile(
         outer.options | options,
         values=parse_flag("values", values) and outer.values,
         gate=outer.gate,
+        uncomputed=outer.uncomputed if outer.skips_values else Uncomputed(),
         arrays=ArrayRecorder() if parse_flag("fused", fused) else None,
     )
     block = _open[id(opened)] = _Block((*_enclosing()[0], opened), _on_main_thread(), os.getpid())

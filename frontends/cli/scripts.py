@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import io
 import os
 import re
@@ -12,18 +11,17 @@ import sys
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import (
-    ExitStack,
     contextmanager,
     nullcontext,
     redirect_stderr,
     redirect_stdout,
     suppress,
 )
-from importlib import import_module
 from math import inf
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ascendsim.cli.no_values import SavesUncomputed, values_ignored
 from ascendsim.cli.output import remark
 from ascendsim.configs.errors import InputError, SimError, unknown
 from ascendsim.kernel_tuner import KernelTuner, distinct_launches
@@ -32,6 +30,7 @@ from ascendsim.profiles import Gate, current_profile, profile, rules_in_force
 from ascendsim.reports.checking import merged_checks
 from ascendsim.reports.kernel_tuning import KernelTuning
 from ascendsim.reports.result import RuleError, Verdict
+from ascendsim.uncomputed import Uncomputed
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -63,36 +62,17 @@ def _as_script(script: Path, arguments: Sequence[str]) -> Iterator[None]:
                 del sys.modules[name]
 
 
-def _with_kernel_asserts_only(source: bytes, file: str, mode: str) -> Any:
-    """Compiles a script whose assert statements hold only while a kernel is being traced."""
-    tree = ast.parse(source, file)
-    for node in [node for node in ast.walk(tree) if isinstance(node, ast.Assert)]:
-        outside = ast.parse(
-            "__import__('ascendsim.pypto').pypto.tracer.running.get() is None", mode="eval"
-        ).body
-        for part in ast.walk(outside):
-            ast.copy_location(part, node)
-        node.test = ast.copy_location(ast.BoolOp(ast.Or(), [outside, node.test]), node.test)
-    return compile(tree, file, mode, dont_inherit=True)
-
-
-@contextmanager
-def _unchecked() -> Iterator[None]:
-    """With no values computed, a script's checks of them could only fail."""
-    from unittest.mock import patch
-
-    with ExitStack() as stack:
-        for module in filter(None, map(sys.modules.get, ("numpy", "torch"))):
-            testing = import_module(f"{module.__name__}.testing")
-            for name in (name for name in dir(testing) if name.startswith("assert_")):
-                stack.enter_context(patch.object(testing, name, lambda *given, **named: None))
-        stack.enter_context(patch.object(runpy, "compile", _with_kernel_asserts_only, create=True))
-        yield
+def _end_early(error: BaseException, script: Path, where: str) -> int:
+    for line in f"{_own_place(error, script)}The script ends here, {where}.".splitlines():
+        remark(line)
+    if gate := current_profile().gate:
+        gate.ended_early = True
+    return 0
 
 
 def run_script(script: Path, arguments: Sequence[str], values: bool = True) -> int:
     """As `python SCRIPT ARGUMENTS` would. Gives its exit status."""
-    with _as_script(script, arguments), nullcontext() if values else _unchecked():
+    with _as_script(script, arguments), nullcontext() if values else values_ignored():
         try:
             runpy.run_path(str(script), run_name="__main__")
         except SystemExit as exit:
@@ -108,16 +88,15 @@ def run_script(script: Path, arguments: Sequence[str], values: bool = True) -> i
             for line in f"error: {place}{error}".splitlines():
                 remark(line)
             return 1
+        except SavesUncomputed as error:
+            return _end_early(error, script, f"so that {error} gets no uncomputed values")
         except BrokenPipeError:
             raise
         except Exception as error:
             opened = current_profile()
             launched = opened.results or (opened.gate and opened.gate.checks)
             if isinstance(error, AssertionError) and not values and launched:
-                remark(f"{_own_place(error, script)}The script ends here, at a check of values.")
-                if opened.gate:
-                    opened.gate.ended_early = True
-                return 0
+                return _end_early(error, script, "at a check of values")
             frames = error.__traceback__  # Its own failure, shown from its own first frame.
             while frames is not None and frames.tb_frame.f_code.co_filename != str(script):
                 frames = frames.tb_next
@@ -175,13 +154,14 @@ def _pass_through(
 
     A script that stops for want of the values of large launches is run again, with them.
     """
+    opened = current_profile()
     for values_bytes in (_CHECKED_WITH_VALUES_BYTES, inf):
         gate = Gate(only_checks=True, values_bytes=values_bytes, launches=[] if keeps else None)
-        current_profile().gate = gate
+        opened.gate, opened.uncomputed = gate, Uncomputed()
         with redirect_stdout(said := io.StringIO()), redirect_stderr(said):
             failed = run_script(script, arguments, values=False)
         refused = not all(check.ok for check in gate.checks)
-        if refused or not (gate.skipped_values and (failed or gate.ended_early)):
+        if refused or not (opened.uncomputed.launches and (failed or gate.ended_early)):
             break
     print(said.getvalue(), end="", file=sys.stderr)
     if failed and not refused:
@@ -190,7 +170,12 @@ def _pass_through(
         refuse_if_tests(script)
         raise InputError(f"{script} launched no kernel, so nothing was checked. Call one in it.")
     ended = "The script ended early, so any later launch was not seen."
-    return gate, (ended,) * bool(failed or gate.ended_early)
+    blind = (
+        "Large launches computed no values. If the script works out a later launch's operands "
+        "from their results, that launch may differ from a real run's."
+    )
+    is_blind = bool(opened.uncomputed.launches) and len(gate.checks) > 1 and not refused
+    return gate, (ended,) * bool(failed or gate.ended_early) + (blind,) * is_blind
 
 
 def check_script(

@@ -27,7 +27,14 @@ from ascendsim.pypto.compiler.refusals import NotModelledError, user_line
 from ascendsim.pypto.compiler.survey import Survey
 from ascendsim.pypto.compiler.syntax import module_of
 from ascendsim.pypto.enums import DataType, StatusType, TileOpFormat, own_dtype, pypto_dtype
-from ascendsim.pypto.launches import launch_body, launch_traced, note_refusal, wants_values
+from ascendsim.pypto.launches import (
+    launch_body,
+    launch_traced,
+    note_refusal,
+    note_uncomputed,
+    uncomputed_operands,
+    wants_values,
+)
 from ascendsim.pypto.parameters import Passed, memory_of
 from ascendsim.pypto.scalars import is_run_time, run_time
 from ascendsim.pypto.tensors import Tensor
@@ -155,9 +162,12 @@ class Function:
     def _launch(self, traced: Traced, operands: dict[str, Passed]) -> None:
         if (gate := current_profile().gate) and gate.launches is not None:
             self._launch_anew(operands)
-            return
-        arrays = {name: x.array for name, x in operands.items() if x.array is not None}
-        launch_traced(traced, rules_in_force(), arrays if wants_values(self._body) else None, set())
+        elif wants_values(self._body) and not uncomputed_operands(operands):
+            arrays = {name: x.array for name, x in operands.items() if x.array is not None}
+            launch_traced(traced, rules_in_force(), arrays, set())
+        else:
+            launch_traced(traced, rules_in_force(), None, set())
+            note_uncomputed(replace(self._body, operands=operands), traced)
 
     def _launch_anew(self, operands: dict[str, Passed]) -> None:
         launch_body(replace(self._body, operands=operands), set())

@@ -13,10 +13,12 @@ from ascendsim.ops.ir.program import Array
 from ascendsim.ops.rules.rule import TRAP, Finding
 from ascendsim.ops.rules.traced import Choices, Retrace, Traced
 from ascendsim.profiles import current_profile, record, rules_in_force
+from ascendsim.pypto.parameters import Passed
 from ascendsim.pypto.tracer import Tracer
 from ascendsim.pypto.tracing import Body, survey_body, trace_body, trace_for_verdict
 from ascendsim.reports.result import RuleError
 from ascendsim.reports.text import printable
+from ascendsim.simulator.values.steering import NeedsValuesError
 
 _STEERING_BYTES = 16 << 20  # Larger integer tensors are weights, and not lengths or tables.
 
@@ -32,7 +34,43 @@ def launch_or_capture(step: Callable[[], object]) -> None:
 
 
 def launch_body(body: Body, warned: set[str]) -> None:
-    """`warned` are the messages that have been printed already."""
+    """`warned` are the messages that have been printed already.
+
+    What an earlier launch has left uncomputed counts as given by its shape alone.
+    """
+    unknown = uncomputed_operands(body.operands)
+    try:
+        traced = _launch(replace(body, operands={**body.operands, **unknown}), warned)
+    except NeedsValuesError as error:
+        if error.operand in unknown:
+            error.args = (
+                f"this element steers the kernel, and it depends on {error.operand}, which an "
+                "earlier launch has not computed. Run the launches with values.",
+            )
+        raise
+    if traced:
+        note_uncomputed(body, traced)
+
+
+def uncomputed_operands(operands: Mapping[str, Passed]) -> dict[str, Passed]:
+    uncomputed = current_profile().uncomputed
+    return {
+        name: x._replace(array=None)
+        for name, x in operands.items()
+        if x.array is not None and uncomputed.holds(x.array)
+    }
+
+
+def note_uncomputed(body: Body, traced: Traced) -> None:
+    opened, written = current_profile(), traced.trace.written_arguments() if traced.trace else ()
+    storages = {x.memory or name: x.array for name, x in body.operands.items()}.values()
+    if opened.skips_values:
+        arrays = (x for storage, x in enumerate(storages) if storage in written and x is not None)
+        opened.uncomputed.note_launch(arrays)
+
+
+def _launch(body: Body, warned: set[str]) -> Traced | None:
+    """Gives the trace if no values were computed."""
     opened, rules = current_profile(), rules_in_force()
     device, options, gate = rules.device, rules.options, opened.gate
     if gate and gate.only_checks:
@@ -40,7 +78,7 @@ def launch_body(body: Body, warned: set[str]) -> None:
         if gate.launches is not None:
             gate.launches.append((traced, _retracer(body, rules)))
         launch_traced(traced, rules, arrays, warned)
-        return
+        return traced if arrays is None else None
     surveyed = survey_body(body, device, options) if gate else []
     try:
         traced, arrays = trace_body(
@@ -54,6 +92,7 @@ def launch_body(body: Body, warned: set[str]) -> None:
         note_refusal(body, surveyed, rules)
         raise
     launch_traced(traced, rules, arrays, warned)
+    return traced if arrays is None else None
 
 
 def note_refusal(body: Body, surveyed: Sequence[Tracer], rules: KernelRules) -> None:
@@ -95,7 +134,6 @@ def launch_traced(
     gate = current_profile().gate
     if gate and gate.only_checks:
         gate.checks.append(launching.checked(traced, rules, arrays))
-        gate.skipped_values |= arrays is None
         return
     for finding in rules.findings(traced):
         if finding.level == "error":

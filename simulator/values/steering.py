@@ -29,6 +29,18 @@ _UNSET = 0x81  # Fills an operand that has no values, until the kernel writes so
 _Step = tuple[int, int]  # An instance, and one of its nodes.
 
 
+class NeedsValuesError(InputError):
+    def __init__(self, name: str) -> None:
+        super().__init__(
+            f"this element steers the kernel, and it depends on the values of {name}, which was "
+            f"given by its shape alone. Pass {name} as an array (on the command line, a .npy file)."
+        )
+        self.operand = name
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return NeedsValuesError, (self.operand,), vars(self)
+
+
 class Steering:
     def __init__(self, recorder: Recorder, device: Device, options: Options) -> None:
         self._recorder, self._device, self._options = recorder, device, options
@@ -51,7 +63,7 @@ class Steering:
     def unwritten(self, storage: int) -> Array:
         """The bytes of a storage that no op has written."""
         if storage in self._specs:
-            raise _needs(self._specs[storage])
+            raise NeedsValuesError(self._specs[storage])
         return self._storage(storage)
 
     def computed(self, storage: int, folded: Collection[int]) -> Array | None:
@@ -60,7 +72,7 @@ class Steering:
         if (name := self._unknown.get(storage)) == "":
             return None
         if name is not None and storage not in self._specs:
-            raise _needs(name)
+            raise NeedsValuesError(name)
         steps = sorted(self._leading_to(storage))
         for instance, own in groupby(steps, key=lambda step: step[0]):
             self._run(self._recorder.instances[instance], tuple(node for _, node in own))
@@ -68,7 +80,7 @@ class Steering:
 
     def check_set(self, storage: int, element: Array) -> None:
         if storage in self._specs and set(element.tobytes()) == {_UNSET}:
-            raise _needs(self._specs[storage])
+            raise NeedsValuesError(self._specs[storage])
 
     def _touched(self, step: _Step) -> tuple[list[int], list[int]]:
         outline, storages, _ = self._recorder.instances[step[0]]
@@ -141,10 +153,3 @@ class Steering:
             if number in self._recorder.constants:
                 self._copies[number][:] = self._recorder.constants[number]
         return self._copies[number]
-
-
-def _needs(name: str) -> InputError:
-    return InputError(
-        f"this element steers the kernel, and it depends on the values of {name}, which was given "
-        f"by its shape alone. Pass {name} as an array (on the command line, a .npy file)."
-    )

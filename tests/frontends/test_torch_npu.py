@@ -4,7 +4,7 @@ import json
 from contextvars import copy_context
 
 import pytest
-from support import DATA, annotated
+from support import DATA, annotated, command
 
 import ascendsim as sim
 from ascendsim import pypto
@@ -117,3 +117,18 @@ def test_the_ops_of_goldens(npu):
     ]
     assert npu.npu_swiglu(torch.tensor([1.0, 3.0])).item() == pytest.approx(3 / (1 + 2.718282**-1))
     assert torch.tensor([1.0, 2, 2, 3]).npu().topk(3, sorted=False).indices.tolist() == [3, 1, 2]
+
+
+def test_torch_saves_no_uncomputed_values(tmp_path):
+    (tmp_path / "s.py").write_text(
+        "import pypto, torch\n"
+        "@pypto.jit\n"
+        "def k(x: pypto.Tensor(), out: pypto.Tensor()):\n"
+        "    pypto.set_vec_tile_shapes(8)\n"
+        "    out[:] = x + 1.0\n"
+        "k(torch.ones(8), out := torch.zeros(8))\n"
+        "torch.save(out, 'out.pt')\n"
+    )
+    (tmp_path / "out.pt").write_text("mine")
+    assert command("kernel", "--no-values", "s.py", cwd=tmp_path).returncode == 0
+    assert (tmp_path / "out.pt").read_text() == "mine"
