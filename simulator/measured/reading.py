@@ -28,6 +28,7 @@ from ascendsim.simulator.schedule.code import code_ages_bytes
 
 _BEYOND_ANY_L2_BYTES = 1e12
 _OWN = ("op", "inputs", "dtypes", "attrs", "cores", "cache", "tile")
+_OPTIONS_IN_ATTRS = ("buffers", "l2_bypass", "inplace", "runtime")
 _PROFILED = (
     "inputshapes",
     "inputdatatypes",
@@ -99,6 +100,19 @@ def _check_titles(table: Table, wanted: Collection[str]) -> None:
             )
 
 
+def _check_stray_attributes(table: Table, cells: Mapping[str, str], op: str) -> None:
+    """A column that is named after an attribute is not read, so `attrs` must have it too."""
+    names = *find_op(op).keywords, *_OPTIONS_IN_ATTRS, "scalar", "b_format", "dequant"
+    titles = {column_key(title): title.strip() for title in table.titles}
+    for name in (x for x in names if column_key(x) in titles and x not in _OWN):
+        if name not in _attributes(cells.get("attrs", "")):
+            raise InputError(
+                f"{table.path}: the column {excerpt(titles[column_key(name)])} would not be read. "
+                f'Give it in the column attrs, as {{"{name}": ...}}; if it is something else, '
+                "rename it."
+            )
+
+
 def _sizes(text: str) -> Shape:
     # Outside brackets, the comma in 16,256 may be a spreadsheet's thousands mark.
     grouped = re.search(r"(?<!\d)[1-9]\d{0,2},\d{3}(?!\d)", text) and text.strip()[0] not in "(["
@@ -142,9 +156,7 @@ def own_workload(cells: Mapping[str, str]) -> Workload:
     operands: list[Argument] = [*tensors]
     if parse_flag("scalar", attributes.pop("scalar", False)):
         operands[-1] = 1
-    given = {
-        name: attributes.pop(name, None) for name in ("buffers", "l2_bypass", "inplace", "runtime")
-    }
+    given = {name: attributes.pop(name, None) for name in _OPTIONS_IN_ATTRS}
     cache, cores = cells.get("cache", "").lower(), cells.get("cores")
     given |= {"cache": None if cache in ("", "unknown") else cache, "force": True}
     if cores and len(_sizes(cores)) > 1:
@@ -237,6 +249,9 @@ def read_measurements(path: Path, given: Sequence[Given] = ()) -> list[Measureme
         key: _reading(cells, routing | attributes_for(cells["type"], given))
         for key, cells in kinds.items()
     }
+    for key, kind in kinds.items():
+        if _is_own(kind) and (workload := known[key][0]):
+            _check_stray_attributes(table, kind, workload.op)
     launches = {key: _launch(known[key][0], cells) for key, cells in kinds.items()}
     ages = code_ages_bytes(launches[key] for *_, key in rows)
     measurements = [

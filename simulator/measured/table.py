@@ -42,9 +42,10 @@ class Table:
         """The `wanted` columns of each row. Times must be in microseconds."""
         path, header = self.path, list(map(column_key, self.titles))
         places = {key: place for place, key in enumerate(header) if key in wanted}
-        for key in places:
+        for key, place in places.items():
             if header.count(key) > 1:
-                raise InputError(f"{path} has two columns named {key}. Delete one.")
+                title = excerpt(self.titles[place].strip())
+                raise InputError(f"{path} has two columns named {title}. Delete one.")
         width = max(place for place, key in enumerate(header) if key) + 1
         timed = [p for p, key in enumerate(header) if key in _UNIT_COLUMNS]
         timed += [place for key, place in places.items() if key.endswith("us")]

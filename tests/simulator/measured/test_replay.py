@@ -281,6 +281,9 @@ HEADER, ROW = "op,inputs,dtypes,median_us,source\n", "exp,64x64,fp16,1.5,lab\n"
         ("op;inputs;dtypes;median_us\n" + "".join(f"exp;64;fp16;{t}\n" for t in ("1.234", "980", "12.500")), "the point in '1.234'"),
         *((HEADER.replace("source", title) + ROW, f"'{title}' would not be read. Rename it to {meant}")
           for title, meant in (("attr", "attrs"), ("Attributes", "attrs"), ("tiles", "tile"), ("Tile shape", "tile"), ("core", "cores"), ("num_cores", "cores"), ("chip", "device"))),
+        (HEADER.replace("source", "Runtime") + ROW, "'Runtime' would not be read. Give it in the column attrs"),
+        (HEADER.replace("source", "dim") + "sum,64x64,fp32,1.5,0\n", "'dim' would not be read"),
+        (HEADER.replace("source", "median_us") + ROW, "two columns named 'median_us'"),
         (HEADER.replace("_us", "_ms") + ROW, "'median_ms' would not be read"),
         (HEADER.replace("median_us", "Time (ms)") + ROW, "Rename it to median_us"),
         ("Name,Type,Accelerator Core,Duration(us),Block Dim\naclnnAdd,N/A,N/A,2.5,0\n", "Level 0. Profile again with record_shapes"),
