@@ -13,6 +13,9 @@ from support import annotated, command
 
 import ascendsim as sim
 from ascendsim import kernel_tuner, pypto
+from ascendsim.cli.scripts import named_kernel, tune_script
+from ascendsim.ops.rules.traced import Choices
+from ascendsim.simulator.search.descent import Descent
 
 X = sim.spec((1024, 1024), "fp32")
 LAYER = [sim.spec(x, "fp16") for x in ((16, 128), (128, 256), (128, 256), (256, 128), (16, 128))]
@@ -126,7 +129,6 @@ def test_the_patched_script_takes_the_predicted_time_and_keeps_its_values(tmp_pa
 
 
 def test_every_kind_of_site_is_patched_to_what_was_simulated(tmp_path):
-    from ascendsim.cli.scripts import named_kernel
     from ascendsim.patches import patch_of
 
     (script := tmp_path / "s.py").write_text(textwrap.dedent(SCRIPT), "utf-8")
@@ -169,3 +171,67 @@ def test_a_tensor_that_is_passed_twice_stays_one_in_every_trial(tmp_path):
     )
     report = json.loads(command("tune", "s.py", "--json", cwd=tmp_path).stdout)
     assert report["best"]["launches"][0]["traffic"]["gm_write_bytes"] == 256
+
+
+NESTED = """\
+import numpy as np, pypto
+scales = [2.0]
+@pypto.jit
+def k(x: pypto.Tensor(), out: pypto.Tensor()):
+    pypto.set_vec_tile_shapes(4, 256)
+    for i in pypto.loop(0, 256, 128):
+        for j in pypto.loop(i, i + 128, 64):
+            rows = x[j : j + 64]
+            for scale in scales:
+                rows = rows * scale
+            out[j:] = rows
+x = np.ones((256, 256), "f")
+for _ in range(3):
+    k(x, x.copy())
+"""
+
+
+def test_what_is_lost_without_a_change_counts_every_launch(tmp_path):
+    (script := tmp_path / "s.py").write_text(NESTED)
+    report = tune_script(script, (), "a2", {}, 2, None).to_dict()
+    x = sim.spec((256, 256), "fp32")
+    assert report["changes"]
+    with named_kernel(f"{script}::k") as kernel:
+        for change in report["changes"]:
+            others = dict(report["best"]["tile"])
+            del others[f"{change['source']} {change['setting']}"]
+            alone_us = sim.simulate(kernel, x, x, tile=others).aicore_us
+            assert change["without_us"] == pytest.approx(3 * alone_us)
+
+
+def test_a_launch_that_cannot_be_traced_again_is_refused(tmp_path):
+    (script := tmp_path / "s.py").write_text(NESTED + "scales.clear()\n")
+    with pytest.raises(sim.InputError, match="changes after its launch"):
+        tune_script(script, (), "a2", {}, 1, None)
+
+
+def test_no_trial_is_refused_unrolls_an_outer_loop_or_uncaches_an_output(tmp_path, monkeypatch):
+    times = {}
+
+    def run(search, start, budget_s):
+        moves = [move for group in search._options for move in group]
+        assert {key for move in moves for key in move if "unroll" in key or "cached" in key} == {
+            "s.py:7 unroll_list",
+            "s.py:3 uncached x",
+        }
+        for tile in ((8, 256), (8, 7)):  # Rows of 28 B are not aligned.
+            times[tile] = search.time_of(Choices({"s.py:5 vec_tile": tile}))
+
+    monkeypatch.setattr(Descent, "run", run)
+    (script := tmp_path / "s.py").write_text(NESTED)
+    tune_script(script, (), "a2", {}, 1, None)
+    assert times[8, 256] < times[8, 7] == float("inf")
+
+
+def test_a_change_that_a_later_one_makes_idle_is_dropped():
+    def timer(trials):
+        return (5.0 if "b" in x else 8.0 if "a" in x else 10.0 for x in trials)
+
+    search = Descent(timer, {}, [], [[{"a": 2}], [{"b": 2}]], lambda done, total: None)
+    search.run({}, 60)
+    assert search.best == {"b": 2}
