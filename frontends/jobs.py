@@ -9,7 +9,7 @@ from ascendsim.configs.errors import InputError
 from ascendsim.ops.ir.options import Tile
 from ascendsim.ops.ir.program import Array
 from ascendsim.ops.rules.advice import TILE_COUNT
-from ascendsim.reports.checking import compiles, judge
+from ascendsim.reports.checking import compiles, judge, lacking
 from ascendsim.reports.explaining import Explainer, Simulated
 from ascendsim.reports.records import Check, Run
 from ascendsim.reports.summary import summarise
@@ -40,7 +40,8 @@ def _refusal(problem: Problem, tile: Tile | None) -> Check:
         findings = problem.tile_findings(problem.rules.smallest_tile)
     if not findings:
         raise InputError(f"no tile of {problem.call} fits this device. Give it larger buffers.")
-    return replace(check, ok=False, compiles=compiles(findings), findings=findings)
+    would_compile = compiles(findings) and not lacking(problem)
+    return replace(check, ok=False, compiles=would_compile, findings=findings)
 
 
 def _call_refused(problem: Problem) -> bool:

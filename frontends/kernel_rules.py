@@ -14,7 +14,7 @@ from ascendsim.reports.kernel_summary import kernel_request
 from ascendsim.reports.records import Check, PlainTile
 from ascendsim.reports.result import RuleError, Verdict
 from ascendsim.reports.summary import plain_tile
-from ascendsim.reports.text import paste_line
+from ascendsim.reports.text import has_setter, paste_line
 from ascendsim.simulator.search.problem import Problem
 from ascendsim.simulator.search.spaces import shared_suggestion
 
@@ -28,7 +28,7 @@ class KernelRules:
 
     def _judge(self, use: Use) -> _Judged:
         if id(use) not in self._judged:
-            problem, tile = Problem(use.call, self.device, self.options), use.tile
+            problem, tile = Problem(use.call, self.device, self.options, alone=False), use.tile
             if tile is None or not problem.passes(tile):
                 refusal = judge(problem, tile)
                 self._judged[id(use)] = use, problem, (refusal.findings, refusal)
@@ -84,11 +84,12 @@ class KernelRules:
         mends: dict[Hashable, PlainTile | None] = {}
         for use in traced.uses:
             findings, refusal = self._judge(use)
-            if refusal and refusal.suggestion and findings:
+            if refusal and refusal.suggestion and findings and has_setter(use.call.op.name):
                 site = use.site, use.tile, use.call.op.cube_tiled
                 if site not in mends or not self._passes(use, mends[site]):
                     mends[site] = self._suggestion(use, traced.uses)
-                mend = f"{findings[0].message} This fits: {paste_line(mends[site] or ())}"
+                line = paste_line(mends[site] or (), use.call.op.name)
+                mend = f"{findings[0].message} This fits: {line}"
                 findings = replace(findings[0], message=mend), *findings[1:]
             for finding in findings:
                 key = use.line.where, finding.rule, finding.code

@@ -12,6 +12,7 @@ from ascendsim.ops.rules.old_release import NEW_OPS
 from ascendsim.ops.rules.rule import Finding, has_error
 from ascendsim.reports.records import BufferUse, Check, MemoryUse
 from ascendsim.reports.summary import plain_tile, request_fields
+from ascendsim.reports.text import has_setter
 from ascendsim.simulator.search.problem import Problem
 from ascendsim.simulator.search.spaces import space_of, suggestion
 
@@ -34,14 +35,16 @@ def borrowed_verdicts(device: Device, options: Options) -> tuple[str, ...]:
     return (note,) * (device.verdicts == "borrowed" and not options.force)
 
 
-def _lacking(problem: Problem) -> str:
+def lacking(problem: Problem) -> str:
     """What is legal here, though PyPTO 0.2.0 has no such call."""
     call = problem.call
+    if problem.options.force:
+        return ""
     if call.op.name in NEW_OPS:
         return f"PyPTO 0.2.0 has no {call.op.name}. 9.2 has."
     if any(tensor.dtype.is_low_precision for tensor in call.tensors):
         return "PyPTO 0.2.0 was observed only on A2, and without low-precision types."
-    if call.op.name != "conv" and problem.rules.written:
+    if call.op.name != "conv" and (problem.rules.written or not has_setter(call.op.name)):
         return "PyPTO lacks this operator of the vendor's. Its tile has only to fit the buffers."
     return ""
 
@@ -63,15 +66,16 @@ def judge(problem: Problem, tile: Tile | None) -> Check:
             for term, start in zip(terms, starts, strict=False)
         )
         memory[name] = MemoryUse(sum(b.size_bytes for b in buffers), capacity_bytes, buffers)
-    lacking = "" if problem.options.force else _lacking(problem)
-    notes += [lacking] * bool(lacking)
+    lack = lacking(problem)
+    notes += [lack] * bool(lack)
     return Check(
         **request_fields(problem, tile),
         ok=not problem.refuses(findings),
-        compiles=compiles(findings) and not lacking,
+        compiles=compiles(findings) and not lack,
         findings=tuple(sorted(findings, key=lambda finding: finding.level)),
         suggestion=plain_tile(mend),
         memory=memory,
+        beyond_compiler=bool(lack) and problem.call.op.name not in NEW_OPS,
         notes=(*notes, *borrowed_verdicts(problem.device, problem.options)),
     )
 

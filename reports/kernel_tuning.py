@@ -80,7 +80,7 @@ class KernelTuning(Report):
             (
                 x.source,
                 x.setting,
-                x.before or "-",
+                x.before or "as written",
                 x.after,
                 f"{x.without_us / best - 1:+.1%}" if x.without_us else "-",
             )

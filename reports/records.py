@@ -11,7 +11,7 @@ PlainTile = tuple[int, ...] | tuple[tuple[int, int], ...]
 # These came after the first release. JSON leaves them out where they are not set.
 ADDED_FIELDS = set("""
     aicore_us of_kernel file line tasks assumed_us conditions elapsed_us pipe gm_bytes
-    by_op by_layer missing
+    by_op by_layer missing beyond_compiler
     critical_path swimlane listing choices kept_as assumes whole core_time
 """.split())  # fmt: skip
 
@@ -216,6 +216,7 @@ class Check(Request):
     memory: dict[str, MemoryUse] = field(default_factory=dict)  # As PyPTO's compiler counts it.
     notes: tuple[str, ...] = ()
     of_kernel: bool = False  # Then each finding has its own mend, and there is no one suggestion.
+    beyond_compiler: bool = False  # PyPTO 0.2.0 cannot be asked about such a call.
 
 
 @dataclass(frozen=True)

@@ -181,7 +181,8 @@ class Verdict(Report):
 
     def _sections(self) -> Iterator[Section]:
         check = self._check
-        mend = paste_line(check.suggestion) if check.suggestion else "No tile can mend this."
+        tile = check.suggestion
+        mend = paste_line(tile, check.op) if tile else "No tile can mend this."
         yield headline(
             check_headline(check),
             request_text(check),

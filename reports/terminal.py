@@ -162,7 +162,7 @@ def check_headline(check: Check) -> str:
         f"{n} {word}{'s' * (n > 1)}" for n, word in ((errors, "error"), (warnings, "warning")) if n
     ]
     compiles = "PyPTO 0.2.0 " + ("would compile it" if check.compiles else "would refuse it")
-    said = [*counts] if check.options.get("force") else [*counts, compiles]
+    said = [*counts] if check.options.get("force") or check.beyond_compiler else [*counts, compiles]
     return ("OK" if check.ok else "REFUSED") + (f": {', '.join(said)}" if said else "")
 
 
@@ -180,5 +180,5 @@ def check_text(check: Check) -> str:
         lines += ["", "No tile can mend this."]
     else:
         lead = "Paste" if check.suggestion == check.tile else "This fits"
-        lines += ["", field(lead, paste_line(check.suggestion))]
+        lines += ["", field(lead, paste_line(check.suggestion, check.op))]
     return "\n".join(lines)

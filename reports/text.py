@@ -8,6 +8,9 @@ import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from ascendsim.ops.ir.op import REGISTRY
+from ascendsim.ops.ir.options import tile_text
+
 Table = tuple[tuple[str, ...], list[tuple[str, ...]], str]  # The arguments of `table`.
 
 WIDTH = 100
@@ -65,7 +68,14 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], align: str) -
     return "\n".join(line.rstrip() for line in output.getvalue().splitlines())
 
 
-def paste_line(tile: Sequence[Any]) -> str:
+def has_setter(op: str) -> bool:
+    """Whether a line of PyPTO takes the op's tile as it is. conv's setter wants other extents."""
+    return op in ("matmul", "scaled_mm") or not (op in REGISTRY and REGISTRY[op].cube_tiled)
+
+
+def paste_line(tile: Sequence[Any], op: str) -> str:
     if isinstance(tile[0], int):
         return f"pypto.set_vec_tile_shapes({', '.join(map(str, tile))})"
+    if not has_setter(op):
+        return f"--cube-tile {tile_text(tile)}"
     return f"pypto.set_cube_tile_shapes({', '.join(str(list(pair)) for pair in tile)})"

@@ -18,7 +18,7 @@ from ascendsim.reports.report import Report, adapter, dump
 from ascendsim.reports.result import Result, Verdict
 from ascendsim.reports.spreadsheet import Rows, run_row
 from ascendsim.reports.terminal import request_text, trust_text
-from ascendsim.reports.text import Table, duration, field, paste_line, printable, table
+from ascendsim.reports.text import Table, duration, field, has_setter, paste_line, printable, table
 from ascendsim.simulator.search.problem import Problem
 from ascendsim.simulator.search.search import SECOND_OPINION, TIED_WITHIN, Search
 from ascendsim.simulator.search.spaces import space_of
@@ -40,7 +40,8 @@ def tile_map(problem: Problem, best: Tile) -> TileMap:
 
 def _under_pypto(problem: Problem, tile: Tile) -> str:
     """The pasted line will run under another stack than the one that has ranked it."""
-    if stack_of(problem.options).dispatches or problem.options.force:
+    is_for_pypto = has_setter(problem.call.op.name) and not problem.options.force
+    if stack_of(problem.options).dispatches or not is_for_pypto:
         return ""
     options = replace(problem.options, runtime="pypto", exact=False)
     there = Problem(problem.call, problem.device, options)
@@ -54,7 +55,7 @@ def _under_pypto(problem: Problem, tile: Tile) -> str:
         return f"{ranked} Under PyPTO's runtime no tile that was tried is faster either."
     return (
         f"{ranked} Under PyPTO's runtime that tile takes {duration(ours)} on the cores, and this "
-        f"one {duration(best)}: {paste_line(trial.tile)}"
+        f"one {duration(best)}: {paste_line(trial.tile, problem.call.op.name)}"
     )
 
 
@@ -130,7 +131,7 @@ class Tuning(Report):
             remarks["Yours"] = (
                 f"{tile_text(self.own.tile or ())} takes {duration(self.own.time_us)}: {outcome}."
             )
-        remarks["Paste"] = paste_line(self.best.tile or (1,))
+        remarks["Paste"] = paste_line(self.best.tile or (1,), self.best._run.op)
         return remarks | ({"In PyPTO": self._in_pypto} if self._in_pypto else {})
 
     def __str__(self) -> str:

@@ -17,7 +17,7 @@ import numpy as np
 from ascendsim.configs.errors import InputError
 from ascendsim.ops.ir.tensors import Shape, integers
 from ascendsim.pypto.branches import branch
-from ascendsim.pypto.compiler.refusals import By, MistakeError, is_ours, refuse
+from ascendsim.pypto.compiler.refusals import By, MistakeError, constant_needed, is_ours, refuse
 from ascendsim.pypto.enums import DataType
 from ascendsim.pypto.folding.varying import Varying, leading
 from ascendsim.pypto.tracer import surveying
@@ -153,9 +153,7 @@ def is_fixed_distance(start: Any, stop: Any) -> bool:
 def need_constants(given: Any, what: str, mend: str = "") -> None:
     """`given` is a scalar, or a sequence of them."""
     if any(map(is_run_time, given if isinstance(given, list | tuple) else (given,))):
-        mend = mend or "Use a constant, or make the axis STATIC."
-        cause = "a DYNAMIC size, a loop's index or an element is known only at run time"
-        refuse("symbolic", f"{what} needs a constant, and {cause}. {mend}")
+        refuse("symbolic", constant_needed(what, mend))
 
 
 def plain(number: Any) -> int:

@@ -211,6 +211,7 @@ def buffers_fit(held: Held) -> str | None:
         if (needed := sum(term.size_bytes for term in terms)) > capacity_bytes:
             sum_text = " + ".join(map(str, terms))
             return (
-                f"{memory} needs {needed:,} B ({sum_text}) of {capacity_bytes:,}. Shrink the tile."
+                f"{memory} needs {needed:,} B ({sum_text}) of {capacity_bytes:,}. Shrink the "
+                "tile, or if none fits, the head or the window."
             )
     return None

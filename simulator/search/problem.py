@@ -18,14 +18,16 @@ from ascendsim.ops.rules.vector_tile import PHYSICAL_RULES, Buffers
 
 
 class Problem:
-    def __init__(self, call: Call, device: Device, options: Options) -> None:
+    def __init__(self, call: Call, device: Device, options: Options, alone: bool = True) -> None:
+        """An op of a kernel is not `alone`: its own transfers and cores say nothing of speed."""
+        self._alone = alone
         self.call, self.device, self.options = call, device, options
         self.rules = Judge(call, device, options.force)
         self._plans: dict[bool, Plan] = {}
         self._check_options()
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Problem, (self.call, self.device, self.options)
+        return Problem, (self.call, self.device, self.options, self._alone)
 
     def _check_options(self) -> None:
         unit = "cube" if self.rules.on_cube else "vector"
@@ -81,6 +83,8 @@ class Problem:
     def advice(self, tile: Tile, program: Program) -> tuple[Finding, ...]:
         if not program.stages:
             return ()
+        if not self._alone:
+            return self.rules.compile_advice(tile)
         stage = max(program.stages, key=lambda stage: (stage.unit == "cube", stage.tiles))
         at = Lowered(stage, self.device, self.options, lambda: self._most_tiles)
         return (*SPEED_ADVICE.apply(at, force=False), *self.rules.compile_advice(tile))

@@ -85,6 +85,12 @@ def refuse(code: str, message: str, by: By = By.BOTH, line: Line | None = None) 
     report(refusal(code, message, by, line or user_line()))
 
 
+def constant_needed(what: str, mend: str = "") -> str:
+    cause = "a DYNAMIC size, a loop's index or an element is known only at run time"
+    mend = mend or "Use a constant, or make the axis STATIC."
+    return f"{what} needs a constant, and {cause}. {mend}"
+
+
 def finding_of(error: BaseException, line: Line) -> Finding:
     """For what ended the tracing of a kernel."""
     if isinstance(error, MistakeError):
@@ -92,4 +98,6 @@ def finding_of(error: BaseException, line: Line) -> Finding:
         return line.holding(Finding(error.code, "error", basis, error.args[0], KERNEL_RULE))
     if isinstance(error, SimError):
         return refusal("call", error.args[0], By.BOTH, line)
+    if isinstance(error, TypeError) and "'_VaryingScalar'" in str(error):  # Python names its class.
+        return refusal("symbolic", constant_needed("This"), By.BOTH, line)
     return refusal("call", f"This fails with {type(error).__name__}: {error}.", By.BOTH, line)

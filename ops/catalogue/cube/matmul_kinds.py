@@ -67,7 +67,7 @@ def _grouped_geometry(call: Call) -> Geometry:
     if len(sizes) != w.shape[0] or sizes.min() < 0 or sizes.sum() != m:
         raise MeaninglessCallError(
             "attr", f"group_sizes must be {w.shape[0]} numbers from 0 up that add up to x's {m:,} "
-            f"rows. These are {len(sizes)} from {sizes.min():,} up, and add up to {sizes.sum():,}.",
+            f"rows. These {len(sizes)} add up to {sizes.sum():,}; the least is {sizes.min():,}.",
         )  # fmt: skip
     bias, scale, token_scale = call.arguments[2:]
     for name, given in (("bias", bias), ("scale", scale)):

@@ -296,3 +296,28 @@ with pypto.function("never run", a, b):
 def test_no_refusal_slips_past_a_gate(run, tmp_path, line, tail, status):
     (tmp_path / "t.py").write_text(HEAD + tail)
     assert run(f"{line} t.py").returncode == status
+
+
+def test_strict_holds_no_advice_for_a_lone_op_against_a_kernel():
+    @jit
+    def kernel(x, out):
+        p.set_vec_tile_shapes(8, 2048)
+        out[:] = p.cast(p.sum(x, -1, keepdim=True), p.DT_INT32)
+
+    column = sim.spec((1024, 1), "fp32")
+    assert not sim.check("cast", column, out_dtype="int32", tile=(8, 2048), strict=True).ok
+    assert sim.check(
+        kernel, sim.spec((1024, 2048), "fp32"), sim.spec((1024, 1), "int32"), strict=True
+    ).ok
+
+
+@pytest.mark.parametrize("scale", [np.sqrt, lambda n: n**-0.5])
+def test_host_arithmetic_on_a_dynamic_size_is_one_mistake(scale):
+    @jit
+    def kernel(x: p.Tensor([p.DYNAMIC, 64], FP32), out):
+        p.set_vec_tile_shapes(8, 64)
+        out[:] = x[0:32] * scale(x.shape[0])
+
+    (finding,) = sim.check(kernel, X, 0 * X).findings
+    assert finding.code == "symbolic"
+    assert "known only at run time" in finding.message

@@ -146,3 +146,23 @@ def test_force_leaves_only_physical_capacities():
     assert [
         sim.check("add", x, x, tile=(n,), device="950pr", force=True).ok for n in (16384, 16388)
     ] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("op", "shape", "dtype", "count"),
+    [
+        ("attention", (1, 128, 2, 64), "fp16", 3),
+        ("attention", (1, 4, 2, 8192), "fp16", 3),
+        ("matmul", (64, 64), "fp8e4m3", 2),
+    ],
+)
+def test_no_verdict_of_pypto_is_claimed_where_it_cannot_be_asked(op, shape, dtype, count):
+    operands = [sim.spec(shape, dtype)] * count
+    verdicts = [sim.check(op, *operands, cube_tile=((64, 64),) * 3)]
+    try:
+        sim.simulate(op, *operands)
+    except sim.RuleError as error:
+        verdicts.append(error.verdict)
+    for verdict in verdicts:
+        assert not verdict.compiles
+        assert "PyPTO" not in str(verdict).splitlines()[0]

@@ -132,3 +132,9 @@ def test_a_reduction_reports_the_steps_within_a_tile():
 def test_a_misused_keyword_is_named(call, said):
     with pytest.raises(sim.InputError, match=said):
         call(sim.spec((64, 64), "fp32"))
+
+
+def test_a_tile_that_no_line_of_pypto_takes_is_given_as_a_flag():
+    text = str(sim.tune("conv", *(sim.spec(x, "fp16") for x in ((1, 16, 8, 8), (16, 16, 3, 3)))))
+    assert "--cube-tile" in text
+    assert "set_cube_tile_shapes" not in text
