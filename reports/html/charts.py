@@ -372,6 +372,7 @@ def predicted_against_measured(points: Iterable[tuple[str, str, float, float]]) 
     for number, (group, found) in enumerate(sorted(groups.items())):
         names, xs, ys = zip(*list(found)[:5000], strict=True)
         marker = {"size": 7, "opacity": 0.75, "color": COLOURS[(0, 2, 5, 4, 3, 1)[number % 6]]}
+        marker["symbol"] = number // 6  # Groups outnumber the colours.
         data.append(
             {
                 "x": xs,
