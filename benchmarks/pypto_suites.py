@@ -2,8 +2,9 @@
 
     python benchmarks/pypto_suites.py CHECKOUT [--device a2] [--jobs 2] [PATH...]
 
-It needs torch and pytest. PATHs lie in the checkout; the default is models and python/tests/st.
-A test that passes counts only if it launched a kernel. One that fails always counts.
+It needs torch, pandas and pytest-xdist. PATHs lie in the checkout; the default is models and
+python/tests/st. A test that passes counts only if it launched a kernel. One that fails always
+counts.
 """
 
 import argparse
@@ -54,7 +55,9 @@ def run_here(file, device, log):
 
     with open(log, "w") as opened:
         arguments = [file, "--ascendsim", device, "-q", "-p", "no:cacheprovider"]
-        pytest.main(arguments, plugins=[Recorder(opened)])
+        status = pytest.main(arguments, plugins=[Recorder(opened)])
+    if status in (pytest.ExitCode.INTERNAL_ERROR, pytest.ExitCode.USAGE_ERROR):
+        sys.exit(status)  # No test has reported it.
 
 
 def run_apart(checkout, file, device):
