@@ -31,7 +31,6 @@ from ascendsim.pypto.launches import (
     launch_body,
     launch_traced,
     note_refusal,
-    note_uncomputed,
     uncomputed_operands,
     wants_values,
 )
@@ -162,12 +161,10 @@ class Function:
     def _launch(self, traced: Traced, operands: dict[str, Passed]) -> None:
         if (gate := current_profile().gate) and gate.launches is not None:
             self._launch_anew(operands)
-        elif wants_values(self._body) and not uncomputed_operands(operands):
-            arrays = {name: x.array for name, x in operands.items() if x.array is not None}
-            launch_traced(traced, rules_in_force(), arrays, set())
-        else:
-            launch_traced(traced, rules_in_force(), None, set())
-            note_uncomputed(replace(self._body, operands=operands), traced)
+            return
+        arrays = {name: x.array for name, x in operands.items() if x.array is not None}
+        computes = wants_values(self._body) and not uncomputed_operands(operands)
+        launch_traced(traced, operands, rules_in_force(), arrays if computes else None, set())
 
     def _launch_anew(self, operands: dict[str, Passed]) -> None:
         launch_body(replace(self._body, operands=operands), set())

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
 from dataclasses import replace
 
@@ -33,25 +34,6 @@ def launch_or_capture(step: Callable[[], object]) -> None:
         steps.append(step)
 
 
-def launch_body(body: Body, warned: set[str]) -> None:
-    """`warned` are the messages that have been printed already.
-
-    What an earlier launch has left uncomputed counts as given by its shape alone.
-    """
-    unknown = uncomputed_operands(body.operands)
-    try:
-        traced = _launch(replace(body, operands={**body.operands, **unknown}), warned)
-    except NeedsValuesError as error:
-        if error.operand in unknown:
-            error.args = (
-                f"this element steers the kernel, and it depends on {error.operand}, which an "
-                "earlier launch has not computed. Run the launches with values.",
-            )
-        raise
-    if traced:
-        note_uncomputed(body, traced)
-
-
 def uncomputed_operands(operands: Mapping[str, Passed]) -> dict[str, Passed]:
     uncomputed = current_profile().uncomputed
     return {
@@ -61,29 +43,39 @@ def uncomputed_operands(operands: Mapping[str, Passed]) -> dict[str, Passed]:
     }
 
 
-def note_uncomputed(body: Body, traced: Traced) -> None:
-    opened, written = current_profile(), traced.trace.written_arguments() if traced.trace else ()
-    storages = {x.memory or name: x.array for name, x in body.operands.items()}.values()
-    if opened.skips_values:
-        arrays = (x for storage, x in enumerate(storages) if storage in written and x is not None)
-        opened.uncomputed.note_launch(arrays)
+@contextmanager
+def _as_far_as_known(body: Body) -> Iterator[Body]:
+    """What an earlier launch has left uncomputed counts as given by its shape alone."""
+    unknown = uncomputed_operands(body.operands)
+    try:
+        yield replace(body, operands={**body.operands, **unknown})
+    except NeedsValuesError as error:
+        if error.operand in unknown:
+            error.args = (
+                f"this element steers the kernel, and it depends on {error.operand}, which an "
+                "earlier launch has not computed. Run the launches with values.",
+            )
+        raise
 
 
-def _launch(body: Body, warned: set[str]) -> Traced | None:
-    """Gives the trace if no values were computed."""
-    opened, rules = current_profile(), rules_in_force()
-    device, options, gate = rules.device, rules.options, opened.gate
+def launch_body(body: Body, warned: set[str]) -> None:
+    """`warned` are the messages that have been printed already."""
+    rules = rules_in_force()
+    with _as_far_as_known(body) as known:
+        traced, arrays = _trace(known, rules)
+    launch_traced(traced, body.operands, rules, arrays, warned)
+
+
+def _trace(body: Body, rules: KernelRules) -> tuple[Traced, dict[str, Array] | None]:
+    device, options, gate = rules.device, rules.options, current_profile().gate
     if gate and gate.only_checks:
         traced, arrays = trace_for_verdict(body, device, options, wants_values(body))
         if gate.launches is not None:
             gate.launches.append((traced, _retracer(body, rules)))
-        launch_traced(traced, rules, arrays, warned)
-        return traced if arrays is None else None
+        return traced, arrays
     surveyed = survey_body(body, device, options) if gate else []
     try:
-        traced, arrays = trace_body(
-            body, device, options, wants_values(body), surveyed, rules.insist
-        )
+        return trace_body(body, device, options, wants_values(body), surveyed, rules.insist)
     except Exception as error:
         if isinstance(error, RuleError):
             rules.complete(
@@ -91,8 +83,6 @@ def _launch(body: Body, warned: set[str]) -> Traced | None:
             )
         note_refusal(body, surveyed, rules)
         raise
-    launch_traced(traced, rules, arrays, warned)
-    return traced if arrays is None else None
 
 
 def note_refusal(body: Body, surveyed: Sequence[Tracer], rules: KernelRules) -> None:
@@ -129,12 +119,30 @@ def wants_values(body: Body) -> bool:
 
 
 def launch_traced(
+    traced: Traced,
+    operands: Mapping[str, Passed],
+    rules: KernelRules,
+    arrays: Mapping[str, Array] | None,
+    warned: set[str],
+) -> None:
+    opened = current_profile()
+    if opened.gate and opened.gate.only_checks:
+        opened.gate.checks.append(launching.checked(traced, rules, arrays))
+    else:
+        _launch(traced, rules, arrays, warned)
+    if arrays is None and opened.skips_values:
+        opened.uncomputed.note_launch(_written_arrays(traced, operands))
+
+
+def _written_arrays(traced: Traced, operands: Mapping[str, Passed]) -> list[Array]:
+    written = traced.trace.written_arguments() if traced.trace else ()
+    storages = {x.memory or name: x.array for name, x in operands.items()}.values()
+    return [x for storage, x in enumerate(storages) if storage in written and x is not None]
+
+
+def _launch(
     traced: Traced, rules: KernelRules, arrays: Mapping[str, Array] | None, warned: set[str]
 ) -> None:
-    gate = current_profile().gate
-    if gate and gate.only_checks:
-        gate.checks.append(launching.checked(traced, rules, arrays))
-        return
     for finding in rules.findings(traced):
         if finding.level == "error":
             _say("PyPTO would refuse this", finding, warned)
