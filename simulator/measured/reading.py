@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -100,17 +100,21 @@ def _check_titles(table: Table, wanted: Collection[str]) -> None:
             )
 
 
-def _check_stray_attributes(table: Table, cells: Mapping[str, str], op: str) -> None:
-    """A column that is named after an attribute is not read, so `attrs` must have it too."""
-    names = *find_op(op).keywords, *_OPTIONS_IN_ATTRS, "scalar", "b_format", "dequant"
+def _check_stray_attributes(table: Table, calls: Iterable[tuple[str, str]]) -> None:
+    """A column that is named after an attribute is not read, so `attrs` must have it too.
+
+    `calls` are the op and the `attrs` of each kind of row.
+    """
     titles = {column_key(title): title.strip() for title in table.titles}
-    for name in (x for x in names if column_key(x) in titles and x not in _OWN):
-        if name not in _attributes(cells.get("attrs", "")):
-            raise InputError(
-                f"{table.path}: the column {excerpt(titles[column_key(name)])} would not be read. "
-                f'Give it in the column attrs, as {{"{name}": ...}}; if it is something else, '
-                "rename it."
-            )
+    for op, attrs in dict.fromkeys(calls):
+        names = *find_op(op).keywords, *_OPTIONS_IN_ATTRS, "scalar", "b_format", "dequant"
+        for name in (x for x in names if column_key(x) in titles and x not in _OWN):
+            if name not in _attributes(attrs):
+                raise InputError(
+                    f"{table.path}: the column {excerpt(titles[column_key(name)])} would not be "
+                    f'read. Give it in the column attrs, as {{"{name}": ...}}; if it is something '
+                    "else, rename it."
+                )
 
 
 def _sizes(text: str) -> Shape:
@@ -249,9 +253,12 @@ def read_measurements(path: Path, given: Sequence[Given] = ()) -> list[Measureme
         key: _reading(cells, routing | attributes_for(cells["type"], given))
         for key, cells in kinds.items()
     }
-    for key, kind in kinds.items():
-        if _is_own(kind) and (workload := known[key][0]):
-            _check_stray_attributes(table, kind, workload.op)
+    calls = (
+        (workload.op, kind.get("attrs", ""))
+        for key, kind in kinds.items()
+        if _is_own(kind) and (workload := known[key][0])
+    )
+    _check_stray_attributes(table, calls)
     launches = {key: _launch(known[key][0], cells) for key, cells in kinds.items()}
     ages = code_ages_bytes(launches[key] for *_, key in rows)
     measurements = [
