@@ -11,6 +11,7 @@ from pydantic import Field
 from ascendsim.ops.ir.tensors import ceil_div
 from ascendsim.reports.comparison import Comparison
 from ascendsim.reports.html.page import Section
+from ascendsim.reports.model_summary import MODEL_TRUST
 from ascendsim.reports.report import adapter, dump
 from ascendsim.reports.spreadsheet import Rows
 from ascendsim.reports.terminal import device_text
@@ -21,10 +22,7 @@ _SCOPE = (
     "This is device time on one die, as if all fitted. The host, serving, parallel layouts and "
     "collectives are not in it, and activations are not counted in the memory."
 )
-_TRUST = (
-    "The times are extrapolated: ops are fitted one by one, few whole models were measured, and "
-    "none on a 950."
-)
+_TRUST = f"The times are {MODEL_TRUST.basis}, none on a 950."
 
 
 @dataclass(frozen=True)

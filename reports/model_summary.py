@@ -23,7 +23,7 @@ from ascendsim.reports.tracks import timeline_of
 from ascendsim.simulator.schedule.timing import Timing
 from ascendsim.simulator.schedule.totals import busier_unit, totals_of
 
-_TRUST = Trust("extrapolated: ops are fitted one by one, and few whole models were measured")
+MODEL_TRUST = Trust("extrapolated: ops are fitted one by one, and few whole models were measured")
 
 
 class Launched(NamedTuple):
@@ -78,7 +78,7 @@ def summarise_model(
     used = whole.cores[unit]
     return Run(
         **vars(request),
-        **figures(whole, device, options, _TRUST),
+        **figures(whole, device, options, MODEL_TRUST),
         cores=Cores(unit, used, device.cores_of(unit), tiles, ceil_div(tiles, max(1, used))),
         memory=memory_use((timed.costed.stage for timed in whole.uses), device, force=True),
         by_op=shares(launches, lambda x: x.name),
