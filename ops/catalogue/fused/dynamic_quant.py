@@ -13,7 +13,16 @@ from ascendsim.ops.catalogue.fused.composites import (
 )
 from ascendsim.ops.catalogue.move.parts import one_tile, part
 from ascendsim.ops.ir.graph import Builder
-from ascendsim.ops.ir.op import BROADCASTS, Call, Geometry, Keyword, Op, Page, declare
+from ascendsim.ops.ir.op import (
+    BROADCASTS,
+    Call,
+    Geometry,
+    Keyword,
+    MeaninglessCallError,
+    Op,
+    Page,
+    declare,
+)
 from ascendsim.ops.ir.recipes import Emitter, Value
 from ascendsim.ops.ir.tensors import Spec, View
 
@@ -52,10 +61,19 @@ def _dynamic_quant(graph: Builder, x: View) -> tuple[View, View]:
 
 
 def _add_rms_norm_dynamic_quant(
-    graph: Builder, x1: View, x2: View, gamma: View, epsilon: float
-) -> tuple[View, View]:
+    graph: Builder, x1: View, x2: View, gamma: View, smooth_scale1: View | None,
+    smooth_scale2: View | None, beta: View | None, epsilon: float,
+) -> tuple[View, ...]:  # fmt: skip
+    """Codes, their scales and the sum; then the codes and scales of a second smoothing, if any."""
     total = graph("add", widened(graph, x1, 1), widened(graph, x2, 1))
-    return _quantised(graph, normalised(graph, total, gamma, epsilon))
+    residual, rank = graph.cast(total, x1.dtype), len(total.shape)
+    normed = normalised(graph, total, gamma, epsilon)
+    normed = graph("add", normed, widened(graph, beta, rank)) if beta else normed
+
+    def smoothed(by: View | None) -> tuple[View, View]:
+        return _quantised(graph, graph("mul", normed, widened(graph, by, rank)) if by else normed)
+
+    return *smoothed(smooth_scale1), residual, *(smoothed(smooth_scale2) if smooth_scale2 else ())
 
 
 def _geometry(call: Call) -> Geometry:
@@ -64,17 +82,28 @@ def _geometry(call: Call) -> Geometry:
     return norm_geometry(call)._replace(outputs=outputs)
 
 
+def _geometry_with_the_sum(call: Call) -> Geometry:
+    *_, first, second, _ = call.arguments
+    if second and not first:
+        raise MeaninglessCallError("attr", "smooth_scale2 needs smooth_scale1. Give that too.")
+    alone, x = _geometry(call), call.tensors[0]
+    outputs = *alone.outputs, Spec(x.shape, x.dtype), *(alone.outputs if second else ())
+    return alone._replace(outputs=outputs)
+
+
 declare(
     Op(
         name="dynamic_quant", family="reduction", operands=("x",), kinds="f",
         geometry=_geometry, page=Page(dtypes=FLOATS), expand=_dynamic_quant,
     )
 )  # fmt: skip
+_BY_COLUMN = "smooth_scale1", "smooth_scale2", "beta"
 declare(
     Op(
-        name="add_rms_norm_dynamic_quant", family="normalisation", operands=("x1", "x2", "gamma"),
-        uniform=("x1", "x2"), kinds="f", geometry=_geometry, page=Page(dtypes=FLOATS),
-        keywords={"epsilon": Keyword(1e-6, parse_real)}, expand=_add_rms_norm_dynamic_quant,
-        objections=float_weights, in_kernel=BROADCASTS,
+        name="add_rms_norm_dynamic_quant", family="normalisation", kinds="f",
+        operands=("x1", "x2", "gamma", *_BY_COLUMN), optional=_BY_COLUMN, uniform=("x1", "x2"),
+        order=("x1", "x2", "gamma", "epsilon"), keywords={"epsilon": Keyword(1e-6, parse_real)},
+        geometry=_geometry_with_the_sum, page=Page(dtypes=FLOATS),
+        expand=_add_rms_norm_dynamic_quant, objections=float_weights, in_kernel=BROADCASTS,
     )
 )  # fmt: skip

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from math import pi, sqrt
 
+from ascendsim.configs.dtypes import DType
 from ascendsim.ops.catalogue.fused.composites import widened
 from ascendsim.ops.catalogue.library.declaring import library_op
 from ascendsim.ops.ir.graph import Builder
@@ -57,11 +59,14 @@ def mish(graph: Builder, x: View) -> View:
     return graph.cast(graph("mul", wide, graph("tanh", _softplus(graph, wide))), x.dtype)
 
 
-@library_op("elementwise", "dim")
-def geglu(graph: Builder, x: View, dim: int) -> View:
+@library_op("elementwise", "dim keeps_gelu")
+def geglu(graph: Builder, x: View, dim: int, keeps_gelu: bool | None) -> tuple[View, ...]:
+    """With `keeps_gelu` it also writes the gate's activation, which its gradient reads."""
     axis, half = dim % len(x.shape), x.shape[dim] // 2
     gate, up = (widened(graph, x.narrowed(axis, start, half)) for start in (0, half))
-    return graph.cast(graph("mul", graph("gelu", gate, approximate="tanh"), up), x.dtype)
+    opened = graph("gelu", gate, approximate="tanh")
+    result = graph.cast(graph("mul", opened, up), x.dtype)
+    return (result, graph.cast(opened, x.dtype)) if keeps_gelu else (result,)
 
 
 @library_op("elementwise")
@@ -130,7 +135,8 @@ def log_softmax(graph: Builder, x: View, dim: int) -> View:
 
 @library_op("normalisation")
 def masked_softmax(graph: Builder, x: View, mask: View) -> View:
-    kept = graph("where", mask.padded(len(x.shape)), -1e4, widened(graph, x))
+    hidden = replace(mask, dtype=DType.BOOL) if mask.dtype.bits == 8 else mask  # Bytes, not bits.
+    kept = graph("where", hidden.padded(len(x.shape)), -1e4, widened(graph, x))
     return graph.cast(graph("softmax", kept), x.dtype)
 
 

@@ -32,18 +32,24 @@ def dequant(graph: Builder, x: View, scale: View, out_dtype: DType) -> View:
     return graph.cast(graph("mul", widened(graph, x), scale), out_dtype)
 
 
-@library_op("normalisation", optional=("other", "scale", "offset"))
+@library_op("normalisation", "unquantised", optional=("other", "scale", "offset", "second_scale"))
 def rms_norm_quant(
     graph: Builder, x: View, gamma: View, other: View | None, scale: View | None,
-    offset: View | None,
+    offset: View | None, second_scale: View | None, unquantised: tuple[DType, ...] | None,
 ) -> tuple[View, ...]:  # fmt: skip
-    """The codes; without `scale`, one for each row; and with `other`, the sum."""
+    """The codes, which without `scale` have one for each row; with `other`, the sum; further
+    codes by `second_scale`; and the norm itself in each dtype of `unquantised`."""
     total = graph("add", widened(graph, x), widened(graph, other)) if other else widened(graph, x)
     residual = [graph.cast(total, x.dtype)] if other else []
     result = normalised(graph, total, gamma, _EPSILON)
-    if scale and offset:
-        return static_quant(graph, result, scale, offset), *residual
-    return *quantised_by_row(graph, result), *residual
+
+    def quantised(by: View | None) -> tuple[View, ...]:
+        if by and offset:
+            return (static_quant(graph, result, by, offset),)
+        return quantised_by_row(graph, graph("mul", result, by) if by else result)
+
+    first, second = quantised(scale), quantised(second_scale) if second_scale else ()
+    return *first, *residual, *second, *(graph.cast(result, dtype) for dtype in unquantised or ())
 
 
 @library_op("reduction", optional=("scale", "token_scale"))

@@ -7,6 +7,7 @@ from functools import partial
 from math import prod
 
 import ascendsim.ops.catalogue  # noqa: F401  Declares the ops.
+from ascendsim.configs.dtypes import DType
 from ascendsim.ops.catalogue.fused.composites import ADD_N_TERMS
 from ascendsim.ops.ir.op import REGISTRY, Argument
 from ascendsim.ops.ir.tensors import Spec, broadcast, ceil_div, with_extent
@@ -42,6 +43,8 @@ def mapped(name: str, request: Request) -> Workload:
     for place, (x, role) in enumerate(zip(given, op.operands, strict=True)):
         if role in op.scalars and place and not (x and x.shape):
             operands.append(2 if name == "pow" else 1)  # Its value is not recorded.
+        elif role == "condition" and x and x.dtype is DType.UINT8:
+            operands.append(Spec(x.shape, DType.BOOL))  # The library reads bytes, and not bits.
         else:
             need(x or place, "input 1 is missing")
             operands.append(
@@ -92,14 +95,19 @@ def _dropout(request: Request) -> Workload:
     return mapped("mul", replace(request, inputs=request.inputs[:1]))
 
 
-def _gated(name: str, request: Request) -> Workload:
+def _gated(name: str, request: Request, **keywords: bool | None) -> Workload:
     x, y = request.input(0, 1), request.output
     dim = changed_axis(x.shape, y.shape)
     need(
         x.elements == 2 * y.elements and x.shape[dim] % 2 == 0,
         f"{y.shape} is not half of {x.shape}",
     )
-    return request.call(name, x, dim=dim)
+    return request.call(name, x, dim=dim, **keywords)
+
+
+def _geglu(request: Request) -> Workload:
+    keeps_gelu = request.output in request.outputs[1:]
+    return _gated("geglu", request, keeps_gelu=keeps_gelu or None)
 
 
 def _swiglu_grad(request: Request) -> Workload:
@@ -193,7 +201,7 @@ RULES: Rules = {
     "AddN": _add_n,
     "Dropout DropOutDoMask ReluGradV2": _dropout,
     "swiglu SwiGluForwardKernel": partial(_gated, "swiglu"),
-    "GeGlu GeluMul": partial(_gated, "geglu"),
+    "GeGlu GeluMul": _geglu,
     "SwiGluGrad SwiGluBackwardKernel": _swiglu_grad,
     "ReluGrad ThresholdGrad LeakyReluGrad": partial(_gradient, "relu_grad"),
     "Relu6Grad HardtanhGrad HardSigmoidGrad": partial(_gradient, "relu_grad"),

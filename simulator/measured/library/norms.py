@@ -149,7 +149,6 @@ RULES: Rules = {
     "RmsNorm GemmaRmsNorm RmsNormKernel": partial(_by_rows, "rms_norm"),
     "AddRmsNorm AddRmsNormBias": partial(_by_rows, "add_rms_norm"),
     "AddRmsNormCast": partial(_added_norm, "add_rms_norm_cast", 1),
-    "AddRmsNormDynamicQuant": partial(_by_rows, "add_rms_norm_dynamic_quant"),
     "LayerNorm": partial(_by_rows, "layer_norm"),
     "LayerNormV4": _layer_norm_v4,
     "AddLayerNorm": partial(_added_norm, "add_layer_norm", 2),

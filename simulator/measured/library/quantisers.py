@@ -36,13 +36,51 @@ def _dequantised(request: Request) -> Workload:
     return request.call("dequant", x, _by_column(x), out_dtype=request.output.dtype)
 
 
+def _quantises_twice(request: Request) -> bool:
+    """The fourth and fifth inputs are the two scales. torch_npu allocates the second result even
+    where the kernel does not write it, so its shape alone does not tell."""
+    first, second, x = request.optional(3), request.optional(4), request.input(0)
+    codes = [y for y in request.outputs if y.dtype.bits <= 8 and y.elements == x.elements]
+    return len(codes) > 1 and first is not None and first == second
+
+
+def _unquantised(request: Request, has_sum: bool) -> tuple[DType, ...]:
+    """The dtypes in which the kernel also writes the norm itself."""
+    x = request.input(0)
+    whole = [y.dtype for y in request.outputs if y.shape == x.shape and y.dtype.bits > 8]
+    found = [dtype for dtype in whole if dtype.kind == "f"]
+    if has_sum and x.dtype in found:
+        found.remove(x.dtype)
+    return tuple(found)
+
+
 def _after_norm(terms: int, is_static: bool, request: Request) -> Workload:
     """The `terms` that it adds up come first, and then gamma."""
     gamma = shaped(request.input(terms, 1), 1, -1)
     x, *other = (shaped(y, -1, gamma.elements) for y in request.alike(terms))
     scale = _by_column(x) if is_static else None
+    second_scale = _by_column(x) if _quantises_twice(request) else None
     _note_codes(request)
-    return request.call("rms_norm_quant", x, gamma, other[0] if other else None, scale, scale)
+    return request.call(
+        "rms_norm_quant", x, gamma, other[0] if other else None, scale, scale, second_scale,
+        unquantised=_unquantised(request, has_sum=bool(other)) or None,
+    )  # fmt: skip
+
+
+def _after_added_norm(request: Request) -> Workload:
+    """After x1, x2 and gamma come two smoothing scales and beta, each of which may be absent."""
+    row = request.input(2, 1).elements
+    x1, x2 = (shaped(x, -1, row) for x in request.alike(2))
+    gamma, first, second, beta = (
+        x and shaped(x, 1, row) for x in map(request.optional, range(2, 6))
+    )
+    optional = {
+        "smooth_scale1": first,
+        "smooth_scale2": second if _quantises_twice(request) else None,
+        "beta": beta,
+    }
+    given = {name: x for name, x in optional.items() if x}
+    return request.call("add_rms_norm_dynamic_quant", x1, x2, gamma, **given)
 
 
 def _after_swiglu(request: Request) -> Workload:
@@ -65,5 +103,7 @@ RULES: Rules = {
     "RmsNormQuant RmsNormQuantKernel": partial(_after_norm, 1, True),
     "RmsNormDynamicQuant": partial(_after_norm, 1, False),
     "AddRmsNormQuant RmsPreNormQuantKernel": partial(_after_norm, 2, True),
+    "AddRmsNormDynamicQuant": _after_added_norm,
+    "AddRmsNormDynamicQuantV2": partial(_after_norm, 2, False),
     "DequantSwigluQuant SwiGluQuant SwiGluQuantKernel": _after_swiglu,
 }

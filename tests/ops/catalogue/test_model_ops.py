@@ -47,9 +47,27 @@ def test_add_rms_norm_dynamic_quant(device, dtype, shape, tile):
     total = x1.astype(float) + x2.astype(float)
     rows = total / np.sqrt((total**2).mean(-1, keepdims=True) + 1e-6) * gamma.astype(float)
     op = "add_rms_norm_dynamic_quant"
-    assert_quantised(
-        sim.simulate(op, x1, x2, gamma, device=device, tile=tile, exact=True).outputs, rows
-    )
+    *quantised, residual = sim.simulate(
+        op, x1, x2, gamma, device=device, tile=tile, exact=True
+    ).outputs
+    assert_quantised(quantised, rows)
+    assert residual.dtype == dtype
+    assert (residual == np.float32(total).astype(dtype)).all()
+
+
+def test_each_smoothing_scale_gives_its_own_codes(device):
+    x1, x2 = (normal((7, 300), np.float16, seed) for seed in range(2))
+    gamma, beta, first, second = (normal(300, np.float16, seed) for seed in range(2, 6))
+    total = x1.astype(float) + x2
+    rows = total / np.sqrt((total**2).mean(-1, keepdims=True) + 0.5) * gamma + beta
+    outputs = sim.simulate(
+        "add_rms_norm_dynamic_quant", x1, x2, gamma, 0.5, smooth_scale1=first,
+        smooth_scale2=second, beta=beta, device=device, exact=True,
+    ).outputs  # fmt: skip
+    assert_quantised(outputs[:2], rows * first)
+    assert_quantised(outputs[3:], rows * second)
+    with pytest.raises(sim.RuleError, match="smooth_scale2 needs smooth_scale1"):
+        sim.simulate("add_rms_norm_dynamic_quant", x1, x2, gamma, smooth_scale2=second)
 
 
 @pytest.mark.parametrize("dtype", TYPES)
@@ -104,7 +122,12 @@ def test_rope_with_one_angle_a_pair_is_a_complex_product(device):
 
 LARGE = [
     ("dynamic_quant", [(4096, 7168)], {}, 1),
-    ("add_rms_norm_dynamic_quant", [(4096, 4096), (4096, 4096), (4096,)], {}, 1),
+    (
+        "add_rms_norm_dynamic_quant",
+        [(4096, 4096), (4096, 4096), (4096,)],
+        {},
+        1 + 2,
+    ),  # With the sum.
     ("group_norm", [(32, 256, 32, 32), (256,), (256,)], {"groups": 32}, 2),
     ("rope", [(4096, 32, 128), (4096, 1, 128), (4096, 1, 128)], {}, 2),
     ("rope", [(4096, 32, 128), (4096, 1, 128), (4096, 1, 128)], {"interleaved": True}, 2),

@@ -39,3 +39,36 @@ def test_a_dtype_that_only_one_product_has(example, device):
     workload = profiled_workload(example.cells)
     assert written(workload, re.findall(r"(\w+)=", example.call)) == example.call
     assert [x for x in ("a2", "950pr") if predicted(workload, x).time_us] == [device]
+
+
+ELEMENTS, SCALES = 64 * 256, 64 * 4
+
+
+@pytest.mark.parametrize(("example", "written_bytes"), [
+    (Example("AddRmsNormDynamicQuant", "64x256 64x256 256 - -", "64x256:int8 1:int8 64x256 64:fp32 1:fp32"), ELEMENTS * (1 + 2) + SCALES),
+    (Example("AddRmsNormDynamicQuant", "64x256 64x256 256 256 256 256", "64x256:int8 64x256:int8 64x256 64:fp32 64:fp32"), ELEMENTS * (1 + 1 + 2) + 2 * SCALES),
+    (Example("AddRmsNormDynamicQuantV2", "64x256 64x256 256 - -", "64x256:int8 1:int8 64x256:fp32 64x256 64x256 64:fp32 1:fp32"), ELEMENTS * (1 + 4 + 2 + 2) + SCALES),
+    (Example("AddRmsNormDynamicQuantV2", "64x256 64x256 256 256 256", "64x256:int8 64x256:int8 64x256:fp32 64x256 64x256 64:fp32 64:fp32"), ELEMENTS * (1 + 1 + 4 + 2 + 2) + 2 * SCALES),
+    (Example("AddRmsNormQuant", "64x256 64x256 256 256 - 256 -", "64x256:int8 64x256:int8 64x256"), ELEMENTS * (1 + 2)),
+    (Example("AddRmsNormQuant", "64x256 64x256 256 256 256 256 256", "64x256:int8 64x256:int8 64x256"), ELEMENTS * (1 + 1 + 2)),
+    (Example("AddRmsNormQuantV2", "64x256 64x256 256 256 - 256 - 256", "64x256:int8 1:int8 64x256 64x256"), ELEMENTS * (1 + 2 + 2)),
+    (Example("GeGluV2", "64x512", "64x256 64x256"), ELEMENTS * (2 + 2)),
+    (Example("GeluMul", "64x512", "64x256"), ELEMENTS * 2),
+])  # fmt: skip
+def test_a_fused_kernel_writes_each_of_its_results(example, written_bytes):
+    workload = profiled_workload(example.cells)
+    result = sim.simulate(workload.op, *workload.operands, **dict(workload.keywords), force=True)
+    assert result.traffic.gm_write_bytes == written_bytes
+
+
+@pytest.mark.parametrize("example", [
+    Example("Select", "64x256:uint8 64x256 64x256", "64x256"),
+    Example("MaskedFill", "64x256 64x256:uint8 ()", "64x256"),
+    Example("ScaledMaskedSoftmax", "2x4x64x64 2x1x64x64:uint8", "2x4x64x64"),
+])  # fmt: skip
+def test_the_librarys_uint8_masks_are_bytes_and_not_bits(example):
+    times = [
+        predicted(profiled_workload(example._replace(inputs=inputs).cells), "a2").time_us
+        for inputs in (example.inputs, example.inputs.replace("uint8", "bool"))
+    ]
+    assert times[0] == times[1] > 0
