@@ -91,7 +91,7 @@ def _through_memory(
 ) -> dict[str, Tensor]:
     moved = {}
     like = next((given[name] for name in op.uniform if isinstance(given.get(name), Tensor)), None)
-    for name in op.scalars if op.in_kernel is BROADCASTS and op.uniform else ():
+    for name in op.scalars if op.in_kernel.axes is BROADCASTS.axes and op.uniform else ():
         value = given.get(name)
         if like is None and name in elements and isinstance(given.get("condition"), Tensor):
             typed = Spec(given["condition"]._nominal, own_dtype(elements[name].dtype))
@@ -106,6 +106,13 @@ def _through_memory(
             elif varies or value not in seen:
                 moved[name] = scalar_tensor(tracer, value, like._spec)
     return moved
+
+
+def _dtype_of_elements(op: Op, given: Given, moved: Mapping[str, Tensor]) -> Given:
+    """Where only Elements say what dtype the op works in, that dtype as a keyword."""
+    dtypes = {tensor._spec.dtype for tensor in moved.values()}
+    has_tensor = any(isinstance(given.get(name), Tensor) for name in op.uniform)
+    return {"dtype": dtypes.pop()} if len(dtypes) == 1 and not has_tensor else {}
 
 
 def _added(tracer: Tracer, call: Call, tile: Tile | None) -> tuple[View, ...]:
@@ -167,7 +174,9 @@ def apply(op: Op, given: Given, valid: Mapping[str, Any] | None = None) -> Any:
     given = {n: x if isinstance(x, SymbolicScalar) else _plain(x) for n, x in given.items()}
     moved = _through_memory(tracer, op, given, elements)
     # A scalar that goes through memory is judged as any scalar of its type.
-    typical = {n: 1 if isinstance(given[n], int) else 1.0 for n in moved if n not in elements}
+    typed = _dtype_of_elements(op, given, moved)
+    as_scalars = [name for name in moved if typed or name not in elements]
+    typical = {name: 1 if isinstance(given[name], int) else 1.0 for name in as_scalars}
     given = {name: moved[name] if name in moved else _plain(x) for name, x in given.items()}
     updated = given.get(roles.updates)
     if isinstance(updated, Tensor):
@@ -177,7 +186,9 @@ def apply(op: Op, given: Given, valid: Mapping[str, Any] | None = None) -> Any:
     held = bind(op, (), _mapped(given, lambda tensor: tensor._held) | dict(valid or {}))[0]
 
     pairs = zip(op.operands, nominal.arguments, strict=True)
-    judged = Call(op, tuple(typical.get(name, x) for name, x in pairs), nominal.keywords)
+    judged = Call(
+        op, tuple(typical.get(name, x) for name, x in pairs), {**nominal.keywords, **typed}
+    )
     tile = now.cube_tile if op.cube_tiled else now.tile
     if roles.short_tile and now.tile:
         tile = (*now.tile, *nominal.tensors[-1].shape[len(now.tile) :])

@@ -77,6 +77,9 @@ class Compiler:
     mixes_dtypes: bool = False
     # What each extent of a tile must be a multiple of. Such an op is judged whole, not by parts.
     tile_units: Callable[[Call], Shape] | None = None
+    tile_fault: Callable[[Call, Shape], str | None] | None = None  # Why it refuses a tile.
+    # The call with the shapes that it broadcasts, if an operand is packed.
+    as_broadcast: Callable[[Call], Call] = lambda call: call
 
 
 # One row for each axis that tensors share, with its place in each of them.
@@ -125,6 +128,8 @@ class Op:
     kinds: str = "fiub"  # The kinds of dtype on which the op means anything.
     keywords: Mapping[str, Keyword] = field(default_factory=dict)
     objections: Callable[[Call, Device], Iterable[Objection]] | None = None
+    # Notes on how it takes the axes, for an op on which a mistake would still be a legal call.
+    reading: Callable[[Call], tuple[str, ...]] = lambda call: ()
     recipe: Callable[..., Any] | None = None  # (emitter, call, *values) -> value or values
     expand: Callable[..., Any] | None = None  # (builder, *views, **keywords) -> view or views
     algorithm: Any = None  # Or an Algorithm, which is written in terms of this class.
@@ -178,6 +183,10 @@ class Call:
     def scalar(self) -> Scalar | None:
         return next((a for a in self.arguments if isinstance(a, int | float)), None)
 
+    @property
+    def reading(self) -> tuple[str, ...]:
+        return self.op.reading(self)
+
     def __str__(self) -> str:
         parts = [
             f"{name}={argument}" if name in self.op.optional and "[" not in name else str(argument)
@@ -185,7 +194,7 @@ class Call:
             if argument is not None
         ]
         for name, value in self.keywords.items():
-            if value != self.op.keywords[name].default:
+            if name not in self.op.keywords or value != self.op.keywords[name].default:
                 single = isinstance(value, tuple) and len(value) == 1
                 parts.append(f"{name}={value[0] if single else value}")
         return f"{self.op.name}({', '.join(parts)})"

@@ -55,6 +55,8 @@ class Value:
     routine: RowRoutine | None = None
     scattered: bool = False  # It is only ever stored: its inputs are the data, then the indices.
     combine: np.ufunc | None = None  # How such a store meets what is there.
+    packed: bool = False  # A load of bits. Each element is the byte of `view` that has its bit.
+    by_column: bool = False  # `compute` also gets each element's index along the last axis.
 
     @property
     def operands(self) -> list[Value]:
@@ -109,6 +111,11 @@ class Emitter:
     def load(self, view: View, name: str) -> Value:
         return self.add(Value(name, view.dtype, view.shape, view=view, source=self.source))
 
+    def load_bits(self, view: View, columns: int, name: str) -> Value:
+        """Rows of `columns` bits, which lie eight to a byte."""
+        shape = (*view.shape[:-1], columns)
+        return self.add(Value(name, view.dtype, shape, view=view, source=self.source, packed=True))
+
     def lookup(self, table: Indexed, indices: Sequence[Value], name: str) -> Value:
         return self.add(
             Value(name, table.dtype, table.shape, tuple(indices), view=table, source=self.source)
@@ -150,6 +157,7 @@ class Emitter:
         shape: Shape | None = None,
         scratch_tiles: float = 0,
         costed_as: DType | None = None,
+        by_column: bool = False,
     ) -> Value:
         """One elementwise instruction, which by default has its widest input's dtype."""
         values = [operand for operand in inputs if isinstance(operand, Value)]
@@ -161,7 +169,7 @@ class Emitter:
         return self.add(
             Value(
                 name, dtype or working, shape, tuple(inputs), compute, costs, scratch_tiles,
-                source=self.source,
+                source=self.source, by_column=by_column,
             )
         )  # fmt: skip
 

@@ -14,6 +14,7 @@ from ascendsim.configs.errors import InputError, excerpt, unknown
 Shape = tuple[int, ...]
 Scalar = int | float
 
+BYTE_BITS = 8
 MAX_RANK = 8
 MAX_EXTENT = 1 << 48
 

@@ -196,11 +196,13 @@ def fuse(
 def merge_axes(fused: Fused) -> Fused:
     """The same work with neighbouring axes merged wherever every tensor allows it."""
     views = [v.view for v in fused.values if v.view] + [view for _, view in fused.stores]
+    keeps_columns = any(value.by_column for value in fused.values)
     runs: list[list[int]] = []
     for axis in (a for a, extent in enumerate(fused.space) if extent != 1):
         before = runs[-1][-1] if runs else None
         if (
             before is not None
+            and not (keeps_columns and axis == len(fused.space) - 1)
             and (before in fused.reduced) == (axis in fused.reduced)
             and all((v.shape[before] == 1) == (v.shape[axis] == 1) for v in fused.values)
             and all(v.strides[before] == v.strides[axis] * v.shape[axis] for v in views)

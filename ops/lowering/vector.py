@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -10,12 +10,14 @@ from ascendsim.configs.errors import InputError
 from ascendsim.configs.model import Device
 from ascendsim.ops.ir.op import Term
 from ascendsim.ops.ir.program import (
+    Array,
     Body,
     Constant,
     Coordinate,
     Flag,
     Instruction,
     Operand,
+    Picks,
     Region,
     Source,
     Stage,
@@ -23,7 +25,7 @@ from ascendsim.ops.ir.program import (
 )
 from ascendsim.ops.ir.recipes import Costs, parse_mix
 from ascendsim.ops.ir.reduction import combining_instruction, identity, reduce_tile, reduction_work
-from ascendsim.ops.ir.tensors import Indexed, Shape, View, ceil_div, clip, with_extent
+from ascendsim.ops.ir.tensors import BYTE_BITS, Indexed, Shape, View, ceil_div, clip, with_extent
 from ascendsim.ops.ir.tiling import Arena, flags, sweep, tile_classes
 from ascendsim.ops.lowering.fusion import Fused
 from ascendsim.ops.lowering.ordering import Action, Ordering, ordered, place_bytes, plane
@@ -111,6 +113,16 @@ class Pipeline:
         )
 
 
+def _bytes_of_bits(view: View, tile: Shape) -> Region:
+    """Only the packed bytes are moved, and each element finds its own among them."""
+
+    def index(at: Sequence[Array]) -> tuple[tuple[Array, ...], bool]:
+        rows = (x * (extent > 1) for x, extent in zip(at, view.shape[:-1], strict=False))
+        return (*rows, at[-1] // BYTE_BITS), True
+
+    return Region(view, (*tile[:-1], ceil_div(tile[-1], BYTE_BITS)), picks=Picks(view, index))
+
+
 class BodyWriter:
     """Allocates a ordering's buffers and writes its instructions for each class of tile."""
 
@@ -186,7 +198,8 @@ class BodyWriter:
             shape = clip(tile, value.shape)
             view = action.view.distinct() if isinstance(action.view, Indexed) else action.view
             if kind == "load":
-                name, pipe, reads = f"load {name}", "MTE2", (Region(view, shape), *reads)
+                region = _bytes_of_bits(view, shape) if value.packed else Region(view, shape)
+                name, pipe, reads = f"load {name}", "MTE2", (region, *reads)
             else:
                 name, pipe, compute, combine = "store", "MTE3", None, value.combine
                 write = Region(view, shape, self.per)
@@ -201,6 +214,8 @@ class BodyWriter:
                 axis = value.shape.index(max(value.shape))
                 zero = Constant(0, value.dtype, value.dtype)
                 reads = (Coordinate(axis, tile[axis]) if value.shape[axis] > 1 else zero,)
+            elif value.by_column:
+                reads += (Coordinate(len(tile) - 1, tile[-1]),)
         elif kind == "clear":
             name, reads = "clear", (identity(value.reducer, value.dtype),)
             work = self._work(action, tile, ((parse_mix("dup"), value.dtype),))

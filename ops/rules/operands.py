@@ -237,8 +237,10 @@ def one_stretched_axis(at: CallOn) -> str | None:
     """Each operand is stretched along one axis only. PyPTO 9.2 has lifted this."""
     if at.geometry is None or at.call.op.family != "elementwise":
         return None
-    for tensor in at.call.tensors:
-        if len(axes := _stretched(tensor, at.geometry.space)) > 1:
+    compiler = at.call.op.compiler
+    broadcast = compiler.as_broadcast(at.call) if compiler else at.call
+    for tensor, seen in zip(at.call.tensors, broadcast.tensors, strict=True):
+        if len(axes := _stretched(seen, at.geometry.space)) > 1:
             return (
                 f"PyPTO 0.2.0 stretches an operand along one axis only, and {tensor} needs axes "
                 f"{axes}. Expand it first, or use PyPTO 9.2."

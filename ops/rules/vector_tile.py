@@ -133,6 +133,13 @@ def whole_units(at: VectorTileOn) -> str | None:
     return None
 
 
+@VECTOR_RULES.rule("alignment", "error", "compiler", COMPILER)
+def whole_bytes(at: VectorTileOn) -> str | None:
+    """With a uint8 condition, the last extent of where's tile, as written, is a multiple of 8."""
+    compiler = at.call.op.compiler
+    return compiler.tile_fault(at.call, at.tile) if compiler and compiler.tile_fault else None
+
+
 def _unaligned(at: VectorTileOn) -> str | None:
     size, block = at.call.dtype.size_bytes, at.device.memory.block_bytes
     if at.tile[-1] * size % block == 0:

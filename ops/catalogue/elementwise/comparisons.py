@@ -1,4 +1,4 @@
-"""Comparisons, logic and selection."""
+"""Comparisons and logic."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ascendsim.ops.catalogue.elementwise import elementwise
 from ascendsim.ops.catalogue.elementwise.declaring import Routine
 from ascendsim.ops.ir.op import Call, Compiler, Footprint, Objection, Page, Term, everywhere
 from ascendsim.ops.ir.recipes import Emitter, Value
-from ascendsim.ops.ir.tensors import Scalar, Shape, Spec, ceil_div, round_up
+from ascendsim.ops.ir.tensors import Scalar, Shape, ceil_div, round_up
 
 # A comparison gives a bit mask, which is then turned into one byte for each element.
 _MASK_TO_BYTES = "dup*2 sel cvt"
@@ -64,48 +64,6 @@ for _name, _ufunc in _COMPARISONS.items():
         Compiler(footprint=_comparison_footprint, rank=(1, 5), mixes_dtypes=True),
         result=DType.BOOL, objections=_needs_float_scalar,
     )  # fmt: skip
-
-
-def _where(emit: Emitter, call: Call, condition: Value, *choices: Value | Scalar) -> Value:
-    dtype = call.dtype
-    mix = "cmps sel" if emit.in_registers else "cvt dup cmp sel"
-    working = emit.working_dtype(dtype, "sel")
-    inputs = [condition, *(emit.operand(choice, dtype, working) for choice in choices)]
-    shape = tuple(map(max, zip(*(x.shape for x in inputs if isinstance(x, Value)), strict=True)))
-    inputs = [emit.stretch(x, shape, False) if isinstance(x, Value) else x for x in inputs]
-    costed_as = DType.FP16 if working.size_bytes <= 2 else DType.FP32
-    chosen = emit.map("where", np.where, inputs, mix, dtype=working, costed_as=costed_as)
-    return emit.narrow(chosen, dtype)
-
-
-def _where_footprint(at: Footprint) -> list[list[Term]]:
-    dtype = at.working_dtype()
-    temporary = Term("temporary", 12448 if dtype is DType.FP32 else 8352)
-    held = [at.buffer("condition", DType.BOOL), *(at.buffer(name, dtype) for name in BINARY)]
-    return [[*held, temporary], *at.conversion(dtype)]
-
-
-def _where_objections(call: Call, device: Device) -> Iterator[Objection]:
-    condition = call.arguments[0]
-    if isinstance(condition, Spec) and condition.dtype is not DType.BOOL:
-        message = f"where's condition is {condition.dtype}. Make it bool, with a comparison."
-        basis = "compiler" if condition.dtype.kind == "f" else "docs"
-        yield Objection("dtype", message, basis=basis, despite_force=True)  # type: ignore[arg-type]
-    if call.scalar is not None and call.dtype is not DType.FP32:
-        yield Objection(
-            "dtype",
-            f"PyPTO takes a plain scalar in where as fp32, beside a {call.dtype} tensor. "
-            "Pass it a pypto.Element of that dtype.",
-            level="warning",
-        )
-
-
-elementwise(
-    "where", ("condition", *BINARY),
-    Page(dtypes=everywhere("int16 int32 fp16 bf16 fp32", "int8 uint8"), equal_ranks=True),
-    _where, Compiler(footprint=_where_footprint, mixes_dtypes=True),
-    uniform=BINARY, scalars=BINARY, objections=_where_objections,
-)  # fmt: skip
 
 
 def _logic(ufunc: np.ufunc, emit: Emitter, call: Call, *operands: Value) -> Value:
