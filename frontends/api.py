@@ -89,7 +89,7 @@ def _eager(subject: Any, operands: Sequence[Any], keywords: dict[str, Any]) -> E
     """Keywords that are not ours go to the module or function."""
     if "torch" not in sys.modules:
         raise InputError(
-            f"{excerpt(subject)} is no op's name. Decorate a kernel with @pypto.jit, or for a "
+            f"{excerpt(subject)} is no op's name. Decorate a kernel with @pypto.frontend.jit, or for a "
             "torch function, import torch."
         )
     from ascendsim.torch.recorder import record
@@ -117,7 +117,7 @@ def simulate(
     `l2_bypass`, `inplace`, `runtime`, `exact`, `force` and `strict`.
     Raises RuleError if `check` would not pass the call.
 
-    A kernel is a `pypto.jit` function. With any spec among its operands, nothing is written.
+    A kernel is a `pypto.frontend.jit` function. With any spec among its operands, nothing is written.
     A torch module or function is only timed: a launch an op, or with `fused`, as a graph.
     """
     if isinstance(op, Traceable):
@@ -234,12 +234,14 @@ def _compare_all(
     for point in points:
         found = dict(zip(point, remaining, strict=False))
         problems = {name: posed[0] for name, posed in point.items()}
+        call = next(iter(problems.values())).call
         comparisons.append(
             Comparison(
-                str(next(iter(problems.values())).call),
+                str(call),
                 {name: Result._of(x) for name, x in found.items() if not isinstance(x, Check)},
                 {name: Verdict(x) for name, x in found.items() if isinstance(x, Check)},
-                twin_notes({name: problem.device for name, problem in problems.items()})
+                list(call.reading)
+                + twin_notes({name: problem.device for name, problem in problems.items()})
                 + order_notes([x.run for x in found.values() if not isinstance(x, Check)]),
             )
         )
@@ -312,7 +314,7 @@ def sweep(
             )
         else:
             raise InputError(
-                f"{excerpt(op)} must give a @pypto.jit function or a module for each value."
+                f"{excerpt(op)} must give a @pypto.frontend.jit function or a module for each value."
             )
     if not points:
         raise InputError("a sweep needs at least one value.")

@@ -76,7 +76,7 @@ def judge(problem: Problem, tile: Tile | None) -> Check:
         suggestion=plain_tile(mend),
         memory=memory,
         beyond_compiler=bool(lack) and problem.call.op.name not in NEW_OPS,
-        notes=(*notes, *borrowed_verdicts(problem.device, problem.options)),
+        notes=(*problem.call.reading, *notes, *borrowed_verdicts(problem.device, problem.options)),
     )
 
 
@@ -89,6 +89,8 @@ def merged_checks(script: str, checks: Sequence[Check], notes: tuple[str, ...]) 
         call=f"{script}: {len(checks):,} launch{'es' * (len(checks) > 1)}",
         ok=all(check.ok for check in checks),
         compiles=all(check.compiles for check in checks),
+        beyond_compiler=any(check.beyond_compiler for check in checks)
+        and compiles(tuple(findings)),
         findings=tuple(sorted(findings, key=lambda finding: finding.level)),
         notes=(*dict.fromkeys(note for check in checks for note in check.notes), *notes),
     )

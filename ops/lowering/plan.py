@@ -209,6 +209,7 @@ class Plan:
         algorithm, cores = node.call.op.algorithm, self.cube_cores
         if not isinstance(tile, CubeTile):
             tile = next(iter(algorithm.tiles(node.call, self.device, cores)))
+        draft.notes += node.call.reading
         draft.stages += algorithm.write(
             Job(node, tile, self.device, cores, self.options.buffers, draft.allocate)
         )

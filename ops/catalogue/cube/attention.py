@@ -12,7 +12,16 @@ import numpy as np
 
 from ascendsim.configs.dtypes import DType
 from ascendsim.ops.catalogue.common import FLOATS, parse_real
-from ascendsim.ops.catalogue.cube.attention_operands import BATCH, DEPTH, KEY, ROW, Heads
+from ascendsim.ops.catalogue.cube.attention_layouts import LAYOUTS, layout_keywords
+from ascendsim.ops.catalogue.cube.attention_operands import (
+    BATCH,
+    DEPTH,
+    KEY,
+    ROW,
+    Heads,
+    reading,
+    too_many_heads,
+)
 from ascendsim.ops.catalogue.cube.attention_plan import Steps, merge_stage, plan, tiles
 from ascendsim.ops.catalogue.cube.numbers import numbers_keyword
 from ascendsim.ops.ir.algorithm import Algorithm, Job
@@ -137,8 +146,8 @@ def _sizes(call: Call) -> Shape:
 declare(Op(
     name="attention", family="attention", operands=("q", "k", "v"), optional=("v",),
     uniform=("q", "k", "v"), kinds="f", geometry=_geometry, unit="cube", cube_tiled=True,
-    page=Page(dtypes=FLOATS, rank=(4, 4), any_size=True),
-    algorithm=Algorithm(_write, _sizes, tiles),
+    page=Page(dtypes=FLOATS, rank=(3, 4), any_size=True),
+    algorithm=Algorithm(_write, _sizes, tiles), objections=too_many_heads, reading=reading,
     keywords={
         "causal": Keyword(False, parse_flag),
         "scale": Keyword(None, parse_real),
@@ -146,5 +155,6 @@ declare(Op(
         "page_size": Keyword(None, parse_count),
         "block_table": numbers_keyword(2, "[[0, 2], [1, 3]]"),
         "value_size": Keyword(None, parse_count),
+        **layout_keywords(LAYOUTS),
     },
 ))  # fmt: skip

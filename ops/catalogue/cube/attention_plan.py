@@ -67,7 +67,7 @@ def plan(job: Job, heads: Heads) -> tuple[Shape, list[tuple[Box, Steps]], tuple[
 
     def targets(own: int) -> tuple[Region, Region | None]:
         if not partials:
-            return heads.rows_of(job.node.outputs[0], own), None
+            return heads.rows_of(heads.like_queries(job.node.outputs[0]), own), None
         result, logs = (
             Region(x, (1, 1, own, 1, x.shape[-1]), (1, 1, 1, chunk, 1)) for x in partials
         )
@@ -135,7 +135,7 @@ def merge_stage(job: Job, heads: Heads, results: View, logs: View) -> Stage:
         t.store(
             "result",
             t.vector("merged", _merged, reads, like, *work),
-            heads.rows_of(job.node.outputs[0], shape[ROW]),
+            heads.rows_of(heads.like_queries(job.node.outputs[0]), shape[ROW]),
         )
 
     tile = 1, 1, rows, *space[KEY:]

@@ -10,13 +10,22 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import product
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from ascendsim.configs.dtypes import DType
 from ascendsim.configs.model import Device
-from ascendsim.ops.catalogue.cube.attention_operands import BATCH, DEPTH, KEY, ROW, Heads
+from ascendsim.ops.catalogue.cube.attention_layouts import TRAINING_LAYOUTS, layout_keywords
+from ascendsim.ops.catalogue.cube.attention_operands import (
+    BATCH,
+    DEPTH,
+    KEY,
+    ROW,
+    Heads,
+    reading,
+    too_many_heads,
+)
 from ascendsim.ops.catalogue.cube.attention_plan import Steps, plan
 from ascendsim.ops.catalogue.fused.composites import widened
 from ascendsim.ops.catalogue.library.declaring import library_op, plain_keywords
@@ -24,18 +33,19 @@ from ascendsim.ops.catalogue.library.moves import zeroed
 from ascendsim.ops.ir.algorithm import Algorithm, Job, cube_tile, even_extent
 from ascendsim.ops.ir.binding import make_call
 from ascendsim.ops.ir.graph import Builder
-from ascendsim.ops.ir.op import PARTS, Call, find_op
+from ascendsim.ops.ir.op import PARTS, Call, MeaninglessCallError, find_op
 from ascendsim.ops.ir.options import CubeTile
 from ascendsim.ops.ir.program import Array, Coordinate, Operand, Region, Source, Stage, TileClass
 from ascendsim.ops.ir.tensors import Shape, Spec, View, round_up, with_extent
 from ascendsim.ops.ir.tile_builder import TileBuilder, part
+from ascendsim.ops.ir.valid import views_of
 
 _ATTENTION = find_op("attention")
 _GRADIENTS_LAG = 2  # In steps: the cube has other work while the vector cores weigh a step.
 
 
 def _heads(call: Call) -> Heads:
-    return Heads(make_call(_ATTENTION, *call.arguments[:3], causal=call.keywords["causal"]))
+    return Heads(make_call(_ATTENTION, *call.arguments[:3], **call.keywords))
 
 
 def _weights(
@@ -57,8 +67,9 @@ def _multiply(t: TileBuilder, a: Operand, b: Operand, sums: Operand, summed: int
 
 
 def _tile(t: TileBuilder, job: Job, heads: Heads, rows: int, steps: Steps) -> None:
-    *_, dy, log, mean = cast(tuple[Any, ...], job.node.call.arguments)
-    (dq, dk, dv), dtype, keys = job.node.outputs, heads.q.dtype, steps.keys
+    by_query = *views_of(job.node.call)[3:], job.node.outputs[0]
+    dy, log, mean, dq = map(heads.like_queries, by_query)
+    (dk, dv), dtype, keys = map(heads.like_keys, job.node.outputs[1:]), heads.q.dtype, steps.keys
     peers = partial(t.peers, ROW, rows, t.share_of(steps.rows))
 
     def opened(shape: Shape, frame_rows: int = steps.rows) -> Operand:
@@ -155,18 +166,30 @@ def _tiles(call: Call, device: Device, cores: int) -> Iterator[CubeTile]:
 
 _STEPS = PARTS["the steps of attention's gradient"] = replace(
     _ATTENTION, name="the steps of attention's gradient", listed=False, optional=(),
-    operands=("q", "k", "v", "dy", "log", "mean"), keywords=plain_keywords("causal"),
-    algorithm=Algorithm(_write, _sizes, _tiles),
+    operands=("q", "k", "v", "dy", "log", "mean"), algorithm=Algorithm(_write, _sizes, _tiles),
+    keywords=plain_keywords("causal layout num_heads"),
 )  # fmt: skip
 
 
-@library_op("attention", "causal", cube_tiled=True, uniform=("q", "k", "v", "dy"), kinds="f")
+@library_op(
+    "attention", "causal", parsed=layout_keywords(TRAINING_LAYOUTS), cube_tiled=True, kinds="f",
+    uniform=("q", "k", "v", "dy"), objections=too_many_heads, reading=reading,
+)  # fmt: skip
 def attention_grad(
-    graph: Builder, q: View, k: View, v: View, dy: View, y: View, log: View, causal: bool | None
-) -> tuple[View, ...]:
-    """`y` and `log` are the forward pass's result and each row's log-sum-exp, [B, Sq, Hq, 1]."""
-    _heads(make_call(_STEPS, q, k, v, causal=bool(causal)))  # It refuses shapes that disagree.
-    mean = graph("sum", graph("mul", widened(graph, dy), widened(graph, y)), dim=-1, keepdim=True)
+    graph: Builder, q: View, k: View, v: View, dy: View, y: View, log: View, causal: bool | None,
+    layout: str, num_heads: int | None,
+) -> tuple[View, ...]:  # fmt: skip
+    """`y` is the forward pass's result. `log` is each row's log-sum-exp, which lies as a result
+    with heads of size 1 would."""
+    keywords: dict[str, Any] = {"causal": bool(causal), "layout": layout, "num_heads": num_heads}
+    heads = _heads(make_call(_STEPS, q, k, v, **keywords))  # It refuses shapes that disagree.
+    for name, tensor, size in (("dy", dy, heads.width), ("y", y, heads.width), ("log", log, 1)):
+        wanted = heads.layout.shape(heads.batch, heads.queries, heads.query_heads, size)
+        if tensor.shape != wanted:
+            message = f"{name} must have the shape {wanted}, not {tensor.shape}."
+            raise MeaninglessCallError("shape", f"{message} {heads.layout.mend}")
+    terms = (widened(graph, heads.layout.with_heads_apart(x, heads.query_heads)) for x in (dy, y))
+    mean = graph.reshape(graph("sum", graph("mul", *terms), dim=-1, keepdim=True), log.shape)
     totals = [zeroed(graph, x.shape, DType.FP32) for x in (q, k, v)]
-    graph.place(_STEPS, [q, k, v, dy, log, mean], totals, q.shape, causal=bool(causal))
+    graph.place(_STEPS, [q, k, v, dy, log, mean], totals, q.shape, **keywords)
     return tuple(graph.cast(total, q.dtype) for total in totals)

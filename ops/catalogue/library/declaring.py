@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from math import prod
 from typing import Any
 
@@ -34,17 +34,23 @@ def _geometry_by_expanding(call: Call) -> Geometry:
 
 
 def library_op(
-    family: str, keywords: str = "", page: Page = ANYTHING, **fields: Any
+    family: str,
+    keywords: str = "",
+    page: Page = ANYTHING,
+    parsed: Mapping[str, Keyword] | None = None,
+    **fields: Any,
 ) -> Callable[[Expand], Expand]:
     """Declares the function as an op of its name. Its positional parameters after the graph are
-    the operands, and the shapes of its results are those that it gives."""
+    the operands, and the shapes of its results are those that it gives. `parsed` are further
+    keywords, which have a default or a parser."""
+    every_keyword = plain_keywords(keywords) | dict(parsed or {})
 
     def declared(expand: Expand) -> Expand:
         names = expand.__code__.co_varnames[1 : expand.__code__.co_argcount]
-        operands = tuple(name for name in names if name not in keywords.split())
+        operands = tuple(name for name in names if name not in every_keyword)
         declare(Op(
             name=expand.__name__, family=family, operands=operands, page=page, expand=expand,
-            geometry=_geometry_by_expanding, keywords=plain_keywords(keywords), listed=False,
+            geometry=_geometry_by_expanding, keywords=every_keyword, listed=False,
             **fields,
         ))  # fmt: skip
         return expand

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from ascendsim.configs.dtypes import DType
 from ascendsim.configs.errors import InputError
+from ascendsim.ops.catalogue.cube.attention_operands import MOST_HEADS
 from ascendsim.ops.ir.tensors import Spec
 from ascendsim.simulator.measured.library.request import Request, as_tuple, need, shaped
 
@@ -19,7 +20,7 @@ LAYOUTS = "BSH", "BSND", "BNSD", "TND", "NTD"
 LATENT = 512  # MLA's cache: a head of this size is both keys and values.
 _ROTARY = 64  # The part of an MLA head that is passed apart.
 _USUAL_DEPTHS = 128, 64, *range(127, 0, -1)
-_MOST_HEADS, _DEEPEST_PLAIN_HEAD = 256, 256
+_DEEPEST_PLAIN_HEAD = 256
 _PAGE_UNIT = 16
 _MOST_DECODED = 4  # Tokens of one sequence in a step, with speculation.
 _STATISTIC_LANES = 8  # Training kernels keep each row's peak and total in a block of fp32.
@@ -106,7 +107,7 @@ def _read(request: Request, layouts: Sequence[str], read: Callable[[Request, str
         except InputError as error:
             faults.append(f"as {layout}, {error}")
             continue
-        if heads.q.shape[2] <= _MOST_HEADS and heads.q.shape[3] <= LATENT + _ROTARY:
+        if heads.q.shape[2] <= MOST_HEADS and heads.q.shape[3] <= LATENT + _ROTARY:
             readings[layout] = heads
         else:
             faults.append(f"as {layout}, it has {heads.q.shape[2]:,} heads of {heads.q.shape[3]:,}")
