@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
@@ -13,6 +12,7 @@ from ascendsim.cli.calls import DeviceNames, split_devices
 from ascendsim.cli.output import Json, Output, ReportFile
 from ascendsim.configs.errors import InputError, unknown
 from ascendsim.eager.verbs import IN_MODEL, EagerRun
+from ascendsim.extras import require
 from ascendsim.ops.ir.options import parse_count
 from ascendsim.reports.model_comparison import DEFAULT_CONTEXT, ModelComparison
 
@@ -51,8 +51,7 @@ def model(
     if (weights := weights.lower()) not in _WEIGHTS:
         raise unknown("type of weights", weights, _WEIGHTS)
     devices = named_devices(names)
-    if absent := [name for name in ("torch", "transformers") if find_spec(name) is None]:
-        raise InputError(f"model needs {' and '.join(absent)}. Run: pip install 'ascendsim[model]'")
+    require("torch", "transformers")
     from ascendsim.torch.huggingface import record_step
 
     recording, step = record_step(config, batch, context, tokens, weights)

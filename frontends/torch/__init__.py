@@ -1,1 +1,5 @@
 """torch modules and functions, timed from their shapes. Importing this needs torch."""
+
+from ascendsim.extras import require
+
+require("torch")

@@ -3,16 +3,27 @@
 from __future__ import annotations
 
 import json
+import os
 import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from importlib import import_module
+from importlib.util import find_spec
+from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
+from unittest.mock import patch
 
 import torch
 import transformers
 
 from ascendsim.configs.errors import InputError, excerpt
 
-_MOST_LAYERS = 1024
+_MOST_LAYERS, _MOST_MODULES = 1024, 200_000
+_DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
+_COUNTS_LAYERS = re.compile(r"(?<!window_)layers$|^n_layer$|^depths?$|^layers_per_|^n(um)?_blocks$")
+# The step has its own attention and experts, and --weights says how the weights are held.
+_IGNORED = re.compile(r"_?(attn|experts)_implementation\w*|quantization_config")
 _MOST_CONFIG_BYTES = 1 << 26
 
 
@@ -75,6 +86,52 @@ def _named_class(given: dict[str, Any]) -> Any:
     return found if is_model else None
 
 
+def _vetted(given: Any, name: str = "") -> Any:
+    """A config at any depth, without the keys that choose code, and with its layers in bounds."""
+    if isinstance(given, dict):
+        return {key: _vetted(x, key) for key, x in given.items() if not _IGNORED.fullmatch(key)}
+    if isinstance(given, list):
+        return [_vetted(x, name) for x in given]
+    is_count = isinstance(given, int | float) and _COUNTS_LAYERS.search(name)
+    if is_count and (given > _MOST_LAYERS or (given < 1 and name in _DEPTHS)):
+        raise InputError(f"{name} is {given:,}. Give 1 to {_MOST_LAYERS:,} layers.")
+    return given
+
+
+def _no_hub_kernel(repository: str, *arguments: Any, **keywords: Any) -> NoReturn:
+    raise ImportError(f"it wants code from {repository} on the Hub, and remote code is never run")
+
+
+@contextmanager
+def without_remote_code() -> Iterator[None]:
+    """transformers fetches kernels when some models are imported, built or called, and offers to
+    run a repository's code for a config that another one names."""
+    from transformers import dynamic_module_utils
+    from transformers.integrations import hub_kernels
+
+    doors = [(hub_kernels, "get_kernel"), (hub_kernels, "get_kernel_hub")]
+    doors += [(import_module("kernels"), "get_kernel")] if find_spec("kernels") else []
+    with ExitStack() as stack:
+        stack.enter_context(patch.dict(os.environ, USE_HUB_KERNELS="NO"))
+        stack.enter_context(patch.object(dynamic_module_utils, "TIME_OUT_REMOTE_CODE", 0))
+        for module, name in doors:
+            stack.enter_context(patch.object(module, name, _no_hub_kernel, create=True))
+        yield
+
+
+@contextmanager
+def _modules_bounded() -> Iterator[None]:
+    """For counts under names that `_vetted` does not know, and for counts that multiply."""
+    made = count(1)
+
+    def note(*ignored: Any) -> None:
+        if next(made) > _MOST_MODULES:
+            raise InputError(f"a model has at most {_MOST_MODULES:,} modules. Give fewer layers.")
+
+    with torch.nn.modules.module.register_module_module_registration_hook(note):
+        yield
+
+
 def _config(given: dict[str, Any], named: Any) -> Any:
     kind = given.get("model_type") or (named and named.config_class.model_type)
     if not kind:
@@ -84,13 +141,7 @@ def _config(given: dict[str, Any], named: Any) -> Any:
             f"transformers {transformers.__version__} knows no architecture {excerpt(kind)}, and "
             "remote code is never run. Upgrade it, or pass your own module to sim.compare."
         )
-    for name, count in given.items():
-        is_depth = name in ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
-        if is_depth and isinstance(count, int) and not 0 < count <= _MOST_LAYERS:
-            raise InputError(f"{name} is {count:,}. Give 1 to {_MOST_LAYERS:,} layers.")
-    # --weights says how they are held.
-    plain = {name: x for name, x in given.items() if name != "quantization_config"}
-    return transformers.CONFIG_MAPPING[kind].from_dict(plain)
+    return transformers.CONFIG_MAPPING[kind].from_dict(_vetted(given))
 
 
 def _usual_builder(config: Any) -> Any:
@@ -113,7 +164,7 @@ def build(source: str, given: dict[str, Any]) -> Any:
     """In bf16, as the class that its `architectures` names."""
     try:
         config = _config(given, named := _named_class(given))
-        with torch.device("meta"):
+        with torch.device("meta"), _modules_bounded():
             if named and named.config_class is type(config):
                 model = named._from_config(config, dtype=torch.bfloat16)
             else:

@@ -14,7 +14,7 @@ import transformers
 from ascendsim.configs.errors import InputError
 from ascendsim.eager.recording import Recording
 from ascendsim.reports.model_comparison import DEFAULT_CONTEXT, Step
-from ascendsim.torch.hf_building import build, read_config
+from ascendsim.torch.hf_building import build, read_config, without_remote_code
 from ascendsim.torch.hf_serving import ServedCache, plain_cache, serve
 from ascendsim.torch.on_meta import DataDependenceError
 from ascendsim.torch.quantising import NARROW, Quantiser
@@ -188,7 +188,7 @@ def record_step(
 ) -> tuple[Recording, Step]:
     """A model that generates takes `tokens` new ones, by default 1. Any other takes its context."""
     transformers.logging.set_verbosity_error()
-    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+    with warnings.catch_warnings(action="ignore"), torch.no_grad(), without_remote_code():
         model = build(source, given := read_config(source))
         serve(model)
         call = _Call(model, batch)

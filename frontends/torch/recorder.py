@@ -244,7 +244,7 @@ def record(
     if not recording.calls:
         raise InputError(
             f"{name} launches no torch op: views and empty tensors cost nothing. For a PyPTO "
-            "kernel, decorate it with @pypto.jit."
+            "kernel, decorate it with @pypto.frontend.jit."
         )
     recording.results.update(map(recorder.storage, _meta_leaves(result)))
     return recording

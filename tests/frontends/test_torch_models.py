@@ -1,12 +1,16 @@
 """`ascendsim model`. The configs hold the sizes that each model's makers have published."""
 
 import json
+import subprocess
+import sys
+import tomllib
 from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
 
 import ascendsim as sim
+from ascendsim import extras
 from ascendsim.cli.main import app
 
 pytest.importorskip("transformers")
@@ -189,3 +193,73 @@ def test_the_usual_context_yields_to_a_shorter_one(step):
 def test_a_config_as_an_editor_saves_it(encoding, tmp_path):
     (path := tmp_path / "mine.json").write_text('{"model_type": "gpt2", "n_layer": 1}', encoding)
     assert model(path, "--device", "a2")["step"]["kv_cache_bytes"] == 512 * 2 * 768 * 2
+
+
+def configured(folder, config, *flags):
+    (folder / "config.json").write_text(json.dumps(config))
+    return model(folder, "--device", "a2", *flags)
+
+
+SMALL = {
+    "hidden_size": 64,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "num_hidden_layers": 1,
+}
+HUB_WATCH = """
+import sys, kernels, transformers.integrations.hub_kernels as hub
+from ascendsim.cli.main import main
+def fetch(repository, *arguments, **keywords):
+    print("FETCHED", repository)
+    raise OSError
+kernels.get_kernel = hub.get_kernel_hub = fetch
+main()
+"""
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"model_type": "llama", "attn_implementation": "kernels-community/flash-attn2", **SMALL},
+        {"model_type": "llava", "text_config": {"model_type": "llama", "_attn_implementation": "flash_attention_2", **SMALL}},
+        {"model_type": "gpt_neo"},  # Its module asks for a kernel when it is imported.
+    ],
+)  # fmt: skip
+def test_no_code_is_fetched_from_the_hub(config, tmp_path):
+    pytest.importorskip("kernels")
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    line = [sys.executable, "-c", HUB_WATCH, "model", tmp_path, "--device", "a2"]
+    done = subprocess.run(line, capture_output=True, text=True)
+    assert (done.returncode, "FETCHED" in done.stdout) == (0, False), done.stderr
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"model_type": "llava", "text_config": {"model_type": "llama", "num_hidden_layers": 10**6}},
+        {"model_type": "bart", "encoder_layers": 10**6},
+        {"model_type": "resnet", "depths": [3, 4, 10**6, 3]},
+        {"model_type": "qwen2_vl", "vision_config": {"depth": 10**6}},
+    ],
+)
+def test_a_million_layers_are_refused_wherever_they_are_counted(config, tmp_path):
+    with pytest.raises(sim.InputError, match=r"is 1,000,000\. Give 1 to 1,024 layers"):
+        configured(tmp_path, config)
+
+
+def test_mla_caches_its_latents_and_tied_weights_count_once(tmp_path):
+    config = {"model_type": "deepseek_v3", "num_hidden_layers": 4}
+    step = configured(tmp_path, config, "--context", "1024")["step"]
+    assert step["kv_cache_bytes"] == 4 * 1024 * (512 + 64) * 2
+    assert model("gpt2", "--device", "a2")["step"]["weight_bytes"] == 2 * 124_439_808
+
+
+def test_a_release_below_the_declared_floor_gets_one_message(monkeypatch):
+    declared = tomllib.loads((MODELS.parents[2] / "pyproject.toml").read_text())
+    floors = [f"{name}>={oldest}" for name, oldest in extras.OLDEST.items()]
+    assert [
+        x.partition(",")[0] for x in declared["project"]["optional-dependencies"]["model"]
+    ] == floors
+    monkeypatch.setattr(extras, "version", {"torch": "2.13.0+cpu", "transformers": "5.10.0"}.get)
+    with pytest.raises(sim.InputError, match=r"transformers 5\.20 or later, which is 5\.10\.0"):
+        model("gpt2")
