@@ -90,7 +90,7 @@ def _may_change(site: Site, values: set[Any], launches: Sequence[Launch]) -> boo
         return True
     if site.kind == UNROLL and not patches.is_innermost_loop(site):
         return False
-    return bool(patches.edits(site, _SAMPLES.get(site.kind, next(iter(values))), values))
+    return patches.can_rewrite(site, _SAMPLES.get(site.kind, next(iter(values))), values)
 
 
 def _only_reads(traced: Traced, site: Site) -> bool:
@@ -219,10 +219,11 @@ class KernelTuner:
         fixed = (
             f"A patch cannot rewrite the tiles at {', '.join(sorted(self._fixed))}, so they stay."
         )
+        diffs = patches.patch_of(changed, self._sites)
         return KernelTuning(
             list(own), best, [launch.times for launch in self._launches], changes,
-            patches.patch_of(changed, self._sites), len(search.times),
-            [*filter(None, [notes.get(search.ending)]), *[fixed] * bool(self._fixed)],
+            "".join(diffs.values()), len(search.times),
+            [*filter(None, [notes.get(search.ending)]), *[fixed] * bool(self._fixed)], tuple(diffs),
         )  # fmt: skip
 
     def _with_tiles(self, choices: Choices) -> Choices:

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import ast
 import difflib
+import io
 import linecache
 import os
+import re
+import tokenize
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ascendsim.configs.errors import InputError
 from ascendsim.ops.rules.traced import (
     CUBE_TILE,
     MERGES,
@@ -106,14 +110,15 @@ def _new_line(site: Site, value: Any) -> list[_Edit]:
             if isinstance(key, ast.Constant) and key.value == site.kind:
                 return [_replacing(old, value_text(site, value))]
     first = definition.body[ast.get_docstring(definition) is not None :][0]
-    indent = linecache.getline(site.line.file, first.lineno)[: first.col_offset]
+    line = min(node.lineno for node in (first, *getattr(first, "decorator_list", ())))
+    indent = linecache.getline(site.line.file, line)[: first.col_offset]
     if indent.strip():  # The body shares its line.
         return []
     if site.kind == UNCACHED:
         text = f"{site.argument}.set_cache_policy({module}.CachePolicy.NONE_CACHEABLE, True)"
     else:
         text = f"{module}.set_pass_options({site.kind}={value_text(site, value)})"
-    return [_Edit((first.lineno, 0), (first.lineno, 0), f"{indent}{text}\n")]
+    return [_Edit((line, 0), (line, 0), f"{indent}{text}\n")]
 
 
 def _tile_edits(site: Site, call: ast.Call, tile: Any, own: Collection[Any]) -> list[_Edit]:
@@ -135,7 +140,7 @@ def _tile_edits(site: Site, call: ast.Call, tile: Any, own: Collection[Any]) -> 
     ]
 
 
-def edits(site: Site, value: Any, own: Collection[Any]) -> list[_Edit]:
+def _edits(site: Site, value: Any, own: Collection[Any]) -> list[_Edit]:
     """Empty if the site's source has a form that cannot be rewritten."""
     if site.is_new:
         return _new_line(site, value)
@@ -175,24 +180,64 @@ def is_innermost_loop(site: Site) -> bool:
     return not any(isinstance(x, ast.For) and "loop" in ast.unparse(x.iter) for x in inner)
 
 
-def _diff(file: str, changes: Iterable[_Edit]) -> Iterator[str]:
+def _stored(file: str) -> bytes:
     exists = os.path.isfile(file)  # A notebook's cell is no file.
-    source = Path(file).read_bytes() if exists else "".join(linecache.getlines(file)).encode()
-    old = source.splitlines(keepends=True)
-    starts, newline = [0, *accumulate(map(len, old))], old[0][len(old[0].rstrip(b"\r\n")) :]
-    for start, stop, text in sorted(changes, reverse=True):
-        first, last = (starts[line - 1] + column for line, column in (start, stop))
-        source = source[:first] + text.encode().replace(b"\n", newline) + source[last:]
-    name = os.path.relpath(file) if Path(file).resolve().is_relative_to(Path.cwd()) else file
-    before, after = (os.fsencode(f"{side}/{name.lstrip('/')}") for side in "ab")
-    for line in difflib.diff_bytes(
-        difflib.unified_diff, old, source.splitlines(True), before, after
-    ):
+    return Path(file).read_bytes() if exists else "".join(linecache.getlines(file)).encode()
+
+
+def _edited(file: str, changes: Iterable[_Edit]) -> bytes | None:
+    """The file's new bytes. None if it has changed since it was run, or they are no Python."""
+    stored = _stored(file)
+    try:
+        encoding = tokenize.detect_encoding(io.BytesIO(stored).readline)[0]
+        source = stored.decode(encoding).encode()  # A syntax tree counts in bytes of UTF-8.
+        lines = source.splitlines(keepends=True)
+        if source.splitlines() != "".join(linecache.getlines(file)).encode().splitlines():
+            return None
+        starts, newline = (
+            [0, *accumulate(map(len, lines))],
+            lines[0][len(lines[0].rstrip(b"\r\n")) :],
+        )
+        for start, stop, text in sorted(changes, reverse=True):
+            first, last = (starts[line - 1] + column for line, column in (start, stop))
+            source = source[:first] + text.encode().replace(b"\n", newline) + source[last:]
+        ast.parse(edited := source.decode().encode(encoding))
+    except (SyntaxError, UnicodeError):
+        return None
+    return edited
+
+
+def can_rewrite(site: Site, value: Any, own: Collection[Any]) -> bool:
+    found = _edits(site, value, own)
+    return bool(found) and _edited(site.line.file, found) is not None
+
+
+def is_within_reach(file: str | Path) -> bool:
+    """patch and git apply follow no link, and touch nothing outside the folder they run in."""
+    return Path(file).resolve().is_relative_to(Path.cwd())
+
+
+def _header_name(side: str, file: str) -> bytes:
+    """As git writes it: quoted if it has special characters, and ended by a tab if a space."""
+    real = Path(file).resolve()
+    path = real.relative_to(Path.cwd() if is_within_reach(file) else real.anchor)
+    name = os.fsencode(f"{side}/{path.as_posix()}")
+    quoted = re.sub(rb'[\x00-\x1f"\\]', lambda match: b"\\%03o" % match[0][0], name)
+    return b'"%s"' % quoted if quoted != name else name + b"\t" * (b" " in name)
+
+
+def _diff(file: str, changes: Iterable[_Edit]) -> Iterator[str]:
+    if (edited := _edited(file, changes)) is None:
+        raise InputError(f"{file} cannot be patched: it has changed since it ran. Tune it again.")
+    old, new = (io.BytesIO(source).readlines() for source in (_stored(file), edited))
+    before, after = (_header_name(side, file) for side in "ab")
+    for line in difflib.diff_bytes(difflib.unified_diff, old, new, before, after):
         yield os.fsdecode(line) + "\n\\ No newline at end of file\n" * (not line.endswith(b"\n"))
 
 
-def patch_of(changes: Mapping[Site, Any], own: Mapping[Site, set[Any]]) -> str:
+def patch_of(changes: Mapping[Site, Any], own: Mapping[Site, set[Any]]) -> dict[str, str]:
+    """The diff of each file that changes."""
     by_file: dict[str, list[_Edit]] = {}
     for site, value in changes.items():
-        by_file.setdefault(site.line.file, []).extend(edits(site, value, own[site]))
-    return "".join(line for file, found in by_file.items() if found for line in _diff(file, found))
+        by_file.setdefault(site.line.file, []).extend(_edits(site, value, own[site]))
+    return {file: "".join(_diff(file, found)) for file, found in by_file.items() if found}

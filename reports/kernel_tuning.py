@@ -43,13 +43,14 @@ class KernelTuning(Report):
         patch: str,
         tried: int,
         notes: list[str],
+        files: tuple[str, ...] = (),
     ) -> None:
-        """The first three have an entry for each different launch."""
+        """The first three have an entry for each different launch. `patch` changes `files`."""
         self._own, self._best, self._counts, self._notes = own, best, counts, notes
         self._changes = sorted(changes, key=lambda change: -(change.without_us or inf))
         main = max(range(len(best)), key=lambda n: best[n].aicore_us * counts[n])
         self.own, self.best, self.results = own[main], best[main], [best[main]]
-        self.patch, self.tried = patch, tried
+        self.patch, self.tried, self._files = patch, tried, files
 
     def _total_us(
         self, launches: Sequence[Result | Verdict], clock: str = "aicore_us"

@@ -3,6 +3,7 @@
 import re
 import runpy
 import shlex
+import shutil
 import subprocess
 import sys
 
@@ -24,7 +25,7 @@ def blocks(page, language):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_page(page, tmp_path):
     for folder in ("examples", "tests"):
-        (tmp_path / folder).symlink_to(ROOT / folder)
+        shutil.copytree(ROOT / folder, tmp_path / folder)
     # Blocks marked `bash` install things or take minutes, so only those marked `sh` are run.
     for line in "".join(blocks(page, "sh")).splitlines():
         words = shlex.split(line.removeprefix("uv run "), comments=True)

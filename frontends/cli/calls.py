@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -29,6 +29,7 @@ from ascendsim.configs.files import replacing
 from ascendsim.kernel_tuner import DEFAULT_BUDGET_S
 from ascendsim.ops.ir.binding import OPTION_NAMES
 from ascendsim.ops.ir.tensors import Spec
+from ascendsim.patches import is_within_reach
 from ascendsim.reports.result import RuleError
 
 DeviceName = Annotated[
@@ -186,6 +187,14 @@ def check(typed: Typed, device: DeviceName = api.DEFAULT_DEVICE) -> None:
     raise Exit(0 if verdict.ok else 1)
 
 
+def _need_within_reach(files: Iterable[str]) -> None:
+    for file in (file for file in files if os.path.exists(file) and not is_within_reach(file)):
+        raise InputError(
+            f"{os.path.realpath(file)} lies outside the working folder, so a patch of it would "
+            "not apply here. Run tune from a folder that holds it."
+        )
+
+
 @with_call
 def tune(
     typed: Typed,
@@ -209,6 +218,8 @@ def tune(
         raise InputError(
             "--patch needs a kernel or a script. For an op, paste the line that is printed."
         )
+    if patch is not None:
+        _need_within_reach([typed.op.rpartition("::")[0] or typed.op])
     with processes(jobs) as executor:
         if typed.is_script:
             options = replace(typed, words=None).call()[1]
@@ -227,7 +238,10 @@ def tune(
                     executor=executor,
                     **keywords,
                 )
-    if patch is not None:
+    if patch is not None and not found.patch:
+        remark(f"There is nothing to change, so {patch} was not written.")
+    elif patch is not None:
+        _need_within_reach(found._files)
         output.check_again(patch)
         with replacing(patch) as file:
             file.write(os.fsencode(found.patch))

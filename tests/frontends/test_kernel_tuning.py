@@ -22,7 +22,7 @@ LAYER = [sim.spec(x, "fp16") for x in ((16, 128), (128, 256), (128, 256), (256, 
 
 
 def two_sites(first, second=None):
-    @pypto.jit
+    @pypto.frontend.jit
     @annotated
     def kernel(x, out):
         pypto.set_vec_tile_shapes(*first)
@@ -61,7 +61,7 @@ def test_a_refused_kernel_is_mended_if_tiles_can_mend_it():
     assert not tuned.own.ok
     assert sim.check(two_sites((1024, 1024)), X, X, tile=tuned.best.tile).ok
     with pytest.raises(sim.RuleError, match="needs an annotation"):
-        sim.tune(pypto.jit(lambda x: None), X)
+        sim.tune(pypto.frontend.jit(lambda x: None), X)
 
 
 def test_ctrl_c_and_the_budget_give_the_best_so_far(monkeypatch):
@@ -94,7 +94,7 @@ SCRIPT = """\
 
     WIDTH = 256
 
-    @p.jit(pass_options={"cube_l1_reuse_setting": {-1: 1}})
+    @p.frontend.jit(pass_options={"cube_l1_reuse_setting": {-1: 1}})
     def layer(x: p.Tensor(), w: p.Tensor(), out: p.Tensor(), rows=16):
         '''Größe: one row in, one out.'''
         p.set_cube_tile_shapes(
@@ -139,7 +139,9 @@ def test_every_kind_of_site_is_patched_to_what_was_simulated(tmp_path):
         changes = {site: values.get(site.kind, 2) for site in sites}
         predicted = sim.simulate(kernel, *operands, tile={x.key: y for x, y in changes.items()})
     assert len(changes) == 3 + 3 + 3  # Tiles and the loop, merges, and arguments.
-    subprocess.run(["patch", "-s", script], input=patch_of(changes, sites).encode(), check=True)
+    subprocess.run(
+        ["patch", "-s", script], input=patch_of(changes, sites)[str(script)].encode(), check=True
+    )
     assert "set_vec_tile_shapes(4, WIDTH)" in script.read_text("utf-8")
     with named_kernel(f"{script}::layer") as kernel:
         assert sim.simulate(kernel, *operands).time_us == predicted.time_us
@@ -162,7 +164,7 @@ def test_a_sweep_takes_a_builder_a_parameter_a_size_or_a_figure(tmp_path):
 def test_a_tensor_that_is_passed_twice_stays_one_in_every_trial(tmp_path):
     (tmp_path / "s.py").write_text(
         "import numpy as np, pypto\n"
-        "@pypto.jit\n"
+        "@pypto.frontend.jit\n"
         "def k(x: pypto.Tensor(), cache: pypto.Tensor(), at: pypto.Tensor(), out: pypto.Tensor()):\n"
         "    pypto.set_vec_tile_shapes(1, 64)\n"
         "    out.move(pypto.scatter_update(cache, -2, at, x))\n"
@@ -176,7 +178,7 @@ def test_a_tensor_that_is_passed_twice_stays_one_in_every_trial(tmp_path):
 NESTED = """\
 import numpy as np, pypto
 scales = [2.0]
-@pypto.jit
+@pypto.frontend.jit
 def k(x: pypto.Tensor(), out: pypto.Tensor()):
     pypto.set_vec_tile_shapes(4, 256)
     for i in pypto.loop(0, 256, 128):
