@@ -13,6 +13,7 @@ from ascendsim.configs.model import Device
 from ascendsim.ops.lowering.stacks import Stack
 from ascendsim.simulator.pipes.costs import Demand, server_rates
 from ascendsim.simulator.pipes.fabric import Stream, set_speeds
+from ascendsim.simulator.pipes.stage import DeadlockError
 from ascendsim.simulator.schedule.tasks import Bundle, Wave
 
 _SAME_CYCLE = 1e-6  # Rounding must not part tasks that end together.
@@ -145,6 +146,11 @@ class Scheduler:
                 changed |= starts
             if changed:
                 set_speeds(running.values(), self._capacities)
+        if left := sum(self._unfinished):
+            raise DeadlockError(
+                f"deadlock: {left:,} tasks never ran, for want of an input or of cores. This is a "
+                "fault in ascendsim or in the device's core counts."
+            )
         last = max([placement.end for placement in self._placements])
         cycles = max(last + self._handover.closing, self._settled_at - self._backlog)
         return Schedule(self._waves, self._placements, cycles)

@@ -7,6 +7,7 @@ from support import DATA
 import ascendsim as sim
 from ascendsim import pypto
 from ascendsim.configs.loader import with_figures
+from ascendsim.simulator.schedule.scheduler import Scheduler
 
 LAUNCH, START, NOTICE = 1000, 100, 200
 RUNTIME = {
@@ -21,7 +22,7 @@ TASK = START + EXP + NOTICE
 def cycles(*moves, device=CHIP, **options):
     """Each (source, target) is an iteration that stores the exp of one row in another."""
 
-    @pypto.jit
+    @pypto.frontend.jit
     def kernel(x):
         pypto.set_vec_tile_shapes(2048)
         for n in pypto.loop(len(moves)):
@@ -73,3 +74,13 @@ def test_each_cube_tile_is_a_task():
     tile = sim.simulate("matmul", a, a, **how).cycles - LAUNCH
     tasks = sim.simulate("matmul", a, b, runtime="pypto", **how)
     assert tasks.cycles == LAUNCH + 3 * (START + tile) + NOTICE
+
+
+def test_a_task_that_is_left_waiting_is_an_error(monkeypatch):
+    def with_a_cycle(self, waves, pairs, *others):
+        start(self, waves, [*pairs, (len(waves) - 1, len(waves) - 1)], *others)
+
+    start = Scheduler.__init__
+    monkeypatch.setattr(Scheduler, "__init__", with_a_cycle)
+    with pytest.raises(sim.SimError, match="deadlock: 1 tasks never ran"):
+        cycles((0, 1), (1, 2))
