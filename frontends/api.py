@@ -89,8 +89,8 @@ def _eager(subject: Any, operands: Sequence[Any], keywords: dict[str, Any]) -> E
     """Keywords that are not ours go to the module or function."""
     if "torch" not in sys.modules:
         raise InputError(
-            f"{excerpt(subject)} is no op's name. Decorate a kernel with @pypto.frontend.jit, or for a "
-            "torch function, import torch."
+            f"{excerpt(subject)} is no op's name. Decorate a kernel with @pypto.frontend.jit, or "
+            "for a torch function, import torch."
         )
     from ascendsim.torch.recorder import record
 
@@ -117,7 +117,7 @@ def simulate(
     `l2_bypass`, `inplace`, `runtime`, `exact`, `force` and `strict`.
     Raises RuleError if `check` would not pass the call.
 
-    A kernel is a `pypto.frontend.jit` function. With any spec among its operands, nothing is written.
+    A kernel is a jit function. With any spec among its operands, nothing is written.
     A torch module or function is only timed: a launch an op, or with `fused`, as a graph.
     """
     if isinstance(op, Traceable):
@@ -313,9 +313,7 @@ def sweep(
                 _eager(subject, filled, named).compare, on, DEFAULT_BUDGET_S * tune
             )
         else:
-            raise InputError(
-                f"{excerpt(op)} must give a @pypto.frontend.jit function or a module for each value."
-            )
+            raise InputError(f"{excerpt(op)} must give a kernel or a module for each value.")
     if not points:
         raise InputError("a sweep needs at least one value.")
     if isinstance(op, str):

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from ascendsim.configs.model import Device
 from ascendsim.ops.ir.options import Options, parse_cube_tile, parse_tile
-from ascendsim.ops.rules.rule import KERNEL_RULE, ONE_RELEASE, Finding, has_error
+from ascendsim.ops.rules.rule import KERNEL_RULE, ONE_RELEASE, WRONG_RESULT, Finding, has_error
 from ascendsim.ops.rules.traced import Traced, Use
 from ascendsim.reports.checking import borrowed_verdicts, compiles, judge
 from ascendsim.reports.kernel_summary import kernel_request
@@ -106,14 +106,27 @@ class KernelRules:
     def refuse_an_op(self, traced: Traced) -> bool:
         return any(self._judge(use)[1] for use in traced.uses)
 
+    def has_values(self, traced: Traced) -> bool:
+        """Whether its results are defined, if need be on other tiles than its own."""
+        return (
+            traced.trace is not None
+            and not any(finding.rule == WRONG_RESULT for finding in traced.findings)
+            and not any(has_error(self._problem(use).rules.call_findings) for use in traced.uses)
+        )
+
     def check(self, traced: Traced) -> Check:
         findings, refused = self.findings(traced), self.refuse_an_op(traced)
+        # Each release may refuse it for a reason of its own.
+        refused |= {x.basis for x in findings if x.rule == ONE_RELEASE} == {"compiler", "docs"}
+        tensors = (tensor for use in traced.uses for tensor in use.call.tensors)
+        unobserved = compiles(findings) and any(x.dtype.is_low_precision for x in tensors)
         return Check(
             **kernel_request(traced, self.device, self.options),
             ok=not (refused or has_error(findings) or (self.options.strict and findings)),
-            compiles=compiles(findings),
+            compiles=compiles(findings) and not unobserved,
+            beyond_compiler=unobserved,
             findings=tuple(sorted(findings, key=lambda x: (x.level, x.file or "", x.line or 0))),
             suggestion=None,
-            notes=borrowed_verdicts(self.device, self.options),
+            notes=(*traced.cautions, *borrowed_verdicts(self.device, self.options)),
             of_kernel=True,
         )

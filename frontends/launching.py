@@ -16,6 +16,7 @@ from ascendsim.kernel_rules import KernelRules
 from ascendsim.ops.ir.conversions import widened
 from ascendsim.ops.ir.options import Options
 from ascendsim.ops.ir.program import Array, Instruction, Program
+from ascendsim.ops.ir.trace import Block
 from ascendsim.ops.rules.rule import ASIDE, KERNEL_RULE, TRAP, Finding
 from ascendsim.ops.rules.traced import Choices, Line, Traced
 from ascendsim.packing import in_step, is_writeable
@@ -112,18 +113,34 @@ def launch(traced: Traced, rules: KernelRules, arrays: Mapping[str, Array] | Non
     )
 
 
-def checked(traced: Traced, rules: KernelRules, arrays: Mapping[str, Array] | None) -> Check:
-    """With `arrays` the kernel also runs, untimed, and what goes wrong then is a finding."""
-    if arrays is not None and traced.trace is not None and not rules.refuse_an_op(traced):
-        programs = lower_blocks(traced.trace, rules.device, rules.options)
-        try:
-            traced = _computed(traced, programs, None, arrays)[1]
-        except SimError as error:
-            if (line := failed_line(error, traced.lines)) is None:
-                raise
+def _on_our_tiles(block: Block) -> Block:
+    nodes = tuple(replace(node, tile=None) for node in block.graph.nodes)
+    return replace(block, graph=replace(block.graph, nodes=nodes))
+
+
+def compute(traced: Traced, rules: KernelRules, arrays: Mapping[str, Array]) -> Traced:
+    """Runs it untimed, on tiles of our choice if its own are refused."""
+    trace = traced.trace
+    assert trace is not None, "the rules refuse an op that has no meaning"
+    if rules.refuse_an_op(traced):
+        trace = replace(trace, blocks=tuple(map(_on_our_tiles, trace.blocks)))
+    programs = lower_blocks(trace, rules.device, rules.options)
+    return _computed(traced, programs, None, arrays)[1]
+
+
+def checked(traced: Traced, rules: KernelRules, arrays: Mapping[str, Array]) -> tuple[Check, bool]:
+    """The verdict with what its values show, and whether they could be computed."""
+    if not rules.has_values(traced):
+        return rules.check(traced), False
+    try:
+        return rules.check(compute(traced, rules, arrays)), True
+    except SimError as error:
+        if line := failed_line(error, traced.lines):
             finding = Finding("out_of_range", "error", "advice", error.args[0], KERNEL_RULE)
             traced = replace(traced, findings=(*traced.findings, line.holding(finding)))
-    return rules.check(traced)
+        elif not rules.refuse_an_op(traced):
+            raise
+        return rules.check(traced), False
 
 
 def outcome(

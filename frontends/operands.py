@@ -35,8 +35,14 @@ def retyped(tensor: Spec | Array, dtype: DType) -> Spec | Array:
     return unpacked(tensor, dtype) if dtype.bits < 8 else tensor.view(dtype.numpy)
 
 
+def storage_of(tensor: Any) -> Any:
+    """Of a torch tensor. The stand-in NPU does not see this look."""
+    with sys.modules["torch"]._C.DisableTorchFunction():
+        return tensor.untyped_storage()
+
+
 def npu_format(given: Any) -> str:
     """ND or NZ for a torch tensor that is on the stand-in NPU, and else nothing."""
     if not hasattr(given, "untyped_storage"):
         return ""
-    return str(getattr(given.untyped_storage(), "npu_format", ""))
+    return str(getattr(storage_of(given), "npu_format", ""))

@@ -22,7 +22,6 @@ from ascendsim.ops.ir.options import Options, parse_flag, parse_options
 from ascendsim.ops.rules.traced import Retrace, Traced
 from ascendsim.reports.records import Check
 from ascendsim.reports.result import Result
-from ascendsim.uncomputed import Uncomputed
 
 DEFAULT_DEVICE = "a2"
 
@@ -31,10 +30,9 @@ DEFAULT_DEVICE = "a2"
 class Gate:
     """Has each kernel judged whole, with the branches that it does not take."""
 
-    only_checks: bool = False  # Kernels are not timed, and one that is refused stops nothing.
+    only_checks: bool = False  # Kernels are judged and computed, but not timed.
     checks: list[Check] = field(default_factory=list)  # One for each launch, or else each refusal.
-    values_bytes: float = 0  # Where it only checks, larger launches compute nothing.
-    ended_early: bool = False  # The script, where it would check or save values.
+    unchecked: list[Exception] = field(default_factory=list)  # Why a launch got no verdict.
     launches: list[tuple[Traced, Retrace]] | None = None  # If a list, each is kept for tuning.
 
 
@@ -45,15 +43,10 @@ class Profile:
     device: Device
     options: dict[str, Any] = field(default_factory=dict)
     results: list[Result] = field(default_factory=list)
-    values: bool = True  # Whether kernels compute them.
+    values: bool = True  # If not, a kernel's values wait until they are read, where they can.
     consulted: bool = False  # Whether the code inside has asked which device it is on.
     gate: Gate | None = None
-    uncomputed: Uncomputed = field(default_factory=Uncomputed)
     arrays: ArrayRecorder | None = None  # Notes the Paddle calls that are to be fused.
-
-    @property
-    def skips_values(self) -> bool:
-        return not self.values or bool(self.gate and self.gate.only_checks)
 
     @property
     def time_us(self) -> float:
@@ -98,8 +91,8 @@ def profile(
     """Runs the Paddle calls and PyPTO kernels inside on `device`, and lists their Results.
 
     A block on the main thread also covers the threads that work while it is open. With
-    `values=False`, kernels are timed from their shapes and write nothing. With `fused`, the
-    Paddle calls are listed when the block ends, as one Result of their fused launches.
+    `values=False`, a kernel's `npu` outputs are computed only if something reads them. With
+    `fused`, the Paddle calls are listed when the block ends, as one Result of their fused launches.
     """
     for name in options:
         if name not in OPTION_NAMES:
@@ -111,7 +104,6 @@ def profile(
         outer.options | options,
         values=parse_flag("values", values) and outer.values,
         gate=outer.gate,
-        uncomputed=outer.uncomputed if outer.skips_values else Uncomputed(),
         arrays=ArrayRecorder() if parse_flag("fused", fused) else None,
     )
     block = _open[id(opened)] = _Block((*_enclosing()[0], opened), _on_main_thread(), os.getpid())

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import atexit
 import os
+import re
 import sys
 from collections import Counter
 from collections.abc import Generator
@@ -89,7 +90,7 @@ class _Launches:
         terminalreporter.section(f"ascendsim: {count:,} launch{'es' * (count != 1)} on {device}")
         rows: list[tuple[str, ...]] = [
             (
-                test.rpartition("/")[2][-60:],
+                re.sub(r"^[^:]*/", "", test)[-60:],
                 kernel[:40],
                 f"{times:,}",
                 duration(us),

@@ -75,7 +75,10 @@ def finding_lines(findings: Iterable[Finding]) -> Iterator[str]:
     for finding in findings:
         advice = finding.basis == "advice"
         tag = finding.code if advice else f"{finding.code}, {finding.basis}"
-        yield field("advice" if advice else finding.level, f"{finding.message} [{tag}]")
+        yield field(
+            "advice" if advice and finding.level == "warning" else finding.level,
+            f"{finding.message} [{tag}]",
+        )
 
 
 def _without_asides(findings: Sequence[Finding], kept: Callable[[Finding], bool]) -> Iterator[str]:
@@ -161,9 +164,13 @@ def check_headline(check: Check) -> str:
     counts = [
         f"{n} {word}{'s' * (n > 1)}" for n, word in ((errors, "error"), (warnings, "warning")) if n
     ]
+    word = "OK" if check.ok else "REFUSED"
+    if check.options.get("force") or check.beyond_compiler:
+        return f"{word}: {', '.join(counts)}" if counts else word
+    if check.ok and not check.compiles:
+        return ": ".join(["WOULD NOT COMPILE IN PyPTO 0.2.0", *counts])
     compiles = "PyPTO 0.2.0 " + ("would compile it" if check.compiles else "would refuse it")
-    said = [*counts] if check.options.get("force") or check.beyond_compiler else [*counts, compiles]
-    return ("OK" if check.ok else "REFUSED") + (f": {', '.join(said)}" if said else "")
+    return f"{word}: {', '.join([*counts, compiles])}"
 
 
 def check_text(check: Check) -> str:

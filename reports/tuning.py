@@ -131,6 +131,8 @@ class Tuning(Report):
             remarks["Yours"] = (
                 f"{tile_text(self.own.tile or ())} takes {duration(self.own.time_us)}: {outcome}."
             )
+        if notes := self.best._run.notes:
+            remarks["Note"] = " ".join(notes)
         remarks["Paste"] = paste_line(self.best.tile or (1,), self.best._run.op)
         return remarks | ({"In PyPTO": self._in_pypto} if self._in_pypto else {})
 

@@ -26,7 +26,7 @@ def attend(q, k, v, first, peak, total, mixed):
     peak[:] = top
 
 
-@pypto.jit
+@pypto.frontend.jit
 def flash(q: pypto.Tensor(), k: pypto.Tensor(), v: pypto.Tensor(), out: pypto.Tensor(), block=128):
     """Attention on [heads, tokens, depth], causal by blocks."""
     heads, tokens, depth = q.shape
@@ -41,7 +41,7 @@ def flash(q: pypto.Tensor(), k: pypto.Tensor(), v: pypto.Tensor(), out: pypto.Te
             out[h, i:, :] = pypto.cast(mixed / total, FP16)
 
 
-@pypto.jit
+@pypto.frontend.jit
 def paged(
     q: pypto.Tensor(),
     k: pypto.Tensor(),
@@ -67,7 +67,7 @@ def paged(
             out[b, h] = pypto.cast(mixed / total, FP16)
 
 
-@pypto.jit
+@pypto.frontend.jit
 def ffn(
     x: pypto.Tensor(),
     gate: pypto.Tensor(),
@@ -83,7 +83,7 @@ def ffn(
     out[:] = hidden @ down
 
 
-@pypto.jit
+@pypto.frontend.jit
 def fused_norm(
     x: pypto.Tensor(), residual: pypto.Tensor(), gamma: pypto.Tensor(), out: pypto.Tensor()
 ):
@@ -102,7 +102,7 @@ def pages_of(batch, most_keys, page=128, seed=0):
     return table, rng.integers(1, most_keys, batch, np.int32, endpoint=True)
 
 
-@pypto.jit(create_new_logical_tensor=True)
+@pypto.frontend.jit(create_new_logical_tensor=True)
 def delta_rule(
     q: pypto.Tensor(),
     k: pypto.Tensor(),
@@ -157,7 +157,7 @@ def random_kernel(seed, most_rows=40):
             return larger(i - 2, 0), i + 1
         return 0, count if reach == "all" else i + 1 if reach == "triangle" else lengths[i]
 
-    @pypto.jit
+    @pypto.frontend.jit
     def kernel(
         x: pypto.Tensor(),
         w: pypto.Tensor(),

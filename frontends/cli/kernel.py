@@ -56,7 +56,7 @@ def kernel(
     force: Annotated[bool, Option("--force", help="Set PyPTO's rules aside.")] = False,
     strict: Annotated[bool, Option("--strict", help="Exit 1 on any error or warning.")] = False,
     no_values: Annotated[
-        bool, Option("--no-values", help="Time it from its shapes, and skip its assertions.")
+        bool, Option("--no-values", help="Compute an npu tensor only if the script reads it.")
     ] = False,
     as_json: Json = False,
     report: ReportFile = None,
@@ -67,7 +67,7 @@ def kernel(
     output.check([script, *names, *(arguments or ())])
     options: dict[str, Any] = {"runtime": runtime, "cache": cache, "exact": exact, "force": force}
     launches, status, portable = dict[str, list[Result]](), 0, None
-    refusals: list[Check] = []
+    refusals, unchecked = list[Check](), list[Exception]()
     for name, chosen in api.named_devices(names).items():
         if portable and (again := _retimed(portable, chosen)):
             launches[name] = again
@@ -77,12 +77,11 @@ def kernel(
             redirect_stdout(sys.stderr) if as_json else nullcontext(),
         ):
             profile.gate = Gate()
-            failed = run_script(script, arguments or [], not no_values)
+            failed = run_script(script, arguments or [])
             refusals += profile.gate.checks
+            unchecked += profile.gate.unchecked
         launches[name], status = profile.results, failed or status
         portable = None if failed or profile.consulted else profile.results
-    if no_values:
-        remark("No values were computed, so the script's assertions were skipped.")
     if not (status or any(launches.values())):
         refuse_if_tests(script)
     if any(launches.values()) or as_json or not status:
@@ -96,6 +95,8 @@ def kernel(
         remark(f"--strict fails on {len(findings)} finding{'s' * (len(findings) > 1)}:")
         print(*finding_lines(findings), sep="\n", file=sys.stderr)
         status = status or 1
+    elif strict and unchecked and not status:
+        raise InputError(f"{script} went on past a launch that failed: {unchecked[0]}")
     elif strict and not (status or any(launches.values())):
         raise InputError(f"{script} launched no kernel, so nothing was checked.")
     raise Exit(status)

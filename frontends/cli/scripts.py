@@ -10,32 +10,22 @@ import shlex
 import sys
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import (
-    contextmanager,
-    nullcontext,
-    redirect_stderr,
-    redirect_stdout,
-    suppress,
-)
-from math import inf
+from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ascendsim.cli.no_values import SavesUncomputed, values_ignored
 from ascendsim.cli.output import remark
 from ascendsim.configs.errors import InputError, SimError, unknown
+from ascendsim.deferred import deferred
 from ascendsim.kernel_tuner import KernelTuner, distinct_launches
 from ascendsim.launching import Traceable
 from ascendsim.profiles import Gate, current_profile, profile, rules_in_force
 from ascendsim.reports.checking import merged_checks
 from ascendsim.reports.kernel_tuning import KernelTuning
 from ascendsim.reports.result import RuleError, Verdict
-from ascendsim.uncomputed import Uncomputed
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
-
-_CHECKED_WITH_VALUES_BYTES = 4 << 20  # Later launches may be steered by what small ones compute.
 
 
 @contextmanager
@@ -62,17 +52,9 @@ def _as_script(script: Path, arguments: Sequence[str]) -> Iterator[None]:
                 del sys.modules[name]
 
 
-def _end_early(error: BaseException, script: Path, where: str) -> int:
-    for line in f"{_own_place(error, script)}The script ends here, {where}.".splitlines():
-        remark(line)
-    if gate := current_profile().gate:
-        gate.ended_early = True
-    return 0
-
-
-def run_script(script: Path, arguments: Sequence[str], values: bool = True) -> int:
+def run_script(script: Path, arguments: Sequence[str]) -> int:
     """As `python SCRIPT ARGUMENTS` would. Gives its exit status."""
-    with _as_script(script, arguments), nullcontext() if values else values_ignored():
+    with _as_script(script, arguments):
         try:
             runpy.run_path(str(script), run_name="__main__")
         except SystemExit as exit:
@@ -81,22 +63,18 @@ def run_script(script: Path, arguments: Sequence[str], values: bool = True) -> i
             print(exit.code, file=sys.stderr)
             return 1
         except RuleError as error:
-            print(f"error: {error}", file=sys.stderr)
+            gate = current_profile().gate
+            if not (gate and gate.only_checks and error.verdict._check in gate.checks):
+                print(f"error: {error}", file=sys.stderr)
             return 1
         except SimError as error:
             place = "" if error.place else _own_place(error, script)
             for line in f"error: {place}{error}".splitlines():
                 remark(line)
             return 1
-        except SavesUncomputed as error:
-            return _end_early(error, script, f"so that {error} gets no uncomputed values")
         except BrokenPipeError:
             raise
         except Exception as error:
-            opened = current_profile()
-            launched = opened.results or (opened.gate and opened.gate.checks)
-            if isinstance(error, AssertionError) and not values and launched:
-                return _end_early(error, script, "at a check of values")
             frames = error.__traceback__  # Its own failure, shown from its own first frame.
             while frames is not None and frames.tb_frame.f_code.co_filename != str(script):
                 frames = frames.tb_next
@@ -128,7 +106,11 @@ def named_kernel(text: str, may_build: bool = False) -> Iterator[Any]:
             if may_build and callable(members.get(name)):
                 kernels[name] = members[name]
             if name not in kernels:
-                hint = "" if kernels else f"{file} has no @pypto.jit function at its top level."
+                hint = (
+                    ""
+                    if kernels
+                    else f"{file} has no @pypto.frontend.jit function at its top level."
+                )
                 raise unknown("kernel", name, kernels, hint)
             yield kernels[name]
         except (Exception, SystemExit) as error:
@@ -150,39 +132,26 @@ def refuse_if_tests(script: Path) -> None:
 def _pass_through(
     script: Path, arguments: Sequence[str], keeps: bool
 ) -> tuple[Gate, tuple[str, ...]]:
-    """Runs a script without timing it. Gives what it launched, and notes on how it ended.
-
-    A script that stops for want of the values of large launches is run again, with them.
-    """
-    opened = current_profile()
-    for values_bytes in (_CHECKED_WITH_VALUES_BYTES, inf):
-        gate = Gate(only_checks=True, values_bytes=values_bytes, launches=[] if keeps else None)
-        opened.gate, opened.uncomputed = gate, Uncomputed()
-        with redirect_stdout(said := io.StringIO()), redirect_stderr(said):
-            failed = run_script(script, arguments, values=False)
-        refused = not all(check.ok for check in gate.checks)
-        if refused or not (opened.uncomputed.launches and (failed or gate.ended_early)):
-            break
-    print(said.getvalue(), end="", file=sys.stderr)
-    if failed and not refused:
-        raise InputError(f"{script} failed, so it was not checked to its end. Mend that first.")
+    """Runs a script without timing it. Gives what it launched, and a note if it ended early."""
+    gate = current_profile().gate = Gate(only_checks=True, launches=[] if keeps else None)
+    with redirect_stdout(sys.stderr):
+        failed = run_script(script, arguments)
+    if all(check.ok for check in gate.checks):
+        if failed:
+            raise InputError(f"{script} failed, so it was not checked to its end. Mend that first.")
+        if gate.unchecked:
+            raise InputError(f"{script} went on past a launch that failed: {gate.unchecked[0]}")
     if not gate.checks:
         refuse_if_tests(script)
         raise InputError(f"{script} launched no kernel, so nothing was checked. Call one in it.")
-    ended = "The script ended early, so any later launch was not seen."
-    blind = (
-        "Large launches computed no values. If the script works out a later launch's operands "
-        "from their results, that launch may differ from a real run's."
-    )
-    is_blind = bool(opened.uncomputed.launches) and len(gate.checks) > 1 and not refused
-    return gate, (ended,) * bool(failed or gate.ended_early) + (blind,) * is_blind
+    return gate, ("The script ended early, so any later launch was not seen.",) * bool(failed)
 
 
 def check_script(
     script: Path, arguments: Sequence[str], device: str, options: Mapping[str, Any]
 ) -> Verdict:
     """One verdict on all its launches. What it prints goes to stderr."""
-    with profile(device, **options):
+    with profile(device, values=False, **options):
         gate, notes = _pass_through(script, arguments, keeps=False)
     return Verdict(merged_checks(script.name, gate.checks, notes))
 
@@ -195,9 +164,9 @@ def tune_script(
     budget_s: float,
     executor: Executor | None,
 ) -> KernelTuning:
-    with profile(device, **options):
+    with profile(device, values=False, **options):
         gate, notes = _pass_through(script, arguments, keeps=True)
-        with _as_script(script, arguments), redirect_stdout(io.StringIO()):
+        with _as_script(script, arguments), redirect_stdout(io.StringIO()), deferred.paused():
             rules = rules_in_force()
             tuner = KernelTuner(
                 distinct_launches(gate.launches or ()), rules.device, rules.options, executor

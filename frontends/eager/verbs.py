@@ -97,8 +97,8 @@ class EagerRun:
         findings += (Finding(code, "warning", "advice", text, _RULE) for code, text in warnings)
         ok = not (has_error(findings) or (self.options.strict and findings))
         check = Check(
-            **vars(self._request(device)), ok=ok, compiles=ok, findings=tuple(findings),
-            suggestion=None, of_kernel=True,
+            **vars(self._request(device)), ok=ok, compiles=False, findings=tuple(findings),
+            suggestion=None, of_kernel=True, beyond_compiler=True,
         )  # fmt: skip
         return Verdict(check), launcher if ok else None
 

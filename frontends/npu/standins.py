@@ -13,7 +13,7 @@ from typing import Any
 from ascendsim import pypto
 from ascendsim.npu import streams
 from ascendsim.profiles import consulted_device
-from ascendsim.pypto import debugging
+from ascendsim.pypto import debugging, settings
 from ascendsim.pypto.compiler.refusals import UnmodelledNameError
 
 
@@ -92,6 +92,8 @@ def stand_ins() -> Iterator[None]:
                 get_npu_format=tensors.get_format, **goldens.DTYPES,
             )  # fmt: skip
         sys.modules.update(modules)
+        # Tiles and options that a script sets at its top level end with it.
+        stack.callback(settings.current.set, settings.current.get())
         try:
             yield
         finally:

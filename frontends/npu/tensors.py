@@ -13,12 +13,17 @@ from unittest.mock import patch
 import torch
 from torch.utils._pytree import tree_leaves
 
-from ascendsim.operands import npu_format
+from ascendsim.configs.errors import InputError
+from ascendsim.npu.accesses import watch
+from ascendsim.operands import npu_format, storage_of
 from ascendsim.pypto.launches import capturing
 
-Format = IntEnum(
-    "Format", {"NCHW": 0, "NHWC": 1, "ND": 2, "NC1HWC0": 3, "FRACTAL_Z": 4, "FRACTAL_NZ": 29}
-)
+Format = IntEnum("Format", {
+    "NCHW": 0, "NHWC": 1, "ND": 2, "NC1HWC0": 3, "FRACTAL_Z": 4, "NC1HWC0_C04": 12, "HWCN": 16,
+    "NDHWC": 27, "FRACTAL_NZ": 29, "NCDHW": 30, "NDC1HWC0": 32, "FRACTAL_Z_3D": 33, "NC": 35,
+    "NCL": 47, "FRACTAL_NZ_C0_16": 50, "FRACTAL_NZ_C0_32": 51, "FRACTAL_NZ_C0_2": 52,
+    "FRACTAL_NZ_C0_4": 53, "FRACTAL_NZ_C0_8": 54,
+})  # fmt: skip
 
 
 class NpuDevice(str):
@@ -42,7 +47,7 @@ def _tensors(*trees: Any) -> list[Any]:
 
 
 def _mark(tensor: Any, layout: str = "ND") -> Any:
-    tensor.untyped_storage().npu_format = layout
+    storage_of(tensor).npu_format = layout
     return tensor
 
 
@@ -50,9 +55,11 @@ def to_npu(tensor: Any, *device: Any, **keywords: Any) -> Any:
     return tensor.to("npu")
 
 
-def format_cast(tensor: Any, format: int, *ignored: Any, **also_ignored: Any) -> Any:
+def format_cast(input: Any, acl_format: int, *ignored: Any, **also_ignored: Any) -> Any:
     """NZ is only remembered: the elements keep their order."""
-    return _mark(tensor.clone(), "NZ" if Format(format) is Format.FRACTAL_NZ else "ND")
+    if acl_format not in list(Format):
+        raise InputError(f"{acl_format} is no format of torch_npu. ND is 2, and FRACTAL_NZ 29.")
+    return _mark(input.clone(), "NZ" if Format(acl_format).name.startswith("FRACTAL_NZ") else "ND")
 
 
 def get_format(tensor: Any) -> Format:
@@ -108,12 +115,9 @@ class NpuMode(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         on_npu = named or (not to_host and (not moves or bool(npu_format(given[-1]))))
         func = _AS_ON_THE_NPU.get(name, lambda plain: plain)(func)
         result = _captured(func, name, args, kwargs, given)
-        if (
-            name in ("to", "type_as", "cpu", "as_tensor", "asarray")
-            and given
-            and result is given[0]
-            and on_npu != bool(npu_format(result))
-        ):
+        # Host and NPU never share memory, be the source a tensor, an array or a buffer.
+        shared = (result is given[0] and on_npu != bool(npu_format(result))) if given else named
+        if shared and name in ("to", "type_as", "cpu", "as_tensor", "asarray"):
             result = result.clone()
         for made in _own(result, given) if on_npu else ():
             _mark(made)
@@ -129,8 +133,8 @@ def _attribute(getter: Any, tensor: Any) -> Any:
 
 def _own(result: Any, given: list[Any]) -> list[Any]:
     """The tensors of `result` that are no views of those `given`."""
-    held = {id(x.untyped_storage()) for x in given}
-    return [x for x in _tensors(result) if id(x.untyped_storage()) not in held]
+    held = {id(storage_of(x)) for x in given}
+    return [x for x in _tensors(result) if id(storage_of(x)) not in held]
 
 
 def _captured(func: Any, name: str, args: Any, kwargs: Any, given: list[Any]) -> Any:
@@ -188,5 +192,6 @@ def npu_tensors(npu: ModuleType) -> Iterator[None]:
     with ExitStack() as stack:
         for owner, name, value in added:
             stack.enter_context(patch.object(owner, name, value, create=True))
+        stack.enter_context(watch)
         stack.enter_context(NpuMode())
         yield

@@ -46,7 +46,8 @@ from ascendsim.pypto.enums import (
 from ascendsim.pypto.errors import InternalError
 from ascendsim.pypto.experimental_ops import EXPERIMENTAL as _EXPERIMENTAL
 from ascendsim.pypto.experimental_ops import scalar_div as _scalar_div
-from ascendsim.pypto.kernel import jit
+from ascendsim.pypto.kernel import jit as _frontend_jit
+from ascendsim.pypto.kernel import short_jit as jit
 from ascendsim.pypto.operations import cast, expand_clone, fillpad, full, ones, zeros
 from ascendsim.pypto.operations import function_of as _function_of
 from ascendsim.pypto.products import matmul, scaled_mm
@@ -64,6 +65,7 @@ from ascendsim.pypto.setters import (
 from ascendsim.pypto.subscripts import get_item as _get_item  # noqa: F401  Tensor looks these two up.
 from ascendsim.pypto.subscripts import set_item as _set_item  # noqa: F401
 from ascendsim.pypto.tensors import Tensor
+from ascendsim.pypto.tensors import TensorAnnotation as _TensorAnnotation
 from ascendsim.pypto.windows import reshape, unsqueeze, view
 from ascendsim.pypto.writes import assemble, move
 
@@ -220,7 +222,9 @@ def _nothing(*arguments: Any) -> None:
     """There is no device to start, wait for or stop."""
 
 
-frontend = _submodule("frontend", jit=jit, dynamic=lambda name="": DYNAMIC, function=parsed_helper)
+frontend = _submodule(
+    "frontend", jit=_frontend_jit, dynamic=lambda name="": DYNAMIC, function=parsed_helper
+)
 experimental = _submodule("experimental", **_EXPERIMENTAL)
 runtime = _submodule(
     "runtime", _device_init=_nothing, _device_fini=_nothing, _device_synchronize=_nothing,
@@ -240,5 +244,6 @@ config, converter, enum, operator, pass_config, logging = map(
 _OP_FILES = "comparison creation indexing joining math matmul mutating other quantization reduction"
 _files = {name: _submodule(f"op.{name}") for name in _OP_FILES.split()}
 op = _submodule("op", **_files | {"matmul": matmul})
-for _name in ("tensor", "symbolic_scalar"):  # As attributes, these two name the classes.
-    _submodule(_name)
+# As attributes of the package, these two names are the classes.
+_submodule("tensor", TensorAnnotation=_TensorAnnotation)
+_submodule("symbolic_scalar")

@@ -75,5 +75,8 @@ def branch(frame: FrameType, condition: int, wrapped: bool, truth: bool) -> bool
         refuse("symbolic", message, By.OLD)
     if tracer.survey is not None and not isinstance(statement, ast.While):
         truth = tracer.survey.decide(tuple(_callers(frame)), condition)
+    if tracer.survey is None:
+        tracer.compare_call((code, frame.f_lineno, condition))
+        tracer.compiled.turn(truth)
     tracer.graphs.branch(truth)
     return truth

@@ -27,14 +27,8 @@ from ascendsim.pypto.compiler.refusals import NotModelledError, user_line
 from ascendsim.pypto.compiler.survey import Survey
 from ascendsim.pypto.compiler.syntax import module_of
 from ascendsim.pypto.enums import DataType, StatusType, TileOpFormat, own_dtype, pypto_dtype
-from ascendsim.pypto.launches import (
-    launch_body,
-    launch_traced,
-    note_refusal,
-    uncomputed_operands,
-    wants_values,
-)
-from ascendsim.pypto.parameters import Passed, memory_of
+from ascendsim.pypto.launches import launch_body, launch_traced, note_refusal
+from ascendsim.pypto.parameters import Passed
 from ascendsim.pypto.scalars import is_run_time, run_time
 from ascendsim.pypto.tensors import Tensor
 from ascendsim.pypto.tracer import Tracer, running
@@ -89,7 +83,7 @@ def _operand(name: str, declared: Tensor, array: Array | None) -> Passed:
         raw = as_storage(array)[:size_bytes]
         data = unpacked(raw, dtype, own.shape) if in_pairs else raw.view(dtype.numpy)
     shape = [run_time(n, name, a) if free[a] else n for a, n in enumerate(extents)]
-    return Passed(own, shape, data, memory_of(data))
+    return Passed(own, shape, data)
 
 
 def _become(own: Mapping[str, Tensor], bound: Mapping[str, Tensor]) -> None:
@@ -162,9 +156,7 @@ class Function:
         if (gate := current_profile().gate) and gate.launches is not None:
             self._launch_anew(operands)
             return
-        arrays = {name: x.array for name, x in operands.items() if x.array is not None}
-        computes = wants_values(self._body) and not uncomputed_operands(operands)
-        launch_traced(traced, operands, rules_in_force(), arrays if computes else None, set())
+        launch_traced(traced, operands, rules_in_force(), set())
 
     def _launch_anew(self, operands: dict[str, Passed]) -> None:
         launch_body(replace(self._body, operands=operands), set())

@@ -1,5 +1,7 @@
-"""What one iteration hands to the next. Two that are handed alike, and agree on every number that
-Python asks for, do the same."""
+"""Loop state: what one iteration hands to the next.
+
+Iterations that start with equal state and take the same branches are traced once.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +9,7 @@ import dis
 import gc
 import inspect
 import re
+import sysconfig
 from collections import deque
 from collections.abc import Hashable, Iterable, Iterator
 from enum import Enum
@@ -18,9 +21,11 @@ import numpy as np
 
 from ascendsim.ops.ir.tensors import View
 from ascendsim.pypto.folding.varying import Cohort, Varying
+from ascendsim.pypto.scalars import is_run_time
 from ascendsim.pypto.tensors import Tensor
 
 _DEEPEST = 8
+_LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
 _NO_WAY_ON = ("RETURN_", "RAISE_", "RERAISE", "JUMP_FORWARD", "JUMP_BACKWARD")
 
 
@@ -88,7 +93,7 @@ class Handed:
         self._seen[id(value)] = len(self._seen), value
         if isinstance(value, Tensor):
             views = self._view_form(value._view), self._view_form(value._home)
-            return self._form(value._shape, 0), views, value._fresh, value._rebinds
+            return self._form(value._shape, 0), views, value._fresh, value._rebinds, value._overhang
         if isinstance(value, Iterator):
             return object()  # Nothing shows how far it has come.
         parts = _parts(value) if depth < _DEEPEST else None
@@ -103,6 +108,18 @@ class Handed:
         if storage >= self._first_inner:
             storage = -1 - self.slots.setdefault(storage, len(self.slots))
         return storage, view.shape, view.strides, view.dtype, self._form(view.offset, 0)
+
+
+def python_state(value: Any, depth: int = 0) -> Hashable:
+    """What the compiler would take from `value` as constants. Unlike a form, it holds no data."""
+    if isinstance(value, Tensor) or is_run_time(value):
+        return None
+    if isinstance(value, int | float | str | Enum):
+        return value
+    if isinstance(value, Iterator):
+        return object()
+    parts = _parts(value) if depth < _DEEPEST and not callable(value) else None
+    return None if parts is None else tuple([python_state(part, depth + 1) for part in parts])
 
 
 class _Same:
@@ -130,7 +147,11 @@ def _parts(value: Any) -> Iterable[Any] | None:
     if isinstance(value, FunctionType):
         if value.__module__ and value.__module__.startswith("ascendsim"):
             return None
-        return [value.__code__, *(value.__closure__ or ())]
+        code, shared = value.__code__, value.__globals__
+        is_library = code.co_filename.startswith(_LIBRARIES)
+        named = [] if is_library else [shared[name] for name in code.co_names if name in shared]
+        helpers = [x for x in named if isinstance(x, FunctionType)]
+        return [code, *(value.__closure__ or ()), *helpers, python_state(named)]
     if isinstance(value, CellType):
         return gc.get_referents(value)
     return [*vars(value).values()] if getattr(value, "__dict__", None) else None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import count
@@ -13,17 +13,19 @@ from typing import Any
 from ascendsim.configs.errors import InputError
 from ascendsim.ops.ir.recorder import MAX_RECORDED_OPS
 from ascendsim.ops.ir.tensors import integers
-from ascendsim.ops.rules.traced import UNROLL, Site
+from ascendsim.ops.rules.traced import UNROLL, Line, Site
 from ascendsim.pypto import scalars, settings
 from ascendsim.pypto.branches import is_parsed
-from ascendsim.pypto.carried import Handed, live_names
-from ascendsim.pypto.compiler.refusals import NotModelledError, refuse, user_line
+from ascendsim.pypto.carried import Handed, live_names, python_state
+from ascendsim.pypto.compiler.refusals import By, NotModelledError, refuse, user_line
 from ascendsim.pypto.compiler.survey import Survey
+from ascendsim.pypto.compiler.syntax import rebound_in_loop, uses_chunk_length
 from ascendsim.pypto.parallel import OpenLoop
+from ascendsim.pypto.repeats import note_call
 from ascendsim.pypto.scalars import SymbolicScalar
 from ascendsim.pypto.tensors import Tensor
 from ascendsim.pypto.tracer import Tracer, active, running, surveying
-from ascendsim.pypto.traps import check_counters
+from ascendsim.pypto.unrolling import Bounds, Chunks, Iteration
 
 _NAMES = ("name", "idx_name", "start", "stop", "step")  # Keywords that are no options.
 _numbers = count()
@@ -42,7 +44,7 @@ class Loop:
         alone = len(bounds) == 1 and "stop" not in keywords
         given = dict(zip(("stop",) if alone else ("start", "stop", "step"), bounds, strict=False))
         given = {"start": 0, "step": 1} | given | keywords
-        self._start, stop, step = scalars.varying_integers(
+        start, stop, step = scalars.varying_integers(
             [given.get(n) for n in ("start", "stop", "step")], "a loop's bounds", "0, 8"
         )
         if not step and not surveying():
@@ -54,9 +56,9 @@ class Loop:
         if not in_chunks and (tracer := running.get()):
             own = tuple(sorted(factors, reverse=True))
             factors = {1, *tracer.chosen(Site(UNROLL, user_line()), own)}
-        self._step, self._keywords, self._in_chunks = step, keywords, in_chunks
-        self._factors = sorted(factors, reverse=True)
-        self._trips = scalars.plain(scalars.max(0, -((self._start - stop) // step)))
+        self._bounds, self._keywords = Bounds(start, stop, step), keywords
+        self._given_bounds = [given.get(name) for name in ("start", "stop", "step")]
+        self._factors, self._in_chunks = sorted(factors, reverse=True), in_chunks
         self._items: Iterator[Any] | None = None
 
     def __iter__(self) -> Iterator[Any]:
@@ -75,39 +77,126 @@ class Loop:
         )
         if self._keywords.get("submit_before_loop"):
             tracer.recorder.submit()
-        outer, number = settings.current.get(), next(_numbers)
+        outer, number, compiled = settings.current.get(), next(_numbers), tracer.compiled
         label = outer.label or str(self._keywords.get("name") or "")
-        inner, done = replace(outer, label=label, in_loop=True), 0
+        inner = replace(outer, label=label, in_loop=True)
         depth, first_storage = len(tracer.passes), len(tracer.builder.storage_bytes)
-        parallel = bool(self._keywords.get("parallel"))
-        if self._trips > 1:
-            check_counters(tracer, frame, offset)
+        parallel, state = bool(self._keywords.get("parallel")), _State(tracer, frame, offset)
+        if tracer.survey is None:
+            note_call(tracer, "loop", self._given_bounds)
+        scalars.need_arguments_only(self._given_bounds, "A loop's bound")
+        index_name = self._keywords.get("idx_name")
+        if index_name and any(x.index_name == index_name for x in tracer.parallel.loops):
+            message = f"A loop around this one has the idx_name {index_name!r} too. Rename one."
+            refuse("syntax", message, By.OLD)
+        if self._in_chunks:
+            self._check_chunks(tracer, frame)
+        entry, line = compiled.place, Line(frame.f_code.co_filename, frame.f_lineno)
         try:
-            for factor in self._factors:
-                chunks, width = (self._trips - done) // factor, factor if self._in_chunks else 1
-                if tracer.survey is None:
-                    passes = _positions(tracer, chunks, frame, offset)
-                else:
-                    passes = _paths(tracer, tracer.survey, frame)
-                for chunk in passes:
-                    tracer.graphs.cut()
-                    for within in range(0, factor if tracer.survey is None else 1, width):
-                        position = done + chunk * factor + within
-                        index = scalars.run_time(
-                            self._start + position * self._step, number, within
+            with tracer.graphs.in_loop():
+                for chunks, within, position in self._steps(tracer, frame, offset):
+                    # Iterations must agree on their index's identity, whichever loop they are in.
+                    identity = number if tracer.survey else -depth
+                    index = self._index(chunks, position, identity, within)
+                    tracer.passes[depth:] = [object()]
+                    tracer.parallel.loops[depth - 1 :] = [
+                        OpenLoop(
+                            number, position, parallel, first_storage, self._bounds, index_name
                         )
-                        index.ends = position == 0, position + width >= self._trips
-                        tracer.passes[depth:] = [object()]
-                        tracer.parallel.loops[depth - 1 :] = [
-                            OpenLoop(number, position, parallel, first_storage)
-                        ]
-                        settings.current.set(inner)
-                        yield (index, factor * int(self._step)) if self._in_chunks else index
-                done += chunks * factor
+                    ]
+                    settings.current.set(inner)
+                    compiled.place = hash((entry, chunks.factor * self._in_chunks, within))
+                    yield (index, self._length(tracer, chunks.factor)) if self._in_chunks else index
+                    if tracer.survey is None:
+                        tracer.compare_call("end of the body", line)
+                        state.after_iteration()
+            state.after_loop()
         finally:
             del tracer.passes[depth:], tracer.parallel.loops[depth - 1 :]
-            tracer.graphs.cut()
-            settings.current.set(outer)
+            compiled.place = hash((entry, "after"))
+            if running.get() is tracer:  # After an error, Python may close this generator late.
+                settings.current.set(outer)
+
+    def _steps(
+        self, tracer: Tracer, frame: FrameType, offset: int
+    ) -> Iterator[tuple[Chunks, int, Any]]:
+        """For each run of the body: its chunks, its place in one, and its place in the loop."""
+        for chunks in self._bounds.chunks(self._factors, whole_steps=self._in_chunks):
+            if tracer.survey is not None:
+                passes = _paths(tracer, tracer.survey, frame)
+            elif tracer.only_first_iterations:
+                passes = _positions(tracer, min(1, chunks.count), frame, offset)
+            else:
+                passes = _positions(tracer, chunks.count, frame, offset)
+            for chunk in passes:
+                tracer.graphs.cut()
+                for within in range(1 if self._in_chunks or tracer.survey else chunks.factor):
+                    yield chunks, within, chunks.first + chunk * chunks.factor + within
+
+    def _index(self, chunks: Chunks, position: Any, *identity: int) -> SymbolicScalar:
+        bounds, width = self._bounds, chunks.factor if self._in_chunks else 1
+        index = scalars.run_time(bounds.start + position * bounds.step, *identity)
+        ends = position == 0, position + width >= bounds.trips
+        own_end = chunks.first + chunks.count * chunks.factor
+        old_ends = position == chunks.first, position + width >= own_end
+        index.iteration = Iteration(ends, old_ends if self._in_chunks else ends)
+        return index
+
+    def _length(self, tracer: Tracer, factor: int) -> int:
+        return factor if tracer.uses_old_front_end else factor * int(self._bounds.step)
+
+    def _check_chunks(self, tracer: Tracer, frame: FrameType) -> None:
+        if tracer.survey is not None:
+            return
+        if self._bounds.old_chunks_differ(self._factors):
+            message = (
+                "PyPTO 0.2.0's loop_unroll would skip, repeat or overrun part of this range. Make "
+                "each factor divide the next larger, and count in steps of 1."
+            )
+            tracer.wrong("unroll_range", message, user_line(), By.OLD)
+        elif (
+            not tracer.uses_old_front_end
+            and self._bounds.step != 1
+            and uses_chunk_length(frame.f_code, frame.f_code.co_filename, frame.f_lineno)
+        ):
+            message = (
+                "loop_unroll gives the factor times the step in PyPTO 9.2, and the factor alone "
+                "in 0.2.0. Count in steps of 1, and multiply the index and the length yourself."
+            )
+            tracer.wrong("unroll_length", message, user_line(), By.OLD)
+
+
+class _State:
+    """Watches a loop's local variables. If their Python values go on changing after the first
+    iteration, the code after the loop may see other values here than in PyPTO."""
+
+    def __init__(self, tracer: Tracer, frame: FrameType, offset: int) -> None:
+        code = frame.f_code
+        self._tracer, self._frame, self._after_first = tracer, frame, list[Hashable]()
+        self._names = sorted(set(live_names(code, offset) or ()) - set(code.co_freevars))
+        for name in rebound_in_loop(code, code.co_filename, frame.f_lineno):
+            tracer.start_values.update(_tensors_in(frame.f_locals.get(name)))
+
+    def _now(self) -> Hashable:
+        local = self._frame.f_locals
+        return python_state([local.get(name) for name in self._names])
+
+    def after_iteration(self) -> None:
+        self._after_first = self._after_first or [self._now()]
+
+    def after_loop(self) -> None:
+        if self._after_first and self._after_first != [self._now()]:
+            self._tracer.state_outlives_a_loop = True
+
+
+def _tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from _tensors_in(part)
+    elif not callable(value):
+        yield from (x for x in getattr(value, "__dict__", {}).values() if isinstance(x, Tensor))
 
 
 def _paths(tracer: Tracer, survey: Survey, frame: FrameType) -> Iterator[int]:
@@ -156,19 +245,35 @@ def loop_unroll(*bounds: Any, **keywords: Any) -> Loop:
     return Loop(bounds, keywords, in_chunks=True)
 
 
-def _ends(scalar: Any) -> tuple[Any, Any]:
-    ends: tuple[Any, Any] | None = getattr(scalar, "__dict__", {}).get("ends")
-    if ends is None:
+def _at_end(index: Any, side: int, name: str) -> SymbolicScalar:
+    """`side` is 0 for the loop's beginning, and 1 for its end."""
+    iteration: Iteration | None = getattr(index, "__dict__", {}).get("iteration")
+    if iteration is None:
         raise InputError("is_loop_begin and is_loop_end take the index of a pypto.loop itself.")
-    return ends
+    tracer, answer = active(), iteration.ends[side]
+    if tracer.survey is None and tracer.parallel.loops:
+        (start, stop, step), at = tracer.parallel.loops[-1].bounds, scalars.plain(index)
+        if not tracer.uses_old_front_end and answer != (at == start, at + step >= stop)[side]:
+            message = (
+                f"PyPTO 9.2's {name} holds the index against the innermost loop and ignores the "
+                "unroll factor, so it gives the wrong answer here. Compare the index yourself."
+            )
+            tracer.wrong("loop_end", message, user_line())
+        elif answer != iteration.old_ends[side]:
+            message = (
+                f"In PyPTO 0.2.0 {name} holds once for each factor of loop_unroll, and not once "
+                "for the loop. Compare the index yourself."
+            )
+            tracer.wrong("loop_end", message, user_line(), By.OLD)
+    return scalars.run_time(answer, name, index.shadow)
 
 
 def is_loop_begin(scalar: SymbolicScalar) -> SymbolicScalar:
-    return scalars.run_time(_ends(scalar)[0], "begin", scalar.shadow)
+    return _at_end(scalar, 0, "is_loop_begin")
 
 
 def is_loop_end(scalar: SymbolicScalar) -> SymbolicScalar:
-    return scalars.run_time(_ends(scalar)[1], "end", scalar.shadow)
+    return _at_end(scalar, 1, "is_loop_end")
 
 
 def cond(scalar: Any) -> Any:

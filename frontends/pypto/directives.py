@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,23 +9,23 @@ from ascendsim.configs.errors import InputError, excerpt
 from ascendsim.ops.ir.directives import Directives, Dispatch, Merge, Scope
 from ascendsim.ops.ir.options import parse_choice, parse_count
 from ascendsim.ops.rules.traced import MERGES
+from ascendsim.pypto.compiler.options import OF_ONE_FUNCTION
 
 _FOR_TASKS = (
     *MERGES, "sg_set_scope", "auto_mix_partition", "combine_axis", "unroll_list",
     "submit_before_loop", "stitch_function_max_num", "launch_sched_aicpu_num",
 )  # fmt: skip
-_OF_ONE_FUNCTION = re.compile(r"func\d+_\d+")  # The number is known only to the compiler.
 _SIDES = ("auto", "left", "right")
 
 
 def _merges(name: str, setting: Any) -> tuple[Merge, ...]:
     if not isinstance(setting, Mapping):
-        raise InputError(f'{name} is a dict such as {{"DEFAULT": 4}}, not {excerpt(setting)}.')
+        raise InputError(f"{name} is a dict such as {{-1: 4}}, not {excerpt(setting)}.")
     found = []
     for key, value in setting.items():
         sided = isinstance(value, tuple | list) and len(value) == 2
         count, side = value if sided else (value, "auto")
-        count = parse_count(f"each value of {name}", count, 0)
+        count = parse_count(f"each value of {name}", int(count) if count is True else count, 0)
         found.append(Merge(key, max(1, count), parse_choice("side", side, _SIDES) == "left"))
     return tuple(found)
 
@@ -65,4 +64,4 @@ def unmodelled(options: Mapping[str, Any], as_tasks: bool) -> Iterator[str]:
         if name != "run_mode" and not (as_tasks and name in _FOR_TASKS):
             yield name
         elif name in MERGES:
-            yield from (f"{key} of {name}" for key in value if _OF_ONE_FUNCTION.fullmatch(str(key)))
+            yield from (f"{key} of {name}" for key in value if OF_ONE_FUNCTION.fullmatch(str(key)))

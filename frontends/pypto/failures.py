@@ -1,4 +1,5 @@
-"""Lets a survey go on past a call that fails, so that all findings come at once."""
+"""Wraps each of PyPTO's functions. A survey goes on past a call that fails, so that all findings
+come at once, and any other trace compares the call with those of earlier iterations."""
 
 from __future__ import annotations
 
@@ -10,6 +11,7 @@ from ascendsim.configs.errors import SimError
 from ascendsim.ops.ir.op import MeaninglessCallError
 from ascendsim.pypto.compiler.refusals import NotModelledError, finding_of, report, user_line
 from ascendsim.pypto.compiler.survey import AbandonedError
+from ascendsim.pypto.repeats import note_call
 from ascendsim.pypto.tensors import Tensor
 from ascendsim.pypto.tracer import running
 
@@ -30,8 +32,15 @@ def forgiving(function: Function) -> Function:
     @wraps(function)
     def wrapper(*arguments: Any, **keywords: Any) -> Any:
         tracer = running.get()
-        if tracer is None or tracer.survey is None:
+        if tracer is None or tracer.compiled.is_in_call:
             return function(*arguments, **keywords)
+        if tracer.survey is None:
+            note_call(tracer, function.__name__, arguments, keywords)
+            tracer.compiled.is_in_call = True
+            try:
+                return function(*arguments, **keywords)
+            finally:
+                tracer.compiled.is_in_call = False
         try:
             return function(*arguments, **keywords)
         except NotModelledError:

@@ -13,15 +13,18 @@ from typing import Any
 from ascendsim import launching
 from ascendsim.configs.errors import InputError
 from ascendsim.configs.model import Device
+from ascendsim.deferred import deferred
 from ascendsim.ops.ir.options import Options
 from ascendsim.ops.ir.program import Array
+from ascendsim.ops.rules.rule import Finding
 from ascendsim.ops.rules.traced import Choices, Line, Traced
 from ascendsim.pypto.compiler.options import JIT_KEYWORDS
-from ascendsim.pypto.compiler.refusals import By, MistakeError, refuse, user_line
+from ascendsim.pypto.compiler.refusals import By, MistakeError, refusal, refuse, user_line
 from ascendsim.pypto.compiler.syntax import statement_findings
 from ascendsim.pypto.launches import launch_body, launch_or_capture
 from ascendsim.pypto.parameters import (
     Passed,
+    arrays_of,
     check_operands,
     keyword_findings,
     operands_of,
@@ -35,17 +38,24 @@ from ascendsim.pypto.tracing import Body, trace_for_verdict
 
 class Kernel(launching.Traceable):
     def __init__(
-        self, function: Callable[..., Any], options: dict[str, Any], decorator: Line
+        self,
+        function: Callable[..., Any],
+        options: dict[str, Any],
+        decorator: Line,
+        findings: tuple[Finding, ...] = (),
     ) -> None:
+        """`findings` are those on its decorator."""
         self._function, self._options = function, options  # Read at each call: scripts edit them.
-        self._decorator = decorator
+        self._decorator, self._findings = decorator, findings
         self._warned: set[str] = set()
         update_wrapper(self, function)
 
     def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Any]:
         if instance is None:
             return self
-        bound = Kernel(self._function.__get__(instance), self._options, self._decorator)
+        bound = Kernel(
+            self._function.__get__(instance), self._options, self._decorator, self._findings
+        )
         bound._warned = self._warned
         return bound
 
@@ -70,7 +80,8 @@ class Kernel(launching.Traceable):
             message = "A kernel cannot call another. Mark that one @pypto.frontend.function."
             refuse("call", message, By.OLD)
             return self._function(*arguments, **keywords)
-        body = self._body(arguments, keywords, user_line())
+        with deferred.paused():
+            body = self._body(arguments, keywords, user_line())
         launch_or_capture(partial(launch_body, body, self._warned))
         return None
 
@@ -86,7 +97,8 @@ class Kernel(launching.Traceable):
     ) -> tuple[Traced, dict[str, Array] | None]:
         self._bound(arguments, keywords)  # Such a slip is the caller's, and not the kernel's.
         body = replace(self._body(arguments, keywords), choices=choices)
-        return trace_for_verdict(body, device, options, values, surveys)
+        arrays = arrays_of(body.operands) if values else None
+        return trace_for_verdict(body, device, options, arrays is None, surveys), arrays
 
     def _bound(
         self, arguments: Sequence[Any], keywords: Mapping[str, Any]
@@ -107,7 +119,7 @@ class Kernel(launching.Traceable):
         """With no `caller`, a verb was given the kernel, and takes keywords as it likes."""
         code, annotations = self._code, self._annotations
         head = Line(code.co_filename, code.co_firstlineno)
-        findings = [*statement_findings(code, code.co_filename)]
+        findings = [*self._findings, *statement_findings(code, code.co_filename)]
         try:
             bound, operands = self._bound(arguments, keywords)
         except InputError as error:
@@ -122,6 +134,7 @@ class Kernel(launching.Traceable):
             given = inspect.BoundArguments(bound.signature, bound.arguments | tensors)
             set_groups(groups, JIT_KEYWORDS, self._decorator)
             active().graphs.renames_targets = bool(groups.get("create_new_logical_tensor"))
+            active().uses_old_front_end = not groups.get("new_ir", True)
             apply_choices(head, tensors)
             self._function(*given.args, **given.kwargs)
 
@@ -142,4 +155,12 @@ def _raise(error: Exception, tensors: object) -> None:
 def jit(func: Callable[..., Any] | None = None, **options: Any) -> Any:
     """Makes a kernel of a function. It is called with arrays and writes its outputs in place."""
     decorate = partial(Kernel, options=options, decorator=user_line())
+    return decorate if func is None else decorate(func)
+
+
+def short_jit(func: Callable[..., Any] | None = None, **options: Any) -> Any:
+    """pypto.jit, which came with 9.2."""
+    line = user_line()
+    lacking = refusal("missing", "It has no pypto.jit. Write pypto.frontend.jit.", By.OLD, line)
+    decorate = partial(Kernel, options=options, decorator=line, findings=(lacking,))
     return decorate if func is None else decorate(func)

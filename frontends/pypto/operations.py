@@ -16,10 +16,11 @@ from ascendsim.ops.ir.valid import is_empty, valid_call, views_of
 from ascendsim.ops.rules.traced import Use
 from ascendsim.pypto import settings
 from ascendsim.pypto.compiler.graphs import Logical
-from ascendsim.pypto.compiler.refusals import By, refuse
+from ascendsim.pypto.compiler.refusals import By, NotModelledError, refuse
 from ascendsim.pypto.compiler.surface import check_call, check_tile, parameter_named
 from ascendsim.pypto.enums import CastMode, DataType, SaturationMode, own_dtype
 from ascendsim.pypto.failures import forgiving
+from ascendsim.pypto.overhang import Overhang, is_elementwise, is_summed_over, of_result
 from ascendsim.pypto.scalars import Element, SymbolicScalar, is_run_time, need_constants
 from ascendsim.pypto.tensors import Extents, Tensor
 from ascendsim.pypto.tracer import Tracer, active, surveying
@@ -126,8 +127,6 @@ def _added(tracer: Tracer, call: Call, tile: Tile | None) -> tuple[View, ...]:
             f"{call.op.name} cannot run on the valid shapes {shapes}. {error}"
         ) from None
     tracer.recorded(builder.nodes[first:])
-    if not call.tensors:
-        tracer.filled.add(results[0].storage)
     return results
 
 
@@ -165,6 +164,22 @@ def _mend_for(op: Op, name: str) -> str:
     return "Give a constant, and the rest as valid_shape." * (name in ("size", "shape"))
 
 
+def _overhang(
+    tracer: Tracer, given: Given, nominal: Call, held: Call, run: Call
+) -> Overhang | None:
+    """That of the op's result. An op that would mix it into valid elements is an error."""
+    tensors = [x for name in nominal.op.operands if isinstance(x := given.get(name), Tensor)]
+    own = [tensor._overhang for tensor in tensors]
+    if not tensors or (run is held and not any(own)):
+        return None
+    if is_elementwise(nominal):
+        carried = [tracer.graphs.is_carried(tensor._logical) for tensor in tensors]
+        return of_result(held, run, nominal, own, carried, tracer.line)
+    if own[0] and is_summed_over(own[0], nominal):
+        tracer.wrong(*own[0].mistake("reduces over", tracer.line.where))
+    return own[0]
+
+
 def apply(op: Op, given: Given, valid: Mapping[str, Any] | None = None) -> Any:
     """`valid` are keywords that differ for the valid part."""
     tracer, now, roles = active(), settings.current.get(), op.in_kernel
@@ -180,6 +195,11 @@ def apply(op: Op, given: Given, valid: Mapping[str, Any] | None = None) -> Any:
     given = {name: moved[name] if name in moved else _plain(x) for name, x in given.items()}
     updated = given.get(roles.updates)
     if isinstance(updated, Tensor):
+        if updated._home and updated._home.storage != updated._held.storage:
+            raise NotModelledError(
+                f"{op.name} updates a view whose source was overwritten after the view was taken. "
+                "Take the view again."
+            )
         before_write(tracer, updated, updated._held)
         tracer.updated.add(updated._held.storage)
     nominal = bind(op, (), _mapped(given, lambda tensor: tensor._spec))[0]
@@ -195,7 +215,8 @@ def apply(op: Op, given: Given, valid: Mapping[str, Any] | None = None) -> Any:
     judged = roles.judged(judged, held) if roles.judged else judged
     outputs = _used(tracer, judged, tile, bool(elements))
 
-    call = valid_call(nominal, held, tracer.trap)
+    call = valid_call(nominal, held, tracer.warn)
+    overhang = _overhang(tracer, given, nominal, held, call)
     if is_empty(call) or (not call.tensors and 0 in call.keywords.get("size", ())):
         empty = (Spec((0,) * len(x.shape), x.dtype) for x in outputs)
         results = tuple(map(tracer.builder.allocate, empty))
@@ -215,6 +236,9 @@ def apply(op: Op, given: Given, valid: Mapping[str, Any] | None = None) -> Any:
     ]
     for tensor in made:
         tensor._logical = logical
+        if overhang:
+            before = tensor._nominal if is_elementwise(nominal) else nominal.tensors[0].shape
+            tensor._overhang = overhang.kept_in(before, tensor._nominal)
     made = [tensor if tensor._fresh else tensor._keep_as_it_is() for tensor in made]
     return made[0] if len(made) == 1 else tuple(made)
 
@@ -295,6 +319,9 @@ def fillpad(
     tensor = x if input is None else input
     if not isinstance(tensor, Tensor):
         raise InputError("fillpad needs a tensor.")
+    if tensor._overhang:
+        tracer = active()
+        tracer.wrong(*tensor._overhang.mistake("pads round", tracer.locate().where))
     if 0 in tensor._held.shape:
         return full(tensor.shape, value, tensor.dtype)
     given = {"input": laid_out(tensor), "mode": mode, "value": value}

@@ -14,6 +14,7 @@ from ascendsim.ops.ir.tensors import View
 from ascendsim.ops.ir.trace import Places
 from ascendsim.ops.rules.traced import Line
 from ascendsim.pypto.folding.varying import Cohort
+from ascendsim.pypto.unrolling import Bounds
 
 _MIX = np.int64(6364136223846793005)
 
@@ -23,6 +24,8 @@ class OpenLoop(NamedTuple):
     position: Any
     parallel: bool
     first_storage: int  # Later ones are an iteration's own.
+    bounds: Bounds = Bounds(0, 0, 1)
+    index_name: str | None = None
 
 
 class _Write(NamedTuple):

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 from ascendsim.configs.dtypes import DType, parse_dtype
 from ascendsim.configs.errors import InputError
+from ascendsim.deferred import Span
 from ascendsim.operands import npu_format, retyped, tensor_of
 from ascendsim.ops.ir.program import Array
 from ascendsim.ops.ir.tensors import Spec, spec
 from ascendsim.ops.rules.rule import Finding
 from ascendsim.ops.rules.traced import Line
-from ascendsim.packing import packed_bytes
 from ascendsim.pypto.compiler.refusals import By, MistakeError, refusal, refuse
 from ascendsim.pypto.compiler.syntax import parameter_line
 from ascendsim.pypto.enums import DataType, StatusType, own_dtype
@@ -30,14 +30,27 @@ class Passed(NamedTuple):
     spec: Spec
     shape: list[int]  # With its dynamic axes symbolic.
     array: Array | None
-    memory: Hashable = None  # Equal for one array that is passed twice.
+    given: Any = None  # As the caller passed it.
+
+    @property
+    def memory(self) -> Span | None:
+        """Equal for one array that is passed twice."""
+        return None if self.array is None else Span.of(self.array)
 
 
-def memory_of(array: Array | None) -> Hashable:
-    if array is None:
-        return None
-    packed = packed_bytes(array)
-    return (array if packed is None else packed).ctypes.data, array.nbytes
+def storages_of(operands: Mapping[str, Passed]) -> list[str]:
+    """The name of the first operand on each of the kernel's storages."""
+    firsts: dict[Hashable, str] = {}
+    for name, operand in operands.items():
+        firsts.setdefault(operand.memory or name, name)
+    return list(firsts.values())
+
+
+def arrays_of(operands: Mapping[str, Passed]) -> dict[str, Array] | None:
+    """The memory of each storage, by name. None if one is given by its shape alone."""
+    arrays = {name: operands[name].array for name in storages_of(operands)}
+    known = {name: array for name, array in arrays.items() if array is not None}
+    return known if len(known) == len(arrays) else None
 
 
 def _holds_bytes(given: Any) -> bool:
@@ -73,7 +86,7 @@ def operands_of(arguments: Mapping[str, Any], annotations: Mapping[str, Any]) ->
         shape = [
             run_time(n, name, a) if m is StatusType.DYN or m == -1 else n for a, (n, m) in sizes
         ]
-        found[name] = Passed(own, shape, array, memory_of(array))
+        found[name] = Passed(own, shape, array, given)
     return found
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import operator
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from numbers import Real
 from typing import Any, NamedTuple, Self
 
@@ -21,6 +21,7 @@ from ascendsim.pypto.compiler.refusals import By, MistakeError, constant_needed,
 from ascendsim.pypto.enums import DataType
 from ascendsim.pypto.folding.varying import Varying, leading
 from ascendsim.pypto.tracer import surveying
+from ascendsim.pypto.unrolling import Iteration
 
 _SHADOWS = (1 << 61) - 1
 _POLYNOMIAL = (operator.add, operator.sub, operator.mul)
@@ -29,9 +30,10 @@ _POLYNOMIAL = (operator.add, operator.sub, operator.mul)
 class _Symbolic:
     """As in PyPTO, / and // both divide toward zero, and & | ~ are logical."""
 
-    ends: tuple[Any, Any]  # Only a loop's index has them: is it the first, and the last?
+    iteration: Iteration  # Only a loop's index has one.
     shadow: int | None = None
     wrapped = False  # By pypto.cond.
+    is_computed = False  # It follows from an element of a tensor that is no argument.
 
     def min(self, other: int) -> SymbolicScalar:
         return min(self, other)
@@ -63,6 +65,7 @@ class _Symbolic:
         truth = bool(plain(self))
         if self.shadow is None or is_ours(frame := sys._getframe(1)):
             return truth
+        need_arguments_only([self], "An if")
         return branch(frame, self.shadow, self.wrapped, truth)
 
     def __invert__(self) -> SymbolicScalar:
@@ -156,6 +159,20 @@ def need_constants(given: Any, what: str, mend: str = "") -> None:
         refuse("symbolic", constant_needed(what, mend))
 
 
+def _is_computed(number: Any) -> bool:
+    return isinstance(number, _Symbolic) and number.is_computed
+
+
+def need_arguments_only(given: Iterable[Any], what: str) -> None:
+    """0.2.0 compiles control flow apart from the ops, where only the arguments can be read."""
+    if any(map(_is_computed, given)):
+        message = (
+            f"{what} can depend only on elements of an argument itself, and not of a view or a "
+            "result. Index the argument, and do the arithmetic on the scalar."
+        )
+        refuse("symbolic_bound", message, By.OLD)
+
+
 def plain(number: Any) -> int:
     """With Python's own arithmetic."""
     if isinstance(number, Varying) and number.cohort:
@@ -169,8 +186,11 @@ def _combined(function: Callable[[int, int], Any], first: Any, second: Any) -> S
         return symbolic(value)
     shadows = shadow_of(first), shadow_of(second)
     if function in _POLYNOMIAL:
-        return symbolic(value, function(*shadows) % _SHADOWS)
-    return run_time(value, function, shadows)
+        result = symbolic(value, function(*shadows) % _SHADOWS)
+    else:
+        result = run_time(value, function, shadows)
+    result.is_computed = _is_computed(first) or _is_computed(second)
+    return result
 
 
 def _define(name: str, function: Callable[[int, int], Any] | None, reflected: bool = False) -> None:
@@ -232,7 +252,9 @@ class Element(NamedTuple):
 def symbolic_scalar(value: Any = 0, named_value: int = 0) -> SymbolicScalar:
     """`value` may be a name, with the number after it."""
     shadow = value.shadow if isinstance(value, _Symbolic) else None
-    return symbolic(named_value if isinstance(value, str) else value, shadow)
+    made = symbolic(named_value if isinstance(value, str) else value, shadow)
+    made.is_computed = _is_computed(value)
+    return made
 
 
 def _scalars(name: str, *given: Any) -> tuple[Any, ...]:

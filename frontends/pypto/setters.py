@@ -22,6 +22,7 @@ from ascendsim.ops.rules.traced import (
 from ascendsim.profiles import consulted_device
 from ascendsim.pypto.compiler.options import (
     DEFAULTS,
+    JIT_KEYWORDS,
     SCOPE_KEYWORDS,
     SETTERS,
     keyword_faults,
@@ -122,9 +123,11 @@ def _refuse(message: str, by: By, line: Line | None = None) -> None:
         change(refused=(*current.get().refused, finding))
 
 
-def note_options(group: str, given: Mapping[str, Any], line: Line | None = None) -> None:
+def note_options(
+    group: str, given: Mapping[str, Any], line: Line | None = None, as_keywords: bool = True
+) -> None:
     """Options have no effect on values. None leaves one as it is."""
-    for fault in option_faults(group, given):
+    for fault in option_faults(group, given, as_keywords):
         _refuse(*fault, line)
     if given := {name: x for name, x in given.items() if x is not None}:
         every = {**current.get().options, **given}
@@ -170,7 +173,8 @@ def set_groups(groups: Mapping[str, Any], known: tuple[str, ...], line: Line | N
         set_cube_tile_shapes(*groups["cube_tile_shapes"])
     for name, group in groups.items():
         if isinstance(group, Mapping):
-            note_options(name, group, line)
+            # jit hands each group to its setter, but for the runtime's, which has none.
+            note_options(name, group, line, known is JIT_KEYWORDS and f"set_{name}" in SETTERS)
 
 
 def set_options(**groups: Any) -> None:

@@ -25,6 +25,7 @@ from ascendsim.pypto.scalars import (
 from ascendsim.pypto.tensors import Tensor
 from ascendsim.pypto.tracer import active, surveying
 from ascendsim.pypto.windows import (
+    check_reshape,
     clipped,
     outside,
     reshaped,
@@ -94,6 +95,7 @@ def get_item(tensor: Tensor, key: Any) -> Any:
     if all(map(_is_whole, items)):  # In PyPTO this is the tensor itself.
         whole = window(tracer, tensor, None, None)
         whole._shape, whole._logical = tensor.shape, tensor._logical
+        whole._is_argument = tensor._is_argument
         return whole
     starts, extents, kept = _subscripts(tensor, key, reads=True)
     if not kept:
@@ -113,11 +115,19 @@ def get_item(tensor: Tensor, key: Any) -> Any:
             raise outside(
                 f"the index {excerpt(key)} lies outside the valid shape {tensor.valid_shape}."
             )
-        identity = id(tensor._read(tracer)), *map(shadow_of, (x for x in items if x is not ...))
-        value = tracer.element(cell)
-        return run_time(value, identity) if isinstance(value, int) else value
+        # Iterations must agree on an element's identity, though each may read its own tensor.
+        source, indices = id(tensor._read(tracer)), (x for x in items if x is not ...)
+        identity = source if tracer.survey else 0, *map(shadow_of, indices)
+        if isinstance(value := tracer.element(cell), int):
+            scalar = run_time(value, identity)
+            scalar.is_computed = not tensor._is_argument
+            return scalar
+        tracer.compiled.turn(value)
+        return value
     seen = window(tracer, tensor, extents, starts)
     if len(kept) < tensor.dim:
+        check_reshape(tracer, seen, tuple(seen._nominal[axis] for axis in kept))
+        seen._logical.cut_out_in = -1  # It is a reshape now.
         seen._shape = [seen._shape[axis] for axis in kept]
         seen._view, seen._home = (x and _without_axes(x, kept) for x in (seen._view, seen._home))
     return seen
@@ -146,15 +156,15 @@ def set_item(tensor: Tensor, key: Any, value: Any) -> None:
         replace_value(tracer, tensor, value)
         return
     if isinstance(key, slice) and isinstance(key.stop, Tensor):
-        message = "PyPTO scatters into a copy and drops it, though here the tensor is written."
-        tracer.trap("dropped_scatter", f"{message} Call scatter_.")
+        message = "PyPTO scatters into a copy and drops it, so nothing is written. Call scatter_."
+        tracer.wrong("dropped_scatter", message)
         tensor.scatter_(key.start, key.stop, value)
         return
     starts, extents, kept = _subscripts(tensor, key, reads=False)
     axes = zip(_by_axis(tensor, key), extents, tensor._nominal, strict=True)
     if any(isinstance(x, slice) and x.start is None and n != whole for x, n, whole in axes):
         message = "For a slice with no start, PyPTO writes at stop less the axis's size, not at 0."
-        tracer.trap("open_start", f"{message} Write 0:stop.")
+        tracer.wrong("open_start", f"{message} Write 0:stop.")
     if not isinstance(value, Tensor):
         if kept:
             raise InputError(
@@ -168,9 +178,11 @@ def set_item(tensor: Tensor, key: Any, value: Any) -> None:
     elif value.dim != len(kept):
         message = f"The index keeps {len(kept)} axes, and the value has {value.dim}. Reshape it."
         refuse("rank", message)
-    if value.dim == len(kept):
+    if value.dim == len(kept) < tensor.dim:
+        source = value
         for axis in (axis for axis in range(tensor.dim) if axis not in kept):
             value = unsqueeze(value, axis)
+        check_reshape(tracer, source, value._nominal)
     elif value.dim < tensor.dim:
         value = reshaped(tracer, value, pad_rank(value._nominal, tensor.dim))
     assemble(value, starts, tensor)

@@ -13,7 +13,7 @@ from ascendsim.ops.ir.tensors import Shape, Spec, View, spec
 from ascendsim.ops.rules.traced import Line
 from ascendsim.pypto import settings
 from ascendsim.pypto.compiler.graphs import Logical
-from ascendsim.pypto.compiler.refusals import UnsupportedError, refuse
+from ascendsim.pypto.compiler.refusals import NotModelledError, UnsupportedError, refuse
 from ascendsim.pypto.compiler.surface import TORCH_ATTRIBUTES, check_method, lacks_operator
 from ascendsim.pypto.compiler.survey import AbandonedError
 from ascendsim.pypto.enums import (
@@ -24,6 +24,7 @@ from ascendsim.pypto.enums import (
     own_dtype,
     pypto_dtype,
 )
+from ascendsim.pypto.overhang import Overhang
 from ascendsim.pypto.scalars import SymbolicScalar, is_run_time, run_time, shadow_of, symbolic
 from ascendsim.pypto.tracer import Tracer, running, surveying
 
@@ -74,9 +75,17 @@ class Tensor:
         self._moved: tuple[object, Line] | None = None  # In which pass it was emptied, and where.
         self._data: Any = None  # The tensor that from_torch was given.
         self._fixes_format = format is not None
+        self._is_argument = False
+        self._overhang: Overhang | None = None
+        self._made_in: tuple[int, object] | None = None  # The innermost loop, and its iteration.
+        self._number = -id(self)  # Among the tensors that are made before any loop or after.
         if (tracer := running.get()) is None:
             made_outside[id(self)] = self
         else:
+            if tracer.parallel.loops:
+                self._made_in = tracer.parallel.loops[-1].number, tracer.passes[-1]
+            else:
+                self._number = tracer.tensors_made = tracer.tensors_made + 1
             self._declare(tracer)
 
     def _declare(self, tracer: Tracer) -> None:
@@ -97,7 +106,7 @@ class Tensor:
         def first(*kinds: type) -> Any:
             return next((item for item in given if isinstance(item, kinds)), None)
 
-        declared = cls(None, first(DataType), first(str) or "", first(TileOpFormat))
+        declared = TensorAnnotation(None, first(DataType), first(str) or "", first(TileOpFormat))
         declared._shape = list(first(list, tuple) or ())
         return declared
 
@@ -140,13 +149,22 @@ class Tensor:
         if name := tracer.other_paths.get(self):
             message = f"{name} is set only on another side of an if. Declare it before the loop "
             refuse("unset", f"{message}with pypto.tensor, and write {name}[:] = ...")
+        if tracer.stale and self._view and self._view.storage in tracer.stale:
+            raise NotModelledError(
+                "this in-place reshape of part of a tensor is held as a copy, and the original "
+                "has been written since. Reshape it after that write."
+            )
         if tracer.rebound:
             tracer.rebound.pop(self._logical, None)
         return self._logical
 
-    def _derived(self, tracer: Tracer, source: Tensor) -> Tensor:
+    def _derived(self, tracer: Tracer, source: Tensor, is_view: bool = False) -> Tensor:
         """It is a view or a reshape of `source`."""
         self._logical = tracer.graphs.result([source._read(tracer)], is_op=False)
+        if is_view and (self._nominal != source._nominal or tracer.graphs.is_part(source._logical)):
+            tracer.graphs.note_part(self._logical)
+        if source._overhang and self._held.shape != self._nominal:
+            self._overhang = source._overhang.kept_in(source._nominal, self._nominal)
         return self
 
     @property
@@ -164,7 +182,11 @@ class Tensor:
     @property
     def valid_shape(self) -> list[SymbolicScalar]:
         pairs = enumerate(zip(self._held.shape, self._nominal, strict=True))
-        return [symbolic(n) if n == whole else run_time(n, id(self), a) for a, (n, whole) in pairs]
+        identity = id(self)
+        if (tracer := running.get()) and tracer.survey is None:
+            tracer.compiled.turn(self._held.shape)  # What follows may depend on these numbers.
+            identity = tracer.compiled.place
+        return [symbolic(n) if n == whole else run_time(n, identity, a) for a, (n, whole) in pairs]
 
     @property
     def dtype(self) -> DataType:
@@ -276,3 +298,10 @@ class Tensor:
     def __matmul__(self, other: Tensor) -> Any:
         whole = other._held.dtype is DType.INT8
         return _function("matmul")(self, other, pypto_dtype(DType.INT32) if whole else other.dtype)
+
+
+class TensorAnnotation(Tensor):
+    """In 0.2.0, what `Tensor[shape, dtype]` gives."""
+
+    def to_tensor(self, name: str = "") -> Tensor:
+        return self.copy(name)

@@ -13,19 +13,20 @@ import numpy as np
 
 from ascendsim.configs.errors import InputError
 from ascendsim.configs.model import Device
+from ascendsim.deferred import Span, deferred
 from ascendsim.ops.ir.directives import Directives
 from ascendsim.ops.ir.graph import Node
 from ascendsim.ops.ir.options import Options
 from ascendsim.ops.ir.program import Array
-from ascendsim.ops.ir.pruning import needed_nodes
 from ascendsim.ops.ir.recorder import Recorder
 from ascendsim.ops.ir.tensors import Spec, View
 from ascendsim.ops.lowering.stacks import stack_of
-from ascendsim.ops.rules.rule import TRAP, Finding
+from ascendsim.ops.rules.rule import TRAP, WRONG_RESULT, Finding, Level
 from ascendsim.ops.rules.traced import Line, Site, Use
 from ascendsim.pypto import settings
 from ascendsim.pypto.compiler.graphs import Graphs, Logical
-from ascendsim.pypto.compiler.refusals import Findings, MistakeError, user_frame
+from ascendsim.pypto.compiler.once import CompiledCalls
+from ascendsim.pypto.compiler.refusals import By, Findings, MistakeError, user_frame, user_line
 from ascendsim.pypto.compiler.survey import Survey
 from ascendsim.pypto.directives import dispatch_of, unmodelled
 from ascendsim.pypto.folding.loops import LoopFolder
@@ -34,6 +35,8 @@ from ascendsim.pypto.parallel import ParallelWrites
 from ascendsim.simulator.values.steering import Steering
 
 _WRITES_REMEMBERED = 64
+LOOP_STATE = "loop_counter"
+WRONG_IF_OLD = "wrong_if_old"  # The rule of a finding until it is known whether 0.2.0 compiles it.
 
 running: ContextVar[Tracer | None] = ContextVar("tracer", default=None)
 
@@ -41,7 +44,7 @@ running: ContextVar[Tracer | None] = ContextVar("tracer", default=None)
 def active() -> Tracer:
     if (tracer := running.get()) is None:
         raise InputError(
-            "PyPTO's ops run only inside a kernel. Decorate the function with @pypto.jit."
+            "PyPTO's ops run only inside a kernel. Decorate the function with @pypto.frontend.jit."
         )
     return tracer
 
@@ -72,7 +75,15 @@ class Tracer:
         fold: bool = False,
         survey: Survey | None = None,
     ) -> None:
-        """`device` only computes the values that steer the kernel."""
+        """`device` only computes the values that steer or judge the kernel."""
+        self.device, self.run_options = device, options
+        self.compiled = CompiledCalls()
+        self.start_values: set[Hashable] = set()  # Tensors whose names a loop rebinds.
+        self.tensors_made = 0
+        self.only_first_iterations = False
+        self.state_outlives_a_loop = False
+        self.uses_old_front_end = False  # Then 9.2 compiles loops as 0.2.0 does.
+        self.cautions: dict[str, str] = {}  # The first of each kind.
         self.survey, self.graphs = survey, Graphs()
         self.parsed_code: CodeType | None = None  # The jit function's.
         self.passes = [object()]  # One for the kernel, and for each iteration under way.
@@ -81,14 +92,14 @@ class Tracer:
         self.lines_passed_over: set[int] = set()
         self.choices: Mapping[str, Any] = {}
         self.sites: dict[Site, set[Any]] = {}
-        self.loops_seen: set[Hashable] = set()
         self.rebound: dict[Logical, Line] = {}  # Views that were moved into, and not read since.
         self.recorder = Recorder(leading, self.directives)
         self.builder = self.recorder.builder
         self.folder = LoopFolder(self.recorder) if fold else None
-        self.steering = Steering(self.recorder, device, options)
+        self.steering = Steering(self.recorder, device, options, self._bring_up_to_date)
         self.on_use = on_use
-        self.arrays: dict[str, Array] = {}  # The memory of each argument that has any.
+        self.arrays: dict[int, Array] = {}  # By storage, the memory of each argument that has any.
+        self.argument_specs: dict[int, Spec] = {}
         self.uses: dict[Hashable, tuple[Use, tuple[Spec, ...]]] = {}  # With the nominal results.
         self.line = Line("", 0)
         self.lines: dict[str, Line] = {}
@@ -101,13 +112,17 @@ class Tracer:
         self.windows: dict[int, WeakValueDictionary[int, Any]] = {}  # Views, by storage.
         self.declared: dict[int, Declared] = {}
         self.stand_ins: set[int] = set()  # Copies made where strides could not give an alias.
-        self.filled: set[int] = set()  # Storages that hold only what a creation op put there.
+        self.aliases: dict[int, View] = {}  # Those that must follow their original, with it,
+        self.stale: set[int] = set()  # and those whose original has been written since.
         self.viewed: set[tuple[int, str]] = set()  # An argument, and a line that views it.
         self.computing: set[str] = set()  # The lines that record an op.
         self.steered_by: set[int] = set()
         self.updated: set[int] = set()  # Storages that an op changes in place.
         self._written: set[int] = set()
         self._sources: dict[tuple[str, int, str], str] = {}
+
+    def _bring_up_to_date(self, storage: int) -> None:
+        deferred.before_access([Span.of(self.arrays[storage])], may_write=False)
 
     def locate(self) -> Line:
         """Makes the user's current line the source of the nodes that follow."""
@@ -141,6 +156,41 @@ class Tracer:
             quoted = f"{message} The line is: {line.text}" if line.text else message
             finding = Finding(code, "warning", "advice", quoted, rule)
             self.findings[line.where, code] = line.holding(finding)
+
+    def wrong(self, code: str, message: str, line: Line | None = None, by: By = By.BOTH) -> None:
+        """The kernel compiles, but under the releases `by` the chip would give a wrong result."""
+        if self.run_options.force:
+            self.trap(code, message, line)
+        elif self.survey is None:
+            line, only_old = line or self.line, by is By.OLD and not self.uses_old_front_end
+            finding = Finding(
+                code, "error", "docs", message, WRONG_IF_OLD if only_old else WRONG_RESULT
+            )
+            self.findings.setdefault((line.where, code), line.holding(finding))
+
+    def warn(self, code: str, message: str, level: Level) -> None:
+        (self.wrong if level == "error" else self.trap)(code, message)
+
+    def compare_call(self, call: Hashable, line: Line | None = None) -> None:
+        """With no `line`, it is the user's current one."""
+        if self.compiled.agrees(call) or any(code == LOOP_STATE for _, code in self.findings):
+            return
+        message = (
+            "This depends on Python state that changes in a pypto.loop, such as a counter, a list "
+            "or an iterator. PyPTO traces a loop's body once, so on the chip that state never "
+            "advances. Compute it from the loop's index."
+        )
+        self.wrong(LOOP_STATE, message, line or user_line())
+
+    def rebinds_across_iterations(self) -> None:
+        what = "uses a tensor that an earlier iteration bound to a name"
+        mend = "Declare it before the loop, and write name[:] = ..."
+        if self.uses_old_front_end:
+            message = f"This {what}, which this front end of PyPTO does not carry over. {mend}"
+            self.wrong("rebound_in_loop", message, user_line())
+        elif "rebound" not in self.cautions:
+            said = f"PyPTO 9.2 carries it over, as here, but 0.2.0 does not. {mend}"
+            self.cautions["rebound"] = f"{user_line().where} {what}. {said}"
 
     def chosen(self, site: Site, own: Any) -> Any:
         """The value at `site`: the one that is being tried, or else the kernel's own."""
@@ -176,11 +226,6 @@ class Tracer:
             if declared and len(declared.writes) < _WRITES_REMEMBERED:
                 declared.writes.append(replace(view, offset=leading(view.offset)))
         self.recorder.cut_if_long()
-
-    def derives(self, result: int, origin: int) -> bool:
-        """Whether the ops of this iteration computed the storage `result` from `origin`."""
-        nodes = needed_nodes(self.builder.nodes, [result])
-        return result == origin or any(x.storage == origin for node in nodes for x in node.inputs)
 
     def element(self, view: View) -> Any:
         storage, folder = view.storage, self.folder

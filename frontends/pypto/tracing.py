@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import io
 import os
-import sys
 import traceback
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout, suppress
 from contextvars import copy_context
 from dataclasses import dataclass, replace
-from types import CodeType, FrameType
+from functools import partial
+from types import CodeType
 from typing import Any
 
 from ascendsim.configs.errors import SimError
@@ -19,12 +19,13 @@ from ascendsim.kernel_rules import KernelRules
 from ascendsim.launching import failed_line, place_of
 from ascendsim.ops.ir.op import MeaninglessCallError
 from ascendsim.ops.ir.options import Options
-from ascendsim.ops.ir.program import Array
 from ascendsim.ops.ir.tensors import View, dense_strides
 from ascendsim.ops.ir.trace import Trace
-from ascendsim.ops.rules.rule import TRAP, Finding, has_error
+from ascendsim.ops.rules.rule import ASIDE, TRAP, WRONG_RESULT, Finding, has_error
 from ascendsim.ops.rules.traced import Choices, Line, Site, Traced, Use
 from ascendsim.pypto import settings
+from ascendsim.pypto.branches import is_parsed
+from ascendsim.pypto.compiler.coverage import followed
 from ascendsim.pypto.compiler.graphs import Logical
 from ascendsim.pypto.compiler.refusals import (
     MistakeError,
@@ -40,7 +41,7 @@ from ascendsim.pypto.folding.varying import UnfoldableError
 from ascendsim.pypto.parameters import Passed
 from ascendsim.pypto.scalars import is_run_time, shadow_of, symbolic
 from ascendsim.pypto.tensors import Tensor, made_outside
-from ascendsim.pypto.tracer import Tracer, running
+from ascendsim.pypto.tracer import LOOP_STATE, WRONG_IF_OLD, Tracer, running
 from ascendsim.pypto.traps import check_outputs, check_reads, check_writes
 from ascendsim.simulator.values.memory import as_storage
 
@@ -75,6 +76,7 @@ class Body:
         found = [*own, *(x for tracer in tracers for x in tracer.findings.values())]
         scopes = {at: x for tracer in tracers for at, x in tracer.graphs.mixed_scopes.items()}
         unmodelled = ", ".join(sorted(tracers[0].unmodelled)) if tracers else ""
+        cautions = tuple(tracers[0].cautions.values()) if tracers else ()
         sites: dict[Site, set[Any]] = {}
         for site, values in (item for tracer in tracers for item in tracer.sites.items()):
             sites.setdefault(site, set()).update(values)
@@ -84,11 +86,14 @@ class Body:
             trace,
             tuple(uses.values()),
             tracers[0].lines if tracers else {},
-            _distinct(found),
-            (f"Options that were set but are not modelled: {unmodelled}.",) * bool(unmodelled),
+            _settled(_distinct(found)),
+            (f"Options that were set but are not modelled: {unmodelled}.",) * bool(unmodelled)
+            + cautions,
             tuple(scopes.values()),
             sites,
             self.choices,
+            frozenset(storage for tracer in tracers for storage in tracer.steering.read),
+            cautions,
         )
 
 
@@ -97,8 +102,21 @@ def _distinct(findings: Iterable[Finding]) -> tuple[Finding, ...]:
     first: dict[Hashable, Finding] = {}
     for x in findings:
         each_counts = x.rule == TRAP or x.code == "annotation"
-        first.setdefault((x.file, x.line, x.level, x.code, x.message * each_counts), x)
+        first.setdefault((x.file, x.line, x.level, x.basis, x.code, x.message * each_counts), x)
     return tuple(first.values())
+
+
+def _settled(findings: tuple[Finding, ...]) -> tuple[Finding, ...]:
+    """What a compiled kernel would get wrong does not matter to a release that refuses it."""
+    old_refuses = any(x.basis == "compiler" for x in findings)
+    # Where an index is used as a Python number, that is why the iterations differ.
+    index_leaks = any(x.code == "symbolic" for x in findings)
+    of_old = {"level": "warning", "rule": ASIDE} if old_refuses else {"rule": WRONG_RESULT}
+    return tuple(
+        replace(x, **of_old) if x.rule == WRONG_IF_OLD else x  # type: ignore[arg-type]
+        for x in findings
+        if not (index_leaks and x.code == LOOP_STATE)
+    )
 
 
 @contextmanager
@@ -107,6 +125,7 @@ def tracing(tracer: Tracer, body: Body) -> Iterator[dict[str, View]]:
     outer, states = settings.current.get(), [(x, dict(vars(x))) for x in made_outside.values()]
     tokens = running.set(tracer), collected.set(tracer.findings)
     tracer.parsed_code, tracer.choices = body.code, body.choices or {}
+    tracer.uses_old_front_end = body.code is None
     try:
         for finding in outer.refused:
             report(finding)
@@ -124,15 +143,16 @@ def tracing(tracer: Tracer, body: Body) -> Iterator[dict[str, View]]:
 
 def _declared(tracer: Tracer, operands: Mapping[str, Passed]) -> dict[str, View]:
     views, storages = {}, dict[Hashable, int]()
-    for name, (own, _, array, memory) in operands.items():
-        memory = memory or name
+    for name, operand in operands.items():
+        own, array, memory = operand.spec, operand.array, operand.memory or name
         if memory not in storages:  # One array passed twice is one storage.
             storages[memory] = tracer.recorder.argument(own).storage
+            tracer.argument_specs[storages[memory]] = own
             tracer.steering.argument(
                 storages[memory], name, None if array is None else as_storage(array)
             )
             if array is not None:
-                tracer.arrays[name] = array
+                tracer.arrays[storages[memory]] = array
         views[name] = View(
             own.shape, own.dtype, own.format, storages[memory], dense_strides(own.shape)
         )
@@ -148,7 +168,7 @@ def tensors_of(body: Body, views: Mapping[str, View]) -> dict[str, Tensor]:
             for n in body.operands[name].shape
         ]
         tensors[name] = Tensor._of(view, shape, window=True)
-        tensors[name].name = name
+        tensors[name].name, tensors[name]._is_argument = name, True
     return tensors
 
 
@@ -174,25 +194,34 @@ def trace_body(
     body: Body,
     device: Device,
     options: Options,
-    values: bool,
+    fold: bool,
     surveyed: Sequence[Tracer],
     on_use: Callable[[Use], object] = lambda use: None,
-) -> tuple[Traced, dict[str, Array] | None]:
-    """And the memory of each tensor, if `values` are wanted and every one has them.
-
-    Nothing is written yet. For values the body runs once an iteration, as plain Python does.
-    """
+) -> Traced:
+    """Nothing is written yet. Without `fold` the body runs once an iteration, as in Python."""
     notes: tuple[str, ...] = ()
-    values = values and all(x.array is not None for x in body.operands.values())
-    if not values:
-        try:
-            tracer = Tracer(device, options, on_use, fold=True)
-            return body.traced(_run(tracer, body), tracer, *surveyed), None
-        except UnfoldableError as obstacle:
-            notes = (f"Its loops were run iteration by iteration, because {obstacle}.",)
-    tracer = Tracer(device, options, on_use)
-    traced = body.traced(_run(tracer, body), tracer, *surveyed)
-    return replace(traced, notes=notes + traced.notes), tracer.arrays if values else None
+    try:
+        trace = _run(tracer := Tracer(device, options, on_use, fold=fold), body)
+    except UnfoldableError as obstacle:
+        notes = (f"Its loops were run iteration by iteration, because {obstacle}.",)
+        trace = _run(tracer := Tracer(device, options, on_use), body)
+    if tracer.state_outlives_a_loop and not has_error(tracer.findings.values()):
+        _compare_with_first_iterations(tracer, body)
+    if not surveyed and any(
+        x.rule == WRONG_IF_OLD or x.code == LOOP_STATE for x in tracer.findings.values()
+    ):
+        surveyed = survey_body(body, device, options)  # It shows whether PyPTO gets so far.
+    traced = body.traced(trace, tracer, *surveyed)
+    return replace(traced, notes=notes + traced.notes)
+
+
+def _compare_with_first_iterations(tracer: Tracer, body: Body) -> None:
+    """Runs each loop's body once, as PyPTO does, to see whether the code after it then differs."""
+    once = Tracer(tracer.device, tracer.run_options)
+    once.only_first_iterations, once.compiled.calls = True, tracer.compiled.calls
+    with redirect_stdout(io.StringIO()), suppress(Exception), tracing(once, body) as views:
+        body.run(tensors_of(body, views))
+    tracer.findings |= {key: x for key, x in once.findings.items() if x.code == LOOP_STATE}
 
 
 def survey_body(body: Body, device: Device, options: Options) -> list[Tracer]:
@@ -204,27 +233,6 @@ def survey_body(body: Body, device: Device, options: Options) -> list[Tracer]:
             if copy_context().run(_survey, tracer, survey, body) or not survey.turn_back():
                 break
     return attempts
-
-
-@contextmanager
-def _noting_lines(body: Body, reached: set[int]) -> Iterator[None]:
-    """PyPTO lets any statement pass under an if that constants make false."""
-    if body.code is None or not any(finding.code == "syntax" for finding in body.findings):
-        yield
-        return
-
-    def note(frame: FrameType, event: str, argument: Any) -> Any:
-        if frame.f_code is body.code:
-            reached.add(frame.f_lineno)
-            return note
-        return None
-
-    outer = sys.gettrace()
-    sys.settrace(note)
-    try:
-        yield
-    finally:
-        sys.settrace(outer)
 
 
 def _survey(tracer: Tracer, survey: Survey, body: Body) -> bool:
@@ -239,7 +247,7 @@ def _survey(tracer: Tracer, survey: Survey, body: Body) -> bool:
                 tensors = tensors_of(body, views)
                 for name, tensor in tensors.items():
                     tensor._logical = logicals[name]
-                with _noting_lines(body, reached):
+                with followed(body.code, partial(is_parsed, tracer=tracer), reached):
                     body.run(tensors)
         except (AbandonedError, NotModelledError, MeaninglessCallError):
             return False
@@ -253,14 +261,14 @@ def _survey(tracer: Tracer, survey: Survey, body: Body) -> bool:
 
 
 def trace_for_verdict(
-    body: Body, device: Device, options: Options, values: bool, surveys: bool = True
-) -> tuple[Traced, dict[str, Array] | None]:
+    body: Body, device: Device, options: Options, fold: bool, surveys: bool = True
+) -> Traced:
     """As `trace_body`, but what PyPTO would refuse comes as findings, and is not raised."""
     surveyed = survey_body(body, device, options) if surveys else []
     try:
-        return trace_body(body, device, options, values, surveyed)
+        return trace_body(body, device, options, fold, surveyed)
     except Exception as error:
-        return _failure(body, error, surveyed, KernelRules(device, options)), None
+        return _failure(body, error, surveyed, KernelRules(device, options))
 
 
 def _failure(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dis
 from collections.abc import Iterator, Mapping
 from itertools import accumulate
-from types import CodeType, FrameType
+from types import CodeType
 
 import numpy as np
 
@@ -15,8 +15,7 @@ from ascendsim.ops.ir.program import Array
 from ascendsim.ops.ir.trace import Places, Trace
 from ascendsim.ops.rules.rule import ASIDE, TRAP, Finding
 from ascendsim.ops.rules.traced import Line
-from ascendsim.pypto.carried import live_names
-from ascendsim.pypto.compiler.syntax import self_updates
+from ascendsim.pypto.garbage import reaches_an_output
 from ascendsim.pypto.tracer import Tracer, read_too_soon
 
 _LOSES_WRITES = ("rebound_output", "rebound_view", "out_of_range", "return")
@@ -51,6 +50,7 @@ def check_reads(tracer: Tracer, trace: Trace, allocations: Array) -> None:
         past.rows, past.cell_bytes
     )
     ends = list(accumulate(len(touch.when) for _, touch in found))
+    told = []
     for (node, touch), own in zip(found, np.split(shares, ends[:-1]), strict=True):
         if not (share := float(own.max())):
             continue
@@ -66,9 +66,17 @@ def check_reads(tracer: Tracer, trace: Trace, allocations: Array) -> None:
             f"{_percent(share)} of what is read {what} was never written. The chip would find "
             f"garbage there.{mend}"
         )
-        # Kernels that take their lengths from data compute on padding, and drop the result.
-        meant = share < 0.01 or tracer.steered_by
-        tracer.trap("unwritten_read", message, line, ASIDE if meant else TRAP)
+        told.append((share, message, line))
+    # A tuner's choices change no value, and the kernel as it was written has been judged.
+    asks = told and not tracer.choices
+    matters = reaches_an_output(tracer, trace, declared[allocations]) if asks else None
+    for share, message, line in told:
+        if matters:
+            tracer.wrong("unwritten_read", f"{message} It changes the kernel's result.", line)
+        else:
+            # Kernels that take their lengths from data compute on padding, and drop the result.
+            meant = matters is False or share < 0.01 or tracer.steered_by
+            tracer.trap("unwritten_read", message, line, ASIDE if meant else TRAP)
 
 
 def unwritten_shares(trace: Trace) -> list[float]:
@@ -130,29 +138,13 @@ def _assignments(code: CodeType, name: str) -> Iterator[Line]:
             yield Line(code.co_filename, step.positions.lineno or code.co_firstlineno)
 
 
-def check_counters(tracer: Tracer, frame: FrameType, offset: int) -> None:
-    """Of the loop that begins at `offset`."""
-    code = frame.f_code
-    if tracer.survey is not None or (code, offset) in tracer.loops_seen:
-        return
-    tracer.loops_seen.add((code, offset))
-    live = live_names(code, offset) or ()
-    for name, line in self_updates(code, frame.f_lineno):
-        if name in live and isinstance(frame.f_locals.get(name), int | float):
-            message = (
-                f"{name} advances here, but PyPTO 0.2.0 traces a loop's body once, so there it "
-                "never does. Compute it from the loop's index."
-            )
-            tracer.trap("loop_counter", message, Line(code.co_filename, line))
-
-
 def check_writes(tracer: Tracer) -> None:
     for line in tracer.parallel.overlapping():
         message = (
             "Writes that are declared parallel overlap, so the chip may keep either. Give each "
             "its own part, or drop parallel=True."
         )
-        tracer.trap("parallel_overlap", message, line)
+        tracer.wrong("parallel_overlap", message, line)
     for line in tracer.rebound.values():
         tracer.findings.pop((line.where, "rebound_view"), None)
         message = "This only rebinds a view, and nothing reads it after. To write into the viewed "

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from math import prod
-from operator import add, ge, gt
+from operator import add, gt
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from ascendsim.configs.errors import InputError, excerpt
 from ascendsim.ops.ir.tensors import Shape, Spec, View, ceil_div, dense_strides, integers
 from ascendsim.pypto import settings
 from ascendsim.pypto.compiler.refusals import By, MistakeError, NotModelledError, refuse
+from ascendsim.pypto.compiler.surface import reshapes_in_place
 from ascendsim.pypto.enums import DataType, own_dtype
 from ascendsim.pypto.failures import forgiving
 from ascendsim.pypto.folding.varying import Varying, leading
@@ -118,7 +119,12 @@ def scalar_tensor(tracer: Tracer, value: float, like: Spec) -> Tensor:
         raise InputError(
             f"{like.dtype} cannot hold the scalar {value}. Use a wider dtype."
         ) from error
-    return Tensor._of(tracer.recorder.constant(Spec(shape, like.dtype), data), shape)
+    held = tracer.recorder.constant(Spec(shape, like.dtype), data)
+    if isinstance(value, Varying) and value.cohort and (folder := tracer.folder):
+        with np.errstate(over="ignore"):
+            each = folder.cohort.spread(value).astype(like.dtype.numpy)
+        folder.current.constants[held.storage] = as_storage(each).reshape(len(each), -1)
+    return Tensor._of(held, shape)
 
 
 @forgiving
@@ -156,22 +162,31 @@ def window(
     tensor._home = clipped(input._home or source, starts, valid)
     if tensor._home.shape != valid and 0 not in valid:
         _check_reach(tracer, input, starts, valid, given=valid_shape is not None)
-    return tensor._derived(tracer, input)._keep_as_it_is()
+    return tensor._derived(tracer, input, is_view=True)._keep_as_it_is()
 
 
 def _check_reach(tracer: Tracer, source: Tensor, starts: Shape, valid: Shape, given: bool) -> None:
     """`given` says that the valid shape is the user's own."""
     called = f"{source.name or 'its source'}, {list(source._nominal)}"
     at = f"at {list(map(leading, starts))}"
-    if any(map(ge, starts, source._nominal)):
-        message = f"The view {at} lies outside {called}. Nothing is read here; check the index."
-        tracer.trap("out_of_range", message)
-    elif given and any(map(gt, map(add, starts, valid), source._nominal)):
+    if given and any(map(gt, map(add, starts, valid), source._nominal)):
         message = (
-            f"The valid_shape {list(valid)} {at} runs past the end of {called}. It is cut here, "
-            "but the chip would read on. Bound it with pypto.min."
+            f"The valid_shape {list(valid)} {at} runs past the end of {called}, and the chip "
+            "would read on. Bound it with pypto.min."
         )
-        tracer.trap("valid_past_end", message)
+        tracer.wrong("valid_past_end", message)
+        return
+    axes = [axis for axis, size in enumerate(source._nominal) if starts[axis] >= size]
+    # PyPTO works out that nothing is valid. That suits the last tile of a loop, and any tile on a
+    # DYNAMIC axis, but an index from data or far past the end has lost what it meant to read.
+    is_astray = any(
+        not is_run_time(source._shape[a])
+        and (tracer.steered_by or starts[a] >= source._nominal[a] + valid[a])
+        for a in axes
+    )
+    if axes:
+        message = f"The view {at} lies outside {called}, so nothing is read. Check the index."
+        (tracer.wrong if is_astray else tracer.trap)("out_of_range", message)
 
 
 def _reinterpreted(tracer: Tracer, tensor: Tensor, dtype: DataType) -> Tensor:
@@ -205,7 +220,22 @@ def reshape(
         need_constants([*shape, *input._shape * (not inplace)], "reshape", mend)
     elif -1 in [n for n in shape if not is_run_time(n)] and any(map(is_run_time, input._shape)):
         refuse("symbolic", "With a DYNAMIC axis, -1 is not worked out. Write the size.", By.OLD)
-    return reshaped(tracer, input, shape, valid_shape, inplace)._derived(tracer, input)
+    result = reshaped(tracer, input, shape, valid_shape, inplace)._derived(tracer, input)
+    if not inplace:
+        check_reshape(tracer, input, result._nominal)
+    return result
+
+
+def check_reshape(tracer: Tracer, source: Tensor, shape: Shape) -> None:
+    """PyPTO copies a view before it reshapes it, and that copy needs a tile of the view's rank."""
+    tile = settings.current.get().tile or ()
+    is_copied = tracer.graphs.is_part(source._logical)
+    if is_copied and len(tile) < source.dim and not reshapes_in_place(source._nominal, shape):
+        message = (
+            f"A view of {source.dim} axes is copied before it is reshaped or an index drops an "
+            f"axis, so it needs a tile of {source.dim} axes. Set one before this line."
+        )
+        refuse("tile", message, By.OLD)
 
 
 def reshaped(
@@ -250,6 +280,7 @@ def reshaped(
         input._home, input._fresh, input._rebinds = input._home or input._held, False, False
         if seen.storage != input._home.storage:
             tracer.stand_ins.add(seen.storage)
+            tracer.aliases[seen.storage] = input._home
         return tensor
     return tensor._keep_as_it_is()
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from operator import add, gt, lt
+from operator import add, gt
 from typing import Any
 
 from ascendsim.configs.errors import InputError, excerpt
@@ -17,6 +17,14 @@ from ascendsim.pypto.tensors import Tensor
 from ascendsim.pypto.tracer import Tracer, active
 from ascendsim.pypto.windows import clipped, copy, copy_of, offsets_of, outside, reshaped, with_gaps
 
+_NO_TILE = "A plain copy needs a tile too. Call set_vec_tile_shapes first."
+
+
+def _has_ended(view: View) -> bool:
+    """Whether its iteration is over, and it was not handed on."""
+    offset = view.offset
+    return isinstance(offset, Varying) and offset.cohort is not None and offset.cohort.ended
+
 
 def before_write(tracer: Tracer, tensor: Tensor, target: View) -> None:
     """Earlier views of what is written get a copy. One that is never read again costs nothing."""
@@ -25,15 +33,18 @@ def before_write(tracer: Tracer, tensor: Tensor, target: View) -> None:
             "this write would be lost: the tensor is a reshape or a dtype view of part of "
             "another, and is held as a copy. Convert the value, and write it into the original."
         )
-    tracer.filled.discard(target.storage)
+    for storage, original in list(tracer.aliases.items()):
+        if _has_ended(original) or original.may_overlap(target):
+            tracer.stale.update([storage] * (not _has_ended(original)))
+            del tracer.aliases[storage]
     windows = tracer.windows.get(target.storage)
     if not windows:
         return
     declared = tracer.declared.get(target.storage)
     for key, other in list(windows.items()):
         seen = other._held
-        if isinstance(seen.offset, Varying) and seen.offset.cohort and seen.offset.cohort.ended:
-            del windows[key]  # Its iteration is over, and it was not handed on.
+        if _has_ended(seen):
+            del windows[key]
         elif (
             other is not tensor
             and 0 not in seen.shape
@@ -64,10 +75,12 @@ def _write(tracer: Tracer, source: Tensor, starts: Shape, tensor: Tensor) -> Vie
     target = clipped(tensor._home or tensor._held, starts, values.shape)
     if target.shape != values.shape:
         message = f"{list(values.shape)} at {list(starts)} runs past the end of {tensor.shape}"
-        tracer.trap(
-            "write_past_end",
-            f"A write of {message}. It is cut here, but would overrun on the chip.",
-        )
+        mend = "Give the source's view a valid_shape that ends with the target."
+        tracer.wrong("write_past_end", f"A write of {message}, and the chip would overrun. {mend}")
+    if overhang := source._overhang:
+        room = clipped(tensor._home or tensor._held, starts, source._nominal).shape
+        if any(room[axis] > values.shape[axis] for axis in overhang.axes):
+            tracer.wrong(*overhang.mistake("writes", tracer.line.where))
     before_write(tracer, tensor, target)
     copy(tracer, values.sliced((0,) * len(starts), target.shape), target)
     tensor._view = tensor._home or tensor._held
@@ -96,7 +109,7 @@ def assemble(
                 f"assemble needs equal ranks, not {source.shape} into {target.shape}. Reshape it."
             )
         if settings.current.get().tile is None and source._held.storage < tracer.recorder.arguments:
-            refuse("tile", "A plain copy needs a tile too. Call set_vec_tile_shapes first.", By.OLD)
+            refuse("tile", _NO_TILE, By.OLD)
         written = _write(
             tracer, source, offsets_of(starts, "assemble's offsets", target.dim), target
         )
@@ -104,18 +117,6 @@ def assemble(
         if 0 not in written.shape:
             cohort = tracer.folder.cohort if tracer.folder else None
             tracer.parallel.add(tracer.line, written, cohort, call, place)
-
-
-def _drops_carried_data(tracer: Tracer, tensor: Tensor, other: Tensor) -> bool:
-    """Whether `other` continues `tensor` but is valid less far. A mere start value may shrink."""
-    old, new = tensor._view, other._held
-    return (
-        old is not None
-        and tensor._nominal == other._nominal
-        and any(map(lt, new.shape, old.shape))
-        and old.storage not in tracer.filled
-        and tracer.derives(new.storage, old.storage)
-    )
 
 
 @forgiving
@@ -127,6 +128,11 @@ def move(tensor: Tensor, other: Tensor) -> None:
         raise InputError(f"only a tensor can be written, not {excerpt(other)}. Use pypto.full.")
     if other is tensor:
         return
+    is_plain_copy = (
+        tensor._is_argument and other._view and other._view.storage < tracer.recorder.arguments
+    )
+    if is_plain_copy and not other._is_argument and settings.current.get().tile is None:
+        refuse("tile", _NO_TILE, By.OLD)
     tensor._logical, tensor._moved = other._read(tracer), None
     other._moved = tracer.passes[-1], tracer.line
     if tensor._rebinds and tensor._held.storage < tracer.recorder.arguments:
@@ -148,13 +154,7 @@ def replace_value(tracer: Tracer, tensor: Tensor, other: Tensor) -> None:
             views.pop(id(tensor), None)
         tensor._home, tensor._rebinds = None, False
     if tensor._home is None:  # Nothing else sees its storage, so it can take over another.
-        if other._fresh and _drops_carried_data(tracer, tensor, other):
-            tracer.trap(
-                "carried_value_shrinks",
-                f"The valid shape of a carried value shrinks from {list(tensor._held.shape)} to "
-                f"{list(other._held.shape)}, which drops what the rest held. Use pypto.fillpad on "
-                "the partial operand.",
-            )
+        tensor._overhang = other._overhang
         tensor._view = other._held if other._fresh else copy_of(tracer, other._held)
         tensor._shape, tensor._dtype, other._fresh = other.shape, other._dtype, False
         if other._held == tensor._held:

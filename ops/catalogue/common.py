@@ -75,6 +75,7 @@ def by_nominal_count(nominal: Call, held: Call, warn: Warn) -> Call:
     count, present = (prod(shape[axis] for axis in axes) for shape in (whole, valid))
     if 0 < present < count:
         message = f"{op.name} divides by {count:,}, though only {present:,} elements are valid."
-        warn("nominal_count", f"{message} Give the view the true size, or divide yourself.")
+        mend = "Give the view the true size, or divide yourself."
+        warn("nominal_count", f"{message} {mend}", "warning")
     assert op.expand is not None
     return replace(held, op=replace(op, expand=partial(op.expand, count=count)))

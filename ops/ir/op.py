@@ -84,7 +84,7 @@ class Compiler:
 
 # One row for each axis that tensors share, with its place in each of them.
 Axes = Iterable[Sequence[int | None]]
-Warn = Callable[[str, str], None]  # Takes a code and a message.
+Warn = Callable[[str, str, Literal["error", "warning"]], None]  # Takes a code and a message.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -47,6 +48,18 @@ class Trace:
     submits: Array  # Instances that must begin a batch.
     dispatch: Dispatch
     weights: Array | None = None  # Of each storage, if known. Else its role in an op tells.
+    # The constants of folded loops: a first storage, and a row of bytes for it and each after it.
+    constant_runs: tuple[tuple[int, Array], ...] = ()
+
+    def constant(self, storage: int) -> Array | None:
+        """The bytes that a storage begins with, if it has any."""
+        if storage in self.constants:
+            return self.constants[storage]
+        at = bisect_right(self.constant_runs, storage, key=lambda run: run[0])
+        for first, rows in self.constant_runs[max(0, at - 1) : at]:
+            if storage < first + len(rows):
+                return np.asarray(rows[storage - first])
+        return None
 
     @cached_property
     def instances(self) -> int:

@@ -18,6 +18,7 @@ HARDWARE = "the hardware"
 # The rules of findings that come from a whole kernel.
 KERNEL_RULE = "kernel"  # PyPTO refuses it.
 ONE_RELEASE = "one_release"  # Only one of 0.2.0 and 9.2 does.
+WRONG_RESULT = "wrong_result"  # It compiles, but the chip would give a wrong result.
 TRAP = "trap"  # It compiles, but does not mean what it seems to.
 ASIDE = "aside"  # The same, but PyPTO's own kernels do it on purpose.
 

@@ -86,3 +86,5 @@ class Traced:
     mixed_scopes: tuple[Finding, ...] = ()  # Those that hold where cores cannot share a task.
     sites: Mapping[Site, set[Any]] = field(default_factory=dict)  # With the values that each took.
     choices: Choices | None = None  # Those that were put in place of the kernel's own.
+    steering: frozenset[int] = frozenset()  # The arguments whose values decided what it does.
+    cautions: tuple[str, ...] = ()  # Those of the notes that bear on a verdict too.

@@ -27,12 +27,15 @@ def run_trace(
     timing: Timing | None,
     arguments: Sequence[Array],
     progress: Progress,
+    fill: int = 0,
 ) -> list[Instruction]:
     """Tasks run as `timing` has scheduled them, or else in program order.
 
+    Temporaries begin poisoned in the first case, and with `fill` in every byte in the second.
+
     Gives the instructions that turned a finite value into inf, one for each source line.
     """
-    storages = _Storages(trace, programs, arguments, timing is not None)
+    storages = _Storages(trace, programs, arguments, POISON if timing else fill)
     overflowing: dict[str, Instruction] = {}
 
     def note_overflow(kind: str, flag: int) -> None:
@@ -58,9 +61,9 @@ def running_instruction(frames: Iterable[tuple[FrameType, int]]) -> Instruction 
 
 class _Storages:
     def __init__(
-        self, trace: Trace, programs: Sequence[Program], arguments: Sequence[Array], poison: bool
+        self, trace: Trace, programs: Sequence[Program], arguments: Sequence[Array], fill: int
     ) -> None:
-        self._trace, self._programs, self._poison = trace, programs, poison
+        self._trace, self._programs, self._fill = trace, programs, fill
         self._held = dict(enumerate(arguments))
         self._blocks, self._rows = trace.sequence()
         self._last = trace.lifetimes()[1]
@@ -72,14 +75,14 @@ class _Storages:
             storage: self._storage(int(storages[row]))[offsets[row] :]
             for storage, (storages, offsets) in self._trace.blocks[number].lasting.items()
         }
-        return GlobalMemory(self._programs[number], given, self._poison)
+        return GlobalMemory(self._programs[number], given, self._fill)
 
     def _storage(self, number: int) -> Array:
         if number not in self._held:
             size_bytes = int(self._trace.storage_bytes[number])
-            self._held[number] = allocated(size_bytes, POISON if self._poison else 0)
-            if number in self._trace.constants:
-                self._held[number][:] = self._trace.constants[number]
+            self._held[number] = allocated(size_bytes, self._fill)
+            if (data := self._trace.constant(number)) is not None:
+                self._held[number][:] = data
             heappush(self._expiring, (int(self._last[number]), number))
         return self._held[number]
 

@@ -87,14 +87,14 @@ def evaluate(instruction: Instruction, inputs: list[Array]) -> Array:
 
 
 class GlobalMemory:
-    def __init__(self, program: Program, given: Mapping[int, Array], poison: bool) -> None:
-        """`given` are the storages that exist, by number. The others are allocated on first use."""
-        self.program, self.storages, self.poison = program, dict(given), poison
+    def __init__(self, program: Program, given: Mapping[int, Array], fill: int) -> None:
+        """`given` are the storages that exist, by number. The others are allocated on first
+        use, and begin with `fill` in every byte."""
+        self.program, self.storages, self.fill = program, dict(given), fill
 
     def storage(self, number: int) -> Array:
         if number not in self.storages:
-            fill = POISON if self.poison else 0
-            self.storages[number] = allocated(self.program.storage_bytes[number], fill)
+            self.storages[number] = allocated(self.program.storage_bytes[number], self.fill)
         return self.storages[number]
 
     def outputs(self) -> list[Array]:

@@ -11,14 +11,14 @@ from ascendsim.ops.ir.program import Array, Program
 from ascendsim.simulator.schedule.timing import Timing
 from ascendsim.simulator.values.batched import run_batched
 from ascendsim.simulator.values.exact import run_exact
-from ascendsim.simulator.values.memory import GlobalMemory
+from ascendsim.simulator.values.memory import POISON, GlobalMemory
 
 
 def run_values(
     program: Program, timing: Timing, storages: Mapping[int, Array], exact: bool
 ) -> GlobalMemory:
     """Executes the program that was timed. In exact mode `timing` must hold its events."""
-    memory = GlobalMemory(program, storages, poison=exact)
+    memory = GlobalMemory(program, storages, POISON if exact else 0)
     with np.errstate(all="ignore"):  # The chip gives inf and NaN without a word, as IEEE says.
         if exact:
             waves = (stages for batch in timing.batches for stages in batch.events)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from itertools import groupby
 
 import numpy as np
@@ -35,15 +35,24 @@ class NeedsValuesError(InputError):
             f"this element steers the kernel, and it depends on the values of {name}, which was "
             f"given by its shape alone. Pass {name} as an array (on the command line, a .npy file)."
         )
-        self.operand = name
+        self._name = name
 
     def __reduce__(self) -> tuple[object, ...]:
-        return NeedsValuesError, (self.operand,), vars(self)
+        return NeedsValuesError, (self._name,), vars(self)
 
 
 class Steering:
-    def __init__(self, recorder: Recorder, device: Device, options: Options) -> None:
+    def __init__(
+        self,
+        recorder: Recorder,
+        device: Device,
+        options: Options,
+        before_reading: Callable[[int], object],
+    ) -> None:
+        """`before_reading` is called once with the storage of each argument that is read."""
         self._recorder, self._device, self._options = recorder, device, options
+        self._before_reading = before_reading
+        self.read: set[int] = set()
         self._given: dict[int, Array] = {}
         self._copies: dict[int, Array] = {}
         self._specs: dict[int, str] = {}
@@ -136,16 +145,20 @@ class Steering:
         program = self._programs[outline, chosen]
         for storage in (storages[n] for n in program.written if n < len(storages)):
             if storage in self._given:
-                self._copies[storage] = self._given.pop(storage).copy()
+                self._copies[storage] = self._storage(storage).copy()
+                del self._given[storage]
         given = {
             x.storage: self._storage(storages[x.storage])[offsets[x.storage] :]
             for x in program.inputs
         }
         with np.errstate(all="ignore"):
-            run_batched(GlobalMemory(program, given, poison=False))
+            run_batched(GlobalMemory(program, given, fill=0))
 
     def _storage(self, number: int) -> Array:
         if number in self._given:
+            if number not in self.read:
+                self._before_reading(number)
+                self.read.add(number)
             return self._given[number]
         if number not in self._copies:
             size_bytes = self._recorder.builder.storage_bytes[number]

@@ -168,7 +168,7 @@ def test_a_run_on_specs_keeps_heavy_imports_off_its_path():
 def test_a_script_gets_its_arguments_and_keeps_its_status(tmp_path):
     (tmp_path / "s.py").write_text(
         "import sys, numpy as np, pypto, torch_npu\n"
-        "@pypto.jit\n"
+        "@pypto.frontend.jit\n"
         "def k(x: pypto.Tensor(), out: pypto.Tensor()):\n"
         "    pypto.set_vec_tile_shapes(int(sys.argv[2]))\n"
         "    out[:] = x + x\n"

@@ -15,7 +15,7 @@ from ascendsim.cli.main import app
 X = sim.spec((512, 256), "fp32")
 
 
-@pypto.jit
+@pypto.frontend.jit
 def scale(x: pypto.Tensor(), out: pypto.Tensor(), factor=2.0, rows=8):
     pypto.set_vec_tile_shapes(rows, 256)
     for i in pypto.loop(0, x.shape[0], 128):
@@ -38,7 +38,7 @@ def test_arrays_are_written_in_place_and_with_any_spec_nothing_is():
 
 
 def test_check_gives_every_refused_line_and_simulate_raises():
-    @pypto.jit
+    @pypto.frontend.jit
     def wide(x: pypto.Tensor(), out: pypto.Tensor()):
         pypto.set_vec_tile_shapes(512, 256)
         y = x.exp()
@@ -57,7 +57,7 @@ def test_check_gives_every_refused_line_and_simulate_raises():
 
 
 def test_an_op_with_no_meaning_is_a_finding():
-    @pypto.jit
+    @pypto.frontend.jit
     def unequal(x: pypto.Tensor(), out: pypto.Tensor()):
         pypto.set_vec_tile_shapes(8, 64)
         out[:] = x[:, :64] + x[:, :32]
@@ -66,7 +66,7 @@ def test_an_op_with_no_meaning_is_a_finding():
 
 
 def test_one_trace_and_one_computation_serve_all_devices(capsys):
-    @pypto.jit
+    @pypto.frontend.jit
     def increment(x: pypto.Tensor()):
         print("traced")
         pypto.set_vec_tile_shapes(224, 256)  # Only a 950's UB holds it.
@@ -80,7 +80,7 @@ def test_one_trace_and_one_computation_serve_all_devices(capsys):
 
 
 def test_a_kernel_that_asks_for_its_architecture_is_traced_for_each():
-    @pypto.jit
+    @pypto.frontend.jit
     def own(x: pypto.Tensor(), out: pypto.Tensor()):
         pypto.set_vec_tile_shapes(8, 256)
         out[0:] = x[: 8 if pypto.platform.npuarch == "DAV_2201" else 16] * 2.0
@@ -96,7 +96,7 @@ def test_a_kernel_that_asks_for_its_architecture_is_traced_for_each():
     [
         ((scale, X), {}, "scale takes x, out, factor, rows: missing"),
         ((scale, X, X), {"factr": 2}, "Did you mean 'factor'"),
-        ((scale.__wrapped__, X, X), {}, "Decorate a kernel with @pypto.jit"),
+        ((scale.__wrapped__, X, X), {}, "Decorate .* with @pypto.frontend.jit"),
     ],
 )
 def test_a_wrong_call_gets_one_message(
@@ -110,7 +110,7 @@ SCRIPT = """
     import numpy as np
     import pypto
 
-    @pypto.jit
+    @pypto.frontend.jit
     def head(x: pypto.Tensor(), n: pypto.Tensor(), out: pypto.Tensor(), factor=2.0):
         pypto.set_vec_tile_shapes(8, 64)
         for i in pypto.loop(0, n[0], 8):
@@ -160,11 +160,9 @@ def test_a_script_runs_once_for_all_devices(command):
     assert len(json.loads(outcome.stdout)["launches"]) == 4
 
 
-def test_without_values_a_script_is_timed_past_its_assertions(command):
+def test_without_values_a_script_still_sees_true_ones_in_host_arrays(command):
     timed, computed = (command(f"kernel {flag} --json k.py") for flag in ("--no-values", ""))
-    assert (timed.exit_code, "sum 0.0" in timed.stderr, "sum 4096.0" in computed.stderr) == (
-        0,
-        True,
-        True,
-    )
+    assert timed.exit_code == 0
+    assert "sum 4096.0" in timed.stderr
+    assert "sum 4096.0" in computed.stderr
     assert json.loads(timed.stdout)["totals_us"] == json.loads(computed.stdout)["totals_us"]

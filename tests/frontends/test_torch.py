@@ -13,7 +13,7 @@ torch = pytest.importorskip("torch")
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_a_kernel_writes_a_torch_tensor_in_place(dtype):
-    @pypto.jit
+    @pypto.frontend.jit
     def kernel(x: pypto.Tensor(), y: pypto.Tensor(), out: pypto.Tensor()):
         pypto.set_vec_tile_shapes(4, 32)
         out[:] = pypto.maximum(x, y) * y
@@ -44,7 +44,7 @@ def test_a_script_takes_its_npu_branch(tmp_path):
 
 
 def test_meta_tensors_are_timed_as_specs_are():
-    @pypto.jit
+    @pypto.frontend.jit
     def kernel(x: pypto.Tensor(), y: pypto.Tensor(), out: pypto.Tensor()):
         pypto.set_vec_tile_shapes(8, 512)
         out[:] = x + y

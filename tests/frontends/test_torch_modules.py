@@ -404,3 +404,8 @@ def test_an_op_that_has_just_run_does_not_fetch_its_code_again():
     assert 2 * once - twice == pytest.approx(
         launch.code_fetch_us + 47 * launch.code_fetch_per_core_us
     )
+
+
+def test_a_module_is_not_said_to_compile():
+    verdict = sim.check(torch.nn.ReLU(), torch.empty(8, 64, device="meta"))
+    assert (verdict.ok, verdict.compiles, str(verdict).splitlines()[0]) == (True, False, "OK")

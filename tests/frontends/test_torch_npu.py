@@ -4,7 +4,7 @@ import json
 from contextvars import copy_context
 
 import pytest
-from support import DATA, annotated, command
+from support import DATA, annotated
 
 import ascendsim as sim
 from ascendsim import pypto
@@ -13,8 +13,8 @@ from ascendsim.npu.standins import stand_ins
 
 torch = pytest.importorskip("torch")
 
-# docs/kernel-checks.md lists these under what is missed.
-KNOWN_MISSES = {"a131", "a136", "a145", "a146", "b18", "b26", "b30", "b50", "b53"}
+# 0.2.0 trips over its own duplicate of an operation with this option, though it takes the option.
+KNOWN_MISSES = {"s44_copyout_resolve_coalescing"}
 
 
 def cases(name):
@@ -45,7 +45,7 @@ def npu():
         yield __import__("torch_npu")
 
 
-@pypto.jit
+@pypto.frontend.jit
 @annotated
 def double(x, out):
     pypto.set_vec_tile_shapes(16, 64)
@@ -70,7 +70,7 @@ def test_a_tensor_remembers_its_format(npu):
     fractal = npu.npu_format_cast(plain, npu.Format.FRACTAL_NZ)
     assert [npu.get_npu_format(x) for x in (plain, fractal, fractal[:8])] == [2, 29, 29]
 
-    @pypto.jit
+    @pypto.frontend.jit
     @annotated
     def square(x, out):
         pypto.set_cube_tile_shapes([16, 16], [64, 64], [16, 16])
@@ -117,18 +117,3 @@ def test_the_ops_of_goldens(npu):
     ]
     assert npu.npu_swiglu(torch.tensor([1.0, 3.0])).item() == pytest.approx(3 / (1 + 2.718282**-1))
     assert torch.tensor([1.0, 2, 2, 3]).npu().topk(3, sorted=False).indices.tolist() == [3, 1, 2]
-
-
-def test_torch_saves_no_uncomputed_values(tmp_path):
-    (tmp_path / "s.py").write_text(
-        "import pypto, torch\n"
-        "@pypto.jit\n"
-        "def k(x: pypto.Tensor(), out: pypto.Tensor()):\n"
-        "    pypto.set_vec_tile_shapes(8)\n"
-        "    out[:] = x + 1.0\n"
-        "k(torch.ones(8), out := torch.zeros(8))\n"
-        "torch.save(out, 'out.pt')\n"
-    )
-    (tmp_path / "out.pt").write_text("mine")
-    assert command("kernel", "--no-values", "s.py", cwd=tmp_path).returncode == 0
-    assert (tmp_path / "out.pt").read_text() == "mine"

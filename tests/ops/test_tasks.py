@@ -13,7 +13,9 @@ ROWS = sim.spec((1024, 256), "fp32")
 
 
 def launched(body, *operands, device="a2", exact=None, **options):
-    return called(pypto.jit(body, pass_options=options), *operands, device=device, exact=exact)
+    return called(
+        pypto.frontend.jit(body, pass_options=options), *operands, device=device, exact=exact
+    )
 
 
 def tasks(*arguments, **keywords):

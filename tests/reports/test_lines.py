@@ -17,7 +17,7 @@ from ascendsim.reports.records import Share
 X = sim.spec((2048, 1024), "fp32")
 
 
-@pypto.jit
+@pypto.frontend.jit
 @annotated
 def kernel(x, w, out):
     pypto.set_cube_tile_shapes([128, 128], [32, 128], [128, 128])
@@ -53,7 +53,7 @@ def test_the_critical_path_spans_the_time_and_names_each_wait(result):
 
 
 def test_a_spill_names_its_line():
-    @pypto.jit
+    @pypto.frontend.jit
     @annotated
     def crowded(x, out):
         pypto.set_vec_tile_shapes(16, 1024)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from ascendsim.ops.ir.directives import Scope
@@ -17,12 +18,14 @@ class Logical:
     made_in: int = -1  # The graph in which an op made it,
     written_in: int = -1  # and the first in which it got any data.
     sources: list[Logical] = field(default_factory=list)  # In the current graph.
+    cut_out_in: int = -1  # The graph in which it was taken as a view of part of another.
 
 
 class Graphs:
     def __init__(self) -> None:
         self.renames_targets = False  # jit's create_new_logical_tensor, which averts cycles.
         self._number = 0
+        self.loop_begins: list[int] = []  # The first graph of each loop that is open.
         self._linked: list[Logical] = []
         self._read: set[Logical] = set()
         self._units: dict[int, str] = {}  # By scope.
@@ -62,6 +65,27 @@ class Graphs:
         self._linked.append(Logical(self._number if is_op else -1, self._number, inputs))
         return self._linked[-1]
 
+    def note_part(self, logical: Logical) -> None:
+        logical.cut_out_in = self._number
+
+    def is_part(self, logical: Logical) -> bool:
+        """Whether it is a view of part of another tensor, taken in the current graph."""
+        return logical.cut_out_in == self._number
+
+    def is_carried(self, logical: Logical) -> bool:
+        """Whether it follows from what an earlier iteration of the innermost loop computed."""
+        earlier = range(self.loop_begins[-1], self._number) if self.loop_begins else ()
+        return any(x.made_in in earlier for x in _ancestors(logical))
+
+    @contextmanager
+    def in_loop(self) -> Iterator[None]:
+        self.loop_begins.append(self._number + 1)
+        try:
+            yield
+        finally:
+            self.loop_begins.pop()
+            self.cut()
+
     def runs_on(self, unit: str, scope: Scope | None) -> None:
         if scope and self._units.setdefault(scope.number, unit) != unit:
             message = (
@@ -73,7 +97,7 @@ class Graphs:
 
     def assemble(self, source: Logical, target: Logical) -> None:
         is_new = target.written_in in (-1, self._number) and not self.renames_targets
-        if is_new and (source is target or (target in self._read and _reaches(source, target))):
+        if is_new and (source is target or (target in self._read and target in _ancestors(source))):
             message = (
                 "This writes into a tensor what was computed from that same tensor, which makes a "
                 "cycle. Write to another tensor, or fill this one in an earlier pypto.loop."
@@ -107,10 +131,11 @@ class Graphs:
                 report(finding)
 
 
-def _reaches(start: Logical, goal: Logical) -> bool:
+def _ancestors(start: Logical) -> Iterator[Logical]:
+    """Itself, and all that it was computed from in the current graph."""
     seen, work = {start}, [start]
-    while work and goal not in seen:
-        fresh = set(work.pop().sources) - seen
+    while work:
+        yield (logical := work.pop())
+        fresh = set(logical.sources) - seen
         seen |= fresh
         work += fresh
-    return goal in seen

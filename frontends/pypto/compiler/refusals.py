@@ -76,7 +76,7 @@ def refusal(code: str, message: str, by: By, line: Line) -> Finding:
 
 def report(finding: Finding) -> None:
     if (findings := collected.get()) is not None:
-        key = f"{finding.file}:{finding.line}", f"{finding.level} {finding.code}"
+        key = f"{finding.file}:{finding.line}", f"{finding.level} {finding.basis} {finding.code}"
         findings.setdefault(key, finding)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from ascendsim.ops.ir.op import Op
-from ascendsim.ops.ir.tensors import Shape
+from ascendsim.ops.ir.tensors import Shape, pad_rank
 from ascendsim.ops.rules.old_release import NEW_OPS
 from ascendsim.pypto.compiler.refusals import By, refuse
 
@@ -91,6 +91,13 @@ def lacks_operator(symbol: str, function: str) -> None:
     refuse(
         "missing", f"Tensors have no {symbol}. Call pypto.{function}{for_masks.get(symbol, '')}."
     )
+
+
+def reshapes_in_place(before: Shape, after: Shape) -> bool:
+    """Whether 0.2.0 reshapes a view without a copy: it only adds or drops leading axes of 1."""
+    short, long = sorted((before, after), key=len)
+    is_known = (len(short), len(long)) in ((2, 3), (2, 4), (3, 4))
+    return is_known and long == pad_rank(short, len(long))
 
 
 def check_tile(op: Op, given: Mapping[str, Any], tile: Shape | None) -> None:

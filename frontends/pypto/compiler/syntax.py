@@ -13,6 +13,7 @@ from ascendsim.ops.rules.traced import Line
 from ascendsim.pypto.compiler.refusals import By, refusal
 
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_ARITHMETIC = (ast.Name, ast.Load, ast.Constant, ast.BinOp, ast.operator)
 _STATEMENTS: dict[type, tuple[str, str, By]] = {
     ast.With: ("with", "Call the setters instead.", By.BOTH),
     ast.Try: ("try", "Handle errors around the call.", By.BOTH),
@@ -140,6 +141,29 @@ def statement_findings(code: CodeType, file: str, helper: bool = False) -> tuple
     return tuple(found)
 
 
+@lru_cache(maxsize=256)
+def python_loops(code: CodeType, file: str) -> tuple[tuple[range, range], ...]:
+    """The lines of the head and of the body of each loop that Python runs, and not PyPTO."""
+    definition = definition_of(code, file)
+    return tuple(
+        (range(x.lineno, x.body[0].lineno), range(x.body[0].lineno, (x.end_lineno or 0) + 1))
+        for x in (ast.walk(definition) if definition else ())
+        if isinstance(x, ast.For) and not _loop_kind(x)
+    )
+
+
+@lru_cache(maxsize=256)
+def arithmetic_tests(code: CodeType, file: str) -> dict[int, list[str]]:
+    """By line, the names in each `if` that tests a name or arithmetic on names."""
+    definition, found = definition_of(code, file), {}
+    for node in ast.walk(definition) if definition else ():
+        parts = list(ast.walk(node.test)) if isinstance(node, ast.If) else []
+        names = [x.id for x in parts if isinstance(x, ast.Name)]
+        if names and all(isinstance(x, _ARITHMETIC) for x in parts):
+            found[parts[0].lineno] = names  # type: ignore[attr-defined]
+    return found
+
+
 def lines_under_ifs_not_taken(code: CodeType, reached: set[int]) -> set[int]:
     definition, found = definition_of(code, code.co_filename), set[int]()
     for node in ast.walk(definition) if definition else ():
@@ -158,16 +182,31 @@ def parameter_line(code: CodeType, name: str) -> Line:
     return Line(file, definition.lineno if definition else code.co_firstlineno)
 
 
-def self_updates(code: CodeType, loop_line: int) -> Iterator[tuple[str, int]]:
-    """The names that the loop on that line computes from themselves, and where."""
-    nodes = ast.walk(module_of(code))
-    loops = (
-        x for x in nodes if isinstance(x, ast.For) and x.lineno <= loop_line < x.body[0].lineno
-    )
-    for node in (node for loop in loops for node in ast.walk(loop)):
-        if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
-            yield node.target.id, node.lineno
-        elif isinstance(node, ast.Assign) and isinstance(target := node.targets[0], ast.Name):
-            read = {x.id for x in ast.walk(node.value) if isinstance(x, ast.Name)}
-            if target.id in read:
-                yield target.id, node.lineno
+def _loops_at(code: CodeType, line: int) -> Iterator[ast.For]:
+    for node in ast.walk(module_of(code)):
+        if isinstance(node, ast.For) and node.lineno <= line <= (node.iter.end_lineno or 0):
+            yield node
+
+
+@lru_cache(maxsize=1024)
+def rebound_in_loop(code: CodeType, file: str, line: int) -> frozenset[str]:
+    """The names that the loop on that line assigns to, or to a part of."""
+    found = set()
+    for node in (node for loop in _loops_at(code, line) for node in ast.walk(loop)):
+        if isinstance(getattr(node, "ctx", None), ast.Store):
+            while isinstance(node, ast.Subscript | ast.Attribute):
+                node = node.value
+            found.add(getattr(node, "id", ""))
+    return frozenset(found)
+
+
+@lru_cache(maxsize=1024)
+def uses_chunk_length(code: CodeType, file: str, line: int) -> bool:
+    """Whether the body of the loop_unroll on that line reads the second thing that it is given."""
+    for loop in _loops_at(code, line):
+        if isinstance(loop.target, ast.Tuple) and isinstance(
+            name := loop.target.elts[-1], ast.Name
+        ):
+            nodes = (node for statement in loop.body for node in ast.walk(statement))
+            return any(isinstance(node, ast.Name) and node.id == name.id for node in nodes)
+    return True

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -30,6 +30,7 @@ class Pass:
     # In program order. An instance's offsets are ints, or arrays over the iterations.
     items: list[Instance | FoldedLoop] = field(default_factory=list)
     inner: list[FoldedLoop] = field(default_factory=list)
+    constants: dict[int, Array] = field(default_factory=dict)  # By storage, a row an iteration.
     _storages: dict[int, Array] = field(default_factory=dict)
 
     def keep(self, kept: Array) -> None:
@@ -37,6 +38,7 @@ class Pass:
         if kept.all():
             return
         self.iterations = self.iterations[kept]
+        self.constants = {storage: rows[kept] for storage, rows in self.constants.items()}
         for item in self.items:
             if isinstance(item, FoldedLoop):
                 item.keep(kept)
@@ -77,7 +79,9 @@ class Pass:
         if at and number < (inner := self.inner[at - 1]).end_storage:
             lasts = np.searchsorted(inner.owners, np.arange(len(self.iterations)), "right") - 1
             return np.asarray(inner.handed_on(copies)[lasts, _slot(inner.left, number)])
-        return copies.of(number, len(self.iterations)) if loop else np.array([number], np.int32)
+        if loop is None:
+            return np.array([number], np.int32)
+        return copies.of(number, len(self.iterations), self.constants.get(number))
 
 
 def _slot(slots: Mapping[int, int], storage: int) -> int:
@@ -148,11 +152,17 @@ class FoldedLoop:
 class Copies:
     """Numbers the storages that one allocation in a pass stands for."""
 
-    def __init__(self, allocations: int) -> None:
-        self._count = allocations
+    def __init__(self, recorder: Recorder) -> None:
+        self._count, self._constants = len(recorder.builder.storage_bytes), recorder.constants
         self.made: list[tuple[int, int]] = []
+        self.constant_runs: list[tuple[int, Array]] = []
 
-    def of(self, allocation: int, count: int) -> Array:
+    def of(self, allocation: int, count: int, rows: Array | None) -> Array:
+        """`rows` are the bytes of a constant that differs from one iteration to the next."""
+        if rows is None and (data := self._constants.get(allocation)) is not None:
+            rows = np.broadcast_to(data, (count, len(data)))
+        if rows is not None:
+            self.constant_runs.append((self._count, rows))
         self.made.append((allocation, count))
         self._count += count
         return np.arange(self._count - count, self._count, dtype=np.int32)
@@ -161,7 +171,7 @@ class Copies:
 def unfolded(root: Pass, recorder: Recorder) -> tuple[Trace, Array]:
     if (count := int(root.lengths()[0])) > MAX_INSTANCES:
         raise too_many_iterations(count)
-    copies = Copies(len(recorder.builder.storage_bytes))
+    copies = Copies(recorder)
 
     def instances(one: Pass, instance: Instance, order: Array) -> Instances:
         def places(storage: int) -> Places:
@@ -172,7 +182,8 @@ def unfolded(root: Pass, recorder: Recorder) -> tuple[Trace, Array]:
         return Instances(instance.outline, order.astype(np.int32), shared, places)
 
     found = [instances(*placed) for placed in root.placed(np.zeros(1, np.int64))]
-    return recorder.trace(found, copies.made)
+    trace, allocations = recorder.trace(found, copies.made)
+    return replace(trace, constant_runs=tuple(copies.constant_runs)), allocations
 
 
 def too_many_iterations(count: int) -> InputError:

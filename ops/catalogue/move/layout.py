@@ -143,8 +143,9 @@ def _valid_parts(nominal: Call, held: Call, warn: Warn) -> Call:
             warn(
                 "concat_gap",
                 f"Input {n} of concat is valid for only {list(views[n].shape)} of "
-                f"{list(wholes[n].shape)}. Here the later inputs close the gap; on the chip they "
-                "may not. Use pypto.fillpad.",
+                f"{list(wholes[n].shape)}. On the chip the gap before the next input holds "
+                "garbage. Use pypto.fillpad.",
+                "error",
             )
     if not holding:
         return held

@@ -16,7 +16,7 @@ _FEWEST_VECTOR_TASKS = 48  # The compiler's mg_vec_parallel_lb, on every chip.
 _CUBE_TASKS_A_CORE = 2
 _UNMERGED = (
     "vec_nbuffer_setting merges nothing here: with numbers for keys, PyPTO merges only subgraphs "
-    'that share a producer or a consumer. The key "DEFAULT" merges them all.'
+    "that share a producer or a consumer. Add -2: 1, as in {-2: 1, -1: 4}, to merge them all."
 )
 
 

@@ -21,7 +21,11 @@ def shapes_of(operands):
 def assert_alike(kernel, operands, **options):
     """Gives the result from shapes."""
     folded = called(kernel, *shapes_of(operands), **options)
+    copies = [x.copy() for x in operands]
     plain = called(kernel, *operands, **options)
+    called(kernel, *copies, values=False, **options)  # Its values come from the folded trace.
+    for from_folded, from_plain in zip(copies, operands, strict=True):
+        np.testing.assert_array_equal(from_folded, from_plain)
     assert folded.time_us == pytest.approx(plain.time_us, rel=0.002)
     assert folded.traffic.hbm_bytes == pytest.approx(plain.traffic.hbm_bytes, rel=0.002)
     assert folded._run.cores.tiles == plain._run.cores.tiles
@@ -50,7 +54,7 @@ def test_attention_takes_the_same_time_from_shapes_as_with_values():
 
 
 def test_a_body_runs_once_for_each_kind_of_iteration(capsys):
-    @pypto.jit
+    @pypto.frontend.jit
     def kernel(x, out):
         pypto.set_vec_tile_shapes(8, 64)
         for h in pypto.loop(x.shape[0]):
@@ -192,6 +196,13 @@ def computed_before(x, n, out):
             out[i:] = x[i : i + 1].exp()
 
 
+def index_as_operand(x, n, out):
+    for b in pypto.loop(6):
+        for i in pypto.loop(n[b]):
+            filled = pypto.full([1, 64], 7 * b + i, pypto.DT_INT32)
+            out[4 * b + i :] = pypto.cast(filled + n[b], FP32) + x[i : i + 1] * (b - i)
+
+
 def broken_off(x, n, out):
     for i in pypto.loop(24):
         if i == 9:
@@ -220,26 +231,32 @@ def computed_inside(x, n, out):
         out[0:] = x[: n[b]].exp()
 
 
-FOLDED = [counter, running_offset, counter_in_each, listed, enumerated, swapped, sometimes, previous_view, last_index, in_place, python_numbers, unrolled, backwards, computed_before]  # fmt: skip
+FOLDED = [counter, running_offset, counter_in_each, listed, enumerated, swapped, sometimes, previous_view, last_index, in_place, python_numbers, unrolled, backwards, computed_before, index_as_operand]  # fmt: skip
 UNFOLDABLE = [broken_off, hidden_tensor, hidden_scalar, computed_inside]
 
 
 @pytest.mark.parametrize("body", FOLDED + UNFOLDABLE)
-def test_whatever_python_carries_between_iterations_is_followed(body):
-    kernel = pypto.jit(pypto.options(vec_tile_shapes=[4, 64])(body))
-    x, n = np.ones((24, 64), np.float32), np.int32([3, 1, 4, 1, 2, 4, 3, 2])
-    assert fell_back(assert_alike(kernel, [x, n, np.zeros_like(x)])) == (body in UNFOLDABLE)
+def test_under_force_whatever_python_carries_between_iterations_is_followed(body):
+    kernel = pypto.frontend.jit(pypto.options(vec_tile_shapes=[4, 64])(body))
+    x = np.random.default_rng(0).uniform(-1, 0, (24, 64)).astype(np.float32)
+    n = np.int32([3, 1, 4, 1, 2, 4, 3, 2])
+    assert fell_back(assert_alike(kernel, [x, n, np.zeros_like(x)], force=True)) == (
+        body in UNFOLDABLE
+    )
 
 
 @pytest.mark.parametrize("body", [running_offset, computed_before])
 def test_a_spec_that_steers_the_kernel_is_named(body):
-    kernel, x = pypto.jit(pypto.options(vec_tile_shapes=[4, 64])(body)), sim.spec((24, 64), "fp32")
+    kernel, x = (
+        pypto.frontend.jit(pypto.options(vec_tile_shapes=[4, 64])(body)),
+        sim.spec((24, 64), "fp32"),
+    )
     with pytest.raises(sim.InputError, match=r"(?s)test_folding_loops.py:\d+.*Pass n as an array"):
         called(kernel, x, sim.spec(8, "int32"), x)
 
 
 def test_a_spec_may_be_scratch_for_values_that_steer():
-    @pypto.jit
+    @pypto.frontend.jit
     def kernel(x, n, scratch, out, reach):
         pypto.set_vec_tile_shapes(8)
         scratch[0:] = n + 1
@@ -253,7 +270,7 @@ def test_a_spec_may_be_scratch_for_values_that_steer():
 
 
 def test_an_index_out_of_range_in_a_late_iteration_is_found():
-    @pypto.jit
+    @pypto.frontend.jit
     def kernel(x, table, out):
         pypto.set_vec_tile_shapes(64)
         for i in pypto.loop(100):

@@ -16,7 +16,7 @@ X = np.arange(32 * 64, dtype=np.float32).reshape(32, 64)
 
 
 def jit(body):
-    return p.jit(annotated(body))
+    return p.frontend.jit(annotated(body))
 
 
 def told(kernel, findings):
@@ -96,51 +96,26 @@ def test_a_suggested_tile_passes_every_op_under_its_setter():
     assert set(re.findall(r"set_vec_tile_shapes\((.*?)\)", " ".join(messages))) == {"3, 7168"}
 
 
-def counts(x, out):
-    at = 0
-    for _ in p.loop(4):
-        out[at:] = x[0:8] + 1.0
-        at = at + 8
-
-
 def rebinds_a_view(x, out):
     part = p.view(out, [8, 64], [0, 0])
     part[:] = x[0:8] + 1.0
-
-
-def leaves_the_start_open(x, out):
-    out[:8, :] = x[0:8] + 1.0
-
-
-def valid_too_far(x, out):
-    out[0:] = p.view(x, [32, 64], [8, 0], valid_shape=[32, 64]) + 1.0
-
-
-def overlaps(x, out):
-    for i in p.loop(4, parallel=True):
-        out[4 * i :] = x[0:8] + 1.0
 
 
 def overflows(x, out):
     out[:] = p.cast(p.cast(x * 64.0, p.DT_FP16), FP32)
 
 
-def reads_a_page_past_the_cache(x, out):
-    for i in p.loop(1):
-        out[0:] = p.view(x, [8, 64], [i + 40, 0]) + 1.0
+def reads_past_the_last_tile(x, out):
+    for i in p.loop(5):
+        out[8 * i :] = p.view(x, [8, 64], [8 * i, 0]) + 1.0
 
 
 @pytest.mark.parametrize(
     ("body", "code", "line"),
-    [
-        (counts, "loop_counter", 4), (rebinds_a_view, "rebound_view", 2),
-        (leaves_the_start_open, "open_start", 1), (valid_too_far, "valid_past_end", 1),
-        (overlaps, "parallel_overlap", 2), (overflows, "overflow", 1),
-        (reads_a_page_past_the_cache, "out_of_range", 2),
-    ],
+    [(rebinds_a_view, "rebound_view", 2), (overflows, "overflow", 1), (reads_past_the_last_tile, "out_of_range", 2)],
 )  # fmt: skip
 def test_what_compiles_but_misleads_is_told_at_its_line(body, code, line, capsys):
-    kernel = p.jit(p.options(vec_tile_shapes=[8, 64])(annotated(body)))
+    kernel = p.frontend.jit(p.options(vec_tile_shapes=[8, 64])(annotated(body)))
     found = {x.code: x for x in called(kernel, X, 0 * X)._run.findings}
     assert (found[code].level, found[code].line) == ("warning", body.__code__.co_firstlineno + line)
     assert found[code].message in capsys.readouterr().err
@@ -159,7 +134,8 @@ def test_parallel_writes_that_only_touch_draw_no_warning(values):
         return [x.code for x in called(kernel, X, 0 * X, values=values)._run.findings]
 
     assert findings(8) == []
-    assert "parallel_overlap" in findings(7)
+    with pytest.raises(sim.RuleError, match="parallel_overlap"):
+        findings(7)
 
 
 def test_a_cache_update_and_an_overflow_that_cancels_are_not_printed(capsys):
@@ -206,20 +182,20 @@ SCRIPT = """
     import numpy as np
     import pypto
 
-    @pypto.jit
+    @pypto.frontend.jit
     def first(x: pypto.Tensor(), out: pypto.Tensor()):
         pypto.set_vec_tile_shapes(int(sys.argv[1]), 512)
         out[:] = x + 1.0
 
-    @pypto.jit
+    @pypto.frontend.jit
     def second(x: pypto.Tensor(), out: pypto.Tensor()):
         pypto.set_vec_tile_shapes(8, 64)
         out[:] = x.abs() if "abs" in sys.argv else pypto.abs(x)
 
     x = np.ones((512, 512), np.float32)
     print("mine")
-    first(x, x.copy())
-    assert "unchecked" not in sys.argv
+    first(x, out := x.copy())
+    assert (out == 2).all()
     second(x, x.copy())
 """
 
@@ -231,7 +207,7 @@ def run(tmp_path):
 
 
 def test_check_judges_every_launch_of_a_script(run):
-    refused = run("check --json s.py -- 512 abs unchecked")
+    refused = run("check --json s.py -- 512 abs")
     report = json.loads(refused.stdout)
     assert (refused.returncode, report["ok"], report["compiles"]) == (1, False, False)
     assert [(x["code"], x["file"], x["line"]) for x in report["findings"]] == [
@@ -266,7 +242,7 @@ def test_a_gate_does_not_pass_what_it_has_not_seen(run, tmp_path, line, text, sa
 HEAD = """
 import numpy as np, pypto
 
-@pypto.jit
+@pypto.frontend.jit
 def add(x: pypto.Tensor(), out: pypto.Tensor(), rows):
     pypto.set_vec_tile_shapes(rows, 512)
     out[:] = x + 1.0
@@ -321,3 +297,39 @@ def test_host_arithmetic_on_a_dynamic_size_is_one_mistake(scale):
     (finding,) = sim.check(kernel, X, 0 * X).findings
     assert finding.code == "symbolic"
     assert "known only at run time" in finding.message
+
+
+def test_a_kernel_that_would_not_compile_is_not_headed_ok():
+    def body(x, out):
+        p.set_vec_tile_shapes(8, 64)
+        out[:] = x + 1.0
+
+    assert str(sim.check(jit(body), X, X)).startswith("OK")
+    text = str(sim.check(p.jit(body), X, X))
+    assert text.startswith("WOULD NOT COMPILE")
+    assert "Write pypto.frontend.jit" in " ".join(text.split())
+
+
+@pytest.mark.parametrize(
+    ("options", "by_old", "by_new"),
+    [
+        ({"vec_nbuffer_setting": {"DEFAULT": 4}}, True, False),
+        ({"vec_nbuffer_setting": {-1: 2, "DEFAULT": 4}}, True, True),
+        ({"cube_l1_reuse_setting": {-1: (2, "left")}}, True, False),
+        ({"sg_set_scope": (1, True, False)}, True, False),
+        ({"sg_set_scope": (1, 1, 0)}, True, True),
+        ({"ooo_sched_mode": "fast"}, True, True),
+        ({"sg_set_ooo_scope": 0}, True, True),
+        ({"pg_upper_bound": 5000}, False, True),
+        ({"pg_upper_bound": 5000, "ooo_sched_mode": "HLF"}, True, True),
+    ],
+)
+def test_each_release_judges_an_option(options, by_old, by_new):
+    """What 9.2 refuses is read from its config.py."""
+
+    def body(x, out):
+        p.set_vec_tile_shapes(8, 64)
+        out[:] = x + 1.0
+
+    verdict = sim.check(p.frontend.jit(annotated(body), pass_options=options), X, X)
+    assert (verdict.compiles, verdict.ok) == (not by_old, not (by_old and by_new))

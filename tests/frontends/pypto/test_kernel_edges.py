@@ -30,7 +30,7 @@ def run(body, *inputs, shape=(4, 8), tile=(4, 8), **options):
 
     out = np.zeros(shape, np.float32)
     with sim.profile(**options) as profile:
-        p.jit(kernel)(*(*inputs, None, None, None)[:3], out)
+        p.frontend.jit(kernel)(*(*inputs, None, None, None)[:3], out)
     findings = profile.results[0].to_dict()["findings"]
     return out, {f["code"] for f in findings} & TRAPS
 
@@ -45,12 +45,14 @@ def gives(expected, body, *inputs, traps=(), **options):
 
 
 @pytest.mark.parametrize("exact", [False, True])
-def test_the_gaps_in_a_reshaped_partial_view_read_as_zeros_and_warn(exact):
+def test_a_sum_over_the_gaps_in_a_reshaped_partial_view_is_refused(exact):
     def body(x, out):
         return p.sum(p.reshape(p.view(x, [2, 4, 8], [0, 0, 0]), [8, 8]), 0, True)
 
     x = ramp(2, 3, 8)
-    gives(x.sum((0, 1))[None], body, x, traps=["unwritten_read"], exact=exact)
+    with pytest.raises(sim.RuleError, match="unwritten_read"):
+        run(body, x, shape=(1, 8), exact=exact)
+    gives(x.sum((0, 1))[None], body, x, traps=["unwritten_read"], exact=exact, force=True)
 
 
 def test_a_write_through_a_reshape_arrives_or_is_refused():
@@ -90,10 +92,11 @@ def test_concat_keeps_what_is_valid():
 
     gives(np.vstack([X, 0 * X]), joined(0, 4), X)
     gives(np.vstack([X, X[2:], 0 * X[2:]]), joined(0, 2), X)
-    gives(np.vstack([X[2:], X, 0 * X[2:]]), joined(2, 0), X, traps=["concat_gap"])
+    with pytest.raises(sim.RuleError, match="concat_gap"):
+        run(joined(2, 0), X, shape=(8, 8))
 
 
-def test_a_carried_value_that_shrinks_warns():
+def test_a_carried_value_that_shrinks_is_refused():
     def summing(prepare):
         def body(x, out):
             acc = p.zeros([4, 8], F)
@@ -110,14 +113,15 @@ def test_a_carried_value_that_shrinks_warns():
             out[i:, :] = t
 
     x = ramp(6, 8)
-    assert run(summing(lambda t: t), x)[1] == {"carried_value_shrinks"}
+    with pytest.raises(sim.RuleError, match="carried_value_shrinks"):
+        run(summing(lambda t: t), x)
     gives(x[:4] + np.vstack([x[4:], 0 * x[4:]]), summing(p.fillpad), x)
     gives(x[:2], summing(lambda t: t), x[:2])
     gives(x, reusing, x)
 
 
 def test_an_annotation_with_a_status_covers_the_leading_axes():
-    @p.jit
+    @p.frontend.jit
     def kernel(x: p.Tensor([p.DYNAMIC, 4], F), out):
         p.set_vec_tile_shapes(1, 4, 8)
         out[:] = x + 1.0
@@ -198,13 +202,13 @@ def test_an_index_counts_only_in_valid_rows():
 
 
 def test_rebinding_warns_only_where_a_result_is_lost(capsys):
-    @p.jit
+    @p.frontend.jit
     def loses(x, y, out):
         p.set_vec_tile_shapes(4, 8)
         y[:] = x
         out = out + x
 
-    @p.jit
+    @p.frontend.jit
     def keeps(x: p.Tensor(), b: p.Tensor(), out: p.Tensor()):
         p.set_vec_tile_shapes(4, 8)
         b = p.reshape(b, [1, 8], inplace=True)

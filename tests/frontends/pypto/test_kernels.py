@@ -15,7 +15,7 @@ def run(kernel, *inputs, shape=None, dtype="fp32", **options):
     """Calls `kernel` with a zeroed output after the inputs. Gives the output and the report."""
     out = np.zeros(inputs[0].shape if shape is None else shape, numpy_dtype(dtype))
     with sim.profile(**options) as profile:
-        pypto.jit(annotated(kernel))(*inputs, out)
+        pypto.frontend.jit(annotated(kernel))(*inputs, out)
     return out, profile.results[0]
 
 
@@ -133,7 +133,7 @@ def test_index_ops_reshapes_and_padding():
     def mixed(table, index, out):
         pypto.set_vec_tile_shapes(2, 8)
         flat = pypto.reshape(out, [8, 16], inplace=True)
-        flat[:4, :] = pypto.index_select(table, 0, index)
+        flat[0:4, :] = pypto.index_select(table, 0, index)
         part = pypto.view(table, [4, 8], [8, 12])  # Runs past both ends.
         flat[4:, :] = pypto.concat(
             [pypto.fillpad(part, "constant", 0.0), table[:8, :4].transpose(0, 1)], -1
@@ -210,20 +210,12 @@ def returns(x, out):
     return x + 1.0
 
 
-def half_a_temporary(x, out):
-    pypto.set_vec_tile_shapes(4, 8)
-    scratch = pypto.tensor([8, 8], FP32, "scratch")
-    scratch[0:4] = x[:4]
-    out[:] = scratch + x
-
-
 @pytest.mark.parametrize(
     ("kernel", "said"),
     [
         (rebinds, "out = x + 1.0"),
         (stops_short, "25% of the output out"),
         (returns, "returns nothing"),
-        (half_a_temporary, "50% of what is read"),
     ],
 )
 def test_silent_traps_warn_and_do_not_stop_the_kernel(kernel, said, capsys):

@@ -82,7 +82,7 @@ def test_a_built_function_may_be_steered_by_its_data(rows):
 
 
 def test_the_experimental_gathers_and_matmul_have_numpys_values():
-    @p.jit
+    @p.frontend.jit
     @annotated
     def kernel(cache, at, table, a, b, rows, scores, product):
         p.set_cube_tile_shapes([16, 16], [32, 32], [16, 16])
@@ -115,6 +115,11 @@ def test_double():
         double(np.ones(64, "f"), out := np.zeros(64, "f"))
     assert (out == 2).all() and pypto.platform.npuarch == "DAV_3510"
 """
+TESTS += """
+@__import__("pytest").mark.parametrize("name", ["a/b"])
+def test_param(name):
+    test_double()
+"""
 
 
 def run_pytest(folder, *options):
@@ -130,6 +135,7 @@ def test_the_plugin_runs_tests_unmodified_and_lists_their_launches(tmp_path, opt
     assert done.returncode == 0, done.stdout
     row = next(line for line in done.stdout.splitlines() if "::test_double " in line)
     assert row.split()[1:3] == ["double", "3"]
+    assert any(line.startswith("test_k.py::test_param[a/b] ") for line in done.stdout.splitlines())
     assert "PyPTO would refuse this: test_k.py:6" in done.stdout
 
 

@@ -17,7 +17,7 @@ VALUES = np.tile(np.float32([0.5, 1, 3, -6]), (3, 16))
     [(p.DT_FP4_E2M1, [3, 64]), (p.DT_FP4_E2M1X2, [3, 32]), (p.DT_FP4_E2M1, [p.DYNAMIC, p.STATIC])],
 )
 def test_fp4_is_unpacked_and_packed_again(dtype, shape, exact):
-    @p.jit
+    @p.frontend.jit
     def negate(x: p.Tensor(shape, dtype), wide: p.Tensor(), y: p.Tensor([], dtype)):
         p.set_vec_tile_shapes(2, 64)
         values = p.cast(p.cast(p.view(x, [3, 64], [0, 0]), p.DT_BF16), p.DT_FP32)
@@ -37,7 +37,7 @@ def test_fp4_is_unpacked_and_packed_again(dtype, shape, exact):
 
 @pytest.mark.parametrize(("dtype", "one"), [(p.DT_HF8, 0x08), (p.DT_FP8E4M3, 0x38)])
 def test_bytes_as_floats_of_8_bits(dtype, one):
-    @p.jit
+    @p.frontend.jit
     def narrow(x: p.Tensor(), y: p.Tensor([], dtype)):
         p.set_vec_tile_shapes(32)
         y.move(p.cast(x, dtype))

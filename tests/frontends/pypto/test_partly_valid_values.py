@@ -43,7 +43,7 @@ def in_a_kernel(body, operands, valid):
                     p.assemble(result, [0] * result.dim, target)
 
         with sim.profile(device="950pr"):
-            p.jit(kernel)(
+            p.frontend.jit(kernel)(
                 *[*(x.copy() for x in operands), None, None][:3], *[*targets, None, None, None][:3]
             )
 
@@ -258,6 +258,16 @@ def test_the_valid_part_has_numpys_values(name):
     for rows, columns in PARTS:
         if "interleave" in name and name != "deinterleave one" and columns % 2:
             with pytest.raises(sim.InputError, match="multiple of 2"):
+                in_a_kernel(body, operands, (rows, columns))
+            continue
+        if (
+            name.startswith("concat")
+            and rows * columns > 0
+            and (rows, columns)[int(name[-1])] < WHOLE[int(name[-1])]
+        ):
+            with pytest.raises(
+                sim.RuleError, match="concat_gap"
+            ):  # PyPTO joins at nominal offsets.
                 in_a_kernel(body, operands, (rows, columns))
             continue
         outputs = in_a_kernel(body, operands, (rows, columns))

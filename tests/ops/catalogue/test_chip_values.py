@@ -122,7 +122,7 @@ def test_the_950s_intrinsics_take_subnormals_as_zero(op, dtype, numbers, true, f
 )  # fmt: skip
 @pytest.mark.parametrize(("device", "expected"), [("a2", math.exp(-88) * 3.4e38), ("950dt", 0)])
 def test_a_kernel_loses_the_exponential_of_minus_88_on_the_950(small, device, expected):
-    @p.jit
+    @p.frontend.jit
     def kernel(x, out):
         p.set_vec_tile_shapes(1, 8)
         out[:] = small(x) * 3.4e38

@@ -62,7 +62,7 @@ def test_a_patch_embedding_of_32_by_32_fits():
 
 
 def kernel_with(l1, l0):
-    @pypto.jit
+    @pypto.frontend.jit
     def kernel(x: pypto.Tensor(), w: pypto.Tensor(), bias: pypto.Tensor(), out: pypto.Tensor()):
         pypto.set_conv_tile_shapes(
             pypto.pypto_impl.TileL1Info(*l1), pypto.pypto_impl.TileL0Info(*l0)

@@ -159,7 +159,7 @@ def test_a_large_fp4_product_reaches_the_950prs_published_rate():
     ("fp16", None, False, "share a dtype"), ("int8", None, True, "takes no scale"), ("int8", "fp32", False, "as int32"),
 ])  # fmt: skip
 def test_a_kernel_cannot_use_what_only_the_library_has(dtype, bias, split, words):
-    @pypto.jit
+    @pypto.frontend.jit
     def kernel(x: pypto.Tensor(), w: pypto.Tensor(), row: pypto.Tensor(), out: pypto.Tensor()):
         pypto.set_cube_tile_shapes([64, 64], [64, 64], [64, 64], split)
         extras = {"scale": 0.5} | ({"bias_tensor": row} if bias else {})
@@ -172,7 +172,7 @@ def test_a_kernel_cannot_use_what_only_the_library_has(dtype, bias, split, words
 
 
 def test_scaled_mm_in_a_kernel_on_a_ragged_edge():
-    @pypto.jit
+    @pypto.frontend.jit
     def kernel(
         x: pypto.Tensor(),
         w: pypto.Tensor(),

@@ -86,7 +86,7 @@ def test_in_a_kernel_after_a_reduction_on_a_partly_valid_view(tile, exact):
         np.zeros(x.shape, TYPES["fp8e4m3"][0]),
         np.zeros((5, 3, 2), ml_dtypes.float8_e8m0fnu),
     )
-    sim.simulate(p.jit(annotated(kernel)), x, y, scales, device="950pr", exact=exact)
+    sim.simulate(p.frontend.jit(annotated(kernel)), x, y, scales, device="950pr", exact=exact)
     assert_same((y, scales), reference(x * x.max(-1, keepdims=True)))
 
 

@@ -46,7 +46,7 @@ def test_in_a_kernel():
         out.move(p.uniform([6, 10], [1234], [0, 1], [1], p.DT_FP32) * 2.0)
 
     out = np.zeros((6, 10), np.float32)
-    sim.simulate(p.jit(annotated(kernel)), out, device="950pr", exact=True)
+    sim.simulate(p.frontend.jit(annotated(kernel)), out, device="950pr", exact=True)
     np.testing.assert_array_equal(out, 2 * sim.simulate("uniform", (6, 10), **SEEDED).output)
 
 

@@ -12,7 +12,7 @@ FP32, FP16, BF16 = pypto.DT_FP32, pypto.DT_FP16, pypto.DT_BF16
 
 def test_a_large_matmul_gains_from_blocks_that_stay_in_l2():
     def cores_us(rows, columns):
-        @pypto.jit
+        @pypto.frontend.jit
         def kernel(a: pypto.Tensor(), b: pypto.Tensor(), out: pypto.Tensor()):
             pypto.set_cube_tile_shapes([128, 128], [64, 256], [256, 256])
             for i in pypto.loop(0, 6144, rows):
@@ -28,7 +28,7 @@ def test_a_large_matmul_gains_from_blocks_that_stay_in_l2():
 
 def test_a_narrow_matmul_gains_from_folding_its_rows():
     def cores_us(width, tile_rows, reuse):
-        @pypto.jit(pass_options={"cube_l1_reuse_setting": reuse})
+        @pypto.frontend.jit(pass_options={"cube_l1_reuse_setting": reuse})
         def kernel(a: pypto.Tensor(), b: pypto.Tensor(), out: pypto.Tensor()):
             pypto.set_cube_tile_shapes([tile_rows] * 2, [width] * 2, [width] * 2)
             out[:] = pypto.matmul(a, b, BF16)
@@ -45,7 +45,7 @@ def test_stitching_more_iterations_helps_the_cores_but_delays_their_start():
     q, kv = sim.spec((128, 1, 16, 128), "fp16"), sim.spec((512, 128, 1, 128), "fp16")
     one, some, many = (
         sim.simulate(
-            pypto.jit(paged.__wrapped__, runtime_options={"stitch_function_max_num": n}),
+            pypto.frontend.jit(paged.__wrapped__, runtime_options={"stitch_function_max_num": n}),
             q, kv, kv, *pages_of(128, 512), q,
         )
         for n in (1, 128, 512)
@@ -56,7 +56,7 @@ def test_stitching_more_iterations_helps_the_cores_but_delays_their_start():
 
 def test_weights_gain_from_bypassing_l2_and_results_lose():
     def cores_us(*bypassing):
-        @pypto.jit
+        @pypto.frontend.jit
         def layer(
             x: pypto.Tensor(),
             up: pypto.Tensor(),
@@ -78,7 +78,7 @@ def test_weights_gain_from_bypassing_l2_and_results_lose():
 
 def test_merging_cube_tasks_too_far_loses():
     def cores_us(each):
-        @pypto.jit(
+        @pypto.frontend.jit(
             pass_options={"cube_l1_reuse_setting": {-1: each}, "cube_nbuffer_setting": {-1: each}}
         )
         def kernel(a: pypto.Tensor(), b: pypto.Tensor(), out: pypto.Tensor()):

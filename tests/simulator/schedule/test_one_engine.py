@@ -33,7 +33,7 @@ def spec(text):
 def test_an_op_and_the_kernel_of_that_op_take_the_same_time(op, runtime, cache):
     texts, keywords, tile, shape, dtype = OPS[op]
 
-    @pypto.jit
+    @pypto.frontend.jit
     def kernel(out: pypto.Tensor(), x: pypto.Tensor(), y=None):
         pypto.set_cube_tile_shapes(*CUBE_TILE)
         pypto.set_vec_tile_shapes(*tile or (64, 64))
@@ -47,14 +47,14 @@ def test_an_op_and_the_kernel_of_that_op_take_the_same_time(op, runtime, cache):
     assert whole.traffic == alone.traffic
 
 
-@pypto.jit
+@pypto.frontend.jit
 def doubled(x: pypto.Tensor(), out: pypto.Tensor(), rows):
     pypto.set_vec_tile_shapes(2, 4096)
     for i in pypto.loop(0, x.shape[0], rows):
         out[i:] = x[i : i + rows] * 2.0
 
 
-@pypto.jit
+@pypto.frontend.jit
 def product(a: pypto.Tensor(), b: pypto.Tensor(), out: pypto.Tensor(), rows):
     pypto.set_cube_tile_shapes(*CUBE_TILE)
     for i in pypto.loop(0, a.shape[0], rows):
@@ -83,7 +83,7 @@ def test_a_loop_over_blocks_costs_about_what_the_whole_does(kernel, texts, block
         assert looped.traffic.hbm_bytes == pytest.approx(whole.traffic.hbm_bytes, rel=0.15)
 
 
-@pypto.jit
+@pypto.frontend.jit
 def thrice(x: pypto.Tensor(), out: pypto.Tensor()):
     """Reads all of x three times, by rows and then by columns."""
     pypto.set_vec_tile_shapes(8, 1024)
@@ -102,7 +102,7 @@ def test_what_l2_holds_is_fetched_once_and_what_it_cannot_each_time(rows, fetche
 
 
 def test_what_one_loop_writes_the_next_finds_in_l2():
-    @pypto.jit
+    @pypto.frontend.jit
     def two_loops(x: pypto.Tensor(), out: pypto.Tensor()):
         pypto.set_vec_tile_shapes(2, 4096)
         between = pypto.tensor(x.shape, x.dtype)
@@ -138,7 +138,7 @@ def test_values_are_right_when_tasks_run_in_the_schedules_order(seed):
 
 
 def test_slabs_of_one_block_hand_on_their_values():
-    @pypto.jit
+    @pypto.frontend.jit
     def kernel(x: pypto.Tensor(), out: pypto.Tensor()):
         pypto.set_cube_tile_shapes([16, 16], [32, 32], [32, 32])
         pypto.set_vec_tile_shapes(4, 64)
@@ -151,7 +151,7 @@ def test_slabs_of_one_block_hand_on_their_values():
 
 
 def test_a_dropped_dependence_corrupts_the_values(monkeypatch):
-    @pypto.jit
+    @pypto.frontend.jit
     def sums(x: pypto.Tensor(), out: pypto.Tensor()):
         pypto.set_vec_tile_shapes(64)
         for i in pypto.loop(1, 9):

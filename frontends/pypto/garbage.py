@@ -1,0 +1,54 @@
+"""Whether memory that a kernel reads without having written it can change its results.
+
+Kernels often compute on padding and then drop it, which is harmless. So the kernel is run twice,
+with different bytes in that memory, and its outputs are compared.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from ascendsim.configs.errors import InputError
+from ascendsim.deferred import Span, deferred
+from ascendsim.ops.ir.program import Array
+from ascendsim.ops.ir.tensors import Spec
+from ascendsim.ops.ir.trace import Trace
+from ascendsim.pypto.tracer import Tracer
+from ascendsim.simulator.schedule.batches import lower_blocks
+from ascendsim.simulator.values.kernel import run_trace
+from ascendsim.simulator.values.memory import as_storage
+
+MOST_INVENTED_BYTES = 16 << 20  # Operands that are specs get random values, up to this size.
+_FILLS = (0, 0x47)  # The second is a large finite number in every dtype.
+
+
+def _invented(spec: Spec) -> Array:
+    """Whole numbers are 0, which any index may be."""
+    floats = np.random.default_rng(0).uniform(0.5, 1.5, spec.shape) * (spec.dtype.kind == "f")
+    return floats.astype(spec.dtype.numpy)
+
+
+def reaches_an_output(tracer: Tracer, trace: Trace, unwritten: Array) -> bool | None:
+    """`unwritten` marks the storages that begin with garbage. None if it cannot be told."""
+    specs = {n: spec for n, spec in tracer.argument_specs.items() if n not in tracer.arrays}
+    if sum(spec.size_bytes for spec in specs.values()) > MOST_INVENTED_BYTES:
+        return None
+    try:
+        programs = lower_blocks(trace, tracer.device, tracer.run_options)
+    except InputError:  # The rules will refuse its tiles.
+        return None
+    deferred.before_access(list(map(Span.of, tracer.arrays.values())), may_write=False)
+    arrays = tracer.arrays | {n: _invented(spec) for n, spec in specs.items()}
+    written, outcomes = trace.written_arguments(), []
+    for fill in _FILLS:
+        garbage = dict.fromkeys(np.flatnonzero(unwritten).tolist(), np.array([fill], np.uint8))
+        memory = [as_storage(x.copy() if n in written else x) for n, x in sorted(arrays.items())]
+        try:
+            filled = replace(trace, constants={**trace.constants, **garbage})
+            run_trace(filled, programs, None, memory, lambda done, total: None, fill)
+        except InputError:  # An index is out of range. If only with garbage, it was garbage.
+            return True if fill else None
+        outcomes.append([memory[n] for n in written])
+    return not all(map(np.array_equal, *outcomes))
