@@ -1,9 +1,18 @@
-from pinned import FILE, current
+import pytest
+from pinned import FILE, TORCH_FILE, current, current_with_torch
 from support import json_lines
 
 
-def test_no_time_or_program_has_changed():
-    stored, now = json_lines(FILE.name), current()
-    assert len(stored) > 250
-    moved = [pair for pair in zip(stored, now, strict=True) if pair[0] != pair[1]]
+def assert_unmoved(file, now):
+    moved = [pair for pair in zip(json_lines(file.name), now, strict=True) if pair[0] != pair[1]]
     assert not moved, "if these should have changed, run tests/pinned.py"
+
+
+def test_no_time_program_or_verdict_has_changed():
+    assert len(now := current()) > 400
+    assert_unmoved(FILE, now)
+
+
+def test_no_time_of_a_torch_module_has_changed():
+    pytest.importorskip("torch")
+    assert_unmoved(TORCH_FILE, current_with_torch())

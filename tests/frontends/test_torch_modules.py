@@ -409,3 +409,25 @@ def test_an_op_that_has_just_run_does_not_fetch_its_code_again():
 def test_a_module_is_not_said_to_compile():
     verdict = sim.check(torch.nn.ReLU(), torch.empty(8, 64, device="meta"))
     assert (verdict.ok, verdict.compiles, str(verdict).splitlines()[0]) == (True, False, "OK")
+
+
+def test_tuning_a_module_gives_each_op_the_best_tile_of_that_op_alone():
+    x = torch.empty(4096, 100, device="meta")
+    tuned = sim.tune(lambda x: x.softmax(-1), x)
+    alone = sim.tune("softmax", sim.spec(x.shape, "fp32"), cache="in-model", force=True, buffers=1)
+    assert tuned.best.time_us == pytest.approx(alone.best.time_us, rel=0.02)
+    assert tuned.best.time_us < 0.8 * tuned.own.time_us
+
+
+def test_only_the_fusions_that_pay_are_kept():
+    """Fused with the product, the row's three functions would be computed 4,096 times over."""
+
+    def gains(x):
+        return x.exp().sum()
+
+    def loses(row, x):
+        return row.tanh().erf().sin() * x
+
+    row, x = torch.empty(1, 4096, device="meta"), torch.empty(4096, 4096, device="meta")
+    result = sim.simulate(lambda row, x: (gains(x), loses(row, x)), row, x, fused=True)
+    assert {share.name for share in result.by_op} == {"exp+sum", "tanh", "erf", "sin", "mul"}

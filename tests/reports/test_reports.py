@@ -21,6 +21,7 @@ COMMANDS = {
     "replay": ("replay", DATA / "kernel_details.csv"),
     "calibrate": ("calibrate", DATA / "kernel_details.csv", "-d", "910B3"),
 }
+STORED = sorted((DATA / "reports").rglob("*.json"))
 HOSTILE = "=1+1</script><img src=x onerror=alert(1)><a href='x'>\x1b[2J"
 
 
@@ -45,9 +46,9 @@ def test_json_loads_back_into_the_same_views(saved, kind, tmp_path):
     assert report._repr_html_().startswith("<pre>")
 
 
-@pytest.mark.parametrize("kind", COMMANDS)
-def test_reports_of_schema_version_1_open_whole(kind):
-    stored = json.loads((DATA / "reports" / f"{kind}.json").read_text())
+@pytest.mark.parametrize("path", STORED, ids=lambda path: f"{path.parent.name}/{path.stem}")
+def test_the_reports_of_earlier_releases_open_whole(path):
+    stored = json.loads(path.read_text())
     assert sim.load_report(stored).to_dict() == stored
 
 

@@ -84,3 +84,32 @@ def test_a_task_that_is_left_waiting_is_an_error(monkeypatch):
     monkeypatch.setattr(Scheduler, "__init__", with_a_cycle)
     with pytest.raises(sim.SimError, match="deadlock: 1 tasks never ran"):
         cycles((0, 1), (1, 2))
+
+
+def test_a_launch_ends_only_when_the_schedulers_have_settled_their_backlog():
+    """They send a task at once, but owe 1,000 cycles for it, and may owe that for one task a core."""
+    figures = {"schedulers": 1, "scheduler_cycles_per_task": 1000, "dispatch_cycles": 0}
+    slow = with_figures(CHIP, {"runtime": figures}, "a test")
+    rows = sim.spec((480, 2048), "fp32")
+    result = sim.simulate("exp", rows, tile=(1, 2048), runtime="pypto", device=slow)
+    tasks = result.to_dict()["cores"]["tasks"]["vector"]
+    assert tasks > 72
+    assert result.cycles == LAUNCH + (tasks - 48 - 24) * 1000
+
+
+def test_a_gather_leaves_in_l2_only_the_rows_that_it_picked():
+    @pypto.frontend.jit
+    def kernel(
+        table: pypto.Tensor(), picks: pypto.Tensor(), picked: pypto.Tensor(), whole: pypto.Tensor()
+    ):
+        pypto.set_vec_tile_shapes(8, 1024)
+        for step in pypto.loop(2):
+            if step == 0:
+                picked[:] = pypto.index_select(table, 0, picks)
+            else:
+                whole[:] = table.exp()
+
+    table, picked = sim.spec((256, 1024), "fp32"), sim.spec((64, 1024), "fp32")
+    result = sim.simulate(kernel, table, sim.spec((64,), "int32"), picked, table, device=CHIP)
+    row_bytes, index_bytes = 4096, 64 * 4
+    assert result.traffic.hbm_bytes == index_bytes + 64 * row_bytes + (256 - 64) * row_bytes
