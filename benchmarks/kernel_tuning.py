@@ -14,12 +14,12 @@ from itertools import product
 from pathlib import Path
 
 import ascendsim as sim
-from ascendsim.kernel_tuner import KernelTuner, Launch
-from ascendsim.launching import outcome
-from ascendsim.npu.standins import stand_ins
+from ascendsim.api.kernel_tuner import KernelTuner, Launch
+from ascendsim.api.path import outcome
+from ascendsim.api.profiles import Gate, rules_in_force
+from ascendsim.host.standins import stand_ins
 from ascendsim.ops.ir.options import CubeTile
-from ascendsim.ops.rules.traced import CUBE_TILE, VEC_TILE, Choices
-from ascendsim.profiles import Gate, rules_in_force
+from ascendsim.ops.ir.trace import CUBE_TILE, VEC_TILE, Choices
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from sample_kernels import ffn, flash, fused_norm

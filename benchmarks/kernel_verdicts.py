@@ -16,7 +16,7 @@ from contextvars import copy_context
 from pathlib import Path
 
 from ascendsim import SimError
-from ascendsim.cli.scripts import check_script
+from ascendsim.host.scripts import check_script
 
 
 def outcome(case, folder):

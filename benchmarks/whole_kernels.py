@@ -8,7 +8,7 @@ import runpy
 import sys
 
 import ascendsim as sim
-from ascendsim.npu.standins import stand_ins
+from ascendsim.host.standins import stand_ins
 
 WITHIN = 1.5
 

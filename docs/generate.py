@@ -5,7 +5,7 @@ from pathlib import Path
 from ascendsim.ops.ir.binding import signature
 from ascendsim.ops.ir.op import find_op, op_names
 from ascendsim.ops.rules import advice, cube_tile, operands, vector_tile
-from ascendsim.reports.listings import op_rows
+from ascendsim.reports.views.listings import op_rows
 
 MARK = "<!-- docs/generate.py writes what follows. -->\n"
 RULE_SETS = (

@@ -8,15 +8,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ascendsim.api import check, compare, simulate, sweep, tune
+    from ascendsim.api.profiles import profile
+    from ascendsim.api.verbs import check, compare, simulate, sweep, tune
     from ascendsim.configs.errors import InputError, SimError
     from ascendsim.configs.loader import load_device as device
     from ascendsim.configs.model import Device
     from ascendsim.ops.ir.op import op_names
     from ascendsim.ops.ir.tensors import spec
-    from ascendsim.profiles import profile
-    from ascendsim.reports.loading import load_report
-    from ascendsim.reports.result import Result, RuleError, Verdict
+    from ascendsim.reports.results.loading import load_report
+    from ascendsim.reports.results.result import Result, RuleError, Verdict
 
 __all__ = [
     "Device",
@@ -38,22 +38,22 @@ __all__ = [
 ]
 
 _HOMES = {
-    "api": "check compare simulate sweep tune",
+    "api.verbs": "check compare simulate sweep tune",
     "configs.errors": "InputError SimError",
     "configs.loader": "device",
     "configs.model": "Device",
     "ops.ir.op": "op_names",
     "ops.ir.tensors": "spec",
-    "profiles": "profile",
-    "reports.loading": "load_report",
-    "reports.result": "Result RuleError Verdict",
+    "api.profiles": "profile",
+    "reports.results.loading": "load_report",
+    "reports.results.result": "Result RuleError Verdict",
 }
 
 
 def __getattr__(name: str) -> object:
     for home, names in _HOMES.items():
         if name in names.split():
-            import_module("ascendsim.api")  # It declares the ops.
+            import_module("ascendsim.api.verbs")  # It declares the ops.
             found = getattr(
                 import_module(f"ascendsim.{home}"), {"device": "load_device"}.get(name, name)
             )

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
-    from ascendsim.profiles import Profile
+    from ascendsim.api.profiles import Profile
 
 _PROPERTY = "ascendsim_launches"
 _ROWS_SHOWN = 40
@@ -35,9 +35,9 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
         return
     from unittest.mock import patch
 
+    from ascendsim.api.profiles import Gate, profile
     from ascendsim.configs.errors import SimError
-    from ascendsim.npu.standins import stand_ins
-    from ascendsim.profiles import Gate, profile
+    from ascendsim.host.standins import stand_ins
 
     stack = ExitStack()
     early_config.add_cleanup(stack.close)
@@ -84,7 +84,7 @@ class _Launches:
         self._findings |= dict.fromkeys(findings)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        from ascendsim.reports.text import duration, printable, table
+        from ascendsim.reports.views.text import duration, printable, table
 
         count, device = self._rows.total(), self._profile.device.name
         terminalreporter.section(f"ascendsim: {count:,} launch{'es' * (count != 1)} on {device}")

@@ -15,7 +15,7 @@ from ascendsim.configs.dtypes import parse_dtype
 from ascendsim.ops.ir.binding import bind
 from ascendsim.ops.ir.op import find_op
 from ascendsim.ops.ir.options import Options
-from ascendsim.simulator.search.problem import Problem
+from ascendsim.ops.stacks.problem import Problem
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"

@@ -12,7 +12,8 @@ from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from ascendsim import api
+from ascendsim.api import verbs as api
+from ascendsim.api.kernel_tuner import DEFAULT_BUDGET_S
 from ascendsim.cli.operands import (
     array_paths,
     cube_tile_argument,
@@ -22,15 +23,14 @@ from ascendsim.cli.operands import (
     tile_argument,
 )
 from ascendsim.cli.output import Json, Output, ReportFile, TraceFile, remark
-from ascendsim.cli.scripts import check_script, named_kernel, tune_script
 from ascendsim.cli.workers import Jobs, processes
 from ascendsim.configs.errors import InputError
 from ascendsim.configs.files import replacing
-from ascendsim.kernel_tuner import DEFAULT_BUDGET_S
+from ascendsim.host.scripts import check_script, named_kernel, tune_script
 from ascendsim.ops.ir.binding import OPTION_NAMES
 from ascendsim.ops.ir.tensors import Spec
-from ascendsim.patches import is_within_reach
-from ascendsim.reports.result import RuleError
+from ascendsim.pypto.patches import is_within_reach
+from ascendsim.reports.results.result import RuleError
 
 DeviceName = Annotated[
     str, Option("--device", "-d", help="a2, a3, 950pr, 950dt, a SKU, or a device file.")

@@ -11,19 +11,19 @@ from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from ascendsim import api
+from ascendsim.api import verbs as api
+from ascendsim.api.path import outcome
+from ascendsim.api.profiles import Gate
 from ascendsim.cli.calls import DeviceNames, split_devices
 from ascendsim.cli.output import Json, Output, ReportFile, TraceFile, remark
-from ascendsim.cli.scripts import refuse_if_tests, run_script
 from ascendsim.configs.errors import InputError
 from ascendsim.configs.model import Device
-from ascendsim.launching import outcome
-from ascendsim.profiles import Gate
-from ascendsim.reports.kernel_summary import KernelExplainer
-from ascendsim.reports.launches import Launches
-from ascendsim.reports.records import Check, Run
-from ascendsim.reports.result import Result
-from ascendsim.reports.terminal import finding_lines
+from ascendsim.host.scripts import refuse_if_tests, run_script
+from ascendsim.reports.results.result import Result
+from ascendsim.reports.results.script import Launches
+from ascendsim.reports.summary.kernel import KernelExplainer
+from ascendsim.reports.summary.records import Check, Run
+from ascendsim.reports.views.terminal import finding_lines
 
 
 def _retimed(results: list[Result], device: Device) -> list[Result] | None:

@@ -16,9 +16,9 @@ from ascendsim.cli.output import Json, Output, ReportFile, TraceFile, remark
 from ascendsim.configs.errors import InputError, SimError
 from ascendsim.configs.loader import chip_names, load_device
 from ascendsim.ops.ir.op import op_names
-from ascendsim.reports import listings
-from ascendsim.reports.loading import load_report
-from ascendsim.reports.report import SCHEMA_VERSION
+from ascendsim.reports.results.loading import load_report
+from ascendsim.reports.results.report import SCHEMA_VERSION
+from ascendsim.reports.views import listings
 
 app = typer.Typer(
     help="A cycle and memory simulator for Huawei Ascend NPUs.",

@@ -9,7 +9,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from ascendsim import api
+from ascendsim.api import verbs as api
+from ascendsim.api.progress import shown
 from ascendsim.cli.calls import DeviceNames, split_devices
 from ascendsim.cli.output import Json, Output, ReportFile, remark
 from ascendsim.cli.workers import Jobs, processes
@@ -17,7 +18,6 @@ from ascendsim.configs.errors import InputError
 from ascendsim.configs.files import replacing
 from ascendsim.configs.loader import load_device, published_device
 from ascendsim.configs.model import Device
-from ascendsim.progress import shown
 
 File = Annotated[Path, Argument(help="Our CSV format, op_summary*.csv or kernel_details.csv.")]
 
@@ -39,7 +39,7 @@ def replay(
     report: ReportFile = None,
 ) -> None:
     """Predict each kernel of a profile. With several devices, say what it would take on each."""
-    from ascendsim.reports.measured import Replay
+    from ascendsim.reports.results.measured import Replay
     from ascendsim.simulator.measured import attributes, reading, replay
 
     output, names = Output(as_json, report), split_devices(device)
@@ -86,8 +86,8 @@ def calibrate(
     report: ReportFile = None,
 ) -> None:
     """Fit a device to your own measurements, with the error before and after."""
-    from ascendsim.reports.device_files import device_toml, shipped_toml
-    from ascendsim.reports.measured import Calibration
+    from ascendsim.reports.results.measured import Calibration
+    from ascendsim.reports.views.device_files import device_toml, shipped_toml
     from ascendsim.simulator.measured import calibration, reading
 
     output, load = Output(as_json, report), cache(published_device if shipped else load_device)

@@ -7,14 +7,14 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from ascendsim.api import named_devices
+from ascendsim.api.module_verbs import IN_MODEL, EagerRun
+from ascendsim.api.verbs import named_devices
 from ascendsim.cli.calls import DeviceNames, split_devices
 from ascendsim.cli.output import Json, Output, ReportFile
 from ascendsim.configs.errors import InputError, unknown
-from ascendsim.eager.verbs import IN_MODEL, EagerRun
-from ascendsim.extras import require
+from ascendsim.configs.extras import require
 from ascendsim.ops.ir.options import parse_count
-from ascendsim.reports.model_comparison import DEFAULT_CONTEXT, ModelComparison
+from ascendsim.reports.results.model_comparison import DEFAULT_CONTEXT, ModelComparison
 
 _WEIGHTS = ("bf16", "int8", "fp8")
 MAX_TOKENS = 1 << 26
@@ -52,7 +52,7 @@ def model(
         raise unknown("type of weights", weights, _WEIGHTS)
     devices = named_devices(names)
     require("torch", "transformers")
-    from ascendsim.torch.huggingface import record_step
+    from ascendsim.models.step import record_step
 
     recording, step = record_step(config, batch, context, tokens, weights)
     compared = EagerRun(recording, IN_MODEL, fused).compare(devices)

@@ -13,8 +13,8 @@ from typing import Annotated
 from typer import Option
 
 from ascendsim.cli.targets import check_targets, watch_inputs
-from ascendsim.reports.report import Report, check_format
-from ascendsim.reports.text import printable
+from ascendsim.reports.results.report import Report, check_format
+from ascendsim.reports.views.text import printable
 
 _PANEL = "Output"
 Json = Annotated[bool, Option("--json", help="Print only JSON.", rich_help_panel=_PANEL)]

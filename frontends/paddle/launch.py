@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from ascendsim.api import simulate_unlisted
+from ascendsim.api.arrays import has_values, spec_of, without_values
+from ascendsim.api.profiles import current_profile, record
+from ascendsim.api.verbs import simulate_unlisted
 from ascendsim.configs.dtypes import DType
 from ascendsim.configs.errors import InputError
-from ascendsim.eager.arrays import has_values, spec_of, without_values
 from ascendsim.ops.ir.program import Array
 from ascendsim.ops.ir.tensors import MAX_RANK, Scalar, Shape, Spec, pad_rank
-from ascendsim.profiles import current_profile, record
-from ascendsim.reports.result import RuleError
+from ascendsim.reports.results.result import RuleError
 
 
 def launch(

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from ascendsim.api.arrays import without_values
 from ascendsim.configs.dtypes import DType, parse_dtype
 from ascendsim.configs.errors import InputError, excerpt
-from ascendsim.eager.arrays import without_values
 from ascendsim.ops.ir.program import Array
 from ascendsim.ops.ir.tensors import Scalar, Spec
 

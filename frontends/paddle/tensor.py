@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
+from ascendsim.api.arrays import has_values
 from ascendsim.configs.dtypes import parse_dtype
 from ascendsim.configs.errors import InputError, excerpt
-from ascendsim.eager.arrays import has_values
 from ascendsim.ops.ir.program import Array
 from ascendsim.ops.ir.tensors import Scalar
 from ascendsim.paddle import arithmetic

@@ -13,12 +13,12 @@ from typing import Any
 
 from ascendsim.configs.errors import unknown
 from ascendsim.ops.ir.op import op_names
+from ascendsim.ops.stacks.pypto.compiler.options import DEFAULTS as _DEFAULTS
+from ascendsim.ops.stacks.pypto.compiler.refusals import UnmodelledNameError, UnsupportedError
 from ascendsim.pypto import convolution, debugging, enums, errors, setters
 from ascendsim.pypto.branches import parsed_helper
 from ascendsim.pypto.builder import Function as _Function
 from ascendsim.pypto.builder import from_torch, run_latest
-from ascendsim.pypto.compiler.options import DEFAULTS as _DEFAULTS
-from ascendsim.pypto.compiler.refusals import UnmodelledNameError, UnsupportedError
 from ascendsim.pypto.control import cond, is_loop_begin, is_loop_end, loop, loop_unroll
 from ascendsim.pypto.convolution import conv, get_conv_tile_shapes, set_conv_tile_shapes
 from ascendsim.pypto.enums import (

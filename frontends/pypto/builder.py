@@ -14,18 +14,17 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from ascendsim.api.operands import npu_format, tensor_of
+from ascendsim.api.profiles import current_profile, rules_in_force
 from ascendsim.configs.dtypes import DType, parse_dtype
 from ascendsim.configs.errors import InputError
-from ascendsim.operands import npu_format, tensor_of
 from ascendsim.ops.ir.program import Array
 from ascendsim.ops.ir.tensors import spec
-from ascendsim.ops.rules.traced import Traced
-from ascendsim.packing import doubled, packed_bytes, unpacked
-from ascendsim.profiles import current_profile, rules_in_force
+from ascendsim.ops.ir.trace import Traced
+from ascendsim.ops.stacks.pypto.compiler.refusals import NotModelledError, user_line
+from ascendsim.ops.stacks.pypto.compiler.survey import Survey
+from ascendsim.ops.stacks.pypto.compiler.syntax import module_of
 from ascendsim.pypto import settings
-from ascendsim.pypto.compiler.refusals import NotModelledError, user_line
-from ascendsim.pypto.compiler.survey import Survey
-from ascendsim.pypto.compiler.syntax import module_of
 from ascendsim.pypto.enums import DataType, StatusType, TileOpFormat, own_dtype, pypto_dtype
 from ascendsim.pypto.launches import launch_body, launch_traced, note_refusal
 from ascendsim.pypto.parameters import Passed
@@ -34,6 +33,7 @@ from ascendsim.pypto.tensors import Tensor
 from ascendsim.pypto.tracer import Tracer, running
 from ascendsim.pypto.tracing import Body, finished, survey_body, tensors_of, tracing
 from ascendsim.simulator.values.memory import as_storage
+from ascendsim.simulator.values.packing import doubled, packed_bytes, unpacked
 
 
 class _Built(NamedTuple):

@@ -19,8 +19,8 @@ from typing import Any
 
 import numpy as np
 
+from ascendsim.ops.ir.folding.varying import Cohort, Varying
 from ascendsim.ops.ir.tensors import View
-from ascendsim.pypto.folding.varying import Cohort, Varying
 from ascendsim.pypto.scalars import is_run_time
 from ascendsim.pypto.tensors import Tensor
 

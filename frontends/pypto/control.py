@@ -13,19 +13,19 @@ from typing import Any
 from ascendsim.configs.errors import InputError
 from ascendsim.ops.ir.recorder import MAX_RECORDED_OPS
 from ascendsim.ops.ir.tensors import integers
-from ascendsim.ops.rules.traced import UNROLL, Line, Site
+from ascendsim.ops.ir.trace import UNROLL, Line, Site
+from ascendsim.ops.stacks.pypto.compiler.refusals import By, NotModelledError, refuse, user_line
+from ascendsim.ops.stacks.pypto.compiler.survey import Survey
+from ascendsim.ops.stacks.pypto.compiler.syntax import rebound_in_loop, uses_chunk_length
+from ascendsim.ops.stacks.pypto.compiler.unrolling import Bounds, Chunks, Iteration
 from ascendsim.pypto import scalars, settings
 from ascendsim.pypto.branches import is_parsed
 from ascendsim.pypto.carried import Handed, live_names, python_state
-from ascendsim.pypto.compiler.refusals import By, NotModelledError, refuse, user_line
-from ascendsim.pypto.compiler.survey import Survey
-from ascendsim.pypto.compiler.syntax import rebound_in_loop, uses_chunk_length
 from ascendsim.pypto.parallel import OpenLoop
 from ascendsim.pypto.repeats import note_call
 from ascendsim.pypto.scalars import SymbolicScalar
 from ascendsim.pypto.tensors import Tensor
 from ascendsim.pypto.tracer import Tracer, active, running, surveying
-from ascendsim.pypto.unrolling import Bounds, Chunks, Iteration
 
 _NAMES = ("name", "idx_name", "start", "stop", "step")  # Keywords that are no options.
 _numbers = count()

@@ -13,8 +13,8 @@ from ascendsim.ops.ir.algorithm import cube_tile
 from ascendsim.ops.ir.binding import bind
 from ascendsim.ops.ir.op import find_op
 from ascendsim.ops.ir.tensors import Shape, pad_rank, round_up
+from ascendsim.ops.stacks.pypto.compiler.refusals import MistakeError, refuse
 from ascendsim.pypto import settings
-from ascendsim.pypto.compiler.refusals import MistakeError, refuse
 from ascendsim.pypto.enums import DataType
 from ascendsim.pypto.failures import forgiving
 from ascendsim.pypto.operations import apply

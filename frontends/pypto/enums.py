@@ -7,7 +7,7 @@ from functools import cache
 
 from ascendsim.configs.dtypes import DType
 from ascendsim.configs.errors import InputError, excerpt
-from ascendsim.pypto.compiler.refusals import NotModelledError
+from ascendsim.ops.stacks.pypto.compiler.refusals import NotModelledError
 
 # A kernel may name these, but no op takes them.
 _UNMODELLED = "DOUBLE FP8 HF4 FP4_E1M2 FP4_E1M2X2 BOTTOM"

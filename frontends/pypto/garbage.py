@@ -10,14 +10,14 @@ from dataclasses import replace
 
 import numpy as np
 
+from ascendsim.api.deferred import Span, deferred
 from ascendsim.configs.errors import InputError
-from ascendsim.deferred import Span, deferred
+from ascendsim.ops.ir.dataflow import Dataflow
 from ascendsim.ops.ir.program import Array
 from ascendsim.ops.ir.tensors import Spec
-from ascendsim.ops.ir.trace import Trace
 from ascendsim.pypto.tracer import Tracer
 from ascendsim.simulator.schedule.batches import lower_blocks
-from ascendsim.simulator.values.kernel import run_trace
+from ascendsim.simulator.values.driver import run_trace
 from ascendsim.simulator.values.memory import as_storage
 
 MOST_INVENTED_BYTES = 16 << 20  # Operands that are specs get random values, up to this size.
@@ -30,7 +30,7 @@ def _invented(spec: Spec) -> Array:
     return floats.astype(spec.dtype.numpy)
 
 
-def reaches_an_output(tracer: Tracer, trace: Trace, unwritten: Array) -> bool | None:
+def reaches_an_output(tracer: Tracer, trace: Dataflow, unwritten: Array) -> bool | None:
     """`unwritten` marks the storages that begin with garbage. None if it cannot be told."""
     specs = {n: spec for n, spec in tracer.argument_specs.items() if n not in tracer.arrays}
     if sum(spec.size_bytes for spec in specs.values()) > MOST_INVENTED_BYTES:

@@ -10,17 +10,23 @@ from functools import cached_property, partial, update_wrapper
 from types import CodeType
 from typing import Any
 
-from ascendsim import launching
+from ascendsim.api import path as launching
+from ascendsim.api.deferred import deferred
 from ascendsim.configs.errors import InputError
 from ascendsim.configs.model import Device
-from ascendsim.deferred import deferred
 from ascendsim.ops.ir.options import Options
 from ascendsim.ops.ir.program import Array
+from ascendsim.ops.ir.trace import Choices, Line, Traced
 from ascendsim.ops.rules.rule import Finding
-from ascendsim.ops.rules.traced import Choices, Line, Traced
-from ascendsim.pypto.compiler.options import JIT_KEYWORDS
-from ascendsim.pypto.compiler.refusals import By, MistakeError, refusal, refuse, user_line
-from ascendsim.pypto.compiler.syntax import statement_findings
+from ascendsim.ops.stacks.pypto.compiler.options import JIT_KEYWORDS
+from ascendsim.ops.stacks.pypto.compiler.refusals import (
+    By,
+    MistakeError,
+    refusal,
+    refuse,
+    user_line,
+)
+from ascendsim.ops.stacks.pypto.compiler.syntax import statement_findings
 from ascendsim.pypto.launches import launch_body, launch_or_capture
 from ascendsim.pypto.parameters import (
     Passed,

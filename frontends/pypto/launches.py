@@ -9,21 +9,21 @@ from contextvars import ContextVar, copy_context
 from dataclasses import replace
 from functools import partial
 
-from ascendsim import launching
+from ascendsim.api import path as launching
+from ascendsim.api.deferred import Compute, Span, deferred
+from ascendsim.api.profiles import Gate, current_profile, record, rules_in_force
 from ascendsim.configs.errors import InputError
-from ascendsim.deferred import Compute, Span, deferred
-from ascendsim.kernel_rules import KernelRules
 from ascendsim.ops.ir.program import Array
 from ascendsim.ops.ir.tensors import Indexed
+from ascendsim.ops.ir.trace import Choices, Retrace, Traced
 from ascendsim.ops.rules.rule import TRAP, WRONG_RESULT, Finding
-from ascendsim.ops.rules.traced import Choices, Retrace, Traced
-from ascendsim.packing import packed_bytes
-from ascendsim.profiles import Gate, current_profile, record, rules_in_force
+from ascendsim.ops.stacks.pypto.rules.kernel import KernelRules
 from ascendsim.pypto.parameters import Passed, arrays_of, storages_of
 from ascendsim.pypto.tracer import Tracer
 from ascendsim.pypto.tracing import Body, survey_body, trace_body, trace_for_verdict
-from ascendsim.reports.result import RuleError, Verdict
-from ascendsim.reports.text import printable
+from ascendsim.reports.results.result import RuleError, Verdict
+from ascendsim.reports.views.text import printable
+from ascendsim.simulator.values.packing import packed_bytes
 
 # The steps of the NPU graph that is being captured, which run only when it is replayed.
 capturing: ContextVar[list[Callable[[], object]] | None] = ContextVar("capturing", default=None)

@@ -12,15 +12,20 @@ from ascendsim.ops.ir.binding import bind
 from ascendsim.ops.ir.op import BROADCASTS, Call, MeaninglessCallError, Op, find_op
 from ascendsim.ops.ir.options import Tile
 from ascendsim.ops.ir.tensors import Shape, Spec, View, with_extent
+from ascendsim.ops.ir.trace import Use
 from ascendsim.ops.ir.valid import is_empty, valid_call, views_of
-from ascendsim.ops.rules.traced import Use
+from ascendsim.ops.stacks.pypto.compiler.graphs import Logical
+from ascendsim.ops.stacks.pypto.compiler.overhang import (
+    Overhang,
+    is_elementwise,
+    is_summed_over,
+    of_result,
+)
+from ascendsim.ops.stacks.pypto.compiler.refusals import By, NotModelledError, refuse
+from ascendsim.ops.stacks.pypto.compiler.surface import check_call, check_tile, parameter_named
 from ascendsim.pypto import settings
-from ascendsim.pypto.compiler.graphs import Logical
-from ascendsim.pypto.compiler.refusals import By, NotModelledError, refuse
-from ascendsim.pypto.compiler.surface import check_call, check_tile, parameter_named
 from ascendsim.pypto.enums import CastMode, DataType, SaturationMode, own_dtype
 from ascendsim.pypto.failures import forgiving
-from ascendsim.pypto.overhang import Overhang, is_elementwise, is_summed_over, of_result
 from ascendsim.pypto.scalars import Element, SymbolicScalar, is_run_time, need_constants
 from ascendsim.pypto.tensors import Extents, Tensor
 from ascendsim.pypto.tracer import Tracer, active, surveying

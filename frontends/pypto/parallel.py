@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ascendsim.ops.ir.cells import Touch, history
+from ascendsim.ops.ir.dataflow import Places
+from ascendsim.ops.ir.folding.varying import Cohort
 from ascendsim.ops.ir.program import Array
 from ascendsim.ops.ir.tensors import View
-from ascendsim.ops.ir.trace import Places
-from ascendsim.ops.rules.traced import Line
-from ascendsim.pypto.folding.varying import Cohort
-from ascendsim.pypto.unrolling import Bounds
+from ascendsim.ops.ir.trace import Line
+from ascendsim.ops.stacks.pypto.compiler.unrolling import Bounds
 
 _MIX = np.int64(6364136223846793005)
 

@@ -6,16 +6,16 @@ from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from types import CodeType
 from typing import Any, NamedTuple
 
+from ascendsim.api.deferred import Span
+from ascendsim.api.operands import npu_format, retyped, tensor_of
 from ascendsim.configs.dtypes import DType, parse_dtype
 from ascendsim.configs.errors import InputError
-from ascendsim.deferred import Span
-from ascendsim.operands import npu_format, retyped, tensor_of
 from ascendsim.ops.ir.program import Array
 from ascendsim.ops.ir.tensors import Spec, spec
+from ascendsim.ops.ir.trace import Line
 from ascendsim.ops.rules.rule import Finding
-from ascendsim.ops.rules.traced import Line
-from ascendsim.pypto.compiler.refusals import By, MistakeError, refusal, refuse
-from ascendsim.pypto.compiler.syntax import parameter_line
+from ascendsim.ops.stacks.pypto.compiler.refusals import By, MistakeError, refusal, refuse
+from ascendsim.ops.stacks.pypto.compiler.syntax import parameter_line
 from ascendsim.pypto.enums import DataType, StatusType, own_dtype
 from ascendsim.pypto.scalars import run_time
 from ascendsim.pypto.tensors import Tensor

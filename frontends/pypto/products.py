@@ -9,8 +9,8 @@ from ascendsim.configs.dtypes import DType
 from ascendsim.configs.errors import InputError, unknown
 from ascendsim.ops.ir.op import find_op
 from ascendsim.ops.ir.tensors import View
+from ascendsim.ops.stacks.pypto.compiler.refusals import MistakeError
 from ascendsim.pypto import settings
-from ascendsim.pypto.compiler.refusals import MistakeError
 from ascendsim.pypto.enums import DataType, ReLuType, TransMode
 from ascendsim.pypto.failures import forgiving
 from ascendsim.pypto.operations import Given, apply

@@ -7,8 +7,8 @@ from enum import Enum
 from numbers import Real
 from typing import Any
 
-from ascendsim.pypto.compiler.refusals import user_frame
-from ascendsim.pypto.folding.varying import leading
+from ascendsim.ops.ir.folding.varying import leading
+from ascendsim.ops.stacks.pypto.compiler.refusals import user_frame
 from ascendsim.pypto.scalars import is_run_time, shadow_of
 from ascendsim.pypto.tensors import Tensor
 from ascendsim.pypto.tracer import Tracer

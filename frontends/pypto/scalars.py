@@ -15,13 +15,19 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from ascendsim.configs.errors import InputError
+from ascendsim.ops.ir.folding.varying import Varying, leading
 from ascendsim.ops.ir.tensors import Shape, integers
+from ascendsim.ops.stacks.pypto.compiler.refusals import (
+    By,
+    MistakeError,
+    constant_needed,
+    is_ours,
+    refuse,
+)
+from ascendsim.ops.stacks.pypto.compiler.unrolling import Iteration
 from ascendsim.pypto.branches import branch
-from ascendsim.pypto.compiler.refusals import By, MistakeError, constant_needed, is_ours, refuse
 from ascendsim.pypto.enums import DataType
-from ascendsim.pypto.folding.varying import Varying, leading
 from ascendsim.pypto.tracer import surveying
-from ascendsim.pypto.unrolling import Iteration
 
 _SHADOWS = (1 << 61) - 1
 _POLYNOMIAL = (operator.add, operator.sub, operator.mul)

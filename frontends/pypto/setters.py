@@ -7,20 +7,12 @@ from contextlib import contextmanager
 from copy import copy
 from typing import Any
 
+from ascendsim.api.profiles import consulted_device
 from ascendsim.configs.errors import InputError
 from ascendsim.ops.ir.options import CubeTile, parse_cube_tile, parse_tile
 from ascendsim.ops.ir.tensors import Shape, integers
-from ascendsim.ops.rules.traced import (
-    CUBE_TILE,
-    MERGES,
-    UNCACHED,
-    VEC_TILE,
-    Line,
-    Site,
-    merge_setting,
-)
-from ascendsim.profiles import consulted_device
-from ascendsim.pypto.compiler.options import (
+from ascendsim.ops.ir.trace import CUBE_TILE, MERGES, UNCACHED, VEC_TILE, Line, Site, merge_setting
+from ascendsim.ops.stacks.pypto.compiler.options import (
     DEFAULTS,
     JIT_KEYWORDS,
     SCOPE_KEYWORDS,
@@ -28,7 +20,7 @@ from ascendsim.pypto.compiler.options import (
     keyword_faults,
     option_faults,
 )
-from ascendsim.pypto.compiler.refusals import (
+from ascendsim.ops.stacks.pypto.compiler.refusals import (
     By,
     NotModelledError,
     collected,

@@ -10,8 +10,8 @@ from typing import Any
 from ascendsim.ops.ir.directives import Directives, Scope
 from ascendsim.ops.ir.options import CubeTile
 from ascendsim.ops.ir.tensors import Shape
+from ascendsim.ops.ir.trace import Line
 from ascendsim.ops.rules.rule import Finding
-from ascendsim.ops.rules.traced import Line
 
 
 @dataclass(frozen=True)

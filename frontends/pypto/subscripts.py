@@ -11,7 +11,7 @@ import numpy as np
 from ascendsim.configs.dtypes import DType
 from ascendsim.configs.errors import InputError, excerpt
 from ascendsim.ops.ir.tensors import Shape, View, pad_rank
-from ascendsim.pypto.compiler.refusals import By, refuse
+from ascendsim.ops.stacks.pypto.compiler.refusals import By, refuse
 from ascendsim.pypto.failures import forgiving
 from ascendsim.pypto.scalars import (
     Element,

@@ -10,12 +10,17 @@ from weakref import WeakValueDictionary
 from ascendsim.configs.dtypes import DType
 from ascendsim.configs.errors import InputError
 from ascendsim.ops.ir.tensors import Shape, Spec, View, spec
-from ascendsim.ops.rules.traced import Line
+from ascendsim.ops.ir.trace import Line
+from ascendsim.ops.stacks.pypto.compiler.graphs import Logical
+from ascendsim.ops.stacks.pypto.compiler.overhang import Overhang
+from ascendsim.ops.stacks.pypto.compiler.refusals import NotModelledError, UnsupportedError, refuse
+from ascendsim.ops.stacks.pypto.compiler.surface import (
+    TORCH_ATTRIBUTES,
+    check_method,
+    lacks_operator,
+)
+from ascendsim.ops.stacks.pypto.compiler.survey import AbandonedError
 from ascendsim.pypto import settings
-from ascendsim.pypto.compiler.graphs import Logical
-from ascendsim.pypto.compiler.refusals import NotModelledError, UnsupportedError, refuse
-from ascendsim.pypto.compiler.surface import TORCH_ATTRIBUTES, check_method, lacks_operator
-from ascendsim.pypto.compiler.survey import AbandonedError
 from ascendsim.pypto.enums import (
     CachePolicy,
     DataType,
@@ -24,7 +29,6 @@ from ascendsim.pypto.enums import (
     own_dtype,
     pypto_dtype,
 )
-from ascendsim.pypto.overhang import Overhang
 from ascendsim.pypto.scalars import SymbolicScalar, is_run_time, run_time, shadow_of, symbolic
 from ascendsim.pypto.tracer import Tracer, running, surveying
 

@@ -11,26 +11,32 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from ascendsim.api.deferred import Span, deferred
 from ascendsim.configs.errors import InputError
 from ascendsim.configs.model import Device
-from ascendsim.deferred import Span, deferred
 from ascendsim.ops.ir.directives import Directives
+from ascendsim.ops.ir.folding.loops import LoopFolder
+from ascendsim.ops.ir.folding.varying import UnfoldableError, Varying, leading
 from ascendsim.ops.ir.graph import Node
 from ascendsim.ops.ir.options import Options
 from ascendsim.ops.ir.program import Array
 from ascendsim.ops.ir.recorder import Recorder
 from ascendsim.ops.ir.tensors import Spec, View
-from ascendsim.ops.lowering.stacks import stack_of
+from ascendsim.ops.ir.trace import Line, Site, Use
 from ascendsim.ops.rules.rule import TRAP, WRONG_RESULT, Finding, Level
-from ascendsim.ops.rules.traced import Line, Site, Use
+from ascendsim.ops.stacks.pypto.compiler.graphs import Graphs, Logical
+from ascendsim.ops.stacks.pypto.compiler.once import CompiledCalls
+from ascendsim.ops.stacks.pypto.compiler.refusals import (
+    By,
+    Findings,
+    MistakeError,
+    user_frame,
+    user_line,
+)
+from ascendsim.ops.stacks.pypto.compiler.survey import Survey
+from ascendsim.ops.stacks.stack import stack_of
 from ascendsim.pypto import settings
-from ascendsim.pypto.compiler.graphs import Graphs, Logical
-from ascendsim.pypto.compiler.once import CompiledCalls
-from ascendsim.pypto.compiler.refusals import By, Findings, MistakeError, user_frame, user_line
-from ascendsim.pypto.compiler.survey import Survey
 from ascendsim.pypto.directives import dispatch_of, unmodelled
-from ascendsim.pypto.folding.loops import LoopFolder
-from ascendsim.pypto.folding.varying import UnfoldableError, Varying, leading
 from ascendsim.pypto.parallel import ParallelWrites
 from ascendsim.simulator.values.steering import Steering
 

@@ -13,21 +13,19 @@ from functools import partial
 from types import CodeType
 from typing import Any
 
+from ascendsim.api.path import failed_line, place_of
 from ascendsim.configs.errors import SimError
 from ascendsim.configs.model import Device
-from ascendsim.kernel_rules import KernelRules
-from ascendsim.launching import failed_line, place_of
+from ascendsim.ops.ir.dataflow import Dataflow
+from ascendsim.ops.ir.folding.varying import UnfoldableError
 from ascendsim.ops.ir.op import MeaninglessCallError
 from ascendsim.ops.ir.options import Options
 from ascendsim.ops.ir.tensors import View, dense_strides
-from ascendsim.ops.ir.trace import Trace
+from ascendsim.ops.ir.trace import Choices, Line, Site, Traced, Use
 from ascendsim.ops.rules.rule import ASIDE, TRAP, WRONG_RESULT, Finding, has_error
-from ascendsim.ops.rules.traced import Choices, Line, Site, Traced, Use
-from ascendsim.pypto import settings
-from ascendsim.pypto.branches import is_parsed
-from ascendsim.pypto.compiler.coverage import followed
-from ascendsim.pypto.compiler.graphs import Logical
-from ascendsim.pypto.compiler.refusals import (
+from ascendsim.ops.stacks.pypto.compiler.coverage import followed
+from ascendsim.ops.stacks.pypto.compiler.graphs import Logical
+from ascendsim.ops.stacks.pypto.compiler.refusals import (
     MistakeError,
     NotModelledError,
     collected,
@@ -35,9 +33,11 @@ from ascendsim.pypto.compiler.refusals import (
     is_ours,
     report,
 )
-from ascendsim.pypto.compiler.survey import AbandonedError, Survey
-from ascendsim.pypto.compiler.syntax import lines_under_ifs_not_taken
-from ascendsim.pypto.folding.varying import UnfoldableError
+from ascendsim.ops.stacks.pypto.compiler.survey import AbandonedError, Survey
+from ascendsim.ops.stacks.pypto.compiler.syntax import lines_under_ifs_not_taken
+from ascendsim.ops.stacks.pypto.rules.kernel import KernelRules
+from ascendsim.pypto import settings
+from ascendsim.pypto.branches import is_parsed
 from ascendsim.pypto.parameters import Passed
 from ascendsim.pypto.scalars import is_run_time, shadow_of, symbolic
 from ascendsim.pypto.tensors import Tensor, made_outside
@@ -69,7 +69,7 @@ class Body:
                 line = Line(frame.f_code.co_filename, number)
         return getattr(error, "line", None) or failed_line(error, lines) or line
 
-    def traced(self, trace: Trace | None, *tracers: Tracer) -> Traced:
+    def traced(self, trace: Dataflow | None, *tracers: Tracer) -> Traced:
         uses = {key: use for tracer in tracers for key, (use, _) in tracer.uses.items()}
         passed_over = set[int]().union(*(tracer.lines_passed_over for tracer in tracers))
         own = (x for x in self.findings if x.code != "syntax" or x.line not in passed_over)
@@ -172,7 +172,7 @@ def tensors_of(body: Body, views: Mapping[str, View]) -> dict[str, Tensor]:
     return tensors
 
 
-def finished(tracer: Tracer, body: Body, views: Mapping[str, View]) -> Trace:
+def finished(tracer: Tracer, body: Body, views: Mapping[str, View]) -> Dataflow:
     tracer.note(settings.current.get().options)
     trace, allocations = (tracer.folder or tracer.recorder).trace()
     check_reads(tracer, trace, allocations)
@@ -181,7 +181,7 @@ def finished(tracer: Tracer, body: Body, views: Mapping[str, View]) -> Trace:
     return trace
 
 
-def _run(tracer: Tracer, body: Body) -> Trace | None:
+def _run(tracer: Tracer, body: Body) -> Dataflow | None:
     with tracing(tracer, body) as views:
         try:
             body.run(tensors_of(body, views))

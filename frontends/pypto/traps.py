@@ -10,11 +10,11 @@ from types import CodeType
 import numpy as np
 
 from ascendsim.ops.ir.cells import Touch, history
+from ascendsim.ops.ir.dataflow import Dataflow, Places
 from ascendsim.ops.ir.graph import Node
 from ascendsim.ops.ir.program import Array
-from ascendsim.ops.ir.trace import Places, Trace
+from ascendsim.ops.ir.trace import Line
 from ascendsim.ops.rules.rule import ASIDE, TRAP, Finding
-from ascendsim.ops.rules.traced import Line
 from ascendsim.pypto.garbage import reaches_an_output
 from ascendsim.pypto.tracer import Tracer, read_too_soon
 
@@ -25,7 +25,7 @@ def _percent(share: float) -> str:
     return "Under 1%" if share < 0.01 else "Over 99%" if 0.99 < share < 1 else f"{share:.0%}"
 
 
-def _touches(trace: Trace, chosen: Array, reads: bool) -> Iterator[tuple[Node, Touch]]:
+def _touches(trace: Dataflow, chosen: Array, reads: bool) -> Iterator[tuple[Node, Touch]]:
     """Of every op on the `chosen` storages."""
     for block in trace.blocks:
         picked = {s: np.flatnonzero(chosen[at.storages]) for s, at in block.places.items()}
@@ -38,7 +38,7 @@ def _touches(trace: Trace, chosen: Array, reads: bool) -> Iterator[tuple[Node, T
                         yield node, Touch(view, Places(storages[rows], offsets[rows]), when, writes)
 
 
-def check_reads(tracer: Tracer, trace: Trace, allocations: Array) -> None:
+def check_reads(tracer: Tracer, trace: Dataflow, allocations: Array) -> None:
     declared = np.zeros(len(tracer.builder.storage_bytes), bool)
     declared[list(tracer.declared)] = True
     found = list(_touches(trace, declared[allocations], reads=True))
@@ -79,7 +79,7 @@ def check_reads(tracer: Tracer, trace: Trace, allocations: Array) -> None:
             tracer.trap("unwritten_read", message, line, ASIDE if meant else TRAP)
 
 
-def unwritten_shares(trace: Trace) -> list[float]:
+def unwritten_shares(trace: Dataflow) -> list[float]:
     """For each argument, the share that no op writes."""
     chosen = np.arange(len(trace.storage_bytes)) < trace.arguments
     touches = [touch for _, touch in _touches(trace, chosen, reads=False)]
@@ -93,7 +93,7 @@ def unwritten_shares(trace: Trace) -> list[float]:
 
 
 def check_outputs(
-    tracer: Tracer, trace: Trace, head: Line, code: CodeType | None, storages: Mapping[str, int]
+    tracer: Tracer, trace: Dataflow, head: Line, code: CodeType | None, storages: Mapping[str, int]
 ) -> None:
     read = tracer.steered_by.union(
         *(

@@ -9,13 +9,13 @@ from operator import add, gt
 import numpy as np
 
 from ascendsim.configs.errors import InputError, excerpt
+from ascendsim.ops.ir.folding.varying import Varying, leading
 from ascendsim.ops.ir.tensors import Shape, Spec, View, ceil_div, dense_strides, integers
+from ascendsim.ops.stacks.pypto.compiler.refusals import By, MistakeError, NotModelledError, refuse
+from ascendsim.ops.stacks.pypto.compiler.surface import reshapes_in_place
 from ascendsim.pypto import settings
-from ascendsim.pypto.compiler.refusals import By, MistakeError, NotModelledError, refuse
-from ascendsim.pypto.compiler.surface import reshapes_in_place
 from ascendsim.pypto.enums import DataType, own_dtype
 from ascendsim.pypto.failures import forgiving
-from ascendsim.pypto.folding.varying import Varying, leading
 from ascendsim.pypto.scalars import is_run_time, need_constants, run_time, varying_integers
 from ascendsim.pypto.tensors import Extents, Tensor
 from ascendsim.pypto.tracer import Tracer, active, surveying

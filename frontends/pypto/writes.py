@@ -7,12 +7,12 @@ from operator import add, gt
 from typing import Any
 
 from ascendsim.configs.errors import InputError, excerpt
+from ascendsim.ops.ir.folding.varying import Varying
 from ascendsim.ops.ir.tensors import Shape, View, dense_strides
 from ascendsim.ops.rules.rule import ASIDE
+from ascendsim.ops.stacks.pypto.compiler.refusals import By, NotModelledError, refuse
 from ascendsim.pypto import settings
-from ascendsim.pypto.compiler.refusals import By, NotModelledError, refuse
 from ascendsim.pypto.failures import forgiving
-from ascendsim.pypto.folding.varying import Varying
 from ascendsim.pypto.tensors import Tensor
 from ascendsim.pypto.tracer import Tracer, active
 from ascendsim.pypto.windows import clipped, copy, copy_of, offsets_of, outside, reshaped, with_gaps

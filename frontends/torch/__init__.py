@@ -1,5 +1,5 @@
 """torch modules and functions, timed from their shapes. Importing this needs torch."""
 
-from ascendsim.extras import require
+from ascendsim.configs.extras import require
 
 require("torch")

@@ -15,9 +15,9 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from ascendsim.configs.dtypes import parse_dtype
 from ascendsim.configs.errors import InputError, SimError
-from ascendsim.eager.recording import EagerCall, Recording, Stored
 from ascendsim.ops.ir.tensors import Spec, spec
 from ascendsim.simulator.measured.library.table import workload_of
+from ascendsim.simulator.measured.recording import EagerCall, Recording, Stored
 from ascendsim.simulator.measured.workload import Workload
 from ascendsim.torch.aten import COMPOSITE, is_composite, name_of, rows_of
 from ascendsim.torch.following import Follower

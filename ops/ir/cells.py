@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ascendsim.ops.ir.dataflow import Places
 from ascendsim.ops.ir.program import Array
 from ascendsim.ops.ir.tensors import View
-from ascendsim.ops.ir.trace import Places
 
 _SPARE_VISITS = 1 << 21  # Past these and four for each row, cells are made coarser.
 _MOST_CELLS = 1 << 38

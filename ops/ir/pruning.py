@@ -10,12 +10,12 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from ascendsim.ops.ir.dataflow import Block, Places
 from ascendsim.ops.ir.graph import Graph, Node
 from ascendsim.ops.ir.op import find_op
 from ascendsim.ops.ir.outlines import SUBMIT, Outline
 from ascendsim.ops.ir.program import Array
 from ascendsim.ops.ir.tensors import View, dense_strides
-from ascendsim.ops.ir.trace import Block, Places
 
 _FOREVER = np.iinfo(np.int32).max
 

@@ -1,4 +1,4 @@
-"""Records calls as they are made, and gives the Trace."""
+"""Records calls as they are made, and gives the Dataflow."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from ascendsim.configs.errors import InputError
+from ascendsim.ops.ir.dataflow import Dataflow, Places
 from ascendsim.ops.ir.directives import Directives, Dispatch
 from ascendsim.ops.ir.graph import Builder
 from ascendsim.ops.ir.outlines import SUBMIT, Instance, Outline, Outliner
 from ascendsim.ops.ir.program import Array
 from ascendsim.ops.ir.pruning import Unpruned, pruned
 from ascendsim.ops.ir.tensors import Spec, View
-from ascendsim.ops.ir.trace import Places, Trace
 
 MAX_RECORDED_OPS = 2_000_000
 MAX_BLOCK_OPS = 600  # Longer straight code is cut, which bounds the cost of fusing it.
@@ -102,7 +102,7 @@ class Recorder:
 
     def trace(
         self, found: Iterable[Instances] | None = None, copies: Sequence[tuple[int, int]] = ()
-    ) -> tuple[Trace, Array]:
+    ) -> tuple[Dataflow, Array]:
         """The trace, and for each of its storages the number under which it was allocated.
 
         Where loops were folded, `found` are all the instances, and asking for their places fills
@@ -120,7 +120,7 @@ class Recorder:
         uncached[list(self.uncached)] = True
         given[[*range(self.arguments), *self.constants]] = True
         blocks, submits = pruned(drafts, given[allocations], uncached[allocations], self.arguments)
-        return Trace(
+        return Dataflow(
             tuple(blocks),
             sizes[allocations],
             self.arguments,

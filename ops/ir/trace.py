@@ -1,98 +1,90 @@
-"""The trace: all that a kernel does on given operands, free of any device."""
+"""A call of a kernel, traced: what it does, and all that the rules need to judge it."""
 
 from __future__ import annotations
 
-from bisect import bisect_right
-from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import cached_property
-from typing import NamedTuple
+import linecache
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from ascendsim.ops.ir.directives import Dispatch
-from ascendsim.ops.ir.graph import Graph
-from ascendsim.ops.ir.program import Array
-
-MAX_INSTANCES = 5_000_000
+from ascendsim.ops.ir.dataflow import Dataflow
+from ascendsim.ops.ir.op import Call
+from ascendsim.ops.ir.options import Tile
+from ascendsim.ops.rules.rule import Finding
 
 
-class Places(NamedTuple):
-    """Where one of a block's storages lies among the kernel's, in each of its instances."""
+class Line(NamedTuple):
+    """A place in the user's code."""
 
-    storages: Array
-    offsets_bytes: Array
+    file: str
+    number: int
+    label: str = ""
 
+    @property
+    def where(self) -> str:
+        return f"{os.path.basename(self.file)}:{self.number}"
 
-@dataclass(frozen=True, eq=False)
-class Block:
-    """Straight code between the edges of loops. Each time that it runs is an instance."""
+    @property
+    def text(self) -> str:
+        return linecache.getline(self.file, self.number).strip()
 
-    graph: Graph
-    order: Array  # Of its instances among all, rising.
-    places: Mapping[int, Places]  # A storage that has none is private to each instance.
-
-    @cached_property
-    def lasting(self) -> dict[int, Places]:
-        """The storages through which it meets other instances, or the caller."""
-        views = (*self.graph.inputs, *self.graph.outputs)
-        return {view.storage: self.places[view.storage] for view in views}
+    def holding(self, finding: Finding) -> Finding:
+        message = f"{self.where}: {finding.message}"
+        return replace(finding, message=message, file=self.file, line=self.number)
 
 
-@dataclass(frozen=True, eq=False)
-class Trace:
-    blocks: tuple[Block, ...]
-    storage_bytes: Array
-    arguments: int  # The first storages are the caller's.
-    constants: Mapping[int, Array]  # The bytes of other storages that begin with data.
-    submits: Array  # Instances that must begin a batch.
-    dispatch: Dispatch
-    weights: Array | None = None  # Of each storage, if known. Else its role in an op tells.
-    # The constants of folded loops: a first storage, and a row of bytes for it and each after it.
-    constant_runs: tuple[tuple[int, Array], ...] = ()
+class Use(NamedTuple):
+    """An op as the compiler sees it: on its nominal shapes."""
 
-    def constant(self, storage: int) -> Array | None:
-        """The bytes that a storage begins with, if it has any."""
-        if storage in self.constants:
-            return self.constants[storage]
-        at = bisect_right(self.constant_runs, storage, key=lambda run: run[0])
-        for first, rows in self.constant_runs[max(0, at - 1) : at]:
-            if storage < first + len(rows):
-                return np.asarray(rows[storage - first])
-        return None
+    call: Call
+    tile: Tile | None
+    line: Line
+    typed: bool  # Its scalars were given as Elements.
+    site: Line | None = None  # Where its tile was set.
 
-    @cached_property
-    def instances(self) -> int:
-        return sum(len(block.order) for block in self.blocks)
 
-    def sequence(self) -> tuple[Array, Array]:
-        """For each instance in program order, its block and its place among that block's."""
-        blocks, rows = np.empty((2, self.instances), np.int32)
-        for number, block in enumerate(self.blocks):
-            blocks[block.order], rows[block.order] = number, np.arange(len(block.order))
-        return blocks, rows
+VEC_TILE, CUBE_TILE, UNROLL, UNCACHED = "vec_tile", "cube_tile", "unroll_list", "uncached"
+MERGES = ("cube_l1_reuse_setting", "cube_nbuffer_setting", "vec_nbuffer_setting")
 
-    def written_arguments(self) -> set[int]:
-        written = (
-            block.places[view.storage].storages
-            for block in self.blocks
-            for view in block.graph.outputs
-        )
-        return {n for storages in written for n in storages[storages < self.arguments].tolist()}
 
-    def lifetimes(self) -> tuple[Array, Array]:
-        """For each storage, the first instance and the last that touch it."""
-        first = np.full(len(self.storage_bytes), self.instances, np.int32)
-        last = np.zeros_like(first)
-        for block in self.blocks:
-            for places in block.lasting.values():
-                np.minimum.at(first, places.storages, block.order)
-                np.maximum.at(last, places.storages, block.order)
-        return first, last
+class Site(NamedTuple):
+    """A place where a kernel sets, or could set, something that changes only its speed."""
 
-    @cached_property
-    def families(self) -> Array:
-        """Storages that are likely to be cut up alike: the temporaries of one size."""
-        families = self.storage_bytes.copy()
-        families[: self.arguments] = -1 - np.arange(self.arguments)
-        return families
+    kind: str  # One of the above.
+    line: Line
+    argument: str = ""  # The tensor that is to bypass L2.
+    is_new: bool = False  # Nothing is set yet. `line` is the kernel's first.
+
+    @property
+    def key(self) -> str:
+        return f"{self.line.where} {self.kind} {self.argument}".rstrip()
+
+
+class Choices(dict[str, Any]):
+    """Values for a kernel's sites, by their keys. A merge setting's value is a count."""
+
+
+# Traces one launch again. It takes choices, and whether to survey the branches not taken.
+Retrace = Callable[[Choices | None, bool], "Traced"]
+
+
+def merge_setting(kind: str, count: int) -> dict[int, int]:
+    """With the keys that both releases know."""
+    return {-2: 1, -1: count} if kind == "vec_nbuffer_setting" else {-1: count}
+
+
+@dataclass(frozen=True)
+class Traced:
+    name: str
+    call: str
+    trace: Dataflow | None  # None if an op has no meaning, so that tracing could not go on.
+    uses: tuple[Use, ...]
+    lines: Mapping[str, Line]  # By the nodes' sources.
+    findings: tuple[Finding, ...]  # Those that hold on any device.
+    notes: tuple[str, ...]
+    mixed_scopes: tuple[Finding, ...] = ()  # Those that hold where cores cannot share a task.
+    sites: Mapping[Site, set[Any]] = field(default_factory=dict)  # With the values that each took.
+    choices: Choices | None = None  # Those that were put in place of the kernel's own.
+    steering: frozenset[int] = frozenset()  # The arguments whose values decided what it does.
+    cautions: tuple[str, ...] = ()  # Those of the notes that bear on a verdict too.

@@ -10,7 +10,7 @@ from ascendsim.configs.model import Device
 from ascendsim.ops.ir.graph import Graph, Node
 from ascendsim.ops.ir.recipes import Emitter, Value
 from ascendsim.ops.ir.tensors import Indexed, Shape, View, pad_rank
-from ascendsim.ops.lowering.stacks import Stack
+from ascendsim.ops.stacks.stack import Stack
 
 MOST_STORES = 8  # Of windows that outlast a group. Each takes buffers of its own.
 

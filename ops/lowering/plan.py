@@ -28,11 +28,11 @@ from ascendsim.ops.lowering.splitting import (
     split,
     sum_of_parts,
 )
-from ascendsim.ops.lowering.stacks import stack_of
-from ascendsim.ops.lowering.tasks.cap import cap_cycles, cut, subgraph_of
-from ascendsim.ops.lowering.tasks.subgraphs import Origin
-from ascendsim.ops.lowering.tasks.writing import with_tasks
 from ascendsim.ops.lowering.vector import Fit, Pipeline
+from ascendsim.ops.stacks.pypto.tasks.cap import cap_cycles, cut, subgraph_of
+from ascendsim.ops.stacks.pypto.tasks.subgraphs import Origin
+from ascendsim.ops.stacks.pypto.tasks.writing import with_tasks
+from ascendsim.ops.stacks.stack import stack_of
 
 _SPILLS = "A row spans several tiles, so it spills: it is read from GM {} times."
 

@@ -13,7 +13,7 @@ from ascendsim.ops.ir.recipes import Emitter, Value
 from ascendsim.ops.ir.tensors import Shape, Spec, View, ceil_div
 from ascendsim.ops.lowering.cube_layout import CubeLayout, Product
 from ascendsim.ops.lowering.fusion import Fused
-from ascendsim.ops.lowering.stacks import Stack
+from ascendsim.ops.stacks.stack import Stack
 
 MIN_TILES_TO_SPLIT = 4  # Below this the barrier between the two stages costs more than it saves.
 

@@ -11,8 +11,8 @@ from ascendsim.configs.model import Device
 from ascendsim.ops.catalogue.common import EVERY_DTYPE
 from ascendsim.ops.ir.op import Call, Geometry
 from ascendsim.ops.ir.tensors import Shape, Spec, pad_rank
-from ascendsim.ops.rules.old_release import COMPILED_DTYPES
 from ascendsim.ops.rules.rule import COMPILER, HARDWARE, OP_PAGE, Finding, RuleSet
+from ascendsim.ops.stacks.pypto.rules.old_release import COMPILED_DTYPES
 
 MAX_ELEMENTS = 2**31 - 1
 # The low-precision types that PyPTO 9.2 lets through, for the moves in which it checks.

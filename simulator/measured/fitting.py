@@ -14,9 +14,9 @@ from ascendsim.configs.loader import with_figures
 from ascendsim.configs.model import Device
 from ascendsim.ops.ir.options import Options
 from ascendsim.ops.ir.program import Array, Program
+from ascendsim.ops.stacks.library.startup import Startup, startup_of
 from ascendsim.simulator.measured.parameters import PARAMETERS, Parameter
 from ascendsim.simulator.measured.workload import Workload
-from ascendsim.simulator.schedule.startup import Startup, startup_of
 from ascendsim.simulator.schedule.timing import cost_program, time_op
 
 # The longest step of each round, which chooses the tiles and measures the slopes anew.

@@ -8,7 +8,7 @@ import numpy as np
 
 from ascendsim.configs.model import ErrorRange
 from ascendsim.ops.ir.options import Options
-from ascendsim.ops.lowering.stacks import stack_of
+from ascendsim.ops.stacks.stack import stack_of
 from ascendsim.simulator.measured.calibration import FittedRow
 
 _FEWEST_ROWS = 8

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from ascendsim.configs.errors import InputError
 from ascendsim.configs.loader import load_device
 from ascendsim.configs.model import Device
-from ascendsim.ops.lowering.stacks import stack_of
+from ascendsim.ops.stacks.stack import stack_of
 from ascendsim.simulator.measured.whole import (
     NOT_MODELLED,
     CoreTime,

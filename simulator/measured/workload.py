@@ -15,10 +15,10 @@ from ascendsim.ops.ir.op import Argument, Call, find_op
 from ascendsim.ops.ir.options import CubeTile, Options, Tile
 from ascendsim.ops.ir.tensors import Shape, Spec, ceil_div, pad_rank
 from ascendsim.ops.lowering.cube_candidates import with_depth
-from ascendsim.ops.lowering.stacks import stack_of
 from ascendsim.ops.rules.rule import has_error
+from ascendsim.ops.stacks.problem import Problem
+from ascendsim.ops.stacks.stack import stack_of
 from ascendsim.simulator.schedule.code import code_key, with_code_state
-from ascendsim.simulator.search.problem import Problem
 from ascendsim.simulator.search.search import LIBRARY, choose_tile
 
 # Where the vendor's library differs from PyPTO's defaults.

@@ -10,7 +10,7 @@ from ascendsim.configs.model import Device
 from ascendsim.ops.ir.options import Options
 from ascendsim.ops.ir.program import Program, Stage
 from ascendsim.ops.ir.tensors import Indexed, View
-from ascendsim.ops.lowering.stacks import stack_of
+from ascendsim.ops.stacks.stack import stack_of
 
 
 class Access(NamedTuple):

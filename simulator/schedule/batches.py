@@ -12,12 +12,12 @@ import numpy as np
 
 from ascendsim.configs.model import Device
 from ascendsim.ops.ir.cells import Touch, ranges
+from ascendsim.ops.ir.dataflow import Dataflow, Places
 from ascendsim.ops.ir.directives import Dispatch
 from ascendsim.ops.ir.options import Options
 from ascendsim.ops.ir.program import Array, Program
-from ascendsim.ops.ir.trace import Places, Trace
 from ascendsim.ops.lowering.plan import Plan
-from ascendsim.ops.lowering.stacks import stack_of
+from ascendsim.ops.stacks.stack import stack_of
 from ascendsim.simulator.pipes.reuse import accesses
 from ascendsim.simulator.pipes.stage import Folding, StageTiming, run_stage
 from ascendsim.simulator.pipes.steps import Costed
@@ -34,12 +34,12 @@ _REPEAT_COST = 0.2  # Finding that a batch was scheduled before costs this share
 _LEAST_EFFORT = 40  # In tasks, for a batch however small.
 
 
-def lower_blocks(trace: Trace, device: Device, options: Options) -> list[Program]:
+def lower_blocks(trace: Dataflow, device: Device, options: Options) -> list[Program]:
     return [Plan(block.graph, device, options, merge=False).lower() for block in trace.blocks]
 
 
 def time_trace(
-    trace: Trace, programs: Sequence[Program], device: Device, options: Options
+    trace: Dataflow, programs: Sequence[Program], device: Device, options: Options
 ) -> Timing:
     """Under `exact`, every batch is scheduled and every instruction kept as an event."""
     if not trace.instances:
@@ -51,7 +51,7 @@ def time_trace(
 
 class _Timer:
     def __init__(
-        self, trace: Trace, programs: Sequence[Program], device: Device, options: Options
+        self, trace: Dataflow, programs: Sequence[Program], device: Device, options: Options
     ) -> None:
         self._trace, self._device, self._options = trace, device, options
         self._stack = stack_of(options)

@@ -12,10 +12,10 @@ import numpy as np
 
 from ascendsim.configs.model import Device
 from ascendsim.ops.ir.cells import History, Touch, history
+from ascendsim.ops.ir.dataflow import Dataflow, Places
 from ascendsim.ops.ir.options import Options
 from ascendsim.ops.ir.program import Array, Program
 from ascendsim.ops.ir.tensors import Indexed, View
-from ascendsim.ops.ir.trace import Places, Trace
 from ascendsim.simulator.pipes.reuse import Carried, hit_share, warmth
 
 _STEPS = 16  # Shares are rounded to so many, so that few states must be timed.
@@ -26,7 +26,7 @@ _Windows = dict[tuple[View, bool], bool]  # By view and whether it is written: i
 
 
 def l2_states(
-    trace: Trace, programs: Sequence[Program], device: Device, options: Options
+    trace: Dataflow, programs: Sequence[Program], device: Device, options: Options
 ) -> list[tuple[list[Carried | None], Array]]:
     """For each block, the states that it meets, and the one of each instance."""
     if trace.instances == 1 and trace.weights is None:
@@ -58,7 +58,7 @@ def l2_states(
     return list(map(_states, windows, crossing, lengths))
 
 
-def _long_lived(trace: Trace, windows: list[_Windows], device: Device) -> Array:
+def _long_lived(trace: Dataflow, windows: list[_Windows], device: Device) -> Array:
     traffic = np.zeros(trace.instances + 1)
     for block, own in zip(trace.blocks, windows, strict=True):
         traffic[block.order + 1] = sum(view.size_bytes for view, _ in own)
@@ -69,7 +69,7 @@ def _long_lived(trace: Trace, windows: list[_Windows], device: Device) -> Array:
 
 
 def _to_hbm(
-    touches: list[Touch], weights: list[Array], trace: Trace, device: Device, options: Options
+    touches: list[Touch], weights: list[Array], trace: Dataflow, device: Device, options: Options
 ) -> list[Array]:
     """For each row of each touch, the share that misses L2 or is evicted from it."""
     past, counts = history(touches, trace.families), [len(touch.when) for touch in touches]

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from ascendsim.configs.model import Device
+from ascendsim.ops.ir.dataflow import Dataflow
 from ascendsim.ops.ir.options import Options
 from ascendsim.ops.ir.program import Program
-from ascendsim.ops.ir.trace import Trace
 from ascendsim.simulator.pipes.reuse import accesses
 from ascendsim.simulator.schedule.code import with_code_state
 from ascendsim.simulator.schedule.l2 import l2_states
@@ -21,7 +21,7 @@ from ascendsim.simulator.schedule.timing import Batch, Timing, time_op
 
 
 def time_launches(
-    trace: Trace,
+    trace: Dataflow,
     programs: Sequence[Program],
     code_ages_bytes: Sequence[float],
     device: Device,

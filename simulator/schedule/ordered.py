@@ -10,11 +10,11 @@ import numpy as np
 
 from ascendsim.configs.model import Device
 from ascendsim.ops.ir.cells import Touch
+from ascendsim.ops.ir.dataflow import Places
 from ascendsim.ops.ir.options import Options
 from ascendsim.ops.ir.program import Program, TaskGroup
 from ascendsim.ops.ir.tensors import View
-from ascendsim.ops.ir.trace import Places
-from ascendsim.ops.lowering.stacks import stack_of
+from ascendsim.ops.stacks.stack import stack_of
 from ascendsim.simulator.pipes.reuse import Accesses, accesses
 from ascendsim.simulator.pipes.stage import Folding, StageTiming, run_stage
 from ascendsim.simulator.pipes.steps import cost_stage

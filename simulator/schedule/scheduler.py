@@ -10,7 +10,7 @@ from math import inf
 from typing import NamedTuple
 
 from ascendsim.configs.model import Device
-from ascendsim.ops.lowering.stacks import Stack
+from ascendsim.ops.stacks.stack import Stack
 from ascendsim.simulator.pipes.costs import Demand, server_rates
 from ascendsim.simulator.pipes.fabric import Stream, set_speeds
 from ascendsim.simulator.pipes.stage import DeadlockError

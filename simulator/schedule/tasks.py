@@ -12,7 +12,7 @@ from typing import NamedTuple
 from ascendsim.configs.model import Device
 from ascendsim.ops.ir.program import Stage, TaskGroup
 from ascendsim.ops.ir.tensors import Indexed, View, ceil_div, with_extent
-from ascendsim.ops.lowering.stacks import Stack
+from ascendsim.ops.stacks.stack import Stack
 from ascendsim.simulator.pipes.costs import Demand, server_rates
 from ascendsim.simulator.pipes.reuse import Access, Accesses
 from ascendsim.simulator.pipes.stage import StageTiming

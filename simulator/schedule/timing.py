@@ -10,13 +10,13 @@ from ascendsim.configs.errors import InputError
 from ascendsim.configs.model import Device
 from ascendsim.ops.ir.options import Options
 from ascendsim.ops.ir.program import Program
-from ascendsim.ops.lowering.stacks import stack_of
+from ascendsim.ops.stacks.library.startup import startup_of
+from ascendsim.ops.stacks.stack import stack_of
 from ascendsim.simulator.pipes.reuse import accesses
 from ascendsim.simulator.pipes.stage import Folding, StageTiming, run_stage
 from ascendsim.simulator.progress import Progress
 from ascendsim.simulator.schedule.ordered import Ordered
 from ascendsim.simulator.schedule.scheduler import Handover, Placement, Schedule, Scheduler
-from ascendsim.simulator.schedule.startup import startup_of
 from ascendsim.simulator.schedule.tasks import Round, Wave
 
 MAX_EXACT_INSTRUCTIONS = 3_000_000

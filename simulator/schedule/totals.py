@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from ascendsim.configs.model import Device
-from ascendsim.ops.lowering.stacks import Stack
+from ascendsim.ops.stacks.stack import Stack
 from ascendsim.simulator.pipes.stage import StageTiming
 from ascendsim.simulator.schedule.timing import Timing
 

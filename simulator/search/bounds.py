@@ -6,11 +6,11 @@ from collections.abc import Iterable
 
 from ascendsim.configs.model import Device
 from ascendsim.ops.ir.options import Options
-from ascendsim.ops.lowering.stacks import stack_of
+from ascendsim.ops.stacks.library.startup import startup_of
+from ascendsim.ops.stacks.stack import stack_of
 from ascendsim.simulator.pipes.costs import server_rates
 from ascendsim.simulator.pipes.steps import deal, walk_steps
 from ascendsim.simulator.schedule.scheduler import Handover
-from ascendsim.simulator.schedule.startup import startup_of
 from ascendsim.simulator.schedule.tasks import Round
 
 

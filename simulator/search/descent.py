@@ -7,7 +7,7 @@ from math import inf
 from time import monotonic
 from typing import Any
 
-from ascendsim.ops.rules.traced import CUBE_TILE, VEC_TILE, Choices
+from ascendsim.ops.ir.trace import CUBE_TILE, VEC_TILE, Choices
 from ascendsim.simulator.progress import Progress
 from ascendsim.simulator.search.sites import Move, TileSites
 

@@ -9,13 +9,13 @@ from math import inf
 from typing import NamedTuple
 
 from ascendsim.ops.ir.options import Tile
-from ascendsim.ops.lowering.stacks import stack_of
 from ascendsim.ops.rules.advice import TILE_COUNT
+from ascendsim.ops.stacks.problem import Problem
+from ascendsim.ops.stacks.spaces import space_of
+from ascendsim.ops.stacks.stack import stack_of
 from ascendsim.simulator.pipes.steps import walk_steps
 from ascendsim.simulator.progress import Progress
 from ascendsim.simulator.schedule.timing import Timing
-from ascendsim.simulator.search.problem import Problem
-from ascendsim.simulator.search.spaces import space_of
 from ascendsim.simulator.search.trial import Trial, is_settled
 
 TIED_WITHIN = 0.02  # Two captures of one kernel on a chip differ by this much.

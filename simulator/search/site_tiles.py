@@ -11,7 +11,7 @@ from ascendsim.ops.catalogue.cube.matmul import sizes_of
 from ascendsim.ops.ir.cube import fractal
 from ascendsim.ops.ir.options import CubeTile, Tile
 from ascendsim.ops.ir.tensors import Shape, ceil_div, round_up, with_extent
-from ascendsim.simulator.search.problem import Problem
+from ascendsim.ops.stacks.problem import Problem
 
 _VECTOR_ELEMENTS = [1 << power for power in range(9, 17)]
 _SHORTEST_ROW_BYTES = 128

@@ -8,12 +8,12 @@ from typing import Any
 
 from ascendsim.configs.model import Device
 from ascendsim.ops.ir.options import Options, Tile
+from ascendsim.ops.ir.trace import CUBE_TILE, MERGES, UNCACHED, UNROLL, VEC_TILE, Site, Use
 from ascendsim.ops.rules.advice import few_enough_tiles
 from ascendsim.ops.rules.rule import has_error
-from ascendsim.ops.rules.traced import CUBE_TILE, MERGES, UNCACHED, UNROLL, VEC_TILE, Site, Use
-from ascendsim.simulator.search.problem import Problem
+from ascendsim.ops.stacks.problem import Problem
+from ascendsim.ops.stacks.spaces import shared_suggestion
 from ascendsim.simulator.search.site_tiles import CubeTiles, VectorTiles
-from ascendsim.simulator.search.spaces import shared_suggestion
 
 Move = dict[str, Any]  # New values, by the keys of their sites.
 

@@ -8,13 +8,13 @@ from itertools import chain
 
 from ascendsim.ops.ir.options import Tile
 from ascendsim.ops.ir.program import Array, Program
+from ascendsim.ops.stacks.problem import Problem
 from ascendsim.simulator.pipes.costs import server_rates
 from ascendsim.simulator.pipes.steps import Costed, walk_steps
 from ascendsim.simulator.progress import Progress
 from ascendsim.simulator.schedule.tasks import Round
 from ascendsim.simulator.schedule.timing import Timing, cost_program, time_op
 from ascendsim.simulator.search.bounds import launch_cycles, lower_bound_cycles, together
-from ascendsim.simulator.search.problem import Problem
 from ascendsim.simulator.values.memory import as_storage
 from ascendsim.simulator.values.run import run_values
 

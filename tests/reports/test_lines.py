@@ -11,8 +11,8 @@ from support import annotated
 
 import ascendsim as sim
 from ascendsim import pypto
-from ascendsim.reports.line_tables import shares_by_device
-from ascendsim.reports.records import Share
+from ascendsim.reports.summary.records import Share
+from ascendsim.reports.views.line_tables import shares_by_device
 
 X = sim.spec((2048, 1024), "fp32")
 

@@ -10,7 +10,7 @@ from support import annotated, random_array
 
 import ascendsim as sim
 from ascendsim import pypto as p
-from ascendsim.npu.standins import stand_ins
+from ascendsim.host.standins import stand_ins
 
 FP32 = p.DT_FP32
 X = random_array(0, (20, 64), "fp32")

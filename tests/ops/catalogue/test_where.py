@@ -9,7 +9,7 @@ from support import DATA, annotated
 
 import ascendsim as sim
 from ascendsim import pypto as p
-from ascendsim.cli.scripts import check_script
+from ascendsim.host.scripts import check_script
 
 VERDICTS = [json.loads(x) for x in (DATA / "where_verdicts.jsonl").read_text().splitlines()]
 _rng = np.random.default_rng(0)

@@ -8,8 +8,8 @@ import pytest
 from ascendsim.configs.dtypes import DType
 from ascendsim.ops.ir import cells
 from ascendsim.ops.ir.cells import Touch
+from ascendsim.ops.ir.dataflow import Places
 from ascendsim.ops.ir.tensors import View, dense_strides
-from ascendsim.ops.ir.trace import Places
 from ascendsim.simulator.schedule.dependences import dependences
 
 SHAPES = [(6, 8, 10), (48, 10), (6, 80), (480,), (20, 24), (15, 32)]

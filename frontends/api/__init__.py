@@ -1,0 +1,1 @@
+"""The verbs, and the one path that takes a subject to its report."""

@@ -1,0 +1,148 @@
+"""The `profile` block: the device that Paddle calls and kernels run on, and their results."""
+
+from __future__ import annotations
+
+import os
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ascendsim.api.arrays import ArrayRecorder
+from ascendsim.api.module_verbs import EagerRun
+from ascendsim.configs.errors import unknown
+from ascendsim.configs.loader import DeviceLike, load_device
+from ascendsim.configs.model import Device
+from ascendsim.ops.ir.binding import OPTION_NAMES
+from ascendsim.ops.ir.options import Options, parse_flag, parse_options
+from ascendsim.ops.ir.trace import Retrace, Traced
+from ascendsim.ops.stacks.pypto.rules.kernel import KernelRules
+from ascendsim.reports.results.result import Result
+from ascendsim.reports.summary.records import Check
+
+DEFAULT_DEVICE = "a2"
+
+
+@dataclass
+class Gate:
+    """Has each kernel judged whole, with the branches that it does not take."""
+
+    only_checks: bool = False  # Kernels are judged and computed, but not timed.
+    checks: list[Check] = field(default_factory=list)  # One for each launch, or else each refusal.
+    unchecked: list[Exception] = field(default_factory=list)  # Why a launch got no verdict.
+    launches: list[tuple[Traced, Retrace]] | None = None  # If a list, each is kept for tuning.
+
+
+@dataclass
+class Profile:
+    """What ran inside one `with profile(...)` block."""
+
+    device: Device
+    options: dict[str, Any] = field(default_factory=dict)
+    results: list[Result] = field(default_factory=list)
+    values: bool = True  # If not, a kernel's values wait until they are read, where they can.
+    consulted: bool = False  # Whether the code inside has asked which device it is on.
+    gate: Gate | None = None
+    arrays: ArrayRecorder | None = None  # Notes the Paddle calls that are to be fused.
+
+    @property
+    def time_us(self) -> float:
+        return sum(result.time_us for result in self.results)
+
+
+class _Block(NamedTuple):
+    profiles: tuple[Profile, ...]  # Those around it, and then its own.
+    on_main_thread: bool
+    process: int
+
+
+_innermost: ContextVar[_Block | None] = ContextVar("profile", default=None)
+_open: dict[int, _Block] = {}  # Of all threads, oldest first.
+
+
+def _on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def _enclosing() -> tuple[tuple[Profile, ...], str]:
+    """The profiles around the caller, and a warning if they are in doubt.
+
+    Python gives a new thread none of its starter's context, so it joins the main thread's.
+    """
+    if (own := _innermost.get()) is not None:
+        forked = "this call runs in another process than its profile, which will not list it."
+        return own.profiles, forked * (own.process != os.getpid())
+    blocks = [] if _on_main_thread() else list(_open.values())
+    joined = next((block.profiles for block in reversed(blocks) if block.on_main_thread), ())
+    doubt = (
+        "another thread or task has a profile open, and this call is not in it. To join it, "
+        "submit the work as contextvars.copy_context().run, or open a profile in this thread."
+    )
+    return joined, doubt * (len(blocks) > len(joined))
+
+
+@contextmanager
+def profile(
+    device: DeviceLike | None = None, *, values: bool = True, fused: bool = False, **options: Any
+) -> Iterator[Profile]:
+    """Runs the Paddle calls and PyPTO kernels inside on `device`, and lists their Results.
+
+    A block on the main thread also covers the threads that work while it is open. With
+    `values=False`, a kernel's `npu` outputs are computed only if something reads them. With
+    `fused`, the Paddle calls are listed when the block ends, as one Result of their fused launches.
+    """
+    for name in options:
+        if name not in OPTION_NAMES:
+            raise unknown("keyword", name, OPTION_NAMES)
+    parse_options(options)
+    outer = current_profile()
+    opened = Profile(
+        outer.device if device is None else load_device(device),
+        outer.options | options,
+        values=parse_flag("values", values) and outer.values,
+        gate=outer.gate,
+        arrays=ArrayRecorder() if parse_flag("fused", fused) else None,
+    )
+    block = _open[id(opened)] = _Block((*_enclosing()[0], opened), _on_main_thread(), os.getpid())
+    token = _innermost.set(block)
+    try:
+        yield opened
+        if opened.arrays and opened.arrays.recording.calls:
+            own = Options(cache=parse_options(opened.options).cache, force=True)
+            run = EagerRun(opened.arrays.recording, own, fused=True)
+            opened.results.append(run.simulate(opened.device))
+    finally:
+        del _open[id(opened)]
+        _innermost.reset(token)
+
+
+def current_profile() -> Profile:
+    return (_enclosing()[0] or (Profile(load_device(DEFAULT_DEVICE)),))[-1]
+
+
+def consulted_device() -> Device:
+    """For code that may go on differently for knowing it."""
+    opened = current_profile()
+    opened.consulted = True
+    return opened.device
+
+
+def record(result: Result, note: Callable[[ArrayRecorder], None] | None = None) -> None:
+    """Lists `result`, without its values, in every open profile. One that fuses gets `note`."""
+    profiles, doubt = _enclosing()
+    if doubt:
+        warnings.warn(doubt, RuntimeWarning, stacklevel=3)
+    for opened in profiles:
+        if note and opened.arrays:
+            note(opened.arrays)
+        else:
+            opened.results.append(Result(result._run, None, result._explainer))
+
+
+def rules_in_force() -> KernelRules:
+    """Those for a kernel that is called now."""
+    opened = current_profile()
+    return KernelRules(opened.device, parse_options({"runtime": "pypto"} | opened.options))

@@ -1,0 +1,176 @@
+"""Runs the user's Python files, with stand-ins for PyPTO and the NPU."""
+
+from __future__ import annotations
+
+import io
+import os
+import re
+import runpy
+import shlex
+import sys
+import traceback
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stdout, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ascendsim.api.deferred import deferred
+from ascendsim.api.kernel_tuner import KernelTuner, distinct_launches
+from ascendsim.api.path import Traceable
+from ascendsim.api.profiles import Gate, current_profile, profile, rules_in_force
+from ascendsim.cli.output import remark
+from ascendsim.configs.errors import InputError, SimError, unknown
+from ascendsim.ops.stacks.pypto.rules.call import merged_checks
+from ascendsim.reports.results.kernel_tuning import KernelTuning
+from ascendsim.reports.results.result import RuleError, Verdict
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+
+@contextmanager
+def _as_script(script: Path, arguments: Sequence[str]) -> Iterator[None]:
+    from ascendsim.host.standins import stand_ins
+
+    if not os.path.isfile(script) or not os.access(script, os.R_OK):
+        raise InputError(f"cannot read the script {script}. Name a Python file.")
+    folder, saved = os.path.dirname(os.path.realpath(script)), (sys.argv, sys.path[:], os.getcwd())
+    loaded = set(sys.modules)
+    sys.argv = [str(script), *arguments]
+    sys.path.insert(0, folder)
+    try:
+        with stand_ins():
+            yield
+    finally:
+        sys.argv, sys.path[:], start = saved
+        with suppress(FileNotFoundError):  # The script may have removed it.
+            os.chdir(start)
+        # On the next device, the script's own modules may take other branches.
+        for name in sys.modules.keys() - loaded:
+            file = vars(sys.modules[name]).get("__file__") or ""
+            if file.startswith(folder + os.sep) and "site-packages" not in file:
+                del sys.modules[name]
+
+
+def run_script(script: Path, arguments: Sequence[str]) -> int:
+    """As `python SCRIPT ARGUMENTS` would. Gives its exit status."""
+    with _as_script(script, arguments):
+        try:
+            runpy.run_path(str(script), run_name="__main__")
+        except SystemExit as exit:
+            if exit.code is None or isinstance(exit.code, int):
+                return exit.code or 0
+            print(exit.code, file=sys.stderr)
+            return 1
+        except RuleError as error:
+            gate = current_profile().gate
+            if not (gate and gate.only_checks and error.verdict._check in gate.checks):
+                print(f"error: {error}", file=sys.stderr)
+            return 1
+        except SimError as error:
+            place = "" if error.place else _own_place(error, script)
+            for line in f"error: {place}{error}".splitlines():
+                remark(line)
+            return 1
+        except BrokenPipeError:
+            raise
+        except Exception as error:
+            frames = error.__traceback__  # Its own failure, shown from its own first frame.
+            while frames is not None and frames.tb_frame.f_code.co_filename != str(script):
+                frames = frames.tb_next
+            traceback.print_exception(type(error), error, frames)
+            return 1
+    return 0
+
+
+def _own_place(error: BaseException, script: Path) -> str:
+    own = os.path.dirname(os.path.realpath(script)), str(script)
+    frames = traceback.extract_tb(error.__traceback__)
+    last = [f for f in frames if f.filename.startswith(own) and "site-packages" not in f.filename]
+    return f"{last[-1].filename}:{last[-1].lineno}: {last[-1].line}\n" if last else ""
+
+
+@contextmanager
+def named_kernel(text: str, may_build: bool = False) -> Iterator[Any]:
+    """Of FILE.py::KERNEL. The file is loaded as a module, and what it prints goes to stderr.
+
+    With `may_build`, it may also be a function that builds a kernel.
+    """
+    file, _, name = text.rpartition("::")
+    script = Path(file)
+    with _as_script(script, ()):
+        try:
+            with redirect_stdout(sys.stderr):
+                members = runpy.run_path(file, run_name=script.stem)
+            kernels = {key: x for key, x in members.items() if isinstance(x, Traceable)}
+            if may_build and callable(members.get(name)):
+                kernels[name] = members[name]
+            if name not in kernels:
+                hint = (
+                    ""
+                    if kernels
+                    else f"{file} has no @pypto.frontend.jit function at its top level."
+                )
+                raise unknown("kernel", name, kernels, hint)
+            yield kernels[name]
+        except (Exception, SystemExit) as error:
+            place = _own_place(error, script)
+            if isinstance(error, SimError) or not (place or isinstance(error, SyntaxError)):
+                raise
+            raise InputError(f"{place}{file} fails with {type(error).__name__}: {error}") from error
+
+
+def refuse_if_tests(script: Path) -> None:
+    """For a script that launched nothing."""
+    if re.search(rb"^(def test|class Test)", script.read_bytes(), re.MULTILINE):
+        raise InputError(
+            f"{script} launched no kernel, but it holds tests. Run: pytest --ascendsim a2 "
+            f"{shlex.quote(str(script))}"
+        )
+
+
+def _pass_through(
+    script: Path, arguments: Sequence[str], keeps: bool
+) -> tuple[Gate, tuple[str, ...]]:
+    """Runs a script without timing it. Gives what it launched, and a note if it ended early."""
+    gate = current_profile().gate = Gate(only_checks=True, launches=[] if keeps else None)
+    with redirect_stdout(sys.stderr):
+        failed = run_script(script, arguments)
+    if all(check.ok for check in gate.checks):
+        if failed:
+            raise InputError(f"{script} failed, so it was not checked to its end. Mend that first.")
+        if gate.unchecked:
+            raise InputError(f"{script} went on past a launch that failed: {gate.unchecked[0]}")
+    if not gate.checks:
+        refuse_if_tests(script)
+        raise InputError(f"{script} launched no kernel, so nothing was checked. Call one in it.")
+    return gate, ("The script ended early, so any later launch was not seen.",) * bool(failed)
+
+
+def check_script(
+    script: Path, arguments: Sequence[str], device: str, options: Mapping[str, Any]
+) -> Verdict:
+    """One verdict on all its launches. What it prints goes to stderr."""
+    with profile(device, values=False, **options):
+        gate, notes = _pass_through(script, arguments, keeps=False)
+    return Verdict(merged_checks(script.name, gate.checks, notes))
+
+
+def tune_script(
+    script: Path,
+    arguments: Sequence[str],
+    device: str,
+    options: Mapping[str, Any],
+    budget_s: float,
+    executor: Executor | None,
+) -> KernelTuning:
+    with profile(device, values=False, **options):
+        gate, notes = _pass_through(script, arguments, keeps=True)
+        with _as_script(script, arguments), redirect_stdout(io.StringIO()), deferred.paused():
+            rules = rules_in_force()
+            tuner = KernelTuner(
+                distinct_launches(gate.launches or ()), rules.device, rules.options, executor
+            )
+            found = tuner.tune(budget_s)
+    found._notes += notes
+    return found

@@ -1,0 +1,1 @@
+"""The vendor's operator library, which `runtime="static"` imitates."""

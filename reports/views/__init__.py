@@ -1,0 +1,1 @@
+"""Text, CSV, HTML and Chrome traces."""

@@ -1,0 +1,389 @@
+"""Plotly figures, as plain dicts. Plotly reads markup in text, so users' text is escaped."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from html import escape as _escape
+from math import log10
+from typing import Any
+
+from ascendsim.reports.summary.records import MemoryUse, Run, TileMap, Timeline
+from ascendsim.reports.views.chrome_trace import core_name, lane_name
+from ascendsim.reports.views.terminal import BREAKDOWN_NAMES
+from ascendsim.reports.views.text import duration, printable, size
+from ascendsim.simulator.schedule.totals import PIPES
+
+Figure = dict[str, Any]
+
+# Okabe and Ito's palette, which colour-blind readers can tell apart.
+COLOURS = ("#0072B2", "#56B4E9", "#D55E00", "#CC79A7", "#E69F00", "#009E73", "#777777", "#B8A800")
+_LINE_COLOURS = (*(COLOURS[n] for n in (0, 4, 5, 3, 1, 2, 7, 6)), "#332288", "#882255", "#99DDCC")
+_PART_COLOURS = ("#999999", "#009E73", "#E69F00", "#0072B2", "#56B4E9", "#CC79A7")
+_MOST_TRACKS = 48
+_ONE_TWO_FIVE = [digit * 10**power for power in range(9) for digit in (1, 2, 5)]
+
+
+def escape(text: object) -> str:
+    return _escape(printable(text), quote=False)
+
+
+def _figure(
+    data: list[dict[str, Any]], height: int, x: dict[str, Any], y: dict[str, Any], **layout: Any
+) -> Figure:
+    def axis(given: dict[str, Any]) -> dict[str, Any]:
+        title = {"text": given.get("title", ""), "standoff": 8}
+        return (
+            {"automargin": True, "gridcolor": "#e8e8e8", "zeroline": False}
+            | given
+            | {"title": title}
+        )
+
+    legend = {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom", "traceorder": "normal"}
+    frame = {
+        "height": height,
+        "xaxis": axis(x),
+        "yaxis": axis(y),
+        "legend": legend,
+        "colorway": COLOURS,
+        "margin": {"l": 10, "r": 20, "t": 36, "b": 10},
+        "font": {"family": "system-ui, sans-serif", "size": 13},
+    }
+    return {"data": data, "layout": frame | layout}
+
+
+def _bars(
+    name: str, rows: Sequence[str], lengths: Sequence[float], colour: str, **more: Any
+) -> dict[str, Any]:
+    return {
+        "type": "bar",
+        "orientation": "h",
+        "name": name,
+        "y": rows,
+        "x": lengths,
+        "marker": {"color": colour},
+    } | more
+
+
+_ROWS = {"type": "category", "autorange": "reversed", "ticklabelstandoff": 8}
+
+
+def breakdown(runs: Mapping[str, Run]) -> Figure:
+    rows = [f"{escape(name)}<br><b>{duration(run.time_us)}</b>" for name, run in runs.items()]
+    data = [
+        _bars(
+            name,
+            rows,
+            [getattr(run.breakdown, key) for run in runs.values()],
+            colour,
+            hovertemplate="%{x:.2f} us",
+        )
+        for (key, name), colour in zip(BREAKDOWN_NAMES.items(), _PART_COLOURS, strict=True)
+    ]
+    return _figure(data, 110 + 52 * len(rows), {"title": "time (us)"}, _ROWS, barmode="stack")
+
+
+def pipes(run: Run) -> Figure:
+    used = {name: 100 * use.utilization for name, use in run.pipes.items() if use.busy_us}
+    data = [
+        _bars(
+            name,
+            [escape(name)],
+            [share],
+            _pipe_colour(name),
+            text=[f"{share:.0f}%"],
+            showlegend=False,
+            hoverinfo="skip",
+        )
+        for name, share in used.items()
+    ]
+    return _figure(
+        data, 300, {"title": "busy (% of the time)", "range": [0, 100]}, _ROWS, barmode="overlay"
+    )
+
+
+def _pipe_colour(pipe: str) -> str:
+    return COLOURS[PIPES.index(pipe) if pipe in PIPES else 0]
+
+
+def timeline(line: Timeline, time_us: float) -> Figure:
+    order = {pipe: place for place, pipe in enumerate(PIPES)}
+    tracks = sorted(line.tracks, key=lambda t: (t.unit, t.core, t.helper, order.get(t.pipe, 0)))
+    by_unit = [[track for track in tracks if track.unit == unit] for unit in ("cube", "vector")]
+    tracks = [track for own in by_unit for track in own[: _MOST_TRACKS // sum(map(bool, by_unit))]]
+    data, named, rows = [], set(), []
+    for track in tracks:
+        others = f" (+{max(track.cores) - 1} alike)" if max(track.cores) > 1 else ""
+        rows.append(escape(f"{core_name(track)}{others}  {track.pipe}"))
+        hover = [
+            escape(f"{x.name} {x.tile} {x.source}") for x in (line.labels[n] for n in track.label)
+        ]
+        marker = {
+            "color": _pipe_colour(track.pipe),
+            "line": {"color": "white", "width": 0.6 * (len(hover) < 200)},
+        }
+        data.append(
+            _bars(
+                escape(track.pipe),
+                rows[-1:] * len(hover),
+                track.duration_us,
+                "",
+                marker=marker,
+                base=track.start_us,
+                hovertext=hover,
+                hoverinfo="text+x",
+                legendgroup=track.pipe,
+                showlegend=track.pipe not in named,
+            )
+        )
+        named.add(track.pipe)
+    x = {"title": "time (us)", "range": [0, _first_stretch_us(line, time_us)]}
+    return _figure(
+        data,
+        120 + 24 * len(rows),
+        x,
+        _ROWS | {"fixedrange": True, "dtick": 1},
+        barmode="overlay",
+        bargap=0.2,
+    )
+
+
+def swimlane(lanes: Timeline) -> Figure:
+    """A row for each core and a colour for each line, as PyPTO draws its tasks."""
+    tracks = sorted(lanes.tracks, key=lambda track: (track.unit, track.core))
+    slices: list[list[tuple[str, float, float]]] = [[] for _ in lanes.labels]
+    for track in tracks:
+        for number, *span in zip(track.label, track.start_us, track.duration_us, strict=True):
+            slices[number].append((lane_name(track), span[0], span[1]))
+    data = []
+    for number, (label, own) in enumerate(zip(lanes.labels, slices, strict=True)):
+        rows, starts, lengths = zip(*own, strict=True)
+        edge = {"color": "white", "width": 0.4}
+        marker = {"color": _LINE_COLOURS[number % len(_LINE_COLOURS)], "line": edge}
+        hover = "%{y}, from %{base:.2f} us"
+        data.append(
+            _bars(
+                escape(label.name),
+                rows,
+                lengths,
+                "",
+                base=starts,
+                marker=marker,
+                hovertemplate=hover,
+            )
+        )
+    every = [x for own in slices for x in own]
+    x = {"title": "time (us)", "range": [min(x[1] for x in every), max(x[1] + x[2] for x in every)]}
+    order = {"categoryorder": "array", "categoryarray": list(map(lane_name, tracks))}
+    y = _ROWS | order | {"tickfont": {"size": 9}, "dtick": 1, "fixedrange": True, "showgrid": False}
+    return _figure(
+        data, 120 + 11 * len(tracks), x, y, barmode="overlay", bargap=0.12, showlegend=True
+    )
+
+
+def _first_stretch_us(line: Timeline, time_us: float) -> float:
+    """Where the slices stop for long: the view opens on what was simulated, not on a gap."""
+    spans = sorted(
+        (s, s + d) for t in line.tracks for s, d in zip(t.start_us, t.duration_us, strict=True)
+    )
+    reached = spans[0][1] if spans else time_us
+    for start, end in [*spans, (time_us, time_us)]:
+        if line.left_out and start > 2 * reached:
+            return reached * 1.05
+        reached = max(reached, end)
+    return time_us
+
+
+def buffers(memory: Mapping[str, MemoryUse]) -> Figure:
+    data, top = [], 100.0
+    used = {name: use for name, use in memory.items() if use.peak_bytes}
+    for name, use in used.items():
+        row, percent = (
+            f"{escape(name)}<br>{size(use.peak_bytes)} of {size(use.capacity_bytes)}",
+            100 / use.capacity_bytes,
+        )
+        data.append(_bars("", [row], [100], "#eeeeee", hoverinfo="skip"))
+        top = max(top, use.peak_bytes * percent)
+        for number, buffer in enumerate(use.buffers):
+            count, text = len(buffer.addresses), f"{escape(buffer.name)} {size(buffer.size_bytes)}"
+            marker = {
+                "color": COLOURS[number % len(COLOURS)],
+                "line": {"color": "white", "width": 1.5},
+            }
+            data.append(
+                _bars(
+                    "",
+                    [row] * count,
+                    [buffer.size_bytes * percent] * count,
+                    "",
+                    marker=marker,
+                    base=[address * percent for address in buffer.addresses],
+                    text=[text] * count,
+                    hovertext=[f"{text} at {address:#x}" for address in buffer.addresses],
+                    hoverinfo="text",
+                    textposition="inside",
+                    insidetextanchor="middle",
+                    textangle=0,
+                )
+            )
+    limit = {
+        "type": "line",
+        "x0": 100,
+        "x1": 100,
+        "yref": "paper",
+        "y0": 0,
+        "y1": 1,
+        "line": {"dash": "dash", "width": 2},
+    }
+    x = {"title": "address (% of capacity)", "range": [0, top * 1.01]}
+    return _figure(
+        data,
+        100 + 52 * len(used),
+        x,
+        _ROWS,
+        barmode="overlay",
+        showlegend=False,
+        shapes=[limit],
+        uniformtext={"minsize": 11, "mode": "hide"},
+    )
+
+
+def roofline(runs: Mapping[str, Run]) -> Figure:
+    """Each device is scaled to its own peaks, so that one roof serves them all."""
+    points = {
+        name: (min(1e3, roof.compute_us / max(roof.memory_us, 1e-12)), 100 * roof.compute_share)
+        for name, run in runs.items()
+        if (roof := run.roofline).compute_us
+    }
+    low = min([0.05, *(x / 2 for x, _ in points.values())])
+    high = max([20, *(2 * x for x, _ in points.values())])
+    data = [
+        {
+            "x": [low, 1, high],
+            "y": [100 * low, 100, 100],
+            "mode": "lines",
+            "name": "roof",
+            "line": {"color": "#444"},
+        }
+    ]
+    for colour, (name, (x, y)) in zip(COLOURS * len(points), points.items(), strict=False):
+        data.append(
+            {
+                "x": [x],
+                "y": [y],
+                "mode": "markers",
+                "name": escape(name),
+                "marker": {"size": 13, "color": colour},
+            }
+        )
+    x_axis = {"title": "arithmetic per HBM byte (1 = the ridge)", "type": "log", "dtick": 1}
+    return _figure(data, 300, x_axis, {"title": "% of compute peak", "type": "log", "dtick": 1})
+
+
+def heat_map(grid: TileMap) -> Figure:
+    rows, columns = (
+        sorted({getattr(cell, side) for cell in grid.cells}) for side in ("row", "column")
+    )
+    cells = {(cell.row, cell.column): cell for cell in grid.cells}
+    best = min((cell.time_us for cell in grid.cells if cell.time_us), default=1.0)
+    table = [[cells[row, column] for column in columns] for row in rows]
+    common = {
+        "type": "heatmap",
+        "x": list(map(str, columns)),
+        "y": list(map(str, rows)),
+        "xgap": 2,
+        "ygap": 2,
+        "hoverongaps": False,
+        "texttemplate": "%{text}",
+        "textfont": {"size": 11},
+    }
+    legal = {
+        "z": [[c.time_us and log10(c.time_us / best) for c in row] for row in table],
+        "text": [
+            [
+                f"{c.time_us:,.{(c.time_us < 1000) + (c.time_us < 10)}f}" if c.time_us else ""
+                for c in row
+            ]
+            for row in table
+        ],
+        "colorscale": [[0, "#009E73"], [0.1, "#B7E0A8"], [0.35, "#F6E8A6"], [1, "#D55E00"]],
+        "zmin": 0,
+        "zmax": log10(4),
+        "colorbar": {
+            "tickvals": [0, log10(2), log10(4)],
+            "ticktext": ["best", "2x", "4x or more"],
+            "thickness": 12,
+        },
+        "hovertemplate": "%{y}, %{x}: %{text} us<extra></extra>",
+    }
+    illegal = {
+        "z": [[None if c.time_us else 0 for c in row] for row in table],
+        "text": [[escape(c.cause).replace("_", "<br>") for c in row] for row in table],
+        "colorscale": [[0, "#e4e4e4"], [1, "#e4e4e4"]],
+        "showscale": False,
+        "hovertemplate": "%{y}, %{x}: %{text}<extra></extra>",
+    }
+    x, y = (
+        {"title": escape(name), "type": "category", "showgrid": False}
+        for name in (grid.column_name, grid.row_name)
+    )
+    return _figure([common | legal, common | illegal], 110 + 38 * len(rows), x, y)
+
+
+def lines(over: str, series: Mapping[str, Mapping[float, float]]) -> Figure:
+    dashes = ("solid", "dot", "solid", "dash")  # Equal products lie on top of each other.
+    data = [
+        {
+            "x": list(points),
+            "y": list(points.values()),
+            "name": escape(name),
+            "mode": "lines+markers",
+            "line": {"dash": dashes[n % 4]},
+        }
+        for n, (name, points) in enumerate(series.items())
+    ]
+    values = sorted({value for points in series.values() for value in points})
+    ticks = {"tickvals": values, "tickformat": ",~g"} if len(values) <= 16 else {}
+    return _figure(
+        data,
+        420,
+        {"title": escape(over), "type": "log"} | ticks,
+        {"title": "time (us)", "type": "log", "tickvals": _ONE_TWO_FIVE, "tickformat": ",~f"},
+    )
+
+
+def predicted_against_measured(points: Iterable[tuple[str, str, float, float]]) -> Figure:
+    """From (group, name, measured, predicted). Equal points are drawn once."""
+    groups: dict[str, dict[tuple[str, float, float], None]] = {}
+    for group, name, measured, predicted in points:
+        groups.setdefault(group, {})[name, float(f"{measured:.3g}"), predicted] = None
+    times = [time for found in groups.values() for _, *pair in found for time in pair] or [1.0]
+    ends = [min(times) / 1.5, max(times) * 1.5]
+    data: list[dict[str, Any]] = [
+        {
+            "x": ends,
+            "y": [factor * end for end in ends],
+            "mode": "lines",
+            "showlegend": False,
+            "hoverinfo": "skip",
+            "line": {"color": "#888", "width": 1, "dash": "solid" if factor == 1 else "dot"},
+        }
+        for factor in (1, 0.5, 1.5)
+    ]
+    for number, (group, found) in enumerate(sorted(groups.items())):
+        names, xs, ys = zip(*list(found)[:5000], strict=True)
+        marker = {"size": 7, "opacity": 0.75, "color": COLOURS[(0, 2, 5, 4, 3, 1)[number % 6]]}
+        marker["symbol"] = number // 6  # Groups outnumber the colours.
+        data.append(
+            {
+                "x": xs,
+                "y": ys,
+                "hovertext": list(map(escape, names)),
+                "name": escape(group),
+                "mode": "markers",
+                "marker": marker,
+            }
+        )
+    x, y = (
+        {"title": f"{name} (us)", "type": "log", "dtick": 1} for name in ("measured", "predicted")
+    )
+    return _figure(data, 560, x, y)

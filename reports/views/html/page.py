@@ -1,0 +1,69 @@
+"""The page: one file that works offline."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from functools import cache
+from importlib.resources import files
+from typing import TYPE_CHECKING, NamedTuple
+
+from ascendsim.reports.views.html.charts import Figure
+
+if TYPE_CHECKING:
+    from jinja2 import Template
+
+from ascendsim.ops.rules.rule import Finding
+from ascendsim.reports.views.text import Table, printable
+
+
+class HeatedLine(NamedTuple):
+    number: int
+    heat: float  # 1 for the costliest line.
+    cells: tuple[str, ...]  # Its share, time, pipe, tasks and bytes.
+    text: str
+
+
+class Section(NamedTuple):
+    title: str
+    caption: str = ""
+    figure: Figure | None = None
+    table: Table | None = None
+    facts: tuple[tuple[str, str], ...] = ()
+    half: bool = False  # It shares a row with its neighbour.
+    leading: bool = False  # Its title is a headline.
+    source: tuple[HeatedLine, ...] = ()
+    code: str = ""
+
+
+def headline(title: str, caption: str = "", *facts: tuple[str, str]) -> Section:
+    return Section(title, caption, facts=tuple(fact for fact in facts if fact[1]), leading=True)
+
+
+def finding_facts(findings: tuple[Finding, ...]) -> list[tuple[str, str]]:
+    return [
+        ("Advice" if f.basis == "advice" else f.level.title(), f"{f.message} [{f.code}]")
+        for f in findings
+    ]
+
+
+def table_sections(tables: dict[str, Table]) -> Iterator[Section]:
+    return (
+        Section(title, table=grid, half=len(grid[0]) == 4)
+        for title, grid in tables.items()
+        if grid[1]
+    )
+
+
+@cache
+def _template() -> Template:
+    from jinja2 import Environment
+
+    environment = Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters["printable"] = printable
+    return environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8"))
+
+
+def render(sections: Iterable[Section]) -> str:
+    from plotly.offline import get_plotlyjs
+
+    return _template().render(sections=list(sections), plotly=get_plotlyjs())

@@ -1,0 +1,191 @@
+"""The terminal's view of one run and of one check."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import zip_longest
+
+from ascendsim.ops.ir.options import tile_text
+from ascendsim.ops.rules.rule import ONE_RELEASE, Finding, is_aside
+from ascendsim.reports.summary.records import Check, MemoryUse, Request, Run, Trust
+from ascendsim.reports.views.line_tables import line_table, path_table, share_tables
+from ascendsim.reports.views.text import bar, duration, field, paste_line, printable, size, table
+
+BREAKDOWN_NAMES = {
+    "launch_us": "launch",
+    "ideal_us": "ideal work",
+    "padding_us": "padding, bursts",
+    "memory_wait_us": "waiting on memory",
+    "fill_drain_us": "fill and drain",
+    "uneven_cores_us": "uneven cores",
+}
+_SOURCES_SHOWN, _STEPS_SHOWN = 12, 8
+
+
+def device_text(request: Request) -> str:
+    return f"{request.product} ({request.device})"
+
+
+def request_text(request: Request, with_tile: bool = True) -> str:
+    options = [
+        name if value is True else f"{name}={value}" for name, value in request.options.items()
+    ]
+    tile = [f"tile {tile_text(request.tile)}"] if request.tile and with_tile else []
+    return ", ".join([f"{request.call} on {device_text(request)}", *tile, *options])
+
+
+def range_text(trust: Trust) -> str:
+    if trust.low_us is None or trust.high_us is None:
+        return ""
+    return f"{duration(trust.low_us)} to {duration(trust.high_us)}"
+
+
+def trust_text(run: Run) -> str:
+    if expected := range_text(run.trust):
+        return f"expect {expected} on the chip ({run.trust.basis})"
+    for key, us in (run.trust.assumed_us or {}).items():
+        return f"{run.trust.basis}. The largest assumed figure is {key}, for {duration(us)}"
+    return run.trust.basis
+
+
+def next_step_text(run: Run) -> str:
+    step = run.next_step
+    if step is None:
+        return ""
+    if step.time_us is None:
+        return f"{step.advice}. No tile or option that was tried is faster."
+    return f"{step.advice}: {duration(step.time_us)}, {1 - step.time_us / run.time_us:.0%} less."
+
+
+def _memory_lines(memory: dict[str, MemoryUse]) -> Iterator[str]:
+    for name, use in memory.items():
+        if use.peak_bytes:
+            buffers = ", ".join(
+                f"{b.name} {'2 x ' * (len(b.addresses) > 1)}{size(b.size_bytes)}"
+                for b in use.buffers
+            )
+            share = use.peak_bytes / use.capacity_bytes
+            yield field(
+                name,
+                f"{size(use.peak_bytes)} of {size(use.capacity_bytes)} ({share:.0%}): {buffers}",
+            )
+
+
+def finding_lines(findings: Iterable[Finding]) -> Iterator[str]:
+    for finding in findings:
+        advice = finding.basis == "advice"
+        tag = finding.code if advice else f"{finding.code}, {finding.basis}"
+        yield field(
+            "advice" if advice and finding.level == "warning" else finding.level,
+            f"{finding.message} [{tag}]",
+        )
+
+
+def _without_asides(findings: Sequence[Finding], kept: Callable[[Finding], bool]) -> Iterator[str]:
+    shown = [finding for finding in findings if kept(finding) or not is_aside(finding)]
+    yield from finding_lines(shown)
+    if more := len(findings) - len(shown):
+        kind = "of a kind that working kernels draw too. --strict or --json shows"
+        yield field(
+            "Note", f"{more} more warning{'s' * (more > 1)}, {kind} {'them' if more > 1 else 'it'}."
+        )
+
+
+def run_headline(run: Run) -> str:
+    on_cores = (
+        f" ({duration(run.aicore_us)} on the cores)" if run.cores.tasks and run.aicore_us else ""
+    )
+    return f"{duration(run.time_us)}{on_cores}, {run.verdict}"
+
+
+def time_parts(run: Run) -> dict[str, float]:
+    """Under a runtime, the launch is its start-up and the dispatch of tasks."""
+    parts = {name: getattr(run.breakdown, key) for key, name in BREAKDOWN_NAMES.items()}
+    if not run.cores.tasks or run.aicore_us is None:
+        return parts
+    startup_us = run.time_us - run.aicore_us
+    return {"start-up": startup_us, "dispatch": parts.pop("launch") - startup_us} | parts
+
+
+def run_facts(run: Run) -> dict[str, str]:
+    cores, traffic, roofline = run.cores, run.traffic, run.roofline
+    tasks = [f"{count:,} on {unit} cores" for unit, count in (cores.tasks or {}).items() if count]
+    return {
+        "Cycles": f"{run.cycles:,}",
+        "Traffic": f"{size(traffic.gm_read_bytes)} read, {size(traffic.gm_write_bytes)} written; "
+        f"{size(traffic.hbm_bytes)} of it crosses HBM",
+        "Of peak": f"HBM {traffic.hbm_gb_s:,.0f} of {traffic.hbm_peak_gb_s:,.0f} GB/s "
+        f"({roofline.memory_share:.0%}), compute {roofline.compute_share:.0%}",
+        "Tiles": f"{cores.tiles:,} on {cores.used} of {cores.available} {cores.unit} cores, "
+        f"at most {cores.most_tiles_per_core:,} per core"
+        + (f", each in about {cores.steps_per_tile:,} steps" if cores.steps_per_tile > 1 else ""),
+    } | ({"Tasks": ", ".join(tasks)} if tasks else {})
+
+
+def run_text(run: Run) -> str:
+    pipes = [
+        f"{printable(name):<9} {bar(use.utilization)} {use.utilization:>4.0%} "
+        f"{duration(use.busy_us):>10}"
+        for name, use in run.pipes.items()
+        if use.busy_us
+    ]
+    times = time_parts(run)
+    parts = [f"{name:<18}{duration(us):>10} {us / run.time_us:>4.0%}" for name, us in times.items()]
+    cycles, *facts = (field(name, text) for name, text in run_facts(run).items())
+    lines = [
+        printable(run_headline(run)),
+        printable(request_text(run)),
+        "",
+        cycles,
+        field("Trust", trust_text(run)),
+        "",
+        f"{'Pipes, busy':<52}Where the time goes",
+        *(f"{left:<52}{right}".rstrip() for left, right in zip_longest(pipes, parts, fillvalue="")),
+        "",
+        *facts,
+        *_memory_lines(run.memory),
+        *(field("Note", note) for note in run.notes),
+        *_without_asides(run.findings, lambda finding: False),
+    ]
+    if run.sources:
+        lines += ["", table(*line_table(run, _SOURCES_SHOWN))]
+    for shares in share_tables(run, _SOURCES_SHOWN):
+        lines += ["", table(*shares)]
+    if run.critical_path:
+        lines += ["", table(*path_table(run, _STEPS_SHOWN))]
+    if run.next_step is not None:
+        lines += ["", field("Try", next_step_text(run))]
+    return "\n".join(lines)
+
+
+def check_headline(check: Check) -> str:
+    warnings = sum(finding.level == "warning" for finding in check.findings)
+    errors = len(check.findings) - warnings
+    counts = [
+        f"{n} {word}{'s' * (n > 1)}" for n, word in ((errors, "error"), (warnings, "warning")) if n
+    ]
+    word = "OK" if check.ok else "REFUSED"
+    if check.options.get("force") or check.beyond_compiler:
+        return f"{word}: {', '.join(counts)}" if counts else word
+    if check.ok and not check.compiles:
+        return ": ".join(["WOULD NOT COMPILE IN PyPTO 0.2.0", *counts])
+    compiles = "PyPTO 0.2.0 " + ("would compile it" if check.compiles else "would refuse it")
+    return f"{word}: {', '.join([*counts, compiles])}"
+
+
+def check_text(check: Check) -> str:
+    lines = [check_headline(check), printable(request_text(check)), ""]
+    strict = bool(check.options.get("strict"))
+    lines += _without_asides(
+        check.findings, lambda x: strict or x.basis == "compiler" or x.rule == ONE_RELEASE
+    )
+    lines += _memory_lines(check.memory)
+    lines += [field("Note", note) for note in check.notes]
+    if check.of_kernel:
+        return "\n".join(lines).rstrip()
+    if check.suggestion is None:
+        lines += ["", "No tile can mend this."]
+    else:
+        lead = "Paste" if check.suggestion == check.tile else "This fits"
+        lines += ["", field(lead, paste_line(check.suggestion, check.op))]
+    return "\n".join(lines)

@@ -1,0 +1,138 @@
+"""How far a time can be trusted: a range where its like was measured, and else what it assumes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import combinations
+
+from ascendsim.configs.model import Device, ErrorRange
+from ascendsim.ops.ir.options import Options
+from ascendsim.ops.ir.program import VectorWork
+from ascendsim.ops.stacks.problem import Problem
+from ascendsim.ops.stacks.stack import stack_of
+from ascendsim.reports.summary.records import Run, Trust
+from ascendsim.reports.views.text import duration
+from ascendsim.simulator.measured.ranges import range_key
+from ascendsim.simulator.pipes.costs import server_rates
+from ascendsim.simulator.pipes.steps import walk_steps
+from ascendsim.simulator.schedule.timing import Timing
+from ascendsim.simulator.schedule.totals import Totals
+from ascendsim.simulator.search.search import TIED_WITHIN
+
+_SIZE_MARGIN = 2  # A measured kernel speaks for those up to so many times shorter or longer.
+_LEAST_TRANSFER_USE = 0.5  # Of a transfer's time, moving its bytes, in any measured tile.
+_PLAIN_INSTRUCTIONS = 1  # An op of no more does as all others that only stream their operands.
+_LEAST_SHARE = 0.02
+_SERVERS = (
+    ("bandwidth.hbm_peak_gb_s", "bandwidth.hbm_efficiency"),
+    ("bandwidth.l2_peak_gb_s", "bandwidth.l2_read_efficiency"),
+    ("bandwidth.l2_peak_gb_s", "bandwidth.l2_write_efficiency"),
+)
+
+
+def assumed_us(timing: Timing, totals: Totals, device: Device) -> dict[str, float] | None:
+    """The time that rests on each figure of grade `assumed`, the largest first."""
+    cycles = dict(timing.delays_cycles)
+    for keys, asked, rate in zip(_SERVERS, totals.demand, server_rates(device), strict=True):
+        if asked / rate > timing.aicore_cycles / 2:  # Else it hides behind the others.
+            cycles |= dict.fromkeys(keys, min(asked / rate, timing.aicore_cycles))
+    found = {
+        key: cycles[key] / device.clock_mhz
+        for key in sorted(cycles, key=lambda key: -cycles[key])
+        if device.provenance[key].grade == "assumed"
+        and cycles[key] > _LEAST_SHARE * timing.aicore_cycles
+    }
+    return found or None
+
+
+def _runtime_gap(device: Device, what: str) -> str:
+    if device.provenance["runtime.startup_us"].grade == "assumed":
+        return f"PyPTO's runtime is not calibrated on {device.product}"
+    return f"PyPTO's runtime is fitted to single ops on one board, and not calibrated on {what}"
+
+
+def kernel_trust(device: Device, options: Options) -> Trust:
+    if stack_of(options).dispatches:
+        return Trust(f"extrapolated: {_runtime_gap(device, 'whole kernels')}")
+    return Trust("extrapolated: no whole kernel was measured without PyPTO's runtime")
+
+
+def _is_plain(timing: Timing) -> bool:
+    """Whether it is one instruction, with no helper, between its loads and its store."""
+    work = [
+        work
+        for timed in timing.stages
+        for step, _ in walk_steps(timed.costed.bodies[0])
+        for work in step.instruction.work
+    ]
+    counts = (n for x in work if isinstance(x, VectorWork) for name, n in x.mix if name != "cvt")
+    return sum(counts) <= _PLAIN_INSTRUCTIONS
+
+
+def _has_short_transfers(timing: Timing) -> bool:
+    """One short transfer on each core is lost in the launch, and many such were measured."""
+    costed = max(timing.stages, key=lambda timed: timed.cycles * timing.uses[timed]).costed
+    transfers = [(step.cost, times) for step, times in costed.steps() if step.rates]
+    held = sum(cost.cycles * times for cost, times in transfers)
+    moving = sum(cost.ideal_cycles * times for cost, times in transfers)
+    repeated = max(times for _, times in transfers) * max(timing.uses.values()) > 2 * costed.cores
+    return repeated and moving < _LEAST_TRANSFER_USE * held
+
+
+def _unlike(errors: ErrorRange, problem: Problem, timing: Timing, time_us: float) -> str:
+    """How the call differs from all that were measured."""
+    op, cache, where = problem.call.op, problem.options.cache, problem.device.product
+    plain = op.family == "elementwise" and _is_plain(timing)
+    if errors.ops and op.name not in errors.ops.split() and not plain:
+        return f"{op.name} was not measured on {where}, so its instructions are assumed"
+    if errors.caches and cache not in errors.caches.split():
+        return f"no {op.family} op was measured on {where} with cache={cache}"
+    if errors.longest_us and not (
+        errors.shortest_us / _SIZE_MARGIN <= time_us <= errors.longest_us * _SIZE_MARGIN
+    ):
+        span = f"{duration(errors.shortest_us)} to {duration(errors.longest_us)}"
+        return f"the {op.family} ops that were measured took {span}"
+    if timing.uses and _has_short_transfers(timing):
+        return "no tile with such short transfers was measured, so their cost is assumed"
+    return ""
+
+
+def op_trust(problem: Problem, timing: Timing) -> Trust:
+    device, options, family = problem.device, problem.options, problem.call.op.family
+    time_us, key = timing.cycles / device.clock_mhz, range_key(family, options.runtime)
+    if any(origin.grade == "user" for origin in device.provenance.values()):
+        return Trust("extrapolated: this device's figures were changed, and not measured")
+    if (errors := device.accuracy.get(key)) is None:
+        if stack_of(options).dispatches:
+            return Trust(f"extrapolated: {_runtime_gap(device, 'others')}")
+        return Trust(f"extrapolated: too few {family} ops were measured on {device.product}")
+    if reason := _unlike(errors, problem, timing, time_us):
+        return Trust(f"extrapolated: {reason}")
+    basis = f"8 in 10 of {errors.rows} {key} kernels, " + (
+        f"with each of {errors.sources} sources left out of the fit"
+        if errors.sources
+        else f"cross-validated on {errors.measured_on}"
+    )
+    if device.name not in errors.measured_on.split(", "):
+        basis = f"extrapolated to this chip; {basis}"
+    return Trust(basis, time_us * errors.low, time_us * errors.high)
+
+
+def order_notes(runs: Sequence[Run]) -> list[str]:
+    """Where halving or doubling an assumed figure of one device would turn two of them round."""
+    doubts: dict[str, list[str]] = {}
+    for fast, slow in combinations(sorted(runs, key=lambda run: run.time_us), 2):
+        lead_us = slow.time_us - fast.time_us
+        sways = [
+            (us * change, key)
+            for run, change in ((fast, 1.0), (slow, 0.5))
+            for key, us in (run.trust.assumed_us or {}).items()
+        ]
+        keys = dict.fromkeys(key for us, key in sorted(sways, reverse=True) if us > lead_us)
+        if keys and lead_us > TIED_WITHIN * fast.time_us:
+            names = (x.product if fast.product != slow.product else x.device for x in (fast, slow))
+            doubts.setdefault(", ".join(keys), []).append(" before ".join(names))
+    return [
+        f"The order ({'; '.join(pairs)}) may be wrong: it rests on the assumed {keys}."
+        for keys, pairs in doubts.items()
+    ]

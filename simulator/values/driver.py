@@ -1,0 +1,130 @@
+"""Executes the programs of a trace, on the caller's memory."""
+
+from __future__ import annotations
+
+import sys
+import traceback
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from heapq import heappop, heappush
+from math import inf
+from types import FrameType
+
+import numpy as np
+
+from ascendsim.ops.ir.dataflow import Dataflow
+from ascendsim.ops.ir.program import Array, Instruction, Program
+from ascendsim.simulator.progress import Progress
+from ascendsim.simulator.schedule.timing import Batch, Timing
+from ascendsim.simulator.values.batched import run_batched
+from ascendsim.simulator.values.exact import run_exact
+from ascendsim.simulator.values.memory import POISON, GlobalMemory, allocated
+
+
+def run_trace(
+    trace: Dataflow,
+    programs: Sequence[Program],
+    timing: Timing | None,
+    arguments: Sequence[Array],
+    progress: Progress,
+    fill: int = 0,
+) -> list[Instruction]:
+    """Tasks run as `timing` has scheduled them, or else in program order.
+
+    Temporaries begin poisoned in the first case, and with `fill` in every byte in the second.
+
+    Gives the instructions that turned a finite value into inf, one for each source line.
+    """
+    storages = _Storages(trace, programs, arguments, POISON if timing else fill)
+    overflowing: dict[str, Instruction] = {}
+
+    def note_overflow(kind: str, flag: int) -> None:
+        if instruction := running_instruction(traceback.walk_stack(sys._getframe())):
+            overflowing.setdefault(instruction.source, instruction)
+
+    with np.errstate(all="ignore", over="call", call=note_overflow):
+        for batch in timing.batches if timing else ():
+            _run_batch(batch, storages)
+            progress(batch.first, trace.instances)
+        for instance in range(0 if timing else trace.instances):
+            run_batched(storages.seen_by(instance))
+            storages.free(instance + 1)
+            progress(instance, trace.instances)
+    return list(overflowing.values())
+
+
+def running_instruction(frames: Iterable[tuple[FrameType, int]]) -> Instruction | None:
+    """The one that the executors have in hand, in `frames` from the innermost out."""
+    found = (frame.f_locals.get("instruction") for frame, _ in frames)
+    return next((x for x in found if isinstance(x, Instruction)), None)
+
+
+class _Storages:
+    def __init__(
+        self, trace: Dataflow, programs: Sequence[Program], arguments: Sequence[Array], fill: int
+    ) -> None:
+        self._trace, self._programs, self._fill = trace, programs, fill
+        self._held = dict(enumerate(arguments))
+        self._blocks, self._rows = trace.sequence()
+        self._last = trace.lifetimes()[1]
+        self._expiring: list[tuple[int, int]] = []
+
+    def seen_by(self, instance: int) -> GlobalMemory:
+        number, row = self._blocks[instance], self._rows[instance]
+        given = {
+            storage: self._storage(int(storages[row]))[offsets[row] :]
+            for storage, (storages, offsets) in self._trace.blocks[number].lasting.items()
+        }
+        return GlobalMemory(self._programs[number], given, self._fill)
+
+    def _storage(self, number: int) -> Array:
+        if number not in self._held:
+            size_bytes = int(self._trace.storage_bytes[number])
+            self._held[number] = allocated(size_bytes, self._fill)
+            if (data := self._trace.constant(number)) is not None:
+                self._held[number][:] = data
+            heappush(self._expiring, (int(self._last[number]), number))
+        return self._held[number]
+
+    def free(self, before: int) -> None:
+        """Drops the temporaries that only instances `before` that one need."""
+        while self._expiring and self._expiring[0][0] < before:
+            del self._held[heappop(self._expiring)[1]]
+
+
+def _run_batch(batch: Batch, storages: _Storages) -> None:
+    """A wave reads when it starts and writes when it ends, so a missing dependence shows."""
+    waves = batch.schedule.waves
+    starts, ends = [inf] * len(waves), [0.0] * len(waves)
+    for placement in batch.schedule.placements:
+        starts[placement.wave] = min(starts[placement.wave], placement.start)
+        ends[placement.wave] = max(ends[placement.wave], placement.end)
+    memories: dict[int, GlobalMemory] = {}
+    stores: dict[int, list[Callable[[], None]]] = {}
+    left = Counter(batch.owners)
+    for moment in np.argsort(ends + starts, kind="stable").tolist():
+        number = moment % len(waves)
+        owner, wave = batch.owners[number], waves[number]
+        if moment < len(waves):
+            for store in stores.pop(number):
+                store()
+            left[owner] -= 1
+            if not left[owner]:
+                del memories[owner]
+            continue
+        if owner not in memories:
+            memories[owner] = storages.seen_by(batch.first + owner)
+        stores[number] = []
+        for timed, (_, axis, start, stop) in zip(batch.events[number], wave.slabs, strict=True):
+            for store in stores[number]:  # The stages of one task see each other's results.
+                store()
+            stage = timed.costed.stage
+            shared = set(map(id, stage.prologue))
+            events = [
+                event
+                for event in timed.events
+                if start <= event.position[axis] // stage.tile[axis] < stop
+                or id(event.instruction) in shared
+            ]
+            stores[number] = run_exact(memories[owner], stage, events, hold_stores=True)
+    storages.free(batch.first + len(left))
