@@ -35,7 +35,8 @@ MEASURED_US = np.array([row.measured_us for row in ROWS])
 
 def ideal_us(case):
     """The tensors' bytes at HBM's peak, and a matmul's arithmetic at the cube's."""
-    device, (problem, tile) = case.device, case.workload.problem(case.device)
+    device, kernel = case.device, case.workload.kernel(case.device)
+    problem, tile = kernel.problem, kernel.tile
     tensors = [*problem.call.tensors, *problem.rules.geometry.outputs]
     memory_us = sum(x.size_bytes for x in tensors) / device.bandwidth.hbm_peak_gb_s / 1e3
     if not problem.rules.on_cube:

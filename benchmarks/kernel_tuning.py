@@ -10,16 +10,19 @@ import runpy
 import sys
 import time
 from contextlib import redirect_stdout, suppress
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
 import ascendsim as sim
-from ascendsim.api.kernel_tuner import KernelTuner, Launch
 from ascendsim.api.path import outcome
 from ascendsim.api.profiles import Gate, rules_in_force
 from ascendsim.host.standins import stand_ins
 from ascendsim.ops.ir.options import CubeTile
-from ascendsim.ops.ir.trace import CUBE_TILE, VEC_TILE, Choices
+from ascendsim.ops.ir.sites import CUBE_TILE, VEC_TILE, Choices
+from ascendsim.ops.ir.subject import Need, Subject
+from ascendsim.ops.ir.trace import Trace
+from ascendsim.pypto.editor import PyptoEditor
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from sample_kernels import ffn, flash, fused_norm
@@ -81,6 +84,19 @@ def against_grid(kernel, operands, grids, device):
     return tuned.best.aicore_us <= WITHIN * min(times)
 
 
+class FromPlain(Subject):
+    """A launch as if its kernel had been written with the tiles `plain`."""
+
+    editor = PyptoEditor()
+
+    def __init__(self, retrace, plain):
+        self.retrace, self.plain = retrace, plain
+
+    def trace(self, device, choices, need):
+        kernel = self.retrace(Choices(self.plain | (choices or {})), need)
+        return Trace.of(replace(kernel, choices=choices))
+
+
 def plain_tiles(traced, retrace, rules):
     """128 all round on the cube, and 16 x 128 on the vector cores, wherever that is legal."""
     plain = Choices()
@@ -89,7 +105,7 @@ def plain_tiles(traced, retrace, rules):
             rank = len(next(iter(tiles)))
             vector = (*[1] * rank, 16, 128)[-rank:]
             tile = CubeTile(*[(128, 128)] * 3) if site.kind == CUBE_TILE else vector
-            check = rules.check(retrace(trial := Choices(plain | {site.key: tile}), False))
+            check = rules.judge(retrace(trial := Choices(plain | {site.key: tile}), Need.TRIAL))
             if check.ok and len(check.findings) <= len(rules.findings(traced)):
                 plain = trial
     return plain
@@ -104,12 +120,8 @@ def against_authors(path, test):
         (traced, retrace), rules = gate.launches[0], rules_in_force()
         plain = plain_tiles(traced, retrace, rules)
 
-        def from_plain(choices, surveys):
-            return retrace(Choices(plain | (choices or {})), surveys)
-
-        launch = Launch(from_plain(None, True), from_plain)
-        tuned = KernelTuner([launch], rules.device, rules.options, None).tune(30)
-        authors = outcome(traced, rules.device, rules.options)
+        tuned = sim.tune(FromPlain(retrace, plain), budget_s=30)
+        authors = outcome(Trace.of(traced), rules.device)
     print(
         f"{traced.name}: {tuned.own.aicore_us:.1f} us on plain tiles, {tuned.best.aicore_us:.1f} "
         f"tuned in {tuned.tried} trials, {authors.aicore_us:.1f} as shipped",

@@ -7,6 +7,7 @@ from difflib import get_close_matches
 class SimError(Exception):
     """Base of every error that ascendsim raises on purpose."""
 
+    source = ""  # Of the instruction that failed, if values were being computed.
     place = ""  # In a kernel: the user's file, line and source text.
 
     def __str__(self) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -13,11 +13,13 @@ from pydantic import ValidationError
 
 from ascendsim.configs.errors import InputError, excerpt, unknown
 from ascendsim.configs.files import MAX_DEVICE_FILE_BYTES, file_path, read_text
+from ascendsim.configs.migration import Figures, migrated
 from ascendsim.configs.model import SCHEMA_VERSION, Device, Grade
 from ascendsim.configs.platform_ini import read_platform_ini
 
 DeviceLike = str | os.PathLike[str] | Device
 
+DEFAULT_DEVICE = "a2"
 MAX_CHAIN_FILES = 32
 _MAX_KEY_DEPTH = 8
 _HERE = Path(__file__).parent
@@ -29,9 +31,6 @@ _WRONG_UNITS = {
     "memory.l2_bytes": (8, 1024, "bytes, such as 201_326_592 for 192 MiB"),
     "memory.hbm_bytes": (8, 1024, "bytes, such as 68_719_476_736 for 64 GiB"),
 }
-
-# A figure's dotted key, with its value and where the value came from.
-Figures = dict[str, tuple[object, dict[str, object]]]
 
 
 @cache
@@ -134,6 +133,7 @@ def _user_file(path: Path, chain: tuple[str, ...]) -> Figures:
     chain = (*chain, os.path.realpath(path))
     base = _calibrated_figures(source) if isinstance(source, str) else _user_file(source, chain)
     own = _flatten({"name": path.stem, **table}, "", {"grade": "user", "source": path.name})
+    own = migrated(own, base)
     for key, (value, _) in list(own.items()):
         if value is None and any(other.startswith(f"{key}.") for other in base):
             del own[key]  # A table with nothing in it.
@@ -212,3 +212,21 @@ def _validated(figures: Figures, where: str) -> Device:
         shown = "" if isinstance(first["input"], dict) else f" = {excerpt(first['input'])}"
         reason = first["msg"].removeprefix("Value error, ").replace("Input", "it")
         raise InputError(f"{where}: {key}{shown} is refused: {reason}.") from error
+
+
+def named_devices(given: Iterable[DeviceLike] | DeviceLike | None) -> dict[str, Device]:
+    """By name as given; the four products if none is."""
+    listed = products() if given is None else given
+    several = isinstance(listed, Iterable) and not isinstance(listed, str | Device)
+    devices: dict[str, Device] = {}
+    for one in listed if several else [listed]:  # type: ignore[union-attr]
+        loaded = load_device(one)  # type: ignore[arg-type]
+        name = loaded.name if isinstance(one, Device) else str(one)
+        devices[name if devices.get(name, loaded) == loaded else f"{name} #{len(devices) + 1}"] = (
+            loaded
+        )
+    if not devices:
+        raise InputError(
+            "no device is named. Name one, or leave devices out for all four products."
+        )
+    return devices

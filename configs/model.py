@@ -190,7 +190,7 @@ class Cube(Frozen):
         return self.macs_per_cycle[name]
 
 
-class Launch(Frozen):
+class LaunchCosts(Frozen):
     base_us: Amount
     per_core_us: Amount  # For each core after the first.
     barrier_us: Amount  # Between two stages of one kernel.
@@ -205,11 +205,7 @@ class Launch(Frozen):
     code_fetch_per_core_us: Amount = 0
     strided_fetch_factor: Amount = 1  # How many times as long a kernel that reduces waits for it.
     cube_fetch_factor: Amount = 1
-    # No built-in chip has these, but device files may.
-    reduction_setup_us: Amount = 0  # For each reduction.
-    scale_setup_us: Amount = 0  # Dequantising a matmul.
-    cold_code_factor: Amount = 0  # In place of the fetch: a share of the base and the set-up.
-    cold_code_factor_per_core: Amount = 0
+    reduction_setup_us: Amount = 0  # For each reduction. No built-in chip has it.
 
 
 class Runtime(Frozen):
@@ -279,7 +275,7 @@ class Device(Frozen):
     transfer: Transfer
     vector: Vector
     cube: Cube
-    launch: Launch
+    launch: LaunchCosts
     runtime: Runtime
     library: Library
     accuracy: dict[str, ErrorRange] = Field(default={}, repr=False)  # By op family, or runtime.

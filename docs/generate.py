@@ -5,20 +5,25 @@ from pathlib import Path
 from ascendsim.ops.ir.binding import signature
 from ascendsim.ops.ir.op import find_op, op_names
 from ascendsim.ops.rules import advice, cube_tile, operands, vector_tile
+from ascendsim.ops.stacks.pypto.rules.advice import COMPILE_ADVICE
+from ascendsim.ops.stacks.pypto.rules.cube_tile import CUBE_FORM_RULES, CUBE_RULES
+from ascendsim.ops.stacks.pypto.rules.operands import NODE_RULES, PAGE_RULES
+from ascendsim.ops.stacks.pypto.rules.vector_tile import FORM_RULES, VECTOR_RULES
 from ascendsim.reports.views.listings import op_rows
 
 MARK = "<!-- docs/generate.py writes what follows. -->\n"
-RULE_SETS = (
-    operands.PAGE_RULES,
-    operands.NODE_RULES,
-    vector_tile.FORM_RULES,
-    vector_tile.VECTOR_RULES,
-    vector_tile.PHYSICAL_RULES,
-    cube_tile.CUBE_FORM_RULES,
-    cube_tile.CUBE_RULES,
-    cube_tile.ALGORITHM_RULES,
-    advice.SPEED_ADVICE,
-    advice.COMPILE_ADVICE,
+HARDWARE = (
+    operands.OPERAND_RULES, vector_tile.EXTENT_RULES, vector_tile.PHYSICAL_RULES,
+    cube_tile.LEVEL_RULES, cube_tile.BUFFER_RULES, cube_tile.ALGORITHM_RULES, advice.SPEED_ADVICE,
+)  # fmt: skip
+PYPTO = (
+    PAGE_RULES,
+    NODE_RULES,
+    FORM_RULES,
+    VECTOR_RULES,
+    CUBE_FORM_RULES,
+    CUBE_RULES,
+    COMPILE_ADVICE,
 )
 
 
@@ -28,20 +33,15 @@ def table(header, rows):
 
 
 def rules():
-    header = ("Rule", "Code", "Level", "Basis", "Source", "Under force")
-    for group in RULE_SETS:
-        rows = [
-            (
-                r.summary,
-                f"`{r.code}`",
-                r.level,
-                r.basis,
-                r.source,
-                "holds" * (r.despite_force or group is advice.SPEED_ADVICE),
-            )
-            for r in group.rules
-        ]
-        yield f"\n### {group.title}\n\n{table(header, rows)}"
+    header = ("Rule", "Code", "Level", "Basis", "Source")
+    for title, groups in (
+        ("Rules that always hold", HARDWARE),
+        ("Rules that `force` waives", PYPTO),
+    ):
+        yield f"\n## {title}\n"
+        for group in groups:
+            rows = [(r.summary, f"`{r.code}`", r.level, r.basis, r.source) for r in group.rules]
+            yield f"\n### {group.title}\n\n{table(header, rows)}"
 
 
 def ops():

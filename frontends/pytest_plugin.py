@@ -16,6 +16,8 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from ascendsim.configs.units import duration
+
 if TYPE_CHECKING:
     from ascendsim.api.profiles import Profile
 
@@ -69,7 +71,7 @@ class _Launches:
 
         report = yield
         runs, self._profile.results[:] = [x._run for x in self._profile.results], []
-        launches = [[run.op, run.time_us, run.aicore_us or 0.0] for run in runs]
+        launches = [[run.op, run.time_us, run.aicore_us] for run in runs]
         found = (x for run in runs for x in run.findings if not is_aside(x))
         said = {
             f"{'PyPTO would refuse this' if x.level == 'error' else 'warning'}: {x.message}"
@@ -84,7 +86,7 @@ class _Launches:
         self._findings |= dict.fromkeys(findings)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        from ascendsim.reports.views.text import duration, printable, table
+        from ascendsim.reports.views.text import printable, table
 
         count, device = self._rows.total(), self._profile.device.name
         terminalreporter.section(f"ascendsim: {count:,} launch{'es' * (count != 1)} on {device}")

@@ -19,9 +19,9 @@ from support import DATA, PRODUCTS, ROOT
 import ascendsim as sim
 from ascendsim import paddle
 from ascendsim.ops.ir.program import Loop, Region
+from ascendsim.ops.stacks.stack import stack_of
 from ascendsim.simulator.measured.reading import read_measurements
 from ascendsim.simulator.measured.replay import replay
-from ascendsim.simulator.schedule.batches import lower_blocks
 
 FILE, TORCH_FILE = DATA / "pinned.jsonl", DATA / "pinned_torch.jsonl"
 
@@ -43,10 +43,8 @@ def _body(body):
 
 def _digest(result):
     explainer = result._explainer
-    if hasattr(explainer, "traced"):
-        programs = lower_blocks(explainer.traced.trace, explainer.device, explainer.options)
-    else:
-        programs = [explainer.problem.program(explainer.tile)]
+    kernel = explainer.trace.alone
+    programs = stack_of(kernel.options).lower(kernel, explainer.device)
     stages = [
         (
             stage.unit, stage.cores, stage.tile, stage.band, _body(stage.prologue),

@@ -16,35 +16,66 @@ from ascendsim.simulator.measured.reading import read_measurements
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def blocks(page, language):
-    return re.findall(
-        rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.MULTILINE | re.DOTALL
-    )
+def blocks(text, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_page(page, tmp_path):
+def programs(text):
+    """Blocks marked `bash` install things or take minutes, so only those marked `sh` are run."""
+    lines = (x.removeprefix("uv run ") for x in "".join(blocks(text, "sh")).splitlines())
+    commands = [tuple(shlex.split(line, comments=True)) for line in lines]
+    return [words for words in commands if words[0] == "ascendsim"] + blocks(text, "python")
+
+
+def run(program, folder):
+    if isinstance(program, str):
+        arguments = [sys.executable, "-c", program]
+        done = subprocess.run(arguments, capture_output=True, text=True, cwd=folder)
+    else:
+        done = command(*program[1:], cwd=folder)
+    assert done.returncode == 0, (program, done.stdout, done.stderr)
+    return done.stdout
+
+
+@pytest.mark.parametrize("path", PAGES, ids=lambda page: page.name)
+def test_a_page(path, tmp_path):
+    page = path.read_text("utf-8")
     for folder in ("examples", "tests"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
-    # Blocks marked `bash` install things or take minutes, so only those marked `sh` are run.
-    for line in "".join(blocks(page, "sh")).splitlines():
-        words = shlex.split(line.removeprefix("uv run "), comments=True)
-        if words[0] == "ascendsim":
-            done = command(*words[1:], cwd=tmp_path)
-            assert done.returncode == 0, (line, done.stdout, done.stderr)
-    for snippet in blocks(page, "python"):
-        done = subprocess.run(
-            [sys.executable, "-c", snippet], capture_output=True, text=True, cwd=tmp_path
-        )
-        assert done.returncode == 0, done.stderr
+    for program in programs(page):
+        run(program, tmp_path)
+    for typed, shown in re.findall(
+        r"^```console\n\$ (.*?)\n(.*?)^```", page, re.MULTILINE | re.DOTALL
+    ):
+        printed = command(*shlex.split(typed)[1:], cwd=tmp_path).stdout.splitlines()
+        assert [x for x in shown.splitlines() if x not in (*printed, "...")] == [], typed
     for text in blocks(page, "toml"):
         (tmp_path / "chip.toml").write_text(text)
         assert sim.device(tmp_path / "chip.toml").name == "chip"
     for text in blocks(page, "csv"):
         (tmp_path / "rows.csv").write_text(text)
         assert all(row.workload for row in read_measurements(tmp_path / "rows.csv"))
-    for link in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text("utf-8")):
-        assert (page.parent / link).exists(), link
+    for link in re.findall(r"\]\(([^)#:]+)[)#]", page):
+        assert (path.parent / link).exists(), link
+
+
+@pytest.mark.parametrize("release", ["e315822", "56503dc"])
+@pytest.mark.released
+def test_the_programs_in_the_docs_of_a_release_still_run(release, tmp_path):
+    archive = subprocess.run(["git", "archive", release], capture_output=True, cwd=ROOT)
+    if archive.returncode:
+        pytest.skip("this clone lacks the release")
+    wanted = ("README.md", "docs", "examples", "tests")
+    subprocess.run(["tar", "x", *wanted], input=archive.stdout, cwd=tmp_path, check=True)
+    for path in [tmp_path / "README.md", *(tmp_path / "docs").glob("*.md")]:
+        for program in programs(page := path.read_text("utf-8")):
+            run(program, tmp_path)
+        for text in blocks(page, "toml"):
+            (tmp_path / "chip.toml").write_text(text)
+            assert sim.device(tmp_path / "chip.toml").name == "chip"
+    for script in (tmp_path / "examples").glob("*.py"):
+        is_kernel = script.stem.endswith("_kernel")
+        run(("ascendsim", "kernel", script) if is_kernel else script.read_text(), tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,8 @@ def assert_unmoved(file, now):
 
 
 def test_no_time_program_or_verdict_has_changed():
-    assert len(now := current()) > 400
+    now = current()
+    assert len(now) > 400
     assert_unmoved(FILE, now)
 
 

@@ -2,48 +2,52 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from typing import Protocol
+from dataclasses import replace
+from typing import Any
 
-from ascendsim.ops.ir.options import Tile
-from ascendsim.ops.ir.program import Array
 from ascendsim.ops.rules.advice import SPEED_ADVICE
-from ascendsim.ops.stacks.problem import Problem
-from ascendsim.reports.summary.records import Run, Timeline
-from ascendsim.simulator.schedule.tracks import timeline_of
-from ascendsim.simulator.search.next_step import ANOTHER_TILE, next_step
-from ascendsim.simulator.search.trial import Trial
+from ascendsim.ops.stacks.problem import OpKernel
+from ascendsim.reports.summary.lines import listing_of
+from ascendsim.reports.summary.records import Run
+from ascendsim.simulator.schedule.launches import Timed, timed
+from ascendsim.simulator.schedule.timing import Timing
+from ascendsim.simulator.schedule.tracks import Timeline, swimlane_of, timeline_of
+from ascendsim.simulator.search.next_step import next_step
 
 
-class Explains(Protocol):
-    def explained(self, run: Run) -> Run: ...
-    def timeline(self, most_slices: int) -> Timeline: ...
-    def swimlane(self, most_slices: int) -> Timeline | None: ...
-
-
-@dataclass(frozen=True)
 class Explainer:
-    problem: Problem
-    tile: Tile
+    """Unless it `advises`, an op's report suggests no next step."""
+
+    def __init__(self, timed: Timed, advises: bool) -> None:
+        self.trace, self.device = replace(timed.trace, arrays=None), timed.device
+        self._advises = advises
+        self._known = None if timed.trace.options.exact else timed.whole
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Timing it again is quicker than sending its timing to another process."""
+        return vars(self) | {"_known": None}
+
+    @property
+    def _timing(self) -> Timing:
+        self._known = self._known or timed(self.trace.folded(), self.device).whole
+        return self._known
 
     def explained(self, run: Run) -> Run:
-        """What is amiss with a tile is told only if another was found to be faster."""
-        step, names = next_step(self.problem, self.tile, run), [x.name for x in SPEED_ADVICE.rules]
-        kept = (
-            x for x in run.findings if step.advice.startswith(ANOTHER_TILE) or x.rule not in names
+        kernel = self.trace.alone
+        if not (isinstance(kernel, OpKernel) and kernel.tile):
+            lines = (line for kernel in self.trace.kernels for line in kernel.lines.values())
+            return replace(run, listing=listing_of(lines))
+        step, is_a_tile = (
+            next_step(kernel.problem, kernel.tile, self._timing) if self._advises else (None, False)
         )
-        return replace(run, next_step=step, findings=tuple(kept))
-
-    def swimlane(self, most_slices: int) -> Timeline | None:
-        return None
+        # What is amiss with a tile is told only if another was found to be faster.
+        untold = [] if is_a_tile else [rule.name for rule in SPEED_ADVICE.rules]
+        kept = tuple(finding for finding in run.findings if finding.rule not in untold)
+        return replace(run, next_step=step, findings=kept)
 
     def timeline(self, most_slices: int) -> Timeline:
-        timing = Trial.of(self.problem, self.tile).folded(self.problem)
-        return timeline_of(timing, self.problem.device, most_slices)
+        return timeline_of(self._timing, self.device, most_slices)
 
-
-@dataclass(frozen=True)
-class Simulated:
-    run: Run
-    outputs: list[Array] | None
-    explainer: Explainer
+    def swimlane(self, most_slices: int) -> Timeline | None:
+        has_lines = any(kernel.lines for kernel in self.trace.kernels)
+        return swimlane_of(self._timing, self.device, most_slices) if has_lines else None

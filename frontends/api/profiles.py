@@ -8,22 +8,25 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
-from ascendsim.api.arrays import ArrayRecorder
-from ascendsim.api.module_verbs import EagerRun
+from ascendsim.api.arrays import ArrayCall, ArrayRecorder
+from ascendsim.api.path import run
 from ascendsim.configs.errors import unknown
-from ascendsim.configs.loader import DeviceLike, load_device
+from ascendsim.configs.loader import DEFAULT_DEVICE, DeviceLike, load_device
 from ascendsim.configs.model import Device
 from ascendsim.ops.ir.binding import OPTION_NAMES
-from ascendsim.ops.ir.options import Options, parse_flag, parse_options
-from ascendsim.ops.ir.trace import Retrace, Traced
+from ascendsim.ops.ir.options import parse_flag, parse_options
+from ascendsim.ops.ir.sites import Choices
+from ascendsim.ops.ir.subject import Need
+from ascendsim.ops.ir.trace import Kernel
+from ascendsim.ops.rules.judgement import Judgement
 from ascendsim.ops.stacks.pypto.rules.kernel import KernelRules
-from ascendsim.reports.results.result import Result
-from ascendsim.reports.summary.records import Check
+from ascendsim.reports.results.result import Result, RuleError
 
-DEFAULT_DEVICE = "a2"
+Retrace = Callable[[Choices | None, Need], Kernel]  # Traces one launch of a script again.
 
 
 @dataclass
@@ -31,9 +34,10 @@ class Gate:
     """Has each kernel judged whole, with the branches that it does not take."""
 
     only_checks: bool = False  # Kernels are judged and computed, but not timed.
-    checks: list[Check] = field(default_factory=list)  # One for each launch, or else each refusal.
+    judgements: list[Judgement] = field(default_factory=list)  # Of each launch, or each refusal.
+    stopped_by: RuleError | None = None  # It was raised for one of those, which tells its cause.
     unchecked: list[Exception] = field(default_factory=list)  # Why a launch got no verdict.
-    launches: list[tuple[Traced, Retrace]] | None = None  # If a list, each is kept for tuning.
+    launches: list[tuple[Kernel, Retrace]] | None = None  # If a list, each is kept for tuning.
 
 
 @dataclass
@@ -42,11 +46,24 @@ class Profile:
 
     device: Device
     options: dict[str, Any] = field(default_factory=dict)
-    results: list[Result] = field(default_factory=list)
     values: bool = True  # If not, a kernel's values wait until they are read, where they can.
     consulted: bool = False  # Whether the code inside has asked which device it is on.
     gate: Gate | None = None
-    arrays: ArrayRecorder | None = None  # Notes the Paddle calls that are to be fused.
+    fuses: bool = False
+    _results: list[Result] = field(default_factory=list)
+    _recorders: set[ArrayRecorder] = field(default_factory=set)  # Of the calls among those.
+
+    @cached_property
+    def recorder(self) -> ArrayRecorder:
+        """Notes the Paddle calls that are made in this block."""
+        return ArrayRecorder(self.device, parse_options(self.options))
+
+    @property
+    def results(self) -> list[Result]:
+        """A Paddle call's time depends on the calls around it, so it is settled when it is read."""
+        for recorder in list(self._recorders):
+            recorder.settle()
+        return self._results
 
     @property
     def time_us(self) -> float:
@@ -104,16 +121,15 @@ def profile(
         outer.options | options,
         values=parse_flag("values", values) and outer.values,
         gate=outer.gate,
-        arrays=ArrayRecorder() if parse_flag("fused", fused) else None,
+        fuses=parse_flag("fused", fused),
     )
     block = _open[id(opened)] = _Block((*_enclosing()[0], opened), _on_main_thread(), os.getpid())
     token = _innermost.set(block)
     try:
         yield opened
-        if opened.arrays and opened.arrays.recording.calls:
-            own = Options(cache=parse_options(opened.options).cache, force=True)
-            run = EagerRun(opened.arrays.recording, own, fused=True)
-            opened.results.append(run.simulate(opened.device))
+        if opened.fuses and opened.recorder.launches:
+            trace = replace(opened.recorder.trace(), fuses=True)
+            opened.results.append(run(trace, Judgement(ok=True, compiles=False), opened.device))
     finally:
         del _open[id(opened)]
         _innermost.reset(token)
@@ -130,16 +146,21 @@ def consulted_device() -> Device:
     return opened.device
 
 
-def record(result: Result, note: Callable[[ArrayRecorder], None] | None = None) -> None:
-    """Lists `result`, without its values, in every open profile. One that fuses gets `note`."""
+def record(result: Result, call: ArrayCall | None = None) -> None:
+    """Lists `result`, without its values, in every open profile. `call` is given by Paddle's."""
     profiles, doubt = _enclosing()
     if doubt:
         warnings.warn(doubt, RuntimeWarning, stacklevel=3)
+    listed = result._with_outputs(None)
     for opened in profiles:
-        if note and opened.arrays:
-            note(opened.arrays)
-        else:
-            opened.results.append(Result(result._run, None, result._explainer))
+        if call and opened.fuses and opened.device == profiles[-1].device:
+            opened.recorder.note(call, None)
+            continue
+        opened._results.append(listed)
+        if call and not profiles[-1].fuses:
+            opened._recorders.add(profiles[-1].recorder)
+    if call and profiles and not profiles[-1].fuses:
+        profiles[-1].recorder.note(call, listed)
 
 
 def rules_in_force() -> KernelRules:

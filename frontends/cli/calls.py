@@ -12,8 +12,8 @@ from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from ascendsim.api import verbs as api
-from ascendsim.api.kernel_tuner import DEFAULT_BUDGET_S
+from ascendsim.api import verbs
+from ascendsim.api.tuning import DEFAULT_BUDGET_S
 from ascendsim.cli.operands import (
     array_paths,
     cube_tile_argument,
@@ -26,6 +26,7 @@ from ascendsim.cli.output import Json, Output, ReportFile, TraceFile, remark
 from ascendsim.cli.workers import Jobs, processes
 from ascendsim.configs.errors import InputError
 from ascendsim.configs.files import replacing
+from ascendsim.configs.loader import DEFAULT_DEVICE
 from ascendsim.host.scripts import check_script, named_kernel, tune_script
 from ascendsim.ops.ir.binding import OPTION_NAMES
 from ascendsim.ops.ir.tensors import Spec
@@ -151,7 +152,7 @@ def with_call(command: Callable[..., None]) -> Callable[..., None]:
 @with_call
 def run(
     typed: Typed,
-    device: DeviceName = api.DEFAULT_DEVICE,
+    device: DeviceName = DEFAULT_DEVICE,
     save: Annotated[
         Path | None, Option(metavar="FILE.npy", help="Write the values.", rich_help_panel="Output")
     ] = None,
@@ -162,7 +163,7 @@ def run(
     if save is not None and any(isinstance(x, Spec) for x in (*operands, *keywords.values())):
         raise InputError("--save needs values. Give every tensor as a .npy file, not SHAPE:DTYPE.")
     with typed.subject() as subject:
-        result = api.simulate(subject, *operands, device=device, **keywords)
+        result = verbs.simulate(subject, *operands, device=device, **keywords)
     if save is not None:
         paths = array_paths(save, len(result.outputs))
         output.check_again(*paths)
@@ -173,7 +174,7 @@ def run(
 
 
 @with_call
-def check(typed: Typed, device: DeviceName = api.DEFAULT_DEVICE) -> None:
+def check(typed: Typed, device: DeviceName = DEFAULT_DEVICE) -> None:
     """Validate a TileShape, a kernel or a script's launches: every finding at once, with mends."""
     output = typed.output([device, typed.op])
     if typed.is_script:
@@ -182,7 +183,7 @@ def check(typed: Typed, device: DeviceName = api.DEFAULT_DEVICE) -> None:
     else:
         operands, keywords = typed.call()
         with typed.subject() as subject:
-            verdict = api.check(subject, *operands, device=device, **keywords)
+            verdict = verbs.check(subject, *operands, device=device, **keywords)
     output.send(verdict)
     raise Exit(0 if verdict.ok else 1)
 
@@ -198,7 +199,7 @@ def _need_within_reach(files: Iterable[str]) -> None:
 @with_call
 def tune(
     typed: Typed,
-    device: DeviceName = api.DEFAULT_DEVICE,
+    device: DeviceName = DEFAULT_DEVICE,
     top: Annotated[int, Option(help="For an op: how many tiles to show.")] = 5,
     budget: Annotated[
         float, Option(help="For a kernel: the most seconds to search.")
@@ -213,7 +214,7 @@ def tune(
 ) -> None:
     """Find the fastest tiles of an op, or the tiles and options of a kernel or a script."""
     output = typed.output([device, typed.op.rpartition("::")[0] or typed.op], save=patch)
-    api.check_budget(budget)
+    verbs.check_budget(budget)
     if patch is not None and not (typed.is_script or "::" in typed.op):
         raise InputError(
             "--patch needs a kernel or a script. For an op, paste the line that is printed."
@@ -229,7 +230,7 @@ def tune(
         else:
             operands, keywords = typed.call()
             with typed.subject() as subject:
-                found = api.tune(
+                found = verbs.tune(
                     subject,
                     *operands,
                     device=device,
@@ -268,10 +269,10 @@ def compare(
     with processes(jobs) as executor, typed.subject(sweep is not None) as subject:
         keywords |= {"devices": devices, "tune": tuned, "executor": executor}
         if sweep is None:
-            points = [api.compare(subject, *operands, **keywords)]
+            points = [verbs.compare(subject, *operands, **keywords)]
             output.send(points[0])
         else:
-            swept = api.sweep(subject, *operands, over=over, values=values, **keywords)
+            swept = verbs.sweep(subject, *operands, over=over, values=values, **keywords)
             points = list(swept.points.values())
             output.send(swept)
     raise Exit(0 if any(point.results for point in points) else 1)

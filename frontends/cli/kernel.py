@@ -11,18 +11,19 @@ from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from ascendsim.api import verbs as api
+from ascendsim.api.explaining import Explainer
 from ascendsim.api.path import outcome
-from ascendsim.api.profiles import Gate
+from ascendsim.api.profiles import Gate, profile
 from ascendsim.cli.calls import DeviceNames, split_devices
 from ascendsim.cli.output import Json, Output, ReportFile, TraceFile, remark
 from ascendsim.configs.errors import InputError
+from ascendsim.configs.loader import DEFAULT_DEVICE, named_devices
 from ascendsim.configs.model import Device
 from ascendsim.host.scripts import refuse_if_tests, run_script
+from ascendsim.ops.rules.judgement import Judgement
 from ascendsim.reports.results.result import Result
-from ascendsim.reports.results.script import Launches
-from ascendsim.reports.summary.kernel import KernelExplainer
-from ascendsim.reports.summary.records import Check, Run
+from ascendsim.reports.results.script import ScriptRun
+from ascendsim.reports.summary.records import Run
 from ascendsim.reports.views.terminal import finding_lines
 
 
@@ -31,9 +32,11 @@ def _retimed(results: list[Result], device: Device) -> list[Result] | None:
     found = []
     for result in results:
         explainer = result._explainer
-        if not isinstance(explainer, KernelExplainer):
+        if not isinstance(explainer, Explainer) or not any(
+            x.lines for x in explainer.trace.kernels
+        ):
             return None
-        again = outcome(explainer.traced, device, explainer.options)
+        again = outcome(explainer.trace, device)
         if not isinstance(again, Result):
             return None
         found.append(again)
@@ -63,30 +66,30 @@ def kernel(
     trace: TraceFile = None,
 ) -> None:
     """Run a PyPTO script unmodified: right values, every TileShape checked, and a timeline."""
-    names, output = split_devices(device) or [api.DEFAULT_DEVICE], Output(as_json, report, trace)
+    names, output = split_devices(device) or [DEFAULT_DEVICE], Output(as_json, report, trace)
     output.check([script, *names, *(arguments or ())])
     options: dict[str, Any] = {"runtime": runtime, "cache": cache, "exact": exact, "force": force}
     launches, status, portable = dict[str, list[Result]](), 0, None
-    refusals, unchecked = list[Check](), list[Exception]()
-    for name, chosen in api.named_devices(names).items():
+    refusals, unchecked = list[Judgement](), list[Exception]()
+    for name, chosen in named_devices(names).items():
         if portable and (again := _retimed(portable, chosen)):
             launches[name] = again
             continue
         with (
-            api.profile(chosen, values=not no_values, **options) as profile,
+            profile(chosen, values=not no_values, **options) as opened,
             redirect_stdout(sys.stderr) if as_json else nullcontext(),
         ):
-            profile.gate = Gate()
+            opened.gate = Gate()
             failed = run_script(script, arguments or [])
-            refusals += profile.gate.checks
-            unchecked += profile.gate.unchecked
-        launches[name], status = profile.results, failed or status
-        portable = None if failed or profile.consulted else profile.results
+            refusals += opened.gate.judgements
+            unchecked += opened.gate.unchecked
+        launches[name], status = opened.results, failed or status
+        portable = None if failed or opened.consulted else opened.results
     if not (status or any(launches.values())):
         refuse_if_tests(script)
     if any(launches.values()) or as_json or not status:
-        output.send(Launches(script.name, launches))
-    runs: Iterable[Run | Check] = (
+        output.send(ScriptRun(script.name, launches))
+    runs: Iterable[Run | Judgement] = (
         result._run for results in launches.values() for result in results
     )
     if strict and (

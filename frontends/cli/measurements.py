@@ -9,14 +9,13 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from ascendsim.api import verbs as api
 from ascendsim.api.progress import shown
 from ascendsim.cli.calls import DeviceNames, split_devices
 from ascendsim.cli.output import Json, Output, ReportFile, remark
 from ascendsim.cli.workers import Jobs, processes
 from ascendsim.configs.errors import InputError
 from ascendsim.configs.files import replacing
-from ascendsim.configs.loader import load_device, published_device
+from ascendsim.configs.loader import DEFAULT_DEVICE, load_device, named_devices, published_device
 from ascendsim.configs.model import Device
 
 File = Annotated[Path, Argument(help="Our CSV format, op_summary*.csv or kernel_details.csv.")]
@@ -44,7 +43,7 @@ def replay(
 
     output, names = Output(as_json, report), split_devices(device)
     output.check([file, *(names or ())])
-    devices, default = api.named_devices(names) if names else {}, load_device(api.DEFAULT_DEVICE)
+    devices, default = named_devices(names) if names else {}, load_device(DEFAULT_DEVICE)
     given = [attributes.parse_given(text) for text in assume or ()]
     with processes(jobs) as executor, shown("replaying") as progress:
         rows = reading.read_measurements(file, given)

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from ascendsim.api.module_verbs import IN_MODEL, EagerRun
-from ascendsim.api.verbs import named_devices
+from ascendsim.api.verbs import compare
 from ascendsim.cli.calls import DeviceNames, split_devices
 from ascendsim.cli.output import Json, Output, ReportFile
 from ascendsim.configs.errors import InputError, unknown
 from ascendsim.configs.extras import require
+from ascendsim.configs.loader import named_devices
 from ascendsim.ops.ir.options import parse_count
 from ascendsim.reports.results.model_comparison import DEFAULT_CONTEXT, ModelComparison
 
@@ -55,7 +56,7 @@ def model(
     from ascendsim.models.step import record_step
 
     recording, step = record_step(config, batch, context, tokens, weights)
-    compared = EagerRun(recording, IN_MODEL, fused).compare(devices)
+    compared = compare(replace(recording, fuses=fused), devices=names)
     rooms = {name: x.memory.hbm_bytes for name, x in devices.items()}
     output.send(ModelComparison.of(compared, step, rooms))
     if not compared.results:

@@ -9,20 +9,26 @@ import runpy
 import shlex
 import sys
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ascendsim.api.deferred import deferred
-from ascendsim.api.kernel_tuner import KernelTuner, distinct_launches
-from ascendsim.api.path import Traceable
-from ascendsim.api.profiles import Gate, current_profile, profile, rules_in_force
-from ascendsim.cli.output import remark
+from ascendsim.api.path import verdict_of
+from ascendsim.api.profiles import Gate, Retrace, current_profile, profile, rules_in_force
+from ascendsim.api.site_tuner import SiteTuner
 from ascendsim.configs.errors import InputError, SimError, unknown
-from ascendsim.ops.stacks.pypto.rules.call import merged_checks
+from ascendsim.configs.model import Device
+from ascendsim.ops.ir.sites import Choices
+from ascendsim.ops.ir.subject import Bindable, Need, Subject
+from ascendsim.ops.ir.trace import Kernel, Launch, Trace
+from ascendsim.ops.rules.judgement import together
 from ascendsim.reports.results.kernel_tuning import KernelTuning
 from ascendsim.reports.results.result import RuleError, Verdict
+from ascendsim.reports.views.text import printable
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -64,13 +70,13 @@ def run_script(script: Path, arguments: Sequence[str]) -> int:
             return 1
         except RuleError as error:
             gate = current_profile().gate
-            if not (gate and gate.only_checks and error.verdict._check in gate.checks):
+            if not (gate and error is gate.stopped_by):
                 print(f"error: {error}", file=sys.stderr)
             return 1
         except SimError as error:
             place = "" if error.place else _own_place(error, script)
             for line in f"error: {place}{error}".splitlines():
-                remark(line)
+                print(printable(line), file=sys.stderr)
             return 1
         except BrokenPipeError:
             raise
@@ -102,7 +108,7 @@ def named_kernel(text: str, may_build: bool = False) -> Iterator[Any]:
         try:
             with redirect_stdout(sys.stderr):
                 members = runpy.run_path(file, run_name=script.stem)
-            kernels = {key: x for key, x in members.items() if isinstance(x, Traceable)}
+            kernels = {key: x for key, x in members.items() if isinstance(x, Bindable)}
             if may_build and callable(members.get(name)):
                 kernels[name] = members[name]
             if name not in kernels:
@@ -136,12 +142,12 @@ def _pass_through(
     gate = current_profile().gate = Gate(only_checks=True, launches=[] if keeps else None)
     with redirect_stdout(sys.stderr):
         failed = run_script(script, arguments)
-    if all(check.ok for check in gate.checks):
+    if all(judgement.ok for judgement in gate.judgements):
         if failed:
             raise InputError(f"{script} failed, so it was not checked to its end. Mend that first.")
         if gate.unchecked:
             raise InputError(f"{script} went on past a launch that failed: {gate.unchecked[0]}")
-    if not gate.checks:
+    if not gate.judgements:
         refuse_if_tests(script)
         raise InputError(f"{script} launched no kernel, so nothing was checked. Call one in it.")
     return gate, ("The script ended early, so any later launch was not seen.",) * bool(failed)
@@ -153,7 +159,44 @@ def check_script(
     """One verdict on all its launches. What it prints goes to stderr."""
     with profile(device, values=False, **options):
         gate, notes = _pass_through(script, arguments, keeps=False)
-    return Verdict(merged_checks(script.name, gate.checks, notes))
+        rules = rules_in_force()
+    count, judgement = len(gate.judgements), together(gate.judgements)
+    call = f"{script.name}: {count:,} launch{'es' * (count > 1)}"
+    judgement = replace(judgement, notes=judgement.notes + notes)
+    return verdict_of(Trace(script.name, call, rules.options, ()), judgement, rules.device)
+
+
+class _Script(Subject):
+    """The launches of a script that has run. Equal ones are traced again only once."""
+
+    def __init__(self, name: str, launches: Iterable[tuple[Kernel, Retrace]]) -> None:
+        from ascendsim.pypto.editor import PyptoEditor  # An op's command need not load PyPTO.
+
+        self.editor = PyptoEditor()
+        self._name, self._times = name, Counter[Hashable]()
+        self._distinct: dict[Hashable, tuple[Kernel, Retrace]] = {}
+        for kernel, retrace in launches:
+            key = _likeness(kernel)
+            if key not in self._distinct and _likeness(retrace(None, Need.VERDICT)) != key:
+                raise InputError(
+                    f"{kernel.name} reads something that the script changes after its launch, so "
+                    "it cannot be traced again. Pass that as an argument."
+                )
+            self._distinct.setdefault(key, (kernel, retrace))
+            self._times[key] += 1
+
+    def trace(self, device: Device, choices: Choices | None, need: Need) -> Trace:
+        launches: list[Launch] = []
+        for key, (own, retrace) in self._distinct.items():
+            kernel = own if choices is None else retrace(choices, need)
+            launches += [Launch(kernel, kernel.name)] * self._times[key]
+        return Trace(self._name, self._name, rules_in_force().options, tuple(launches))
+
+
+def _likeness(kernel: Kernel) -> Hashable:
+    blocks = kernel.dataflow.blocks if kernel.dataflow else ()
+    uses = frozenset((str(use.call), use.tile, use.line) for use in kernel.uses)
+    return kernel.call, uses, tuple((len(x.order), x.graph.directives) for x in blocks)
 
 
 def tune_script(
@@ -167,10 +210,8 @@ def tune_script(
     with profile(device, values=False, **options):
         gate, notes = _pass_through(script, arguments, keeps=True)
         with _as_script(script, arguments), redirect_stdout(io.StringIO()), deferred.paused():
-            rules = rules_in_force()
-            tuner = KernelTuner(
-                distinct_launches(gate.launches or ()), rules.device, rules.options, executor
-            )
-            found = tuner.tune(budget_s)
+            subject, chosen = _Script(script.name, gate.launches or ()), current_profile().device
+            own = subject.trace(chosen, None, Need.VERDICT)
+            found = SiteTuner(subject, own, chosen, executor).tune(budget_s)
     found._notes += notes
     return found

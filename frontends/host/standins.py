@@ -94,6 +94,7 @@ def stand_ins() -> Iterator[None]:
         sys.modules.update(modules)
         # Tiles and options that a script sets at its top level end with it.
         stack.callback(settings.current.set, settings.current.get())
+        settings.current.set(settings.Settings())  # A script starts with no tile set.
         try:
             yield
         finally:

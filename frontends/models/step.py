@@ -16,9 +16,9 @@ from ascendsim.models.building import build, read_config, without_remote_code
 from ascendsim.models.quantising import NARROW, Quantiser
 from ascendsim.models.serving import ServedCache, plain_cache, serve
 from ascendsim.reports.results.model_comparison import DEFAULT_CONTEXT, Step
-from ascendsim.simulator.measured.recording import Recording
 from ascendsim.torch.on_meta import DataDependenceError
 from ascendsim.torch.recorder import record
+from ascendsim.torch.recording import Recording
 
 _DEFAULT_IMAGE_SIZE = 224
 _CACHE_KEYWORDS = "cache", "past_key_values", "cache_params"

@@ -6,14 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from ascendsim.api.arrays import has_values, spec_of, without_values
+from ascendsim.api.arrays import ArrayCall, has_values, spec_of, without_values
+from ascendsim.api.path import result_or_raise
 from ascendsim.api.profiles import current_profile, record
-from ascendsim.api.verbs import simulate_unlisted
+from ascendsim.api.subjects import OpCall
 from ascendsim.configs.dtypes import DType
 from ascendsim.configs.errors import InputError
 from ascendsim.ops.ir.program import Array
+from ascendsim.ops.ir.subject import Need
 from ascendsim.ops.ir.tensors import MAX_RANK, Scalar, Shape, Spec, pad_rank
 from ascendsim.reports.results.result import RuleError
+from ascendsim.simulator.search.search import with_tile
 
 
 def launch(
@@ -35,7 +38,8 @@ def launch(
     valued = all(has_values(x) for x in operands if isinstance(x, np.ndarray))
     try:
         given = operands if valued else tuple(map(spec_of, operands))
-        result = simulate_unlisted(op, given, device, options | keywords)
+        trace = OpCall(op, given, options | keywords).trace(device, None, Need.VALUES)
+        result = result_or_raise(trace := trace.with_kernels(with_tile), device)
     except RuleError as error:
         # Paddle's own checks have passed, so what is left is the size of the device.
         findings = error.verdict.findings
@@ -43,7 +47,8 @@ def launch(
         cause = sizes[0] if sizes else "Its on-chip memory is too small. Choose another device."
         raise InputError(f"{context.device.name} cannot run this call. {cause}") from None
     output = without_values(Spec(shape, dtype)) if result.output is None else result.output
-    record(result, lambda recorder: recorder.note(op, operands, keywords, output))
+    arrays = [x for x in operands if isinstance(x, np.ndarray)]
+    record(result, ArrayCall(trace.launches[0].kernel, arrays, output))
     return output.reshape(shape)
 
 

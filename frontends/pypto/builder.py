@@ -20,13 +20,13 @@ from ascendsim.configs.dtypes import DType, parse_dtype
 from ascendsim.configs.errors import InputError
 from ascendsim.ops.ir.program import Array
 from ascendsim.ops.ir.tensors import spec
-from ascendsim.ops.ir.trace import Traced
+from ascendsim.ops.ir.trace import Kernel
 from ascendsim.ops.stacks.pypto.compiler.refusals import NotModelledError, user_line
 from ascendsim.ops.stacks.pypto.compiler.survey import Survey
 from ascendsim.ops.stacks.pypto.compiler.syntax import module_of
 from ascendsim.pypto import settings
 from ascendsim.pypto.enums import DataType, StatusType, TileOpFormat, own_dtype, pypto_dtype
-from ascendsim.pypto.launches import launch_body, launch_traced, note_refusal
+from ascendsim.pypto.launches import insist, launch_body, launch_kernel, note_refusal
 from ascendsim.pypto.parameters import Passed
 from ascendsim.pypto.scalars import is_run_time, run_time
 from ascendsim.pypto.tensors import Tensor
@@ -125,7 +125,7 @@ class Function:
         dynamic = any(is_run_time(n) for x in operands.values() for n in x.shape)
         device, options = self._rules.device, self._rules.options
         self._tracer = Tracer(
-            device, options, self._rules.insist, survey=Survey() if dynamic else None
+            device, options, partial(insist, self._rules), survey=Survey() if dynamic else None
         )
         self._views = self._stack.enter_context(tracing(self._tracer, self._body))
         _become(self._tensors, tensors_of(self._body, self._views))
@@ -148,15 +148,18 @@ class Function:
         with self._stack:
             if error is not None:
                 raise error
-            traced = self._body.traced(finished(tracer, self._body, self._views), tracer)
+            traced = self._body.traced(
+                rules.options, finished(tracer, self._body, self._views), tracer
+            )
         _latest.set(_Built(self._tensors, partial(self._launch, traced)))
         return False
 
-    def _launch(self, traced: Traced, operands: dict[str, Passed]) -> None:
+    def _launch(self, traced: Kernel, operands: dict[str, Passed]) -> None:
         if (gate := current_profile().gate) and gate.launches is not None:
             self._launch_anew(operands)
             return
-        launch_traced(traced, operands, rules_in_force(), set())
+        rules = rules_in_force()
+        launch_kernel(replace(traced, options=rules.options), operands, rules, set())
 
     def _launch_anew(self, operands: dict[str, Passed]) -> None:
         launch_body(replace(self._body, operands=operands), set())

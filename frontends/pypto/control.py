@@ -12,8 +12,8 @@ from typing import Any
 
 from ascendsim.configs.errors import InputError
 from ascendsim.ops.ir.recorder import MAX_RECORDED_OPS
+from ascendsim.ops.ir.sites import Line, Site
 from ascendsim.ops.ir.tensors import integers
-from ascendsim.ops.ir.trace import UNROLL, Line, Site
 from ascendsim.ops.stacks.pypto.compiler.refusals import By, NotModelledError, refuse, user_line
 from ascendsim.ops.stacks.pypto.compiler.survey import Survey
 from ascendsim.ops.stacks.pypto.compiler.syntax import rebound_in_loop, uses_chunk_length
@@ -24,6 +24,7 @@ from ascendsim.pypto.carried import Handed, live_names, python_state
 from ascendsim.pypto.parallel import OpenLoop
 from ascendsim.pypto.repeats import note_call
 from ascendsim.pypto.scalars import SymbolicScalar
+from ascendsim.pypto.sites import UNROLL
 from ascendsim.pypto.tensors import Tensor
 from ascendsim.pypto.tracer import Tracer, active, running, surveying
 

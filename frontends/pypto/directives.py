@@ -8,8 +8,8 @@ from typing import Any
 from ascendsim.configs.errors import InputError, excerpt
 from ascendsim.ops.ir.directives import Directives, Dispatch, Merge, Scope
 from ascendsim.ops.ir.options import parse_choice, parse_count
-from ascendsim.ops.ir.trace import MERGES
 from ascendsim.ops.stacks.pypto.compiler.options import OF_ONE_FUNCTION
+from ascendsim.pypto.sites import MERGES
 
 _FOR_TASKS = (
     *MERGES, "sg_set_scope", "auto_mix_partition", "combine_axis", "unroll_list",

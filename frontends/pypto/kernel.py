@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import inspect
+import io
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import redirect_stdout
 from copy import copy
 from dataclasses import replace
 from functools import cached_property, partial, update_wrapper
 from types import CodeType
 from typing import Any
 
-from ascendsim.api import path as launching
 from ascendsim.api.deferred import deferred
-from ascendsim.configs.errors import InputError
+from ascendsim.api.profiles import profile
+from ascendsim.configs.errors import InputError, excerpt, unknown
 from ascendsim.configs.model import Device
-from ascendsim.ops.ir.options import Options
-from ascendsim.ops.ir.program import Array
-from ascendsim.ops.ir.trace import Choices, Line, Traced
-from ascendsim.ops.rules.rule import Finding
+from ascendsim.ops.ir.binding import OPTION_NAMES
+from ascendsim.ops.ir.finding import Finding
+from ascendsim.ops.ir.options import Options, parse_options
+from ascendsim.ops.ir.sites import Choices, Line
+from ascendsim.ops.ir.subject import Bindable, Need, Subject
+from ascendsim.ops.ir.trace import Trace
 from ascendsim.ops.stacks.pypto.compiler.options import JIT_KEYWORDS
 from ascendsim.ops.stacks.pypto.compiler.refusals import (
     By,
@@ -27,6 +31,7 @@ from ascendsim.ops.stacks.pypto.compiler.refusals import (
     user_line,
 )
 from ascendsim.ops.stacks.pypto.compiler.syntax import statement_findings
+from ascendsim.pypto.editor import PyptoEditor
 from ascendsim.pypto.launches import launch_body, launch_or_capture
 from ascendsim.pypto.parameters import (
     Passed,
@@ -37,12 +42,13 @@ from ascendsim.pypto.parameters import (
     signature_findings,
 )
 from ascendsim.pypto.setters import apply_choices, set_groups
+from ascendsim.pypto.sites import parse_choices
 from ascendsim.pypto.tensors import Tensor
 from ascendsim.pypto.tracer import active, running
 from ascendsim.pypto.tracing import Body, trace_for_verdict
 
 
-class Kernel(launching.Traceable):
+class JitFunction(Bindable):
     def __init__(
         self,
         function: Callable[..., Any],
@@ -59,7 +65,7 @@ class Kernel(launching.Traceable):
     def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Any]:
         if instance is None:
             return self
-        bound = Kernel(
+        bound = JitFunction(
             self._function.__get__(instance), self._options, self._decorator, self._findings
         )
         bound._warned = self._warned
@@ -91,20 +97,22 @@ class Kernel(launching.Traceable):
         launch_or_capture(partial(launch_body, body, self._warned))
         return None
 
-    def trace(
-        self,
-        arguments: Sequence[Any],
-        keywords: Mapping[str, Any],
-        device: Device,
-        options: Options,
-        values: bool,
-        choices: Choices | None = None,
-        surveys: bool = True,
-    ) -> tuple[Traced, dict[str, Array] | None]:
-        self._bound(arguments, keywords)  # Such a slip is the caller's, and not the kernel's.
-        body = replace(self._body(arguments, keywords), choices=choices)
-        arrays = arrays_of(body.operands) if values else None
-        return trace_for_verdict(body, device, options, arrays is None, surveys), arrays
+    def bind(self, operands: Sequence[Any], keywords: Mapping[str, Any]) -> Subject:
+        keywords, choices = dict(keywords), None
+        if "tile" not in self.parameters or isinstance(keywords.get("tile"), Choices):
+            choices = keywords.pop("tile", None)
+        if not isinstance(choices, Mapping | None):
+            raise InputError(
+                "a kernel sets its own tiles, so its tile is the `best.tile` that `tune` gives, or "
+                f"nothing. It cannot be {excerpt(choices)}."
+            )
+        own = {name: keywords.pop(name) for name in list(keywords) if name in self.parameters}
+        for name in keywords.keys() - set(OPTION_NAMES):
+            raise unknown("keyword", name, (*self.parameters, "device", *OPTION_NAMES))
+        given = {name: x for name, x in keywords.items() if x is not None}
+        options = parse_options({"runtime": "pypto"} | given)
+        self._bound(operands, own)  # Such a slip is the caller's, and not the kernel's.
+        return _BoundKernel(self._body(operands, own), options, choices)
 
     def _bound(
         self, arguments: Sequence[Any], keywords: Mapping[str, Any]
@@ -150,6 +158,36 @@ class Kernel(launching.Traceable):
         return Body(code.co_name, head, operands, run, code, tuple(findings), names=names)
 
 
+class _BoundKernel(Subject):
+    """A kernel on its operands. It is traced once for all devices, unless it asks for its own."""
+
+    editor = PyptoEditor()
+
+    def __init__(self, body: Body, options: Options, choices: Mapping[str, Any] | None) -> None:
+        self._body, self._options, self._given = body, options, choices
+        self._portable: dict[Need, Trace] = {}
+
+    def trace(self, device: Device, choices: Choices | None, need: Need) -> Trace:
+        if choices is not None:
+            with redirect_stdout(io.StringIO()):
+                return self._traced(device, choices, need)[0]
+        if need in self._portable:
+            return self._portable[need]
+        if self._given is not None:
+            own = self.trace(device, Choices(), Need.VERDICT).launches[0].kernel
+            choices = parse_choices(self._given, own.sites) if own.dataflow else Choices()
+        trace, is_portable = self._traced(device, choices, need)
+        return self._portable.setdefault(need, trace) if is_portable else trace
+
+    def _traced(self, device: Device, choices: Choices | None, need: Need) -> tuple[Trace, bool]:
+        body = replace(self._body, choices=choices)
+        arrays = arrays_of(body.operands) if need is Need.VALUES else None
+        with profile(device) as opened:
+            surveys = need is not Need.TRIAL
+            kernel = trace_for_verdict(body, device, self._options, arrays is None, surveys)
+        return Trace.of(kernel, arrays), not opened.consulted
+
+
 class WrongArgumentsError(MistakeError, TypeError):
     """A TypeError too, as from any function."""
 
@@ -160,7 +198,7 @@ def _raise(error: Exception, tensors: object) -> None:
 
 def jit(func: Callable[..., Any] | None = None, **options: Any) -> Any:
     """Makes a kernel of a function. It is called with arrays and writes its outputs in place."""
-    decorate = partial(Kernel, options=options, decorator=user_line())
+    decorate = partial(JitFunction, options=options, decorator=user_line())
     return decorate if func is None else decorate(func)
 
 
@@ -168,5 +206,5 @@ def short_jit(func: Callable[..., Any] | None = None, **options: Any) -> Any:
     """pypto.jit, which came with 9.2."""
     line = user_line()
     lacking = refusal("missing", "It has no pypto.jit. Write pypto.frontend.jit.", By.OLD, line)
-    decorate = partial(Kernel, options=options, decorator=line, findings=(lacking,))
+    decorate = partial(JitFunction, options=options, decorator=line, findings=(lacking,))
     return decorate if func is None else decorate(func)

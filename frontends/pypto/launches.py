@@ -9,19 +9,27 @@ from contextvars import ContextVar, copy_context
 from dataclasses import replace
 from functools import partial
 
-from ascendsim.api import path as launching
+from ascendsim.api.computing import computed
 from ascendsim.api.deferred import Compute, Span, deferred
-from ascendsim.api.profiles import Gate, current_profile, record, rules_in_force
-from ascendsim.configs.errors import InputError
+from ascendsim.api.path import run, verdict_of
+from ascendsim.api.profiles import Gate, Retrace, current_profile, record, rules_in_force
+from ascendsim.configs.errors import InputError, SimError
+from ascendsim.ops.ir.dataflow import Block
+from ascendsim.ops.ir.finding import Finding
 from ascendsim.ops.ir.program import Array
+from ascendsim.ops.ir.sites import Choices
+from ascendsim.ops.ir.subject import Need
 from ascendsim.ops.ir.tensors import Indexed
-from ascendsim.ops.ir.trace import Choices, Retrace, Traced
-from ascendsim.ops.rules.rule import TRAP, WRONG_RESULT, Finding
+from ascendsim.ops.ir.trace import Kernel, Trace, Use
+from ascendsim.ops.rules.judgement import Judgement
+from ascendsim.ops.rules.rule import KERNEL_RULE, TRAP, WRONG_RESULT
 from ascendsim.ops.stacks.pypto.rules.kernel import KernelRules
+from ascendsim.ops.stacks.stack import stack_of
 from ascendsim.pypto.parameters import Passed, arrays_of, storages_of
 from ascendsim.pypto.tracer import Tracer
 from ascendsim.pypto.tracing import Body, survey_body, trace_body, trace_for_verdict
 from ascendsim.reports.results.result import RuleError, Verdict
+from ascendsim.reports.summary.check import plain_tile
 from ascendsim.reports.views.text import printable
 from ascendsim.simulator.values.packing import packed_bytes
 
@@ -40,8 +48,8 @@ def launch_body(body: Body, warned: set[str]) -> None:
     """`warned` are the messages that have been printed already."""
     rules = rules_in_force()
     with _accounted_for():
-        traced = _trace(body, rules)
-    launch_traced(traced, body.operands, rules, warned)
+        kernel = _trace(body, rules)
+    launch_kernel(kernel, body.operands, rules, warned)
 
 
 @contextmanager
@@ -55,32 +63,59 @@ def _accounted_for() -> Iterator[None]:
         raise
 
 
-def _trace(body: Body, rules: KernelRules) -> Traced:
+def _trace(body: Body, rules: KernelRules) -> Kernel:
     device, options, opened = rules.device, rules.options, current_profile()
     gate, fold = opened.gate, not opened.values or arrays_of(body.operands) is None
     if gate and gate.only_checks:
-        traced = trace_for_verdict(body, device, options, fold)
+        kernel = trace_for_verdict(body, device, options, fold)
         if gate.launches is not None:
-            gate.launches.append((traced, _retracer(body, rules, traced.steering)))
-        return traced
+            gate.launches.append((kernel, _retracer(body, rules, kernel.steering)))
+        return kernel
     surveyed = survey_body(body, device, options) if gate else []
     try:
-        return trace_body(body, device, options, fold, surveyed, rules.insist)
+        return trace_body(body, device, options, fold, surveyed, partial(insist, rules))
     except Exception as error:
-        if isinstance(error, RuleError):
-            rules.complete(
-                error, body.traced(None, *(surveyed or survey_body(body, device, options)))
-            )
+        if isinstance(error, _RefusedUseError):
+            whole = body.traced(options, None, *(surveyed or survey_body(body, device, options)))
+            error.complete(rules, whole)
         note_refusal(body, surveyed, rules)
         raise
 
 
+class _RefusedUseError(RuleError):
+    """The rules refuse one op of a kernel that is being called."""
+
+    use: Use
+
+    def complete(self, rules: KernelRules, whole: Kernel) -> None:
+        """Adds what the rest of the kernel has to say, and a tile that suits its neighbours."""
+        check, here = self.verdict._check, (self.use.line.file, self.use.line.number)
+        errors = (x for x in rules.findings(whole) if x.level == "error")
+        findings = (*check.findings, *(x for x in errors if (x.file, x.line) != here))
+        tile = plain_tile(rules.suggestion(self.use, whole.uses))
+        self.verdict = Verdict(replace(check, findings=findings, suggestion=tile))
+        self.args = (self.verdict,)
+
+
+def insist(rules: KernelRules, use: Use) -> None:
+    problem, _, refusal = rules.on_use(use)
+    if refusal is not None:
+        error = _RefusedUseError(
+            verdict_of(Trace.of(problem.kernel(use.tile)), refusal, rules.device)
+        )
+        error.use = use
+        raise error
+
+
 def note_refusal(body: Body, surveyed: Sequence[Tracer], rules: KernelRules) -> None:
     """For a kernel that is not launched. The script may catch the error, so a gate is told."""
-    if (gate := current_profile().gate) and not (
-        check := rules.check(body.traced(None, *surveyed))
-    ).ok:
-        gate.checks.append(check)
+    kernel = body.traced(rules.options, None, *surveyed)
+    if (gate := current_profile().gate) and not (judgement := rules.judge(kernel)).ok:
+        gate.judgements.append(judgement)
+
+
+def _refusal(kernel: Kernel, judgement: Judgement, rules: KernelRules) -> RuleError:
+    return RuleError(verdict_of(Trace.of(kernel), judgement, rules.device))
 
 
 def _retracer(body: Body, rules: KernelRules, steering: Collection[int]) -> Retrace:
@@ -93,33 +128,34 @@ def _retracer(body: Body, rules: KernelRules, steering: Collection[int]) -> Retr
         for name, x in body.operands.items()
     }
 
-    def retrace(choices: Choices | None, surveys: bool) -> Traced:
+    def retrace(choices: Choices | None, need: Need) -> Kernel:
         (body.names or {}).update(names)
         again = replace(body, operands=operands, choices=choices)
+        surveys = need is not Need.TRIAL
         return context.run(trace_for_verdict, again, rules.device, rules.options, True, surveys)
 
     return retrace
 
 
-def launch_traced(
-    traced: Traced, operands: Mapping[str, Passed], rules: KernelRules, warned: set[str]
+def launch_kernel(
+    kernel: Kernel, operands: Mapping[str, Passed], rules: KernelRules, warned: set[str]
 ) -> None:
     with _accounted_for():
-        written = _written_operands(traced, operands)
+        written = _written_operands(kernel, operands)
         if (gate := current_profile().gate) and gate.only_checks:
-            _check(traced, operands, written, rules, gate)
+            _check(kernel, operands, written, rules, gate)
         else:
-            _time(traced, operands, written, rules, warned)
+            _time(kernel, operands, written, rules, warned)
 
 
-def _written_operands(traced: Traced, operands: Mapping[str, Passed]) -> list[str]:
+def _written_operands(kernel: Kernel, operands: Mapping[str, Passed]) -> list[str]:
     names = storages_of(operands)
-    written = [names[n] for n in traced.trace.written_arguments()] if traced.trace else []
+    written = [names[n] for n in kernel.dataflow.written_arguments()] if kernel.dataflow else []
     specs = [name for name in names if operands[name].array is None]
-    steering = [names[n] for n in traced.steering]  # These must have values, whatever else has.
+    steering = [names[n] for n in kernel.steering]  # These must have values, whatever else has.
     for name in sorted(set(written) - {*specs, *steering}) if specs else ():
         raise InputError(
-            f"{traced.name} writes {name}, which cannot be computed, since {specs[0]} is given "
+            f"{kernel.name} writes {name}, which cannot be computed, since {specs[0]} is given "
             f"by its shape alone. Pass {specs[0]} with values, or {name} as a spec too."
         )
     return written
@@ -143,52 +179,88 @@ def _up_to_date(operands: Mapping[str, Passed]) -> dict[str, Array] | None:
 
 
 def _check(
-    traced: Traced,
+    kernel: Kernel,
     operands: Mapping[str, Passed],
     written: Collection[str],
     rules: KernelRules,
     gate: Gate,
 ) -> None:
     """The script goes on past a refused kernel only if its true values can be had."""
-    number = len(gate.checks)
-    gate.checks.append(rules.check(traced))
+    number = len(gate.judgements)
+    gate.judgements.append(rules.judge(kernel))
 
     def compute(arrays: Mapping[str, Array]) -> None:
-        gate.checks[number], is_computed = launching.checked(traced, rules, arrays)
+        shown, is_computed = _with_what_values_show(kernel, rules, arrays)
+        gate.judgements[number] = rules.judge(shown)
         if not is_computed:
-            raise RuleError(Verdict(gate.checks[number]))
+            gate.stopped_by = _refusal(kernel, gate.judgements[number], rules)
+            raise gate.stopped_by
 
     # An index that is out of range shows only in the values, so those are part of the check.
     is_tuning = gate.launches is not None
-    may_wait = rules.has_values(traced) and (is_tuning or not _looks_up(traced))
+    may_wait = rules.has_values(kernel) and (is_tuning or not _looks_up(kernel))
     if not (may_wait and _put_off(compute, operands, written)) and (x := _up_to_date(operands)):
         compute(x)
 
 
-def _looks_up(traced: Traced) -> bool:
-    blocks = traced.trace.blocks if traced.trace else ()
+def _compute(
+    kernel: Kernel, rules: KernelRules, arrays: Mapping[str, Array]
+) -> tuple[Finding, ...]:
+    """Runs it untimed, on tiles of our choice if its own are refused."""
+    if kernel.dataflow and rules.refuse_an_op(kernel):
+        blocks = tuple(map(_on_our_tiles, kernel.dataflow.blocks))
+        kernel = replace(kernel, dataflow=replace(kernel.dataflow, blocks=blocks))
+    return computed(kernel, stack_of(kernel.options).lower(kernel, rules.device), None, arrays)[1]
+
+
+def _on_our_tiles(block: Block) -> Block:
+    nodes = tuple(replace(node, tile=None) for node in block.graph.nodes)
+    return replace(block, graph=replace(block.graph, nodes=nodes))
+
+
+def _with_what_values_show(
+    kernel: Kernel, rules: KernelRules, arrays: Mapping[str, Array]
+) -> tuple[Kernel, bool]:
+    """And whether its values could be computed."""
+    if not rules.has_values(kernel):
+        return kernel, False
+    try:
+        return replace(kernel, findings=kernel.findings + _compute(kernel, rules, arrays)), True
+    except SimError as error:
+        if line := kernel.lines.get(error.source):
+            finding = Finding("out_of_range", "error", "advice", error.args[0], KERNEL_RULE)
+            return replace(kernel, findings=(*kernel.findings, line.holding(finding))), False
+        if not rules.refuse_an_op(kernel):
+            raise
+        return kernel, False
+
+
+def _looks_up(kernel: Kernel) -> bool:
+    blocks = kernel.dataflow.blocks if kernel.dataflow else ()
     views = (x for b in blocks for node in b.graph.nodes for x in (*node.inputs, *node.outputs))
     return any(isinstance(x, Indexed) and x.lookups and not x.runs for x in views)
 
 
 def _time(
-    traced: Traced,
+    kernel: Kernel,
     operands: Mapping[str, Passed],
     written: Collection[str],
     rules: KernelRules,
     warned: set[str],
 ) -> None:
-    if any(finding.rule == WRONG_RESULT for finding in traced.findings):
-        check = rules.check(traced)
+    judgement = rules.judge(kernel)
+    if any(finding.rule == WRONG_RESULT for finding in kernel.findings):
         if gate := current_profile().gate:
-            gate.checks.append(check)
-        raise RuleError(Verdict(check))
-    for finding in rules.findings(traced):
+            gate.judgements.append(judgement)
+        raise _refusal(kernel, judgement, rules)
+    for finding in judgement.findings:
         if finding.level == "error":
             _say("PyPTO would refuse this", finding, warned)
     may_wait = not (current_profile().values or rules.options.exact)
-    waits = may_wait and _put_off(partial(launching.compute, traced, rules), operands, written)
-    result = launching.launch(traced, rules, None if waits else _up_to_date(operands))
+    waits = may_wait and _put_off(partial(_compute, kernel, rules), operands, written)
+    result = run(
+        Trace.of(kernel, None if waits else _up_to_date(operands)), judgement, rules.device
+    )
     record(result)
     for finding in result._run.findings:
         if finding.rule == TRAP:

@@ -12,8 +12,8 @@ from ascendsim.ops.ir.cells import Touch, history
 from ascendsim.ops.ir.dataflow import Places
 from ascendsim.ops.ir.folding.varying import Cohort
 from ascendsim.ops.ir.program import Array
+from ascendsim.ops.ir.sites import Line
 from ascendsim.ops.ir.tensors import View
-from ascendsim.ops.ir.trace import Line
 from ascendsim.ops.stacks.pypto.compiler.unrolling import Bounds
 
 _MIX = np.int64(6364136223846793005)

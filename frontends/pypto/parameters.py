@@ -10,10 +10,10 @@ from ascendsim.api.deferred import Span
 from ascendsim.api.operands import npu_format, retyped, tensor_of
 from ascendsim.configs.dtypes import DType, parse_dtype
 from ascendsim.configs.errors import InputError
+from ascendsim.ops.ir.finding import Finding
 from ascendsim.ops.ir.program import Array
+from ascendsim.ops.ir.sites import Line
 from ascendsim.ops.ir.tensors import Spec, spec
-from ascendsim.ops.ir.trace import Line
-from ascendsim.ops.rules.rule import Finding
 from ascendsim.ops.stacks.pypto.compiler.refusals import By, MistakeError, refusal, refuse
 from ascendsim.ops.stacks.pypto.compiler.syntax import parameter_line
 from ascendsim.pypto.enums import DataType, StatusType, own_dtype

@@ -16,16 +16,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ascendsim.configs.errors import InputError
-from ascendsim.ops.ir.trace import (
-    CUBE_TILE,
-    MERGES,
-    UNCACHED,
-    UNROLL,
-    VEC_TILE,
-    Line,
-    Site,
-    merge_setting,
-)
+from ascendsim.ops.ir.sites import CUBE_TILE, VEC_TILE, Line, Site
+from ascendsim.pypto.sites import MERGES, UNCACHED, UNROLL, merge_setting
 
 _CALLED = {VEC_TILE: "set_vec_tile_shapes", CUBE_TILE: "set_cube_tile_shapes", UNROLL: "loop"}
 

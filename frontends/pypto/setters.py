@@ -10,8 +10,8 @@ from typing import Any
 from ascendsim.api.profiles import consulted_device
 from ascendsim.configs.errors import InputError
 from ascendsim.ops.ir.options import CubeTile, parse_cube_tile, parse_tile
+from ascendsim.ops.ir.sites import CUBE_TILE, VEC_TILE, Line, Site
 from ascendsim.ops.ir.tensors import Shape, integers
-from ascendsim.ops.ir.trace import CUBE_TILE, MERGES, UNCACHED, VEC_TILE, Line, Site, merge_setting
 from ascendsim.ops.stacks.pypto.compiler.options import (
     DEFAULTS,
     JIT_KEYWORDS,
@@ -32,6 +32,7 @@ from ascendsim.pypto.directives import directives_of, dispatch_of, scope_of
 from ascendsim.pypto.enums import CachePolicy
 from ascendsim.pypto.scalars import is_run_time, need_constants
 from ascendsim.pypto.settings import Settings, change, current
+from ascendsim.pypto.sites import MERGES, UNCACHED, merge_setting
 from ascendsim.pypto.tensors import Tensor
 from ascendsim.pypto.tracer import running, surveying
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ascendsim.ops.ir.directives import Directives, Scope
+from ascendsim.ops.ir.finding import Finding
 from ascendsim.ops.ir.options import CubeTile
+from ascendsim.ops.ir.sites import Line
 from ascendsim.ops.ir.tensors import Shape
-from ascendsim.ops.ir.trace import Line
-from ascendsim.ops.rules.rule import Finding
 
 
 @dataclass(frozen=True)

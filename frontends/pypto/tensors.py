@@ -9,8 +9,8 @@ from weakref import WeakValueDictionary
 
 from ascendsim.configs.dtypes import DType
 from ascendsim.configs.errors import InputError
+from ascendsim.ops.ir.sites import Line
 from ascendsim.ops.ir.tensors import Shape, Spec, View, spec
-from ascendsim.ops.ir.trace import Line
 from ascendsim.ops.stacks.pypto.compiler.graphs import Logical
 from ascendsim.ops.stacks.pypto.compiler.overhang import Overhang
 from ascendsim.ops.stacks.pypto.compiler.refusals import NotModelledError, UnsupportedError, refuse

@@ -15,15 +15,17 @@ from ascendsim.api.deferred import Span, deferred
 from ascendsim.configs.errors import InputError
 from ascendsim.configs.model import Device
 from ascendsim.ops.ir.directives import Directives
+from ascendsim.ops.ir.finding import Finding, Level
 from ascendsim.ops.ir.folding.loops import LoopFolder
 from ascendsim.ops.ir.folding.varying import UnfoldableError, Varying, leading
 from ascendsim.ops.ir.graph import Node
 from ascendsim.ops.ir.options import Options
 from ascendsim.ops.ir.program import Array
 from ascendsim.ops.ir.recorder import Recorder
+from ascendsim.ops.ir.sites import Line, Site
 from ascendsim.ops.ir.tensors import Spec, View
-from ascendsim.ops.ir.trace import Line, Site, Use
-from ascendsim.ops.rules.rule import TRAP, WRONG_RESULT, Finding, Level
+from ascendsim.ops.ir.trace import Use
+from ascendsim.ops.rules.rule import TRAP, WRONG_RESULT
 from ascendsim.ops.stacks.pypto.compiler.graphs import Graphs, Logical
 from ascendsim.ops.stacks.pypto.compiler.once import CompiledCalls
 from ascendsim.ops.stacks.pypto.compiler.refusals import (
@@ -34,6 +36,7 @@ from ascendsim.ops.stacks.pypto.compiler.refusals import (
     user_line,
 )
 from ascendsim.ops.stacks.pypto.compiler.survey import Survey
+from ascendsim.ops.stacks.pypto.stack import PyptoStack
 from ascendsim.ops.stacks.stack import stack_of
 from ascendsim.pypto import settings
 from ascendsim.pypto.directives import dispatch_of, unmodelled
@@ -112,7 +115,7 @@ class Tracer:
         self.findings: Findings = {}
         self.options: dict[str, Any] = {}  # Each that was set anywhere, with its last value.
         self.unmodelled: set[str] = set()
-        self._as_tasks = stack_of(options).dispatches
+        self._as_tasks = isinstance(stack_of(options), PyptoStack)
         self._noted: Mapping[str, Any] = {}
         self.scalars: dict[str, set[float]] = {}  # Those that each line has passed to an op.
         self.windows: dict[int, WeakValueDictionary[int, Any]] = {}  # Views, by storage.

@@ -1,4 +1,4 @@
-"""Runs the body of a kernel under a tracer, and makes a Traced of what it did."""
+"""Runs the body of a kernel under a tracer, and makes a Kernel of what it did."""
 
 from __future__ import annotations
 
@@ -13,16 +13,18 @@ from functools import partial
 from types import CodeType
 from typing import Any
 
-from ascendsim.api.path import failed_line, place_of
+from ascendsim.api.computing import place_of
 from ascendsim.configs.errors import SimError
 from ascendsim.configs.model import Device
 from ascendsim.ops.ir.dataflow import Dataflow
+from ascendsim.ops.ir.finding import Finding, has_error
 from ascendsim.ops.ir.folding.varying import UnfoldableError
 from ascendsim.ops.ir.op import MeaninglessCallError
 from ascendsim.ops.ir.options import Options
+from ascendsim.ops.ir.sites import Choices, Line, Site
 from ascendsim.ops.ir.tensors import View, dense_strides
-from ascendsim.ops.ir.trace import Choices, Line, Site, Traced, Use
-from ascendsim.ops.rules.rule import ASIDE, TRAP, WRONG_RESULT, Finding, has_error
+from ascendsim.ops.ir.trace import Kernel, Use
+from ascendsim.ops.rules.rule import ASIDE, TRAP, WRONG_RESULT
 from ascendsim.ops.stacks.pypto.compiler.coverage import followed
 from ascendsim.ops.stacks.pypto.compiler.graphs import Logical
 from ascendsim.ops.stacks.pypto.compiler.refusals import (
@@ -67,9 +69,9 @@ class Body:
                 os.path.dirname(self.head.file)
             ):
                 line = Line(frame.f_code.co_filename, number)
-        return getattr(error, "line", None) or failed_line(error, lines) or line
+        return getattr(error, "line", None) or lines.get(getattr(error, "source", "")) or line
 
-    def traced(self, trace: Dataflow | None, *tracers: Tracer) -> Traced:
+    def traced(self, options: Options, dataflow: Dataflow | None, *tracers: Tracer) -> Kernel:
         uses = {key: use for tracer in tracers for key, (use, _) in tracer.uses.items()}
         passed_over = set[int]().union(*(tracer.lines_passed_over for tracer in tracers))
         own = (x for x in self.findings if x.code != "syntax" or x.line not in passed_over)
@@ -80,20 +82,22 @@ class Body:
         sites: dict[Site, set[Any]] = {}
         for site, values in (item for tracer in tracers for item in tracer.sites.items()):
             sites.setdefault(site, set()).update(values)
-        return Traced(
-            self.name,
-            f"{self.name}({', '.join(str(operand.spec) for operand in self.operands.values())})",
-            trace,
-            tuple(uses.values()),
-            tracers[0].lines if tracers else {},
-            _settled(_distinct(found)),
-            (f"Options that were set but are not modelled: {unmodelled}.",) * bool(unmodelled)
-            + cautions,
-            tuple(scopes.values()),
-            sites,
-            self.choices,
-            frozenset(storage for tracer in tracers for storage in tracer.steering.read),
-            cautions,
+        operands = ", ".join(str(operand.spec) for operand in self.operands.values())
+        note = f"Options that were set but are not modelled: {unmodelled}."
+        return Kernel(
+            name=self.name,
+            call=f"{self.name}({operands})",
+            options=options,
+            dataflow=dataflow,
+            uses=tuple(uses.values()),
+            lines=tracers[0].lines if tracers else {},
+            findings=_settled(_distinct(found)),
+            mixed_scopes=tuple(scopes.values()),
+            notes=(note,) * bool(unmodelled) + cautions,
+            cautions=cautions,
+            sites=sites,
+            choices=self.choices,
+            steering=frozenset(storage for tracer in tracers for storage in tracer.steering.read),
         )
 
 
@@ -174,11 +178,11 @@ def tensors_of(body: Body, views: Mapping[str, View]) -> dict[str, Tensor]:
 
 def finished(tracer: Tracer, body: Body, views: Mapping[str, View]) -> Dataflow:
     tracer.note(settings.current.get().options)
-    trace, allocations = (tracer.folder or tracer.recorder).trace()
-    check_reads(tracer, trace, allocations)
+    dataflow, allocations = (tracer.folder or tracer.recorder).dataflow()
+    check_reads(tracer, dataflow, allocations)
     check_writes(tracer)
-    check_outputs(tracer, trace, body.head, body.code, {n: x.storage for n, x in views.items()})
-    return trace
+    check_outputs(tracer, dataflow, body.head, body.code, {n: x.storage for n, x in views.items()})
+    return dataflow
 
 
 def _run(tracer: Tracer, body: Body) -> Dataflow | None:
@@ -197,21 +201,21 @@ def trace_body(
     fold: bool,
     surveyed: Sequence[Tracer],
     on_use: Callable[[Use], object] = lambda use: None,
-) -> Traced:
+) -> Kernel:
     """Nothing is written yet. Without `fold` the body runs once an iteration, as in Python."""
     notes: tuple[str, ...] = ()
     try:
-        trace = _run(tracer := Tracer(device, options, on_use, fold=fold), body)
+        dataflow = _run(tracer := Tracer(device, options, on_use, fold=fold), body)
     except UnfoldableError as obstacle:
         notes = (f"Its loops were run iteration by iteration, because {obstacle}.",)
-        trace = _run(tracer := Tracer(device, options, on_use), body)
+        dataflow = _run(tracer := Tracer(device, options, on_use), body)
     if tracer.state_outlives_a_loop and not has_error(tracer.findings.values()):
         _compare_with_first_iterations(tracer, body)
     if not surveyed and any(
         x.rule == WRONG_IF_OLD or x.code == LOOP_STATE for x in tracer.findings.values()
     ):
         surveyed = survey_body(body, device, options)  # It shows whether PyPTO gets so far.
-    traced = body.traced(trace, tracer, *surveyed)
+    traced = body.traced(options, dataflow, tracer, *surveyed)
     return replace(traced, notes=notes + traced.notes)
 
 
@@ -262,7 +266,7 @@ def _survey(tracer: Tracer, survey: Survey, body: Body) -> bool:
 
 def trace_for_verdict(
     body: Body, device: Device, options: Options, fold: bool, surveys: bool = True
-) -> Traced:
+) -> Kernel:
     """As `trace_body`, but what PyPTO would refuse comes as findings, and is not raised."""
     surveyed = survey_body(body, device, options) if surveys else []
     try:
@@ -273,14 +277,14 @@ def trace_for_verdict(
 
 def _failure(
     body: Body, error: Exception, surveyed: Sequence[Tracer], rules: KernelRules
-) -> Traced:
+) -> Kernel:
     """A kernel that `error` has ended, for the rules to refuse. Raises it if PyPTO would not."""
-    traced = body.traced(None, *surveyed)
+    traced = body.traced(rules.options, None, *surveyed)
     if isinstance(error, MistakeError) or not (
         isinstance(error, SimError) or has_error(rules.findings(traced))
     ):
         own = finding_of(error, body.line_of(error, {}))
-        return replace(body, findings=(*body.findings, own)).traced(None, *surveyed)
+        return replace(body, findings=(*body.findings, own)).traced(rules.options, None, *surveyed)
     if not has_error(rules.findings(traced)):
         raise error
     return traced

@@ -1,4 +1,4 @@
-"""Mistakes that show only in the whole trace: data that is read or left, but never written."""
+"""Mistakes that show only in the whole dataflow: data that is read or left, but never written."""
 
 from __future__ import annotations
 
@@ -11,10 +11,11 @@ import numpy as np
 
 from ascendsim.ops.ir.cells import Touch, history
 from ascendsim.ops.ir.dataflow import Dataflow, Places
+from ascendsim.ops.ir.finding import Finding
 from ascendsim.ops.ir.graph import Node
 from ascendsim.ops.ir.program import Array
-from ascendsim.ops.ir.trace import Line
-from ascendsim.ops.rules.rule import ASIDE, TRAP, Finding
+from ascendsim.ops.ir.sites import Line
+from ascendsim.ops.rules.rule import ASIDE, TRAP
 from ascendsim.pypto.garbage import reaches_an_output
 from ascendsim.pypto.tracer import Tracer, read_too_soon
 
@@ -25,9 +26,9 @@ def _percent(share: float) -> str:
     return "Under 1%" if share < 0.01 else "Over 99%" if 0.99 < share < 1 else f"{share:.0%}"
 
 
-def _touches(trace: Dataflow, chosen: Array, reads: bool) -> Iterator[tuple[Node, Touch]]:
+def _touches(dataflow: Dataflow, chosen: Array, reads: bool) -> Iterator[tuple[Node, Touch]]:
     """Of every op on the `chosen` storages."""
-    for block in trace.blocks:
+    for block in dataflow.blocks:
         picked = {s: np.flatnonzero(chosen[at.storages]) for s, at in block.places.items()}
         for number, node in enumerate(block.graph.nodes):
             for writes, views in ((False, node.inputs * reads), (True, node.outputs)):
@@ -38,13 +39,13 @@ def _touches(trace: Dataflow, chosen: Array, reads: bool) -> Iterator[tuple[Node
                         yield node, Touch(view, Places(storages[rows], offsets[rows]), when, writes)
 
 
-def check_reads(tracer: Tracer, trace: Dataflow, allocations: Array) -> None:
+def check_reads(tracer: Tracer, dataflow: Dataflow, allocations: Array) -> None:
     declared = np.zeros(len(tracer.builder.storage_bytes), bool)
     declared[list(tracer.declared)] = True
-    found = list(_touches(trace, declared[allocations], reads=True))
+    found = list(_touches(dataflow, declared[allocations], reads=True))
     if all(touch.writes for _, touch in found):
         return
-    past = history([touch for _, touch in found], trace.families)
+    past = history([touch for _, touch in found], dataflow.families)
     unwritten = (past.last_before(past.writes) < 0) & ~past.writes
     shares = np.bincount(past.rows, past.cell_bytes * unwritten) / np.bincount(
         past.rows, past.cell_bytes
@@ -69,7 +70,7 @@ def check_reads(tracer: Tracer, trace: Dataflow, allocations: Array) -> None:
         told.append((share, message, line))
     # A tuner's choices change no value, and the kernel as it was written has been judged.
     asks = told and not tracer.choices
-    matters = reaches_an_output(tracer, trace, declared[allocations]) if asks else None
+    matters = reaches_an_output(tracer, dataflow, declared[allocations]) if asks else None
     for share, message, line in told:
         if matters:
             tracer.wrong("unwritten_read", f"{message} It changes the kernel's result.", line)
@@ -79,31 +80,37 @@ def check_reads(tracer: Tracer, trace: Dataflow, allocations: Array) -> None:
             tracer.trap("unwritten_read", message, line, ASIDE if meant else TRAP)
 
 
-def unwritten_shares(trace: Dataflow) -> list[float]:
+def unwritten_shares(dataflow: Dataflow) -> list[float]:
     """For each argument, the share that no op writes."""
-    chosen = np.arange(len(trace.storage_bytes)) < trace.arguments
-    touches = [touch for _, touch in _touches(trace, chosen, reads=False)]
+    chosen = np.arange(len(dataflow.storage_bytes)) < dataflow.arguments
+    touches = [touch for _, touch in _touches(dataflow, chosen, reads=False)]
     if not touches:
-        return [1.0] * trace.arguments
-    past = history(touches, trace.families)
+        return [1.0] * dataflow.arguments
+    past = history(touches, dataflow.families)
     firsts = np.unique(past.firsts)
     storages = np.concatenate([touch.places.storages for touch in touches])[past.rows[firsts]]
-    written = np.bincount(storages, past.cell_bytes[firsts], trace.arguments)
-    return list((1 - written / trace.storage_bytes[: trace.arguments].clip(1)).clip(0).tolist())
+    written = np.bincount(storages, past.cell_bytes[firsts], dataflow.arguments)
+    return list(
+        (1 - written / dataflow.storage_bytes[: dataflow.arguments].clip(1)).clip(0).tolist()
+    )
 
 
 def check_outputs(
-    tracer: Tracer, trace: Dataflow, head: Line, code: CodeType | None, storages: Mapping[str, int]
+    tracer: Tracer,
+    dataflow: Dataflow,
+    head: Line,
+    code: CodeType | None,
+    storages: Mapping[str, int],
 ) -> None:
     read = tracer.steered_by.union(
         *(
             np.unique(block.places[view.storage].storages).tolist()
-            for block in trace.blocks
+            for block in dataflow.blocks
             for view in block.graph.inputs
-            if block.places[view.storage].storages.min() < trace.arguments
+            if block.places[view.storage].storages.min() < dataflow.arguments
         )
     )
-    unwritten, told = unwritten_shares(trace), []
+    unwritten, told = unwritten_shares(dataflow), []
     for name, storage in storages.items():
         if 0 < unwritten[storage] < 1 and storage not in read:
             # A cache is updated in part on purpose, at places that the kernel reads from data.
@@ -121,7 +128,7 @@ def check_outputs(
         storages
         and not explained
         and min(unwritten) == 1
-        and trace.storage_bytes[: trace.arguments].all()
+        and dataflow.storage_bytes[: dataflow.arguments].all()
     ):
         message = "The kernel writes none of its arguments. Use out[:] = ..., not return."
         told.append(("nothing_written", message, TRAP))

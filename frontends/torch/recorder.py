@@ -16,12 +16,13 @@ from torch.utils._pytree import tree_leaves, tree_map
 from ascendsim.configs.dtypes import parse_dtype
 from ascendsim.configs.errors import InputError, SimError
 from ascendsim.ops.ir.tensors import Spec, spec
+from ascendsim.ops.ir.trace import Stored
 from ascendsim.simulator.measured.library.table import workload_of
-from ascendsim.simulator.measured.recording import EagerCall, Recording, Stored
 from ascendsim.simulator.measured.workload import Workload
 from ascendsim.torch.aten import COMPOSITE, is_composite, name_of, rows_of
 from ascendsim.torch.following import Follower
 from ascendsim.torch.on_meta import OnMeta, callers_line, data_dependence
+from ascendsim.torch.recording import LibraryCall, Recording
 from ascendsim.torch.rows import (
     Arguments,
     Row,
@@ -77,7 +78,10 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         """If it is new to us, it joins `existed`."""
         own = tensor.untyped_storage()
         if own._cdata not in self._storages:
-            self._storages[own._cdata] = (number := self.recording.allocate(own.nbytes())), own
+            self._storages[own._cdata] = (
+                (number := self.recording.storages.allocate(own.nbytes())),
+                own,
+            )
             (set() if existed is None else existed).add(number)
         return self._storages[own._cdata][0]
 
@@ -102,7 +106,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             if not self._is_paused:
                 for tensor in tensors_in((args, keywords)):
                     if tensor.is_meta:
-                        self.storage(tensor, self.recording.weights)
+                        self.storage(tensor, self.recording.storages.weights)
                 for tensor in tensors_in(result):
                     self.storage(tensor)
                 for row in rows_of(func, args, keywords, result):
@@ -159,7 +163,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
                     self._note(row)
 
     def _note(self, row: Row) -> None:
-        recording, inputs = self.recording, [x for x in row.inputs if x is not None and x.is_meta]
+        recording = self.recording
         if len(recording.calls) >= MAX_CALLS:
             raise InputError(f"it launches over {MAX_CALLS:,} ops. Simulate one step of it.")
         key = repr((row.type, row.attributes, [
@@ -167,11 +171,14 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         ]))  # fmt: skip
         if key not in self._workloads:
             self._workloads[key] = _workload(row)
-        reads = tuple(self._stored(x, recording.weights) for x in inputs)
+        weights = recording.storages.weights
+        reads = tuple(
+            self._stored(x, weights) if x is not None and x.is_meta else None for x in row.inputs
+        )
         in_backward = torch._C._current_graph_task_id() >= 0
         layer = "(backward)" if in_backward else self.follower.layer
         writes = tuple(map(self._stored, row.outputs))
-        recording.calls.append(EagerCall(row.name, self._workloads[key], reads, writes, layer))
+        recording.calls.append(LibraryCall(row.name, self._workloads[key], reads, writes, layer))
 
 
 def _workload(row: Row) -> Workload | str:
@@ -227,7 +234,7 @@ def record(
     try:
         given = tree_map(lambda x: twins.of(x) if isinstance(x, torch.Tensor) else x, given)
         for tensor in _meta_leaves(given):
-            recorder.storage(tensor, recording.inputs)
+            recorder.storage(tensor, recording.storages.inputs)
         with _ONE_AT_A_TIME, follower.following(), torch.jit.optimized_execution(False):
             if isinstance(owner := getattr(subject, "__self__", None), torch.nn.Module):
                 follower.keep_module(owner)  # Calling its method passes no hook.
@@ -246,5 +253,5 @@ def record(
             f"{name} launches no torch op: views and empty tensors cost nothing. For a PyPTO "
             "kernel, decorate it with @pypto.frontend.jit."
         )
-    recording.results.update(map(recorder.storage, _meta_leaves(result)))
+    recording.storages.results.update(map(recorder.storage, _meta_leaves(result)))
     return recording

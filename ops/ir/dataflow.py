@@ -1,4 +1,4 @@
-"""The trace: all that a kernel does on given operands, free of any device."""
+"""The dataflow of one kernel: its blocks of ops, and the storages through which they meet."""
 
 from __future__ import annotations
 
@@ -50,6 +50,17 @@ class Dataflow:
     weights: Array | None = None  # Of each storage, if known. Else its role in an op tells.
     # The constants of folded loops: a first storage, and a row of bytes for it and each after it.
     constant_runs: tuple[tuple[int, Array], ...] = ()
+
+    @staticmethod
+    def of(graph: Graph) -> Dataflow:
+        """One block that runs once. Its inputs, and then its outputs, are the caller's."""
+        lasting = list(dict.fromkeys(view.storage for view in (*graph.inputs, *graph.outputs)))
+        first = np.zeros(1, int)
+        places = {storage: Places(first + n, first) for n, storage in enumerate(lasting)}
+        sizes = np.array([graph.storage_bytes[storage] for storage in lasting])
+        return Dataflow(
+            (Block(graph, first, places),), sizes, len(sizes), {}, first[:0], Dispatch()
+        )
 
     def constant(self, storage: int) -> Array | None:
         """The bytes that a storage begins with, if it has any."""

@@ -39,6 +39,10 @@ class Objection(NamedTuple):
     level: Literal["error", "warning"] = "error"
     basis: Literal["compiler", "docs"] = "docs"
     despite_force: bool = False  # It holds under `force` too.
+    rule: str = ""  # The op's name, if it is empty.
+
+
+PLAIN_SCALAR = "plain_scalar"  # The rule of objections that a scalar with a dtype would not draw.
 
 
 class Geometry(NamedTuple):
@@ -136,6 +140,8 @@ class Op:
     mixes: Callable[[Call], bool] | None = None  # Whether its uniform operands may differ here.
     unit: Literal["vector", "cube"] = "vector"
     cube_tiled: bool = False  # It takes a cube tile, and not a vector one.
+    cube_setter: str = ""  # The function of PyPTO's that sets that tile, if PyPTO has the op.
+    by_rows: bool = False  # The library tiles it as it does a norm, though it is of another family.
     in_kernel: InKernel = InKernel()
     fuses: bool = True  # False if it needs a stage to itself.
     listed: bool = True

@@ -11,7 +11,7 @@ from ascendsim.configs.errors import InputError, excerpt, unknown
 from ascendsim.ops.ir.tensors import Shape, integers
 
 CACHE_STATES = ("cold", "warm", "in-model", "in-loop")  # In a loop, its code is still cached.
-RUNTIMES = ("static", "pypto")
+RUNTIMES: list[str] = []  # Each stack adds its name when it is registered.
 
 
 class CubeTile(NamedTuple):
@@ -110,4 +110,4 @@ def _cache(value: Any) -> str:
 
 
 def _runtime(value: Any) -> str:
-    return parse_choice("runtime", value, RUNTIMES)
+    return parse_choice("runtime", value, tuple(RUNTIMES))

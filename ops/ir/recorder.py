@@ -100,7 +100,7 @@ class Recorder:
 
         return [together(*item) for item in by_outline.items()]
 
-    def trace(
+    def dataflow(
         self, found: Iterable[Instances] | None = None, copies: Sequence[tuple[int, int]] = ()
     ) -> tuple[Dataflow, Array]:
         """The trace, and for each of its storages the number under which it was allocated.

@@ -73,10 +73,13 @@ class Arena:
         return len(self.buffers) - 1
 
 
-def bands(length: int, step: int, most: int) -> list[Stretch]:
-    """As `stretches`, with the whole pieces in up to `most` runs."""
+def bands(length: int, step: int, most: int, multiple: int = 1) -> list[Stretch]:
+    """As `stretches`, with the whole pieces in up to `most` runs. Where they are long enough, each
+    run but the first is a `multiple` of pieces."""
     found = []
     for start, count, extent in stretches(length, step):
-        edges = sorted({count * n // most for n in range(most + 1)})
+        unit = multiple if count >= 4 * most * multiple else 1
+        inner = (count * n // most for n in range(1, most))
+        edges = sorted({0, count, *(count - round((count - x) / unit) * unit for x in inner)})
         found += [Stretch(start + a * step, b - a, extent) for a, b in pairwise(edges)]
     return found

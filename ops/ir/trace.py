@@ -1,90 +1,146 @@
-"""A call of a kernel, traced: what it does, and all that the rules need to judge it."""
+"""The trace: all that a subject launches. Every front end makes one, and every verb takes one.
+
+A kernel is the code that one launch runs. An op is one launch of a kernel that is one call, and a
+model is many such launches, whose operands lie in shared storages.
+"""
 
 from __future__ import annotations
 
-import linecache
-import os
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import ClassVar, NamedTuple
 
 from ascendsim.ops.ir.dataflow import Dataflow
+from ascendsim.ops.ir.finding import Finding
+from ascendsim.ops.ir.graph import Graph
 from ascendsim.ops.ir.op import Call
-from ascendsim.ops.ir.options import Tile
-from ascendsim.ops.rules.rule import Finding
-
-
-class Line(NamedTuple):
-    """A place in the user's code."""
-
-    file: str
-    number: int
-    label: str = ""
-
-    @property
-    def where(self) -> str:
-        return f"{os.path.basename(self.file)}:{self.number}"
-
-    @property
-    def text(self) -> str:
-        return linecache.getline(self.file, self.number).strip()
-
-    def holding(self, finding: Finding) -> Finding:
-        message = f"{self.where}: {finding.message}"
-        return replace(finding, message=message, file=self.file, line=self.number)
+from ascendsim.ops.ir.options import Options, Tile
+from ascendsim.ops.ir.program import Array
+from ascendsim.ops.ir.sites import Choices, Line, SiteValues
 
 
 class Use(NamedTuple):
-    """An op as the compiler sees it: on its nominal shapes."""
+    """An op in a kernel's source, as the compiler sees it: on its nominal shapes."""
 
     call: Call
     tile: Tile | None
     line: Line
-    typed: bool  # Its scalars were given as Elements.
+    typed: bool  # Its scalars were given with a dtype.
     site: Line | None = None  # Where its tile was set.
 
 
-VEC_TILE, CUBE_TILE, UNROLL, UNCACHED = "vec_tile", "cube_tile", "unroll_list", "uncached"
-MERGES = ("cube_l1_reuse_setting", "cube_nbuffer_setting", "vec_nbuffer_setting")
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Kernel:
+    """Equal launches share one, so that it is judged, lowered and timed once."""
 
+    is_an_op: ClassVar[bool] = False  # One call of a listed op, with one tile.
 
-class Site(NamedTuple):
-    """A place where a kernel sets, or could set, something that changes only its speed."""
-
-    kind: str  # One of the above.
-    line: Line
-    argument: str = ""  # The tensor that is to bypass L2.
-    is_new: bool = False  # Nothing is set yet. `line` is the kernel's first.
+    name: str
+    call: str  # Its name with its operands, as reports show it.
+    options: Options  # Their `runtime` names its stack.
+    dataflow: Dataflow | None  # None if it means nothing, so that it can only be refused.
+    tile: Tile | None = None  # For a main op that has no tile of its own.
+    merges_axes: bool = False  # Neighbouring axes are merged first, as in a library's kernel.
+    # The rest is known of a kernel that was traced from its source.
+    uses: tuple[Use, ...] = ()
+    lines: Mapping[str, Line] = field(default_factory=dict)  # By the `source` of its nodes.
+    findings: tuple[Finding, ...] = ()  # Those that hold on any device.
+    mixed_scopes: tuple[Finding, ...] = ()  # Those that hold where cores cannot share a task.
+    notes: tuple[str, ...] = ()
+    cautions: tuple[str, ...] = ()  # Those of the notes that bear on a verdict too.
+    sites: SiteValues = field(default_factory=dict)
+    choices: Choices | None = None  # Values that were put in place of the kernel's own.
+    steering: frozenset[int] = frozenset()  # The arguments whose values decided what it does.
 
     @property
-    def key(self) -> str:
-        return f"{self.line.where} {self.kind} {self.argument}".rstrip()
+    def binary(self) -> Hashable:
+        """Equal for kernels that the chip runs from the same machine code."""
+        return self
+
+    @cached_property
+    def graph(self) -> Graph | None:
+        """Its ops, if it is straight code with no loop."""
+        flow = self.dataflow
+        return flow.blocks[0].graph if flow and flow.instances == 1 else None
 
 
-class Choices(dict[str, Any]):
-    """Values for a kernel's sites, by their keys. A merge setting's value is a count."""
+class Stored(NamedTuple):
+    """Where a tensor lies. One with gaps is taken to lie densely from its first element."""
+
+    storage: int
+    offset_bytes: int
+    size_bytes: int
+    is_dense: bool = True
 
 
-# Traces one launch again. It takes choices, and whether to survey the branches not taken.
-Retrace = Callable[[Choices | None, bool], "Traced"]
+class Launch(NamedTuple):
+    """`reads` and `writes` follow the inputs and outputs of the kernel's graph, with None for one
+    that is no tensor of the caller's. Tensors that the graph leaves out come after those."""
+
+    kernel: Kernel
+    name: str  # As its caller knows it.
+    reads: tuple[Stored | None, ...] = ()
+    writes: tuple[Stored | None, ...] = ()
+    layer: str = ""
+    is_missing: bool = False  # Its op is not modelled, so the kernel is a copy of as many bytes.
 
 
-def merge_setting(kind: str, count: int) -> dict[int, int]:
-    """With the keys that both releases know."""
-    return {-2: 1, -1: count} if kind == "vec_nbuffer_setting" else {-1: count}
+@dataclass
+class Storages:
+    """The memory that a trace's launches share. Storages are numbered as they are allocated."""
+
+    size_bytes: list[int] = field(default_factory=list)
+    inputs: set[int] = field(default_factory=set)  # Those of the caller's operands.
+    weights: set[int] = field(default_factory=set)  # All others that existed before.
+    results: set[int] = field(default_factory=set)  # Those that are needed afterwards.
+
+    def allocate(self, size_bytes: int) -> int:
+        self.size_bytes.append(size_bytes)
+        return len(self.size_bytes) - 1
+
+    @property
+    def lasting(self) -> set[int]:
+        return self.inputs | self.weights | self.results
 
 
-@dataclass(frozen=True)
-class Traced:
+@dataclass(frozen=True, eq=False)
+class Trace:
     name: str
     call: str
-    trace: Dataflow | None  # None if an op has no meaning, so that tracing could not go on.
-    uses: tuple[Use, ...]
-    lines: Mapping[str, Line]  # By the nodes' sources.
-    findings: tuple[Finding, ...]  # Those that hold on any device.
-    notes: tuple[str, ...]
-    mixed_scopes: tuple[Finding, ...] = ()  # Those that hold where cores cannot share a task.
-    sites: Mapping[Site, set[Any]] = field(default_factory=dict)  # With the values that each took.
-    choices: Choices | None = None  # Those that were put in place of the kernel's own.
-    steering: frozenset[int] = frozenset()  # The arguments whose values decided what it does.
-    cautions: tuple[str, ...] = ()  # Those of the notes that bear on a verdict too.
+    options: Options
+    launches: tuple[Launch, ...]
+    # Without storages, each launch meets L2 in the state that its `cache` option names.
+    storages: Storages | None = None
+    arrays: Mapping[str, Array] | None = None  # A single launch's operands, if they have values.
+    findings: tuple[Finding, ...] = ()  # On the whole, and not on one kernel.
+    notes: tuple[str, ...] = ()
+    fuses: bool = False  # Launches may be joined, as a graph compiler would join them.
+
+    @staticmethod
+    def of(kernel: Kernel, arrays: Mapping[str, Array] | None = None) -> Trace:
+        launch = Launch(kernel, kernel.name)
+        return Trace(kernel.name, kernel.call, kernel.options, (launch,), arrays=arrays)
+
+    @cached_property
+    def kernels(self) -> Counter[Kernel]:
+        """Each kernel with how often it is launched, in the order of their first launches."""
+        return Counter(launch.kernel for launch in self.launches)
+
+    @property
+    def alone(self) -> Kernel | None:
+        """The kernel, if the subject is just that and no model."""
+        return self.launches[0].kernel if len(self.launches) == 1 and not self.storages else None
+
+    def folded(self) -> Trace:
+        """The same, without `exact`."""
+        if not self.options.exact:
+            return self
+        trace = self.with_kernels(lambda x: replace(x, options=replace(x.options, exact=False)))
+        return replace(trace, options=replace(self.options, exact=False))
+
+    def with_kernels(self, change: Callable[[Kernel], Kernel]) -> Trace:
+        changed = {kernel: change(kernel) for kernel in self.kernels}
+        launches = tuple(x._replace(kernel=changed[x.kernel]) for x in self.launches)
+        return replace(self, launches=launches)

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from math import prod
+from typing import NamedTuple
 
 from ascendsim.configs.model import Device
 from ascendsim.ops.ir.graph import Graph, Node
 from ascendsim.ops.ir.recipes import Emitter, Value
 from ascendsim.ops.ir.tensors import Indexed, Shape, View, pad_rank
-from ascendsim.ops.stacks.stack import Stack
 
 MOST_STORES = 8  # Of windows that outlast a group. Each takes buffers of its own.
 
@@ -120,7 +120,17 @@ def stored_views(node: Node) -> list[View]:
     return views
 
 
-def group_nodes(graph: Graph, stack: Stack) -> list[list[Node]]:
+class Habits(NamedTuple):
+    """Choices in writing instructions, which differ from one compiler to the next."""
+
+    promotes: bool = False  # It computes fp16 in fp32, and hands the unrounded result onward.
+    shares_loads: bool = True  # The multiplies of one mL1 x nL1 block load their operands once.
+    splits_every_panel: bool = False  # split_k makes a part of each panel, not just enough parts.
+    streams_tiles: bool = True  # A core overlaps its tiles, so it has a use for double buffers.
+    library_routines: bool = True  # It reorders and scales as the library's general routines do.
+
+
+def group_nodes(graph: Graph) -> list[list[Node]]:
     touched = {view.storage for view in graph.inputs}
     lasting = touched | {view.storage for view in graph.outputs}
     groups = [Group(lasting)]
@@ -132,32 +142,14 @@ def group_nodes(graph: Graph, stack: Stack) -> list[list[Node]]:
         elif not groups[-1].admit(node, overwrites):
             groups.append(Group(lasting))
             groups[-1].admit(node, overwrites)
-    found = [group.nodes for group in groups if group.nodes]
-    return [part for nodes in found for part in _connected(nodes)] if stack.dispatches else found
-
-
-def _connected(nodes: list[Node]) -> list[list[Node]]:
-    """The parts of a group between which no data passes."""
-
-    def window(view: View) -> tuple[int, int]:
-        return view.storage, view.offset
-
-    written = {window(view) for node in nodes for view in node.outputs}
-    parts: list[tuple[set[tuple[int, int]], list[int]]] = []
-    for number, node in enumerate(nodes):
-        windows, numbers = set(map(window, (*node.inputs, *node.outputs))) & written, [number]
-        for part in [part for part in parts if not part[0].isdisjoint(windows)]:
-            parts.remove(part)
-            windows, numbers = windows | part[0], numbers + part[1]
-        parts.append((windows, numbers))
-    return [[nodes[n] for n in numbers] for numbers in sorted(sorted(x) for _, x in parts)]
+    return [group.nodes for group in groups if group.nodes]
 
 
 def fuse(
     nodes: Sequence[Node],
     needed: Collection[int],
     device: Device,
-    stack: Stack,
+    habits: Habits,
     rank: int = 1,
     combines_axes: bool = True,
 ) -> Fused:
@@ -167,7 +159,7 @@ def fuse(
     reduced = next(
         (tuple(a + rank - len(n.space) for a in n.reduced) for n in nodes if n.reduced), ()
     )
-    emit = Emitter(device, stack.promotes, space, reduced, combines_axes, stack.library_routines)
+    emit = Emitter(device, habits.promotes, space, reduced, combines_axes, habits.library_routines)
     held: dict[View, Value] = {}
     stores: dict[View, Value] = {}
     for node in nodes:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain, pairwise
-from math import inf, prod
+from math import prod
 
 from ascendsim.configs.errors import InputError
 from ascendsim.configs.model import Device
@@ -18,7 +19,7 @@ from ascendsim.ops.lowering.candidates import cut_into, default_tile, halved
 from ascendsim.ops.lowering.cube import CubeWriter
 from ascendsim.ops.lowering.cube_candidates import cube_candidates
 from ascendsim.ops.lowering.cube_layout import Product, layout_of, shrunk_to_fit
-from ascendsim.ops.lowering.fusion import Fused, fuse, group_nodes, merge_axes
+from ascendsim.ops.lowering.fusion import Fused, Habits, fuse, group_nodes, merge_axes
 from ascendsim.ops.lowering.splitting import (
     can_split,
     chunk_of,
@@ -29,10 +30,6 @@ from ascendsim.ops.lowering.splitting import (
     sum_of_parts,
 )
 from ascendsim.ops.lowering.vector import Fit, Pipeline
-from ascendsim.ops.stacks.pypto.tasks.cap import cap_cycles, cut, subgraph_of
-from ascendsim.ops.stacks.pypto.tasks.subgraphs import Origin
-from ascendsim.ops.stacks.pypto.tasks.writing import with_tasks
-from ascendsim.ops.stacks.stack import stack_of
 
 _SPILLS = "A row spans several tiles, so it spills: it is read from GM {} times."
 
@@ -46,12 +43,15 @@ class Draft:
     """A program under way."""
 
     storage_bytes: list[int]
-    cap_cycles: float = inf  # Of a subgraph.
     stages: list[Stage] = field(default_factory=list)
-    origins: list[Origin] = field(default_factory=list)
-    pieces: dict[int, int] = field(default_factory=dict)  # By stage: see Origin.
-    tiled: list[tuple[Fused, Shape]] = field(default_factory=list)  # Those that a cap could cut.
+    # For each stage, its group of nodes, and whether its results spill to the rest of that group.
+    origins: list[tuple[range, bool]] = field(default_factory=list)
+    pieces: dict[int, int] = field(default_factory=dict)  # By stage: its tiles for each one asked.
     notes: list[str] = field(default_factory=list)
+
+    def note_origin(self, group: range, spills: bool = False) -> None:
+        """Of the stages that have none yet."""
+        self.origins += [(group, spills)] * (len(self.stages) - len(self.origins))
 
     def allocate(self, spec: Spec) -> View:
         self.storage_bytes.append(spec.host_bytes)
@@ -60,13 +60,17 @@ class Draft:
 
 
 class Plan:
-    """With `merge`, neighbouring axes are merged first, as a library kernel does."""
+    """With `merge`, neighbouring axes are merged first, as a library kernel does.
+
+    A stack whose compiler does otherwise overrides `lower`, `habits` and the four hooks after it.
+    """
+
+    habits = Habits()
 
     def __init__(self, graph: Graph, device: Device, options: Options, merge: bool) -> None:
         self.device, self.options, self.merge = device, options, merge
-        self.stack = stack_of(options)
         self.groups: list[range] = []
-        grouped = group_nodes(graph, self.stack)
+        grouped = self._grouped(graph)
         self.graph = graph = replace(graph, nodes=tuple(chain.from_iterable(grouped)))
         for nodes in grouped:
             start = self.groups[-1].stop if self.groups else 0
@@ -128,21 +132,32 @@ class Plan:
 
     def lower(self, tile: Tile | None = None) -> Program:
         """`tile` is for the main group. The others take their nodes' own, or a default."""
-        draft, graph = self._draft(tile, inf), self.graph
-        cap = cap_cycles(draft.stages) if self.stack.dispatches else 0
-        if cap and any(any(subgraph_of(*tiled, cap).values()) for tiled in draft.tiled):
-            draft = self._draft(tile, cap)
+        return self._program(self._draft(tile))
+
+    def _grouped(self, graph: Graph) -> list[list[Node]]:
+        return group_nodes(graph)
+
+    def _combines_axes(self) -> bool:
+        return True
+
+    def _may_mix(self, cube: Node, vector: Node) -> bool:
+        """Whether one stage may hold both, with vector cores helping each cube core."""
+        return True
+
+    def _parts(self, fused: Fused, tile: Shape, draft: Draft) -> Sequence[Fused]:
+        """The parts into which the compiler cuts a fused group, if it cuts it."""
+        return ()
+
+    def _program(self, draft: Draft) -> Program:
+        graph = self.graph
         stages = (replace(x, general=True) if graph.general else x for x in draft.stages)
-        program = Program(
+        return Program(
             tuple(stages), tuple(draft.storage_bytes), graph.inputs, graph.outputs,
             tuple(dict.fromkeys(draft.notes)), uncached=graph.uncached,
         )  # fmt: skip
-        if not self.stack.dispatches:
-            return program
-        return with_tasks(program, draft.origins, graph.directives, cap, self.device)
 
-    def _draft(self, tile: Tile | None, cap: float) -> Draft:
-        draft = Draft(list(self.graph.storage_bytes), cap)
+    def _draft(self, tile: Tile | None) -> Draft:
+        draft = Draft(list(self.graph.storage_bytes))
         for group in self.groups:
             node, told = self.graph.nodes[group.start], len(draft.notes)
             chosen = tile if node.tile is None and group == self.main else node.tile
@@ -152,26 +167,17 @@ class Plan:
                 self._lower_cube(group, chosen if isinstance(chosen, CubeTile) else None, draft)
             elif group.start - 1 not in self._epilogues:
                 self._lower_vector(group, None if isinstance(chosen, CubeTile) else chosen, draft)
-            self._note_origins(group, draft)
+            draft.note_origin(group)
             draft.notes[told:] = [_placed(note, node) for note in draft.notes[told:]]
         return draft
-
-    def _note_origins(self, group: range, draft: Draft, spills: bool = False) -> None:
-        """Of the stages that have none yet."""
-        nodes = self._nodes(group)
-        labels = frozenset(node.label for node in nodes)
-        for number in range(len(draft.origins), len(draft.stages)):
-            draft.origins.append(
-                Origin(nodes[0].scope, labels, spills, draft.pieces.get(number, 1))
-            )
 
     def _nodes(self, group: range) -> tuple[Node, ...]:
         return self.graph.nodes[group.start : group.stop]
 
     def _fuse(self, group: range, rank: int = 1) -> Fused:
         needed = {storage for storage, n in self._last_read.items() if n >= group.stop}
-        combines = self.graph.directives.combines_axes or not self.stack.dispatches
-        return fuse(self._nodes(group), needed, self.device, self.stack, rank, combines)
+        nodes = self._nodes(group)
+        return fuse(nodes, needed, self.device, self.habits, rank, self._combines_axes())
 
     @cached_property
     def _epilogues(self) -> dict[int, Pipeline]:
@@ -185,7 +191,7 @@ class Plan:
                 or nodes[0].call.op.unit == "cube"
             ):
                 continue
-            if self.stack.dispatches and not self._mixes(node, nodes[0]):
+            if not self._may_mix(node, nodes[0]):
                 continue
             result = node.outputs[0]
             fused = self._fuse(group, len(node.space) + 1)
@@ -200,11 +206,6 @@ class Plan:
                 found[before.start] = self._pipeline_of(fused)
         return found
 
-    def _mixes(self, first: Node, second: Node) -> bool:
-        """Whether PyPTO may put a cube op and a vector op in one task."""
-        asked = self.graph.directives.mixes or (first.scope and first.scope == second.scope)
-        return bool(asked) and self.device.runtime.mixes_cores
-
     def _lower_algorithm(self, node: Node, tile: Tile | None, draft: Draft) -> None:
         algorithm, cores = node.call.op.algorithm, self.cube_cores
         if not isinstance(tile, CubeTile):
@@ -218,7 +219,7 @@ class Plan:
         product, device = Product.of(self.graph.nodes[group.start]), self.device
         cores, buffers = self.cube_cores, self.options.buffers
         tile = tile or cube_candidates(product, cores, device, 1)[0]
-        asked = layout_of(product, tile, device, blocks=self.stack.shares_loads)
+        asked = layout_of(product, tile, device, blocks=self.habits.shares_loads)
         layout = shrunk_to_fit(asked, product, device)
         if layout != asked:
             draft.notes.append(
@@ -226,7 +227,7 @@ class Plan:
                 f"is subdivided into blocks of {layout.block_m} x {layout.block_n}, with kL1 = "
                 f"{layout.panel_k}."
             )
-        k_chunk = k_chunk_of(product, layout, cores, self.stack)
+        k_chunk = k_chunk_of(product, layout, cores, self.habits)
         result = product.c
         if k_chunk is not None:
             parts = (ceil_div(product.space[0], k_chunk), *result.shape[1:])
@@ -265,13 +266,9 @@ class Plan:
         tile = self.fitted(pipeline, asked) if asked else default_tile(pipeline, cores, buffers)
         fit = pipeline.fit(tile, buffers)
         too_large = fit.ub_bytes > pipeline.capacity_bytes and len(group) == 1
-        subgraphs = {}
-        if not (too_large or self.graph.nodes[group.start].scope):
-            draft.tiled.append((pipeline.fused, tile))
-            if draft.cap_cycles < inf:
-                subgraphs = subgraph_of(pipeline.fused, tile, draft.cap_cycles)
-        if any(subgraphs.values()):
-            for part in map(self._pipeline_of, cut(pipeline.fused, subgraphs, draft.allocate)):
+        stays_whole = too_large or self.graph.nodes[group.start].scope
+        if parts := () if stays_whole else self._parts(pipeline.fused, tile, draft):
+            for part in map(self._pipeline_of, parts):
                 self._lower_pipeline(part, part.fit(tile, buffers), draft)
             return
         if fit.ub_bytes > pipeline.capacity_bytes and len(group) > 1 and not self.merge:
@@ -281,7 +278,7 @@ class Plan:
                 "spill through GM."
             )
             self._lower_vector(range(group.start, middle), tile, draft)
-            self._note_origins(group, draft, spills=True)
+            draft.note_origin(group, spills=True)
             self._lower_vector(range(middle, group.stop), tile, draft)
             return
         self._lower_pipeline(pipeline, fit, draft)
@@ -317,7 +314,7 @@ class Plan:
         in_passes = sum(block.looped for block in fit.ordering.blocks)
         if in_passes > 1:
             draft.notes.append(_SPILLS.format(in_passes))
-        in_turn = stage.tiles > cores and not self.stack.dispatches
+        in_turn = stage.tiles > cores and self.habits.streams_tiles
         if fit.slots < (buffers or 2) and (in_turn or in_passes):
             draft.notes.append("Single buffers: UB has no room for two of this tile.")
 

@@ -12,8 +12,7 @@ from ascendsim.configs.model import Device
 from ascendsim.ops.ir.recipes import Emitter, Value
 from ascendsim.ops.ir.tensors import Shape, Spec, View, ceil_div
 from ascendsim.ops.lowering.cube_layout import CubeLayout, Product
-from ascendsim.ops.lowering.fusion import Fused
-from ascendsim.ops.stacks.stack import Stack
+from ascendsim.ops.lowering.fusion import Fused, Habits
 
 MIN_TILES_TO_SPLIT = 4  # Below this the barrier between the two stages costs more than it saves.
 
@@ -102,7 +101,7 @@ def rounds(fused: Fused, allocate: Callable[[Spec], View]) -> list[Fused]:
     return groups
 
 
-def k_chunk_of(product: Product, layout: CubeLayout, cores: int, stack: Stack) -> int | None:
+def k_chunk_of(product: Product, layout: CubeLayout, cores: int, habits: Habits) -> int | None:
     """How much of K one core takes, in whole panels; None for all of it."""
     k, *batch, m, n = product.space
     panels = ceil_div(k, layout.panel_k)
@@ -111,7 +110,7 @@ def k_chunk_of(product: Product, layout: CubeLayout, cores: int, stack: Stack) -
     parts = product.split_k
     if parts is True:
         blocks = prod(batch) * ceil_div(m, layout.block_m) * ceil_div(n, layout.block_n)
-        parts = panels if stack.splits_every_panel else max(2, cores // blocks)
+        parts = panels if habits.splits_every_panel else max(2, cores // blocks)
     return ceil_div(panels, parts) * layout.panel_k
 
 

@@ -1,6 +1,6 @@
-"""Advice on tiles that are legal, but slow or risky.
+"""Advice on tiles that are legal, but slow.
 
-That on speed names no mend: the obvious one is often slower, so a run simulates its own.
+It names no mend, because the obvious one is often slower. A run simulates the mend it suggests.
 """
 
 from __future__ import annotations
@@ -14,17 +14,9 @@ from ascendsim.ops.ir.bursts import Bursts, bursts
 from ascendsim.ops.ir.options import Options
 from ascendsim.ops.ir.program import Region, Stage, walk
 from ascendsim.ops.ir.tensors import ceil_div
-from ascendsim.ops.rules.rule import HARDWARE, TILING_GUIDE, RuleSet
+from ascendsim.ops.rules.rule import HARDWARE, RuleSet
 
-MAX_COMPILED_TILES, TILE_COUNT = 18_000, "tile_count"
 _WORTH_A_CORE_BYTES = 32 * 1024  # With less to move, launching a core costs more than it saves.
-
-
-class Compiled(NamedTuple):
-    tiles: int  # As PyPTO counts them.
-    inputs: int
-    compiler_ub_bytes: int
-    device: Device
 
 
 class Lowered(NamedTuple):
@@ -63,7 +55,6 @@ def _bytes(region: Region) -> int:
 
 
 SPEED_ADVICE = RuleSet[Lowered]("Advice on speed")
-COMPILE_ADVICE = RuleSet[Compiled]("Advice on compiling")
 
 
 @SPEED_ADVICE.rule("single_buffer", "warning", "advice", HARDWARE)
@@ -124,27 +115,4 @@ def even_waves(at: Lowered) -> str | None:
     return (
         f"{tiles} tiles on {cores} cores leave {waves * cores - tiles} idle in the last of "
         f"{waves} waves."
-    )
-
-
-@COMPILE_ADVICE.rule(TILE_COUNT, "warning", "advice", TILING_GUIDE)
-def few_enough_tiles(at: Compiled) -> str | None:
-    """Tiles x (1 + inputs) stays below 18,000, or PyPTO's compile may hang."""
-    if at.tiles * (1 + at.inputs) < MAX_COMPILED_TILES:
-        return None
-    return (
-        f"{at.tiles:,} tiles x (1 + {at.inputs} inputs) reaches {MAX_COMPILED_TILES:,}, so "
-        "PyPTO's compile may hang. Use a larger tile, or a pypto.loop over views."
-    )
-
-
-@COMPILE_ADVICE.rule("ub_reserved", "warning", "advice", "Ascend C guide")
-def clear_of_reserved_ub(at: Compiled) -> str | None:
-    """The footprint stays out of the top 8 KiB of UB, which CANN may keep for itself."""
-    memory = at.device.memory
-    if at.compiler_ub_bytes <= memory.ub_usable_bytes - memory.ub_contested_bytes:
-        return None
-    return (
-        f"The tile takes {at.compiler_ub_bytes:,} of UB's {memory.ub_usable_bytes:,} B, and CANN "
-        f"may keep the top {memory.ub_contested_bytes:,} for itself. Shrink it a little."
     )

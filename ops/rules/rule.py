@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Generic, Literal, TypeVar
+from typing import Generic, TypeVar
 
-Level = Literal["error", "warning"]
-Basis = Literal["compiler", "docs", "advice"]
-Subject = TypeVar("Subject")
+from ascendsim.ops.ir.finding import Basis, Finding, Level
+
+Judged = TypeVar("Judged")
 
 COMPILER = "PyPTO 0.2.0, observed"
 OP_PAGE = "the op's page"
@@ -24,58 +24,40 @@ ASIDE = "aside"  # The same, but PyPTO's own kernels do it on purpose.
 
 
 @dataclass(frozen=True, slots=True)
-class Finding:
-    """`basis` is compiler (what PyPTO 0.2.0 does), docs, or advice (legal, but slow or risky)."""
-
-    code: str
-    level: Level
-    basis: Basis
-    message: str
-    rule: str = ""
-    file: str | None = None  # In a kernel: where the user wrote it.
-    line: int | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Rule(Generic[Subject]):
+class Rule(Generic[Judged]):
     name: str
     code: str
     level: Level
     basis: Basis
     source: str
     summary: str
-    broken: Callable[[Subject], str | None]  # The message, if the subject breaks the rule.
-    despite_force: bool  # It holds under `force` too.
+    broken: Callable[[Judged], str | None]  # The message, if the subject breaks the rule.
 
 
-class RuleSet(Generic[Subject]):
+class RuleSet(Generic[Judged]):
     def __init__(self, title: str) -> None:
         self.title = title
-        self.rules: list[Rule[Subject]] = []
+        self.rules: list[Rule[Judged]] = []
 
     def rule(
-        self, code: str, level: Level, basis: Basis, source: str, *, despite_force: bool = False
-    ) -> Callable[[Callable[[Subject], str | None]], Rule[Subject]]:
+        self, code: str, level: Level, basis: Basis, source: str
+    ) -> Callable[[Callable[[Judged], str | None]], Rule[Judged]]:
         """Makes a rule of a function: its name is the rule's, and its docstring the summary."""
 
-        def register(broken: Callable[[Subject], str | None]) -> Rule[Subject]:
+        def register(broken: Callable[[Judged], str | None]) -> Rule[Judged]:
             summary = " ".join((broken.__doc__ or "").split())
-            rule = Rule(broken.__name__, code, level, basis, source, summary, broken, despite_force)
+            rule = Rule(broken.__name__, code, level, basis, source, summary, broken)
             self.rules.append(rule)
             return rule
 
         return register
 
-    def apply(self, subject: Subject, force: bool, founding: bool = False) -> Iterator[Finding]:
+    def apply(self, subject: Judged, founding: bool = False) -> Iterator[Finding]:
         """With `founding`, what the op's own page states is an error and never a warning."""
         for rule in self.rules:
-            if (rule.despite_force or not force) and (message := rule.broken(subject)):
+            if message := rule.broken(subject):
                 level: Level = "error" if founding and rule.source == OP_PAGE else rule.level
                 yield Finding(rule.code, level, rule.basis, message, rule.name)
-
-
-def has_error(findings: Iterable[Finding]) -> bool:
-    return any(finding.level == "error" for finding in findings)
 
 
 def is_aside(finding: Finding) -> bool:

@@ -1,1 +1,8 @@
 """The software stacks that compile and launch kernels. Each has a folder of its own."""
+
+from ascendsim.ops.stacks.library.stack import LibraryStack
+from ascendsim.ops.stacks.pypto.stack import PyptoStack
+from ascendsim.ops.stacks.stack import register
+
+register(LibraryStack())
+register(PyptoStack())

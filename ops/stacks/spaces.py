@@ -8,12 +8,12 @@ from math import prod
 from typing import Any, Protocol
 
 from ascendsim.ops.ir.cube import fractal
+from ascendsim.ops.ir.finding import has_error
 from ascendsim.ops.ir.options import CubeTile, Tile
 from ascendsim.ops.ir.tensors import Shape, ceil_div, clip, pad_rank, round_up, with_extent
 from ascendsim.ops.lowering.candidates import default_tile, vector_candidates
 from ascendsim.ops.lowering.cube_candidates import cube_candidates, with_depth
 from ascendsim.ops.lowering.cube_layout import layout_of
-from ascendsim.ops.rules.rule import has_error
 from ascendsim.ops.rules.suggestion import nearest_cube_tile, nearest_tile
 from ascendsim.ops.stacks.algorithm_space import AlgorithmSpace
 from ascendsim.ops.stacks.problem import Problem

@@ -6,26 +6,18 @@ from collections.abc import Iterator
 from itertools import combinations, pairwise
 from typing import Any, Self
 
-from ascendsim.configs.model import Device
+from ascendsim.configs.units import duration
 from ascendsim.ops.ir.options import tile_text
 from ascendsim.reports.results.report import Report
 from ascendsim.reports.results.result import Result, Verdict
 from ascendsim.reports.results.side_by_side import side_by_side_sections, side_by_side_text
+from ascendsim.reports.summary.records import Run
 from ascendsim.reports.views.html import charts
 from ascendsim.reports.views.html.page import Section, headline
 from ascendsim.reports.views.spreadsheet import Rows, run_rows
 from ascendsim.reports.views.terminal import device_text, range_text
-from ascendsim.reports.views.text import Table, duration, field, printable, table
-from ascendsim.simulator.search.search import TIED_WITHIN
-
-
-def twin_notes(devices: dict[str, Device]) -> list[str]:
-    return [
-        f"{b.product} ({b.name}) has the same figures as {a.product} ({a.name}), die for die, so "
-        "their times are identical."
-        for a, b in combinations(devices.values(), 2)
-        if a.figures() == b.figures()
-    ]
+from ascendsim.reports.views.text import Table, field, printable, table
+from ascendsim.simulator.schedule.timing import TIED_WITHIN
 
 
 def refusal_text(verdict: Verdict) -> str:
@@ -64,9 +56,7 @@ class Comparison(Report):
             "Device": list(map(device_text, runs)),
             "Time": [duration(run.time_us) for run in runs],
             "Ratio": [f"{run.time_us / least:.2f}x" for run in runs],
-            "On cores": [
-                duration(x.aicore_us) if x.cores.tasks and x.aicore_us else "" for x in runs
-            ],
+            "On cores": [duration(x.aicore_us) if x.cores.tasks else "" for x in runs],
             "Expect": [range_text(run.trust) or "extrapolated" for run in runs],
             "Bound": [run.bound for run in runs],
             "HBM": [f"{run.roofline.memory_share:.0%}" for run in runs],
@@ -97,7 +87,10 @@ class Comparison(Report):
         if runs := {name: result._run for name, result in self.results.items()}:
             yield Section("Side by side", figure=charts.breakdown(runs), table=self._table())
             yield from side_by_side_sections(self.results)
-            yield Section("Roofline", "Each device against its own peaks.", charts.roofline(runs))
+            yield from self._rooflines(runs)
+
+    def _rooflines(self, runs: dict[str, Run]) -> Iterator[Section]:
+        yield Section("Roofline", "Each device against its own peaks.", charts.roofline(runs))
 
     def _fields(self) -> dict[str, Any]:
         return {

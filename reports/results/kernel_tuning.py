@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from math import inf
 from typing import Any, Self
 
+from ascendsim.configs.units import duration
 from ascendsim.reports.results.comparison import refusal_text
 from ascendsim.reports.results.report import Report, adapter, dump
 from ascendsim.reports.results.result import Result, Verdict
@@ -15,7 +16,7 @@ from ascendsim.reports.views.html.page import Section, headline
 from ascendsim.reports.views.line_tables import lines_by_device
 from ascendsim.reports.views.spreadsheet import Rows, run_row
 from ascendsim.reports.views.terminal import request_text, trust_text
-from ascendsim.reports.views.text import Table, duration, field, printable, table
+from ascendsim.reports.views.text import Table, field, printable, table
 
 MODEL_ERROR = 0.13  # The median on a source that the fit has not seen: see docs/accuracy.md.
 

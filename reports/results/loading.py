@@ -13,10 +13,22 @@ from pydantic import ValidationError
 
 from ascendsim.configs.errors import InputError, excerpt
 from ascendsim.configs.files import file_path, read_text
+from ascendsim.reports.results.comparison import Comparison, Sweep
+from ascendsim.reports.results.kernel_tuning import KernelTuning
+from ascendsim.reports.results.measured import Calibration, Replay
+from ascendsim.reports.results.model_comparison import ModelComparison
+from ascendsim.reports.results.model_tuning import ModelTuning
 from ascendsim.reports.results.report import SCHEMA_VERSION, Report
+from ascendsim.reports.results.result import Result, Verdict
+from ascendsim.reports.results.script import ScriptRun
+from ascendsim.reports.results.tuning import Tuning
 
 MAX_REPORT_BYTES = 256 << 20
 _ROUNDING = 1e-6
+_KINDS: tuple[type[Report], ...] = (
+    Result, Verdict, Comparison, Sweep, Tuning, KernelTuning, ModelTuning, ModelComparison,
+    ScriptRun, Replay, Calibration,
+)  # fmt: skip
 
 
 def _impossible(value: Any, key: str) -> Iterator[str]:
@@ -37,19 +49,20 @@ def _impossible(value: Any, key: str) -> Iterator[str]:
         yield f"{key} = {excerpt(value)}"
 
 
+def _migrated(value: Any) -> Any:
+    """A run of the first release has one clock. Its time on the cores is that less its launch."""
+    if isinstance(value, list):
+        return list(map(_migrated, value))
+    if not isinstance(value, Mapping):
+        return value
+    fields = {name: _migrated(inner) for name, inner in value.items()}
+    if fields.get("kind") == Result.kind and "aicore_us" not in fields:
+        fields["aicore_us"] = fields["time_us"] - fields["breakdown"]["launch_us"]
+    return fields
+
+
 def load_report(source: str | os.PathLike[str] | Mapping[str, Any]) -> Any:
     """The report in a JSON file, or in the dict of `to_dict()`. It has its views, but no values."""
-    # Imported here, because only this function needs every kind of report.
-    from ascendsim.reports.results import comparison, kernel_tuning, measured, result, tuning
-    from ascendsim.reports.results import script as launches
-    from ascendsim.reports.results.model_comparison import ModelComparison
-    from ascendsim.reports.results.model_tuning import ModelTuning
-
-    kinds: tuple[type[Report], ...] = (
-        result.Result, result.Verdict, comparison.Comparison, comparison.Sweep, tuning.Tuning,
-        launches.Launches, measured.Replay, measured.Calibration, kernel_tuning.KernelTuning,
-        ModelComparison, ModelTuning,
-    )  # fmt: skip
     where = "the dict" if isinstance(source, Mapping) else str(file_path(source))
     text = "" if isinstance(source, Mapping) else read_text(Path(source), MAX_REPORT_BYTES)
     try:
@@ -58,7 +71,9 @@ def load_report(source: str | os.PathLike[str] | Mapping[str, Any]) -> Any:
         if version == SCHEMA_VERSION:
             if fault := next(_impossible(fields, ""), None):
                 raise InputError(f"{where} has {fault}, which no run gives. Write it again.")
-            report = {kind.kind: kind for kind in kinds}[fields["kind"]]._from_fields(fields)
+            report = {kind.kind: kind for kind in _KINDS}[fields["kind"]]._from_fields(
+                _migrated(fields)
+            )
             str(report)  # Figures that no run could give fail here, and not in some later view.
             return report
     except InputError:

@@ -6,16 +6,18 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any, Self
 
+from ascendsim.configs.units import duration
 from ascendsim.reports.results.report import Report, adapter, dump
 from ascendsim.reports.views.html import charts
 from ascendsim.reports.views.html.page import Section, headline, table_sections
 from ascendsim.reports.views.spreadsheet import Rows
-from ascendsim.reports.views.text import Table, duration, field, printable, table
+from ascendsim.reports.views.text import Table, field, printable, table
 from ascendsim.simulator.measured.calibration import FOLDS, Calibrated, FittedRow
 from ascendsim.simulator.measured.replay import Replayed, ReplayedRow
 from ascendsim.simulator.measured.scores import Score, scores
 
 _DIAGONAL = "The solid line is a perfect prediction; the dotted ones are 50% off."
+_ERRORS_BY = {"Error by chip": ("Chip", "device"), "Error by family": ("Family", "family")}
 _SLOWEST = "Furthest above what the chip could do"
 _CAPTIONS = {
     _SLOWEST: "The roofline is the least that a call could take. The last column adds up what all "
@@ -121,7 +123,7 @@ class Replay(Report):
             unknown := sum(row.predicted_us is None and not row.measured_us for row in self.rows)
         ):
             notes.append(f"No total counts the rows with no prediction and no time: {unknown:,}.")
-        if any(text.endswith(")") for row in self.rows for text in row.assumes):
+        if any(row.assumes for row in self.rows):
             notes.append("To replace an assumption that ends in (NAME), give --assume NAME=VALUE.")
         return tuple(notes)
 
@@ -239,12 +241,12 @@ class Replay(Report):
             "Rows": self._each_row(),
             "By op": self._by_op(),
         }
-        for title, by in (("Chip", "device"), ("Family", "family")):
+        for title, (column, by) in _ERRORS_BY.items():
             rows: list[tuple[str, ...]] = [
                 (name, f"{s.rows:,}", *_percentages(s)) for name, s in self._scores(by).items()
             ]
             if len(rows) > 1:  # A single row would repeat the headline.
-                tables[f"Error by {title.lower()}"] = (title, "Rows", "Median", "p90"), rows, "lrrr"
+                tables[title] = (column, "Rows", "Median", "p90"), rows, "lrrr"
         header = ("Kernel", "Chip", "Calls", "Measured", "Predicted", "Roofline", "Lost in all")
         tables[_SLOWEST] = header, list(self._slowest()), "llrrrrr"
         tables["Assumed"] = ("Op", "Rows", "Predicted", "Assumption"), list(self._assumed()), "lrrl"
@@ -264,7 +266,7 @@ class Replay(Report):
                 "Predicted against measured", _DIAGONAL, charts.predicted_against_measured(points)
             )
         for section in table_sections(self._tables()):  # Prose needs the page's whole width.
-            is_narrow = section.title.startswith("Error by")
+            is_narrow = section.title in _ERRORS_BY
             yield section._replace(caption=_CAPTIONS.get(section.title, ""), half=is_narrow)
 
     def _fields(self) -> dict[str, Any]:

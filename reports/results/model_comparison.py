@@ -8,14 +8,16 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field
 
+from ascendsim.configs.units import duration, size
 from ascendsim.ops.ir.tensors import ceil_div
 from ascendsim.reports.results.comparison import Comparison
-from ascendsim.reports.results.model_tuning import MODEL_TRUST
 from ascendsim.reports.results.report import adapter, dump
+from ascendsim.reports.summary.records import Run
 from ascendsim.reports.views.html.page import Section
 from ascendsim.reports.views.spreadsheet import Rows
 from ascendsim.reports.views.terminal import device_text
-from ascendsim.reports.views.text import Table, duration, size
+from ascendsim.reports.views.text import Table
+from ascendsim.simulator.measured.trust import MODEL_TRUST
 
 DEFAULT_CONTEXT = 512
 _SCOPE = (
@@ -98,8 +100,9 @@ class ModelComparison(Comparison):
         rate = "Tokens/s" if self.step.context else "Images/s"
         return ("Device", "Step", "Ratio", rate, "Bound", "HBM", "Fits"), rows, "lrrrlrl"
 
-    def _sections(self) -> Iterator[Section]:
-        return (x for x in super()._sections() if x.title != "Roofline")
+    def _rooflines(self, runs: dict[str, Run]) -> Iterator[Section]:
+        """A whole model has no one place on a roofline."""
+        return iter(())
 
     def _fields(self) -> dict[str, Any]:
         products = {name: dump(fit) for name, fit in self.products.items()}

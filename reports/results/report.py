@@ -16,7 +16,6 @@ from pydantic import TypeAdapter
 
 from ascendsim.configs.errors import InputError
 from ascendsim.configs.files import file_path, replacing
-from ascendsim.reports.summary.records import ADDED_FIELDS
 from ascendsim.reports.views.html.page import Section, render
 from ascendsim.reports.views.html.still import still_chart
 from ascendsim.reports.views.spreadsheet import Rows, csv_text
@@ -34,17 +33,7 @@ def adapter(record_type: type[Record]) -> TypeAdapter[Record]:
 
 def dump(record: Any) -> dict[str, Any]:
     plain: dict[str, Any] = adapter(type(record)).dump_python(record, mode="json")  # type: ignore[arg-type]
-    return _without_unset(plain)
-
-
-def _without_unset(fields: dict[str, Any]) -> dict[str, Any]:
-    """So that a stored report is written again as it was."""
-    for name in fields.keys() & {"findings", "rows", "sources"}:
-        if isinstance(fields[name], list):
-            fields[name] = list(map(_without_unset, fields[name]))
-    for name in fields.keys() & {"cores", "trust"}:
-        fields[name] = _without_unset(fields[name])
-    return {name: x for name, x in fields.items() if x or name not in ADDED_FIELDS}
+    return plain
 
 
 def check_format(path: Path) -> None:

@@ -6,23 +6,15 @@ import os
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
-from ascendsim.api.explaining import Explains, Simulated
 from ascendsim.configs.errors import SimError
+from ascendsim.ops.ir.finding import Finding
 from ascendsim.ops.ir.program import Array
-from ascendsim.ops.ir.trace import Choices
-from ascendsim.ops.rules.rule import Finding
+from ascendsim.ops.ir.sites import Choices
+from ascendsim.ops.stacks.pypto.setters import paste_line
 from ascendsim.reports.results.report import SCHEMA_VERSION, Report, adapter, dump
-from ascendsim.reports.summary.records import (
-    Check,
-    MemoryUse,
-    PipeUse,
-    PlainTile,
-    Run,
-    Timeline,
-    Traffic,
-)
+from ascendsim.reports.summary.records import Check, MemoryUse, PipeUse, PlainTile, Run, Traffic
 from ascendsim.reports.views.chrome_trace import save_trace
 from ascendsim.reports.views.html import charts
 from ascendsim.reports.views.html.page import Section, finding_facts, headline
@@ -39,11 +31,19 @@ from ascendsim.reports.views.terminal import (
     run_text,
     trust_text,
 )
-from ascendsim.reports.views.text import paste_line
+from ascendsim.simulator.schedule.tracks import Timeline
 
 JSON_SLICES = 400
 DRAWN_SLICES = 6000
 TRACED_TASKS = 30_000
+
+
+class Explains(Protocol):
+    """Gives the parts of a report that take further simulations, when they are first read."""
+
+    def explained(self, run: Run) -> Run: ...
+    def timeline(self, most_slices: int) -> Timeline: ...
+    def swimlane(self, most_slices: int) -> Timeline | None: ...
 
 
 class Result(Report):
@@ -58,26 +58,23 @@ class Result(Report):
         self.op: str = run.op
         self.device: str = run.device
         self.time_us: float = run.time_us
-        # A report of the first release has only the one clock.
-        in_launch_us = run.time_us - run.breakdown.launch_us
-        self.aicore_us: float = in_launch_us if run.aicore_us is None else run.aicore_us
+        self.aicore_us: float = run.aicore_us
         self.pipes: dict[str, PipeUse] = run.pipes
         self.memory: dict[str, MemoryUse] = run.memory
         self.traffic: Traffic = run.traffic
-        self.by_op, self.by_layer, self.missing = (
-            run.by_op,
-            run.by_layer,
-            run.missing,
-        )  # Of a model.
+        self.by_op, self.by_layer, self.missing = run.by_op, run.by_layer, run.missing
         self.cycles: int = run.cycles
         self.bound: str = run.bound
         self.tile: Any = run.tile if run.choices is None else Choices(run.choices)
         self.outputs: tuple[Array, ...] = tuple(outputs or ())  # All of them, if there are several.
         self.output: Array | None = outputs[0] if outputs else None
 
-    @classmethod
-    def _of(cls, simulated: Simulated) -> Self:
-        return cls(simulated.run, simulated.outputs, simulated.explainer)
+    def _become(self, other: Result) -> None:
+        """For a launch that is timed again, once its neighbours are known."""
+        self.__dict__ = dict(vars(other))
+
+    def _with_outputs(self, outputs: list[Array] | None) -> Result:
+        return Result(self._run, outputs, self._explainer)
 
     @cached_property
     def _explained(self) -> Run:

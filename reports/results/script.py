@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, Self
 
+from ascendsim.configs.units import duration
 from ascendsim.reports.results.report import Report
 from ascendsim.reports.results.result import DRAWN_SLICES, JSON_SLICES, Result
 from ascendsim.reports.results.side_by_side import side_by_side_sections, side_by_side_text
@@ -14,13 +15,13 @@ from ascendsim.reports.views.chrome_trace import save_trace
 from ascendsim.reports.views.html import charts
 from ascendsim.reports.views.html.page import Section, headline
 from ascendsim.reports.views.spreadsheet import Rows, run_rows
-from ascendsim.reports.views.text import Table, duration, printable, table
+from ascendsim.reports.views.text import Table, printable, table
 
 IN_FULL = 3  # How many kernels, the costliest first, get a whole report.
 _TRACED_LAUNCHES = 200
 
 
-class Launches(Report):
+class ScriptRun(Report):
     kind = "kernel"
 
     def __init__(self, script: str, by_device: dict[str, list[Result]]) -> None:

@@ -2,68 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
-from ascendsim.api.explaining import Explainer
-from ascendsim.ops.ir.options import Tile, tile_text
-from ascendsim.ops.stacks.problem import Problem
-from ascendsim.ops.stacks.spaces import space_of
-from ascendsim.ops.stacks.stack import stack_of
+from ascendsim.configs.units import duration
+from ascendsim.ops.ir.options import tile_text
+from ascendsim.ops.stacks.pypto.setters import paste_line
 from ascendsim.reports.results.comparison import refusal_text
 from ascendsim.reports.results.report import Report, adapter, dump
 from ascendsim.reports.results.result import Result, Verdict
-from ascendsim.reports.summary.records import Cell, Run, TileMap
+from ascendsim.reports.summary.records import Run
 from ascendsim.reports.views.html import charts
 from ascendsim.reports.views.html.page import Section, headline
 from ascendsim.reports.views.spreadsheet import Rows, run_row
 from ascendsim.reports.views.terminal import request_text, trust_text
-from ascendsim.reports.views.text import (
-    Table,
-    duration,
-    field,
-    has_setter,
-    paste_line,
-    printable,
-    table,
-)
-from ascendsim.simulator.search.search import SECOND_OPINION, TIED_WITHIN, Search
-from ascendsim.simulator.search.trial import Trial
+from ascendsim.reports.views.text import Table, field, printable, table
+from ascendsim.simulator.schedule.timing import TIED_WITHIN
+from ascendsim.simulator.search.next_step import SecondOpinion, TileMap
 
 
-def tile_map(problem: Problem, best: Tile) -> TileMap:
-    """Time over two extents of the tile, with the others as in `best`."""
-    row_name, column_name, tiles = space_of(problem).plane(best)
-    cells = []
-    for (row, column), tile in tiles.items():
-        errors = [f.code for f in problem.tile_findings(tile) if f.level == "error"]
-        cycles = None if errors else Trial.of(problem, tile).folded(problem).cycles
-        cells.append(
-            Cell(row, column, cycles and cycles / problem.device.clock_mhz, "".join(errors[:1]))
-        )
-    return TileMap(row_name, column_name, tuple(cells))
-
-
-def _under_pypto(problem: Problem, tile: Tile) -> str:
-    """The pasted line will run under another stack than the one that has ranked it."""
-    is_for_pypto = has_setter(problem.call.op.name) and not problem.options.force
-    if stack_of(problem.options).dispatches or not is_for_pypto:
+def second_opinion_text(opinion: SecondOpinion | None, op: str) -> str:
+    if opinion is None:
         return ""
-    options = replace(problem.options, runtime="pypto", exact=False)
-    there = Problem(problem.call, problem.device, options)
     ranked = "These are ranked under runtime=static, as the vendor's library runs."
-    trial, timing = Search(there, SECOND_OPINION, own=tile).timed[0]
-    ours, best = (
-        x.aicore_cycles / there.device.clock_mhz
-        for x in (Trial.of(there, tile).folded(there), timing)
-    )
-    if ours <= best * (1 + TIED_WITHIN):
+    if opinion.own_us <= opinion.best_us * (1 + TIED_WITHIN):
         return f"{ranked} Under PyPTO's runtime no tile that was tried is faster either."
     return (
-        f"{ranked} Under PyPTO's runtime that tile takes {duration(ours)} on the cores, and this "
-        f"one {duration(best)}: {paste_line(trial.tile, problem.call.op.name)}"
+        f"{ranked} Under PyPTO's runtime that tile takes {duration(opinion.own_us)} on the cores, "
+        f"and this one {duration(opinion.best_us)}: {paste_line(opinion.best, op)}"
     )
 
 
@@ -85,24 +53,21 @@ class Tuning(Report):
         own: Result | Verdict | None,
         tried: int,
         simulated: int,
-        source: Explainer | TileMap,
-        under_pypto: str = "",
+        draw_map: Callable[[], TileMap],
+        ask_pypto: Callable[[], str],
     ) -> None:
-        self._under_pypto = under_pypto
+        """The last two take further simulations, and are called when the report is first read."""
         self.results, self.best, self.own = results, results[0], own
-        self.tried, self._simulated, self._source = tried, simulated, source
+        self.tried, self._simulated = tried, simulated
+        self._draw_map, self._ask_pypto = draw_map, ask_pypto
 
     @cached_property
     def _map(self) -> TileMap:
-        source = self._source
-        return source if isinstance(source, TileMap) else tile_map(source.problem, source.tile)
+        return self._draw_map()
 
     @cached_property
     def _in_pypto(self) -> str:
-        source = self._source
-        if isinstance(source, TileMap):
-            return self._under_pypto
-        return _under_pypto(source.problem, source.tile)
+        return self._ask_pypto()
 
     def _headline(self) -> str:
         return f"Best tile: {tile_text(self.best.tile or ())}, {duration(self.best.time_us)}"
@@ -187,8 +152,8 @@ class Tuning(Report):
             own,
             int(fields["tried"]),
             int(fields["simulated"]),
-            grid,
-            str(fields.get("under_pypto", "")),
+            partial(replace, grid),
+            partial(str, fields.get("under_pypto", "")),
         )
 
     def _rows(self) -> Rows:

@@ -14,24 +14,11 @@ import numpy as np
 
 from ascendsim.configs.model import Device
 from ascendsim.ops.ir.program import Array
-from ascendsim.ops.ir.trace import Line
+from ascendsim.ops.ir.sites import Line
 from ascendsim.reports.summary.records import Listing, PathStep, SourceTime
 from ascendsim.simulator.pipes.stage import StageTiming
 from ascendsim.simulator.schedule.timing import Timing
-from ascendsim.simulator.schedule.totals import bounding_pipe
-
-
-def _cycles_by_line(timed: StageTiming) -> dict[str, float]:
-    cycles = defaultdict[str, float](float)
-    for step, times in timed.costed.steps():
-        cycles[step.instruction.source] += step.cost.cycles * times
-    return cycles
-
-
-def main_source(timed: StageTiming) -> str:
-    """The line that costs its tasks most."""
-    cycles = _cycles_by_line(timed)
-    return max(cycles, key=cycles.__getitem__)
+from ascendsim.simulator.schedule.totals import bounding_pipe, cycles_by_line, main_source
 
 
 def _elapsed_cycles(timing: Timing) -> dict[StageTiming, float]:
@@ -54,7 +41,7 @@ def line_times(timing: Timing, lines: Mapping[str, Line], device: Device) -> tup
     pipes = defaultdict[str, defaultdict[str, float]](lambda: defaultdict(float))
     of_tasks = _elapsed_cycles(timing)
     for timed, uses in timing.uses.items():
-        own = _cycles_by_line(timed)
+        own = cycles_by_line(timed)
         for source, cycles in own.items():
             elapsed[source] += of_tasks.get(timed, 0) * cycles / sum(own.values())
             tasks[source] += uses * timed.costed.cores

@@ -5,15 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from ascendsim.ops.rules.rule import Finding
+from ascendsim.ops.ir.finding import Finding
+from ascendsim.simulator.measured.trust import Trust
+from ascendsim.simulator.schedule.tracks import Timeline
+from ascendsim.simulator.search.next_step import NextStep
 
 PlainTile = tuple[int, ...] | tuple[tuple[int, int], ...]
-# These came after the first release. JSON leaves them out where they are not set.
-ADDED_FIELDS = set("""
-    aicore_us of_kernel file line tasks assumed_us conditions elapsed_us pipe gm_bytes
-    by_op by_layer missing beyond_compiler
-    critical_path swimlane listing choices kept_as assumes whole core_time
-""".split())  # fmt: skip
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,50 +86,6 @@ class Roofline:
 
 
 @dataclass(frozen=True)
-class Trust:
-    """Where the chip's time should lie. With no range, the figure is extrapolated."""
-
-    basis: str
-    low_us: float | None = None
-    high_us: float | None = None
-    assumed_us: dict[str, float] | None = None  # The time that rests on each assumed figure.
-
-
-@dataclass(frozen=True)
-class NextStep:
-    advice: str
-    time_us: float | None = None  # Simulated, with the advice taken.
-
-
-@dataclass(frozen=True)
-class Track:
-    """One pipe of `cores` neighbouring cores that run in step. The last four fields are columns."""
-
-    unit: str
-    core: int
-    cores: tuple[int, ...]
-    helper: int
-    pipe: str
-    label: tuple[int, ...]
-    start_us: tuple[float, ...]
-    duration_us: tuple[float, ...]
-
-
-@dataclass(frozen=True)
-class Label:
-    name: str
-    tile: str
-    source: str
-
-
-@dataclass(frozen=True)
-class Timeline:
-    labels: tuple[Label, ...]
-    tracks: tuple[Track, ...]
-    left_out: str  # Empty if every instruction is here.
-
-
-@dataclass(frozen=True)
 class SourceTime:
     source: str
     text: str
@@ -182,7 +135,7 @@ class Listing:
 @dataclass(frozen=True, kw_only=True)
 class Run(Request):
     time_us: float
-    aicore_us: float | None = None  # From the first task's start to the last one's end.
+    aicore_us: float  # From the first task's start to the last one's end.
     cycles: int
     bound: str
     verdict: str
@@ -217,20 +170,3 @@ class Check(Request):
     notes: tuple[str, ...] = ()
     of_kernel: bool = False  # Then each finding has its own mend, and there is no one suggestion.
     beyond_compiler: bool = False  # PyPTO 0.2.0 cannot be asked about such a call.
-
-
-@dataclass(frozen=True)
-class Cell:
-    """One tile of a map over two extents: its time, or why it has none."""
-
-    row: int
-    column: int
-    time_us: float | None
-    cause: str = ""
-
-
-@dataclass(frozen=True)
-class TileMap:
-    row_name: str
-    column_name: str
-    cells: tuple[Cell, ...]

@@ -1,56 +1,39 @@
-"""Sums a timeline up into the figures of a report."""
+"""Sums the timings of a trace up as a Run, whatever its subject."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import fields, replace
-from typing import Any
+from typing import cast
 
 from ascendsim.configs.model import Device
 from ascendsim.ops.ir.cube import capacities
-from ascendsim.ops.ir.options import CubeTile, Options, Tile
+from ascendsim.ops.ir.dataflow import Dataflow
 from ascendsim.ops.ir.program import Program, Stage, walk
 from ascendsim.ops.ir.tensors import ceil_div
-from ascendsim.ops.stacks.problem import Problem
-from ascendsim.ops.stacks.stack import stack_of
+from ascendsim.ops.rules.judgement import Judgement
+from ascendsim.reports.summary.check import request_of
+from ascendsim.reports.summary.lines import critical_path, line_times
 from ascendsim.reports.summary.records import (
     Breakdown,
     BufferUse,
     Cores,
     MemoryUse,
     PipeUse,
-    PlainTile,
     Roofline,
     Run,
     Traffic,
-    Trust,
 )
-from ascendsim.simulator.measured.trust import assumed_us, op_trust
+from ascendsim.reports.summary.shares import shares_of
+from ascendsim.simulator.measured.trust import Trust
+from ascendsim.simulator.schedule.launches import Timed
 from ascendsim.simulator.schedule.timing import Timing
 from ascendsim.simulator.schedule.totals import (
     COMPUTE_PIPES,
-    totals_of,
+    Totals,
+    busier_unit,
 )
 
-
-def plain_tile(tile: Tile | None) -> PlainTile | None:
-    return tuple(tile) if isinstance(tile, CubeTile) else tile
-
-
-def changed_options(options: Options) -> dict[str, Any]:
-    values = ((f.name, getattr(options, f.name), f.default) for f in fields(options))
-    return {name: value for name, value, default in values if value != default}
-
-
-def request_fields(problem: Problem, tile: Tile | None) -> dict[str, Any]:
-    return {
-        "op": problem.call.op.name,
-        "call": str(problem.call),
-        "device": problem.device.name,
-        "product": problem.device.product,
-        "options": changed_options(problem.options),
-        "tile": plain_tile(tile),
-    }
+_NOTES_SHOWN = 4  # Of those that lowering makes on the blocks of a kernel.
 
 
 def memory_use(stages: Iterable[Stage], device: Device, force: bool) -> dict[str, MemoryUse]:
@@ -96,86 +79,91 @@ def verdict_in_words(bound: str, breakdown: Breakdown, traffic: Traffic, startup
     return f"bound by {bound}: {doing.get(bound, 'loads from global memory')}"
 
 
-def _handing_over(timing: Timing) -> str:
-    """What in the kernel makes the runtime its bound."""
-    delays = timing.delays_cycles
-    first_batch = timing.startup_cycles - delays["runtime.startup_us"]
-    causes = {
-        "building its loops' tasks: an iteration has too little work": delays["runtime.stitch_us"]
-        - first_batch,
-        "handing out its tasks: they are too many for the schedulers": delays[
-            "runtime.scheduler_cycles_per_task"
-        ],
-        "starting one short task after another": sum(
-            delays[f"runtime.{key}"] for key in ("task_start_us", "task_setup_us", "completion_us")
-        ),
-    }
-    return f"bound by {max(causes, key=causes.__getitem__)}"
-
-
-def task_counts(timing: Timing, options: Options) -> dict[str, int] | None:
-    counts = {unit: timing.tasks(unit) for unit in ("cube", "vector")}
-    return counts if stack_of(options).dispatches else None
-
-
-def figures(timing: Timing, device: Device, options: Options, trust: Trust) -> dict[str, Any]:
-    """The fields of a Run that follow from the timing."""
-    totals, cycles, launch_cycles = totals_of(timing, device), timing.cycles, timing.launch_cycles
-    time_us, peak_gb_s = cycles / device.clock_mhz, device.bandwidth.hbm_peak_gb_s
-    stack = stack_of(options)
-    bound = totals.bound(timing, stack)
-    breakdown = Breakdown(*(part / device.clock_mhz for part in (launch_cycles, *totals.parts)))
-    hbm_bytes = round(totals.hbm_bytes)
-    traffic = Traffic(
-        round(totals.read_bytes),
-        round(totals.write_bytes),
-        hbm_bytes,
-        hbm_bytes / time_us / 1e3,
-        peak_gb_s,
+def _cores_of_an_op(program: Program, timing: Timing) -> tuple[str, int, int, int]:
+    """The unit, cores, tiles and steps of its main stage: one on the cube, or else the longest."""
+    if not program.stages:
+        return "vector", 0, 0, 1
+    spent = (
+        [x.cycles for x in timing.stages] if timing.in_turn else [x.tiles for x in program.stages]
     )
+    main = max(zip(program.stages, spent, strict=True), key=lambda x: (x[0].unit == "cube", x[1]))[
+        0
+    ]
+    used = min(main.cores, main.tiles) if timing.in_turn else timing.cores[main.unit]
+    loads = (n for step, n in walk(main.classes[0].body) if step.pipe == "MTE2")
+    return main.unit, used, main.tiles, max(loads, default=1)
+
+
+def _cores(timed: Timed) -> Cores:
+    trace, programs, device = timed.trace, timed.programs, timed.device
+    if trace.alone and trace.alone.is_an_op:
+        unit, used, tiles, steps = _cores_of_an_op(programs[trace.alone][0], timed.whole)
+    else:
+        unit = busier_unit(timed.whole, device)
+        used, steps = timed.whole.cores.get(unit, 0), 1
+        tiles = sum(
+            stage.tiles * len(block.order) * launches
+            for kernel, launches in trace.kernels.items()
+            for block, program in zip(
+                cast(Dataflow, kernel.dataflow).blocks, programs[kernel], strict=True
+            )
+            for stage in program.stages
+            if stage.unit == unit
+        )
+    whole = timed.whole
+    tasks = {unit: whole.tasks(unit) for unit in ("cube", "vector")} if whole.as_tasks else None
+    most = ceil_div(tiles, max(1, used))
+    return Cores(unit, used, device.cores_of(unit), tiles, most, steps, tasks)
+
+
+def _notes(timed: Timed) -> tuple[str, ...]:
+    kernel = timed.trace.alone
+    if kernel is None:
+        return timed.trace.notes
+    lowering = list(dict.fromkeys(x for program in timed.programs[kernel] for x in program.notes))
+    return (*timed.trace.notes, *kernel.notes, *lowering[: _NOTES_SHOWN if kernel.lines else None])
+
+
+def summarise(timed: Timed, totals: Totals, trust: Trust, judgement: Judgement) -> Run:
+    trace, device, timing = timed.trace, timed.device, timed.whole
+    clock_mhz, peak_gb_s = device.clock_mhz, device.bandwidth.hbm_peak_gb_s
+    time_us, bound, hbm_bytes = (
+        timing.cycles / clock_mhz,
+        totals.bound(timing),
+        round(totals.hbm_bytes),
+    )
+    breakdown = Breakdown(*(part / clock_mhz for part in (timing.launch_cycles, *totals.parts)))
+    moved_bytes = round(totals.read_bytes), round(totals.write_bytes), hbm_bytes
+    traffic = Traffic(*moved_bytes, hbm_bytes / time_us / 1e3, peak_gb_s)
     compute_us, memory_us = totals.roofline_us(device)
     if bound == "dispatch":
-        verdict = _handing_over(timing)
+        verdict = f"bound by {timing.delays.cause}"
     else:
-        startup_us = timing.startup_cycles / device.clock_mhz * stack.dispatches
+        startup_us = timing.startup_cycles / clock_mhz * timing.as_tasks
         verdict = verdict_in_words(bound, breakdown, traffic, startup_us)
-    return {
-        "time_us": time_us,
-        "aicore_us": timing.aicore_cycles / device.clock_mhz,
-        "cycles": round(cycles),
-        "bound": bound,
-        "verdict": verdict,
-        "trust": replace(trust, assumed_us=assumed_us(timing, totals, device)),
-        "pipes": {n: PipeUse(b / device.clock_mhz, b / cycles) for n, b in totals.busy.items()},
-        "traffic": traffic,
-        "breakdown": breakdown,
-        "roofline": Roofline(compute_us, memory_us, compute_us / time_us, memory_us / time_us),
-    }
-
-
-def summarise(problem: Problem, tile: Tile, program: Program, timing: Timing) -> Run:
-    device = problem.device
-    cores = Cores("vector", 0, device.vector_cores, 0, 0)
-    if program.stages:
-        spent = (
-            [timed.cycles for timed in timing.stages]
-            if timing.in_turn
-            else [x.tiles for x in program.stages]
-        )
-        main = max(
-            zip(program.stages, spent, strict=True), key=lambda x: (x[0].unit == "cube", x[1])
-        )[0]
-        used = min(main.cores, main.tiles) if timing.in_turn else timing.cores[main.unit]
-        loads = (n for step, n in walk(main.classes[0].body) if step.pipe == "MTE2")
-        cores = Cores(
-            main.unit, used, device.cores_of(main.unit), main.tiles, ceil_div(main.tiles, used),
-            max(loads, default=1), task_counts(timing, problem.options),
-        )  # fmt: skip
+    stages = (
+        x for kernel in trace.kernels for program in timed.programs[kernel] for x in program.stages
+    )
+    lines = {source: x for kernel in trace.kernels for source, x in kernel.lines.items()}
+    choices = trace.alone.choices if trace.alone else None
     return Run(
-        **request_fields(problem, tile),
-        **figures(timing, device, problem.options, op_trust(problem, timing)),
-        cores=cores,
-        memory=memory_use(program.stages, device, problem.options.force),
-        notes=program.notes,
-        findings=problem.findings(tile) + problem.advice(tile, program),
+        **vars(request_of(trace, device)),
+        time_us=time_us,
+        aicore_us=timing.aicore_cycles / clock_mhz,
+        cycles=round(timing.cycles),
+        bound=bound,
+        verdict=verdict,
+        trust=trust,
+        cores=_cores(timed),
+        pipes={name: PipeUse(x / clock_mhz, x / timing.cycles) for name, x in totals.busy.items()},
+        memory=memory_use(stages, device, any(x.options.force for x in trace.kernels)),
+        traffic=traffic,
+        breakdown=breakdown,
+        roofline=Roofline(compute_us, memory_us, compute_us / time_us, memory_us / time_us),
+        notes=_notes(timed) + judgement.remarks,
+        findings=judgement.findings,
+        sources=line_times(timing, lines, device) if lines else (),
+        critical_path=critical_path(timing, lines, device) if lines else (),
+        choices=None if choices is None else dict(choices),
+        **({} if trace.alone else shares_of(timed)),
     )

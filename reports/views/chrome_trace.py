@@ -10,7 +10,8 @@ from itertools import islice
 from typing import Any
 
 from ascendsim.configs.files import file_path, replacing
-from ascendsim.reports.summary.records import Run, Timeline, Track
+from ascendsim.reports.summary.records import Run
+from ascendsim.simulator.schedule.tracks import Timeline, Track
 
 MAX_TRACE_SLICES = 100_000
 _THREADS = ("MTE1", "CUBE", "FIXP", "MTE2", "VECTOR", "MTE3")

@@ -6,8 +6,9 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from ascendsim.configs.units import duration, size
 from ascendsim.reports.summary.records import Run, Share, SourceTime
-from ascendsim.reports.views.text import Table, duration, size
+from ascendsim.reports.views.text import Table
 
 _OTHERS = "(others)"
 

@@ -6,9 +6,10 @@ from typing import Any
 
 from ascendsim.configs.loader import chip_names, load_device, products
 from ascendsim.configs.model import Device
+from ascendsim.configs.units import size
 from ascendsim.ops.ir.binding import signature
 from ascendsim.ops.ir.op import find_op
-from ascendsim.reports.views.text import printable, size, table
+from ascendsim.reports.views.text import printable, table
 
 
 def devices_text() -> str:

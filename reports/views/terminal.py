@@ -5,11 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import zip_longest
 
+from ascendsim.configs.units import duration, size
+from ascendsim.ops.ir.finding import Finding
 from ascendsim.ops.ir.options import tile_text
-from ascendsim.ops.rules.rule import ONE_RELEASE, Finding, is_aside
-from ascendsim.reports.summary.records import Check, MemoryUse, Request, Run, Trust
+from ascendsim.ops.rules.rule import ONE_RELEASE, is_aside
+from ascendsim.ops.stacks.pypto.setters import paste_line
+from ascendsim.reports.summary.records import Check, MemoryUse, Request, Run
 from ascendsim.reports.views.line_tables import line_table, path_table, share_tables
-from ascendsim.reports.views.text import bar, duration, field, paste_line, printable, size, table
+from ascendsim.reports.views.text import bar, field, printable, table
+from ascendsim.simulator.measured.trust import Trust
 
 BREAKDOWN_NAMES = {
     "launch_us": "launch",
@@ -92,16 +96,14 @@ def _without_asides(findings: Sequence[Finding], kept: Callable[[Finding], bool]
 
 
 def run_headline(run: Run) -> str:
-    on_cores = (
-        f" ({duration(run.aicore_us)} on the cores)" if run.cores.tasks and run.aicore_us else ""
-    )
+    on_cores = f" ({duration(run.aicore_us)} on the cores)" if run.cores.tasks else ""
     return f"{duration(run.time_us)}{on_cores}, {run.verdict}"
 
 
 def time_parts(run: Run) -> dict[str, float]:
     """Under a runtime, the launch is its start-up and the dispatch of tasks."""
     parts = {name: getattr(run.breakdown, key) for key, name in BREAKDOWN_NAMES.items()}
-    if not run.cores.tasks or run.aicore_us is None:
+    if not run.cores.tasks:
         return parts
     startup_us = run.time_us - run.aicore_us
     return {"start-up": startup_us, "dispatch": parts.pop("launch") - startup_us} | parts

@@ -1,11 +1,11 @@
-"""Fits device figures to measured times, by robust Gauss-Newton steps on the logarithms."""
+"""Fits device figures to measured times, by robust least squares on the logarithms."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -14,15 +14,14 @@ from ascendsim.configs.loader import with_figures
 from ascendsim.configs.model import Device
 from ascendsim.ops.ir.options import Options
 from ascendsim.ops.ir.program import Array, Program
-from ascendsim.ops.stacks.library.startup import Startup, startup_of
+from ascendsim.ops.stacks.stack import Startup, stack_of
 from ascendsim.simulator.measured.parameters import PARAMETERS, Parameter
 from ascendsim.simulator.measured.workload import Workload
-from ascendsim.simulator.schedule.timing import cost_program, time_op
+from ascendsim.simulator.schedule.timing import cost_program, time_program
 
 # The longest step of each round, which chooses the tiles and measures the slopes anew.
 REACHES = (0.5, 0.4, 0.25, 0.12)
 _STEPS = 2  # In each round, each checked by simulating every row.
-_MOST_ITERATIONS, _LONGEST_ITERATION = 25, 0.4
 _NUDGE = 0.08
 _LOSS_POWER = 0.3
 _TYPICAL_ERROR = 0.1  # Rows much further off than this pull less and less.
@@ -46,12 +45,16 @@ class _Lowered:
     options: Options
     launch: Startup
 
+    @cached_property
+    def by_algorithm(self) -> bool:
+        return any(stage.tile_by_tile for stage in self.program.stages)
+
     def feels(self, parameter: Parameter) -> bool:
         """Whether its timeline may change with that figure."""
         if parameter.acts_on == "tasks":
-            return self.launch.as_tasks
+            return bool(self.program.task_groups)
         if parameter.acts_on == "algorithms":
-            return self.launch.by_algorithm
+            return self.by_algorithm
         on_cube = any(stage.unit == "cube" for stage in self.program.stages)
         return parameter.acts_on in ("both", "cube" if on_cube else "vector")
 
@@ -112,18 +115,18 @@ class Model:
     def _lower(self, point: Array, rows: Sequence[int]) -> list[_Lowered]:
         devices, found = self._devices(point), []
         for case in (self.cases[row] for row in rows):
-            problem, tile = case.workload.problem(devices[case.device.name])
-            program = problem.program(tile)
-            found.append(
-                _Lowered(program, problem.options, startup_of(program.stages, problem.options))
-            )
+            device = devices[case.device.name]
+            kernel = case.workload.kernel(device)
+            (program,) = (stack := stack_of(kernel.options)).lower(kernel, device)
+            startup = stack.startup(program.stages, kernel.options)
+            found.append(_Lowered(program, kernel.options, startup))
         return found
 
     def _cycles(self, point: Array, rows: Sequence[int], lowered: Sequence[_Lowered]) -> Array:
         devices, cycles = self._devices(point), []
         for row, at in zip(rows, lowered, strict=True):
             device = devices[self.cases[row].device.name]
-            timing = time_op(
+            timing = time_program(
                 at.program, cost_program(at.program, device, at.options), device, at.options
             )
             cycles.append(max(1.0, timing.cycles - timing.startup_cycles))
@@ -136,7 +139,7 @@ class Model:
         """The rows that take long to simulate go by their slopes."""
         moved = np.exp(self.slopes[rows] @ (point - self.anchor.point))
         cycles = np.asarray(self.anchor.timeline_cycles[rows] * moved)
-        quick = [n for n, row in enumerate(rows) if not self._lowered[row].launch.by_algorithm]
+        quick = [n for n, row in enumerate(rows) if not self._lowered[row].by_algorithm]
         cycles[quick] = self.timeline_cycles(point, [rows[n] for n in quick])
         return cycles
 
@@ -153,14 +156,16 @@ class Model:
             changed = {k: getattr(old, k).model_copy(update=x) for k, x in tables.items()}
             return old.model_copy(update=changed)
 
-        cycles = cache(lambda launch, name: launch.cycles(device(name)))
+        cycles = cache(lambda launch, name: sum(launch.cycles(device(name)).values()))
         return np.array([cycles(self._lowered[r].launch, self.cases[r].device.name) for r in rows])
 
     def predicted_us(self, point: Array, rows: Sequence[int]) -> Array:
         """As `replay` would give it: with the tiles chosen for these very figures."""
         devices, lowered = self._devices(point), self._lower(point, rows)
         at = [devices[self.cases[row].device.name] for row in rows]
-        launch = [x.launch.cycles(device) for x, device in zip(lowered, at, strict=True)]
+        launch = [
+            sum(x.launch.cycles(device).values()) for x, device in zip(lowered, at, strict=True)
+        ]
         return np.asarray((self._cycles(point, rows, lowered) + launch) / [d.clock_mhz for d in at])
 
     def nudged(self, point: Array, column: int) -> tuple[Array, float]:
@@ -215,50 +220,37 @@ class _Objective:
     def anchor(self, point: Array) -> Anchor:
         return Anchor(point, self._timelines(point, self._rows))
 
+    def _residuals(self, point: Array, total_cycles: Array) -> Array:
+        """Their squares add up to a loss that is quadratic in small errors, and grows a little
+        slower than large ones."""
+        model, errors = self._model, self._with_sweeps(np.log(total_cycles / self._measured))
+        spread = np.expm1(_LOSS_POWER * np.log1p((errors / _TYPICAL_ERROR) ** 2)) / _LOSS_POWER
+        robust = np.sign(errors) * _TYPICAL_ERROR * np.sqrt(self._weights * spread)
+        return np.concatenate([robust, model.firmness * (point - model.start)])
+
     def loss(self, at: Anchor) -> float:
-        """Quadratic in small errors, and growing a little slower than large ones."""
-        model = self._model
-        total = at.timeline_cycles + model.launch_cycles(at.point, self._rows)
-        errors = self._with_sweeps(np.log(total / self._measured))
-        spread = self._weights @ (1 + (errors / _TYPICAL_ERROR) ** 2) ** _LOSS_POWER
-        moved = np.sum((model.firmness * (at.point - model.start)) ** 2)
-        return float(spread * _TYPICAL_ERROR**2 / _LOSS_POWER + moved)
+        total = at.timeline_cycles + self._model.launch_cycles(at.point, self._rows)
+        return float(np.sum(self._residuals(at.point, total) ** 2))
 
     def best_near(self, anchor: Anchor, point: Array, reach: float) -> Array:
-        """If the timelines' slopes held within `reach` of the anchor. Searched from `point`, by
-        reweighted least squares."""
-        from scipy.optimize import lsq_linear
+        """Searched from `point`, as if the timelines' slopes held within `reach` of the anchor."""
+        from scipy.optimize import least_squares
 
-        model, rows = self._model, self._rows
+        model, slopes = self._model, self._model.slopes[self._rows]
+        launches: dict[bytes, Array] = {}  # Most figures leave these as they are.
+
+        def residuals(at: Array) -> Array:
+            if (key := at[model.of_launch].tobytes()) not in launches:
+                launches[key] = model.launch_cycles(at, self._rows)
+            timelines = anchor.timeline_cycles * np.exp(slopes @ (at - anchor.point))
+            return self._residuals(at, timelines + launches[key])
+
         reaches = np.where(model.of_launch, np.inf, reach)
         low = np.maximum(model.low, anchor.point - reaches)
-        high = np.minimum(model.high, anchor.point + reaches)
-        point, prior = np.clip(point, low, high), np.diag(model.firmness)
-        for _ in range(_MOST_ITERATIONS):
-            timeline = anchor.timeline_cycles * np.exp(model.slopes[rows] @ (point - anchor.point))
-            launch, slopes = (
-                model.launch_cycles(point, rows),
-                model.slopes[rows] * timeline[:, None],
-            )
-            for column in np.flatnonzero(model.of_launch).tolist():
-                moved, nudge = model.nudged(point, column)
-                slopes[:, column] = (model.launch_cycles(moved, rows) - launch) / math.expm1(nudge)
-            total = timeline + launch
-            errors = self._with_sweeps(np.log(total / self._measured))
-            pull = np.sqrt(
-                self._weights * (1 + (errors / _TYPICAL_ERROR) ** 2) ** (_LOSS_POWER - 1)
-            )
-            system = np.vstack([self._with_sweeps(slopes / total[:, None]) * pull[:, None], prior])
-            wanted = np.concatenate([-errors * pull, prior @ (model.start - point)])
-            bounds = (
-                np.maximum(low - point, -_LONGEST_ITERATION) - 1e-9,
-                np.minimum(high - point, _LONGEST_ITERATION),
-            )
-            step = lsq_linear(system, wanted, bounds, method="bvls").x
-            point = np.clip(point + step, low, high)
-            if np.abs(step).max() < 1e-3:
-                break
-        return point
+        high = np.maximum(np.minimum(model.high, anchor.point + reaches), low + 1e-9)
+        start = np.clip(point, low, high)
+        found = least_squares(residuals, start, bounds=(low, high), method="dogbox", ftol=1e-5)
+        return np.asarray(found.x)
 
     def improved(self, anchor: Anchor, reach: float) -> Array:
         loss = self.loss(anchor)

@@ -20,7 +20,7 @@ _CHANNELS_SECOND = {
 _SIZES = re.compile(r"\d{1,15}(,\d{1,15})*")
 
 
-class Stored(NamedTuple):
+class Formatted(NamedTuple):
     logical: Spec  # With the padding of its blocks.
     layout: str = ""  # Empty unless it is blocked.
     block: int = 0
@@ -54,7 +54,7 @@ def _logical_shape(shape: Shape, layout: str) -> Shape | None:
 
 def stored_tensors(
     cells: Mapping[str, str], side: str, as_images: bool = False
-) -> list[Stored | None]:
+) -> list[Formatted | None]:
     """`side` is input or output. An absent operand is None, and so is a scalar of the host's.
     `as_images` puts the channels second."""
     shapes = shape_cell(cells.get(f"{side}shapes", ""))
@@ -64,7 +64,7 @@ def stored_tensors(
     )
     if len(dtypes) < len(shapes):
         raise InputError(f"it has {len(shapes)} {side} shapes but {len(dtypes)} dtypes")
-    tensors: list[Stored | None] = []
+    tensors: list[Formatted | None] = []
     for shape, dtype, given in zip(shapes, dtypes, formats + [""] * len(shapes), strict=False):
         if dtype in _ABSENT or (dtype.endswith("DOUBLE") and not shape):
             tensors.append(None)
@@ -79,8 +79,8 @@ def stored_tensors(
         if as_images and len(order := _CHANNELS_SECOND.get(layout, ())) == len(shape):
             shape = tuple(shape[axis] for axis in order)
         if (logical := _logical_shape(shape, layout)) is None:
-            tensors.append(Stored(spec(shape, known)))
+            tensors.append(Formatted(spec(shape, known)))
         else:
             tensor = spec(logical, known, "NZ" if "NZ" in layout else "ND")
-            tensors.append(Stored(tensor, layout, shape[-1]))
+            tensors.append(Formatted(tensor, layout, shape[-1]))
     return tensors

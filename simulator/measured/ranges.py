@@ -16,13 +16,9 @@ _TAIL = 0.1
 _TAIL_BY_SOURCE = 0.075  # Sources are few and differ, so a range must be wider to hold 8 in 10.
 
 
-def range_key(family: str, runtime: str) -> str:
-    """Under a task runtime, that decides the error more than the op does."""
-    return runtime if stack_of(Options(runtime=runtime)).dispatches else family
-
-
 def key_of(row: FittedRow) -> str:
-    return range_key(row.family, row.conditions.runtime if row.conditions else "static")
+    options = Options(runtime=row.conditions.runtime) if row.conditions else Options()
+    return stack_of(options).error_key(row.family)
 
 
 def error_ranges(rows: Sequence[FittedRow], by_source: bool) -> dict[str, ErrorRange]:

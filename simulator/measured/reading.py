@@ -155,7 +155,7 @@ def own_workload(cells: Mapping[str, str]) -> Workload:
         attributes.pop("bias", None)  # It is the third input.
         tensors[1] = spec(tensors[1].shape, tensors[1].dtype, attributes.pop("b_format", "ND"))
         attributes |= _scales(str(attributes.pop("dequant", "")), tensors, attributes)
-    if op.name == "scaled_mm" and len(tensors) == 2:  # Its scales are not listed.
+    if len(tensors) == 2 and "scale_a" in op.operands:  # Its block scales are not listed.
         tensors += _block_scales(tensors, attributes)
     operands: list[Argument] = [*tensors]
     if parse_flag("scalar", attributes.pop("scalar", False)):
@@ -207,7 +207,7 @@ def _launch(workload: Workload | None, cells: Mapping[str, str]) -> tuple[Hashab
     """A row's code, and the bytes that it moves. Our own rows are no sequence, and say `cache`."""
     if _is_own(cells):
         return None, _BEYOND_ANY_L2_BYTES
-    return workload and workload.code_key, moved_bytes(cells)
+    return workload and workload.binary, moved_bytes(cells)
 
 
 def read_measurements(path: Path, given: Sequence[Given] = ()) -> list[Measurement]:

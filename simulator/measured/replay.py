@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, NamedTuple
 from ascendsim.configs.errors import InputError
 from ascendsim.configs.loader import load_device
 from ascendsim.configs.model import Device
-from ascendsim.ops.stacks.stack import stack_of
+from ascendsim.ops.ir.trace import Trace
 from ascendsim.simulator.measured.whole import (
     NOT_MODELLED,
     CoreTime,
-    Timed,
+    RowTime,
     Whole,
     core_time_of,
     whole_of,
@@ -22,8 +22,8 @@ from ascendsim.simulator.measured.whole import (
 from ascendsim.simulator.measured.workload import Measurement, Workload
 from ascendsim.simulator.progress import Progress
 from ascendsim.simulator.schedule.code import with_code_state
+from ascendsim.simulator.schedule.launches import timed
 from ascendsim.simulator.schedule.totals import totals_of
-from ascendsim.simulator.search.trial import Trial
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -66,17 +66,14 @@ class Replayed:
 
 def predict(workload: Workload, device: Device, own_cores: bool) -> Prediction:
     try:
-        problem, tile = workload.problem(device, own_cores)
-        timing = Trial.of(problem, tile).folded(problem)
+        kernel = workload.kernel(device, own_cores)
+        timing = timed(Trace.of(kernel), device).whole
     except InputError as error:
         return Prediction(None, skipped=str(error))
-    totals = totals_of(timing, device)
+    totals, family = totals_of(timing, device), kernel.problem.call.op.family
     floor_us = device.launch.base_us + max(totals.roofline_us(device))
-    time_us, bound = (
-        timing.cycles / device.clock_mhz,
-        totals.bound(timing, stack_of(problem.options)),
-    )
-    return Prediction(time_us, floor_us, bound, str(problem.call), problem.call.op.family)
+    time_us = timing.cycles / device.clock_mhz
+    return Prediction(time_us, floor_us, totals.bound(timing), kernel.call, family)
 
 
 def replay(
@@ -166,9 +163,9 @@ def replay(
         for name, reasons in refusals.items()
     )
 
-    def timed(device: str | None) -> list[Timed]:
+    def row_times(device: str | None) -> list[RowTime]:
         return [
-            Timed(
+            RowTime(
                 ours.by_device.get(device or "", ours.predicted_us), row.measured_us, row.off_core
             )
             for ours, row in zip(rows, measurements, strict=True)
@@ -176,9 +173,9 @@ def replay(
 
     chips = {row.device for row in rows}
     whole = tuple(
-        whole_of(name, timed(name)) for name in devices or (chips if len(chips) == 1 else ())
+        whole_of(name, row_times(name)) for name in devices or (chips if len(chips) == 1 else ())
     )
-    return Replayed(file, tuple(rows), tuple(notes), whole, core_time_of(timed(None)))
+    return Replayed(file, tuple(rows), tuple(notes), whole, core_time_of(row_times(None)))
 
 
 def _assumptions(row: Measurement) -> tuple[str, ...]:

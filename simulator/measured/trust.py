@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from itertools import combinations
+from dataclasses import dataclass, replace
 
 from ascendsim.configs.model import Device, ErrorRange
-from ascendsim.ops.ir.options import Options
+from ascendsim.configs.units import duration
 from ascendsim.ops.ir.program import VectorWork
-from ascendsim.ops.stacks.problem import Problem
+from ascendsim.ops.ir.trace import Trace
+from ascendsim.ops.stacks.problem import OpKernel, Problem
 from ascendsim.ops.stacks.stack import stack_of
-from ascendsim.reports.summary.records import Run, Trust
-from ascendsim.reports.views.text import duration
-from ascendsim.simulator.measured.ranges import range_key
 from ascendsim.simulator.pipes.costs import server_rates
 from ascendsim.simulator.pipes.steps import walk_steps
 from ascendsim.simulator.schedule.timing import Timing
 from ascendsim.simulator.schedule.totals import Totals
-from ascendsim.simulator.search.search import TIED_WITHIN
 
 _SIZE_MARGIN = 2  # A measured kernel speaks for those up to so many times shorter or longer.
 _LEAST_TRANSFER_USE = 0.5  # Of a transfer's time, moving its bytes, in any measured tile.
@@ -30,9 +26,32 @@ _SERVERS = (
 )
 
 
-def assumed_us(timing: Timing, totals: Totals, device: Device) -> dict[str, float] | None:
+@dataclass(frozen=True)
+class Trust:
+    """Where the chip's time should lie. With no range, the figure is extrapolated."""
+
+    basis: str
+    low_us: float | None = None
+    high_us: float | None = None
+    assumed_us: dict[str, float] | None = None  # The time that rests on each assumed figure.
+
+
+MODEL_TRUST = Trust("extrapolated: ops are fitted one by one, and few whole models were measured")
+
+
+def trust_in(trace: Trace, timing: Timing, totals: Totals, device: Device) -> Trust:
+    if isinstance(kernel := trace.alone, OpKernel):
+        trust = _op_trust(kernel.problem, timing)
+    elif trace.storages:
+        trust = MODEL_TRUST
+    else:
+        trust = Trust(f"extrapolated: {stack_of(trace.options).unmeasured(device, None)}")
+    return replace(trust, assumed_us=_assumed_us(timing, totals, device))
+
+
+def _assumed_us(timing: Timing, totals: Totals, device: Device) -> dict[str, float] | None:
     """The time that rests on each figure of grade `assumed`, the largest first."""
-    cycles = dict(timing.delays_cycles)
+    cycles = dict(timing.delays.cycles)
     for keys, asked, rate in zip(_SERVERS, totals.demand, server_rates(device), strict=True):
         if asked / rate > timing.aicore_cycles / 2:  # Else it hides behind the others.
             cycles |= dict.fromkeys(keys, min(asked / rate, timing.aicore_cycles))
@@ -43,18 +62,6 @@ def assumed_us(timing: Timing, totals: Totals, device: Device) -> dict[str, floa
         and cycles[key] > _LEAST_SHARE * timing.aicore_cycles
     }
     return found or None
-
-
-def _runtime_gap(device: Device, what: str) -> str:
-    if device.provenance["runtime.startup_us"].grade == "assumed":
-        return f"PyPTO's runtime is not calibrated on {device.product}"
-    return f"PyPTO's runtime is fitted to single ops on one board, and not calibrated on {what}"
-
-
-def kernel_trust(device: Device, options: Options) -> Trust:
-    if stack_of(options).dispatches:
-        return Trust(f"extrapolated: {_runtime_gap(device, 'whole kernels')}")
-    return Trust("extrapolated: no whole kernel was measured without PyPTO's runtime")
 
 
 def _is_plain(timing: Timing) -> bool:
@@ -97,15 +104,13 @@ def _unlike(errors: ErrorRange, problem: Problem, timing: Timing, time_us: float
     return ""
 
 
-def op_trust(problem: Problem, timing: Timing) -> Trust:
-    device, options, family = problem.device, problem.options, problem.call.op.family
-    time_us, key = timing.cycles / device.clock_mhz, range_key(family, options.runtime)
+def _op_trust(problem: Problem, timing: Timing) -> Trust:
+    device, family = problem.device, problem.call.op.family
+    time_us, key = timing.cycles / device.clock_mhz, problem.stack.error_key(family)
     if any(origin.grade == "user" for origin in device.provenance.values()):
         return Trust("extrapolated: this device's figures were changed, and not measured")
     if (errors := device.accuracy.get(key)) is None:
-        if stack_of(options).dispatches:
-            return Trust(f"extrapolated: {_runtime_gap(device, 'others')}")
-        return Trust(f"extrapolated: too few {family} ops were measured on {device.product}")
+        return Trust(f"extrapolated: {problem.stack.unmeasured(device, family)}")
     if reason := _unlike(errors, problem, timing, time_us):
         return Trust(f"extrapolated: {reason}")
     basis = f"8 in 10 of {errors.rows} {key} kernels, " + (
@@ -116,23 +121,3 @@ def op_trust(problem: Problem, timing: Timing) -> Trust:
     if device.name not in errors.measured_on.split(", "):
         basis = f"extrapolated to this chip; {basis}"
     return Trust(basis, time_us * errors.low, time_us * errors.high)
-
-
-def order_notes(runs: Sequence[Run]) -> list[str]:
-    """Where halving or doubling an assumed figure of one device would turn two of them round."""
-    doubts: dict[str, list[str]] = {}
-    for fast, slow in combinations(sorted(runs, key=lambda run: run.time_us), 2):
-        lead_us = slow.time_us - fast.time_us
-        sways = [
-            (us * change, key)
-            for run, change in ((fast, 1.0), (slow, 0.5))
-            for key, us in (run.trust.assumed_us or {}).items()
-        ]
-        keys = dict.fromkeys(key for us, key in sorted(sways, reverse=True) if us > lead_us)
-        if keys and lead_us > TIED_WITHIN * fast.time_us:
-            names = (x.product if fast.product != slow.product else x.device for x in (fast, slow))
-            doubts.setdefault(", ".join(keys), []).append(" before ".join(names))
-    return [
-        f"The order ({'; '.join(pairs)}) may be wrong: it rests on the assumed {keys}."
-        for keys, pairs in doubts.items()
-    ]

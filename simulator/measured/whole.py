@@ -9,7 +9,7 @@ from typing import NamedTuple
 NOT_MODELLED = "not modelled"  # It runs on the AI cores, but has no prediction.
 
 
-class Timed(NamedTuple):
+class RowTime(NamedTuple):
     predicted_us: float | None
     measured_us: float | None
     off_core: str
@@ -35,7 +35,7 @@ class CoreTime:
     weighted_error: float | None  # The absolute errors of rows over their measured time.
 
 
-def whole_of(device: str, rows: Iterable[Timed]) -> Whole:
+def whole_of(device: str, rows: Iterable[RowTime]) -> Whole:
     simulated_us, kept_us = 0.0, dict[str, float]()
     for row in rows:
         if row.predicted_us is not None:
@@ -47,7 +47,7 @@ def whole_of(device: str, rows: Iterable[Timed]) -> Whole:
     return Whole(device, total_us, simulated_us, simulated_us / (total_us or 1), kept_us)
 
 
-def core_time_of(rows: Iterable[Timed]) -> CoreTime | None:
+def core_time_of(rows: Iterable[RowTime]) -> CoreTime | None:
     on_cores = [(x.predicted_us, x.measured_us) for x in rows if x.measured_us and not x.off_core]
     if not on_cores:
         return None

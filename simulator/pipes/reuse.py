@@ -10,7 +10,6 @@ from ascendsim.configs.model import Device
 from ascendsim.ops.ir.options import Options
 from ascendsim.ops.ir.program import Program, Stage
 from ascendsim.ops.ir.tensors import Indexed, View
-from ascendsim.ops.stacks.stack import stack_of
 
 
 class Access(NamedTuple):
@@ -112,7 +111,7 @@ def accesses(
 ) -> list[Accesses]:
     """For each stage. Without `carried`, the program is the whole launch."""
     uncached = program.uncached | {view.storage for view in program.inputs if options.l2_bypass}
-    in_order = not stack_of(options).dispatches
+    in_order = not program.task_groups
     resident, evicted = carried or Carried({}, {})
     # When a storage was last written, or a window read, in bytes that had passed through L2.
     touched: dict[int | tuple[int, int, int], float] = {}

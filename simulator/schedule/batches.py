@@ -1,4 +1,4 @@
-"""Times a trace batch by batch. A long kernel repeats itself, so few batches are scheduled."""
+"""Times a kernel batch by batch. A long one repeats itself, so few batches are scheduled."""
 
 from __future__ import annotations
 
@@ -13,20 +13,17 @@ import numpy as np
 from ascendsim.configs.model import Device
 from ascendsim.ops.ir.cells import Touch, ranges
 from ascendsim.ops.ir.dataflow import Dataflow, Places
-from ascendsim.ops.ir.directives import Dispatch
 from ascendsim.ops.ir.options import Options
 from ascendsim.ops.ir.program import Array, Program
-from ascendsim.ops.lowering.plan import Plan
-from ascendsim.ops.stacks.stack import stack_of
-from ascendsim.simulator.pipes.reuse import accesses
+from ascendsim.ops.stacks.stack import Handover, stack_of
 from ascendsim.simulator.pipes.stage import Folding, StageTiming, run_stage
 from ascendsim.simulator.pipes.steps import Costed
 from ascendsim.simulator.schedule.dependences import dependences, distinct_pairs
 from ascendsim.simulator.schedule.l2 import l2_states
 from ascendsim.simulator.schedule.ordered import Ordered
-from ascendsim.simulator.schedule.scheduler import Handover, Schedule, Scheduler
+from ascendsim.simulator.schedule.scheduler import Schedule, Scheduler
 from ascendsim.simulator.schedule.tasks import Wave
-from ascendsim.simulator.schedule.timing import Batch, Timing, add_up, refuse_endless
+from ascendsim.simulator.schedule.timing import Batch, Timing, add_up, cost_program, refuse_endless
 
 # So many tasks are scheduled, and further batches are scaled from those nearest in their work.
 SCHEDULED_TASKS = 20_000
@@ -34,47 +31,47 @@ _REPEAT_COST = 0.2  # Finding that a batch was scheduled before costs this share
 _LEAST_EFFORT = 40  # In tasks, for a batch however small.
 
 
-def lower_blocks(trace: Dataflow, device: Device, options: Options) -> list[Program]:
-    return [Plan(block.graph, device, options, merge=False).lower() for block in trace.blocks]
-
-
-def time_trace(
-    trace: Dataflow, programs: Sequence[Program], device: Device, options: Options
+def time_batches(
+    dataflow: Dataflow, programs: Sequence[Program], device: Device, options: Options
 ) -> Timing:
     """Under `exact`, every batch is scheduled and every instruction kept as an event."""
-    if not trace.instances:
-        return add_up({}, [], device, options)
-    timer = _Timer(trace, programs, device, options)
+    handover = stack_of(options).handover(device, dataflow.dispatch)
+    if not dataflow.instances:
+        return add_up({}, [], programs, handover, device, options)
+    timer = _Timer(dataflow, programs, handover, device, options)
     batches = _sampled(timer, inf if options.exact else SCHEDULED_TASKS)
-    return add_up(timer.uses, batches, device, options)
+    return add_up(timer.uses, batches, programs, handover, device, options)
 
 
 class _Timer:
     def __init__(
-        self, trace: Dataflow, programs: Sequence[Program], device: Device, options: Options
+        self,
+        dataflow: Dataflow,
+        programs: Sequence[Program],
+        handover: Handover,
+        device: Device,
+        options: Options,
     ) -> None:
-        self._trace, self._device, self._options = trace, device, options
-        self._stack = stack_of(options)
-        dispatch = trace.dispatch if self._stack.dispatches else Dispatch()
-        self._handover = Handover.of(device, self._stack, dispatch.schedulers)
+        self._dataflow, self._device, self._options = dataflow, device, options
+        self._handover = handover
         self._ordered = [Ordered(program, options) for program in programs]
-        self._blocks, self._rows = trace.sequence()
+        self._blocks, self._rows = dataflow.sequence()
         self._stages: dict[Hashable, StageTiming] = {}
         self._schedules: dict[tuple[bytes, bytes], Schedule] = {}
-        self._written = np.zeros(len(trace.storage_bytes), bool)
+        self._written = np.zeros(len(dataflow.storage_bytes), bool)
         self.uses = defaultdict[StageTiming, float](float)
         # A variant is a block in one state of L2.
         self._waves: list[list[Wave]] = []
         self._events: list[list[list[StageTiming]]] = []
-        self._variants = np.empty(trace.instances, np.int32)
+        self._variants = np.empty(dataflow.instances, np.int32)
         if options.exact:
             refuse_endless(programs)
-        states = l2_states(trace, programs, device, options)
-        for number, (block, program) in enumerate(zip(trace.blocks, programs, strict=True)):
+        states = l2_states(dataflow, programs, device, options)
+        for number, (block, program) in enumerate(zip(dataflow.blocks, programs, strict=True)):
             (met, which), ordered = states[number], self._ordered[number]
             self._variants[block.order] = len(self._waves) + which
             for carried, count in zip(met, np.bincount(which).tolist(), strict=True):
-                rounds = ordered.rounds(accesses(program, device, options, carried), device)
+                rounds = cost_program(program, device, options, carried)
                 every = list(chain.from_iterable(rounds))
                 timings = [self._timed(costed) for costed, _ in every]
                 self._waves.append(ordered.waves(rounds, timings, device))
@@ -83,14 +80,12 @@ class _Timer:
                     self.uses[timed] += count * one.times
             for storage in program.written & block.lasting.keys():
                 self._written[block.lasting[storage].storages] = True
-        edges = np.unique(
-            [0, *trace.submits[: None if self._stack.dispatches else 0], trace.instances]
-        )
-        each = dispatch.stitched or self._stack.batch
+        submits, each = stack_of(options).batching(dataflow)
+        edges = np.unique([0, *submits, dataflow.instances])
         counts = -(-np.diff(edges) // each)
         steps, spans = ranges(np.zeros_like(counts), counts)
         self.starts = edges[spans] + steps * each
-        self._ends = np.append(self.starts[1:], trace.instances)
+        self._ends = np.append(self.starts[1:], dataflow.instances)
         self._wave_counts = np.array([len(waves) for waves in self._waves])
 
     def _timed(self, costed: Costed) -> StageTiming:
@@ -137,7 +132,7 @@ class _Timer:
             firsts, places = first_waves[own], {}
             inner = np.array(ordered.pairs, int).reshape(-1, 2)
             pairs.append((firsts[:, None, None] + inner).reshape(-1, 2))
-            for storage, (storages, offsets) in self._trace.blocks[number].lasting.items():
+            for storage, (storages, offsets) in self._dataflow.blocks[number].lasting.items():
                 if self._written[here := storages[rows[own]]].any():
                     places[storage] = Places(here, offsets[rows[own]])
             touches += [
@@ -146,7 +141,7 @@ class _Timer:
                 if view.storage in places
             ]
         if len(blocks) > 1:
-            pairs.append(dependences(touches, self._trace.families))
+            pairs.append(dependences(touches, self._dataflow.families))
         return distinct_pairs(np.concatenate(pairs))
 
 

@@ -2,18 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
 from math import inf
 
 from ascendsim.configs.model import Device
 from ascendsim.ops.ir.options import Options
-from ascendsim.ops.ir.tensors import Spec
-
-
-def code_key(op: str, tensors: Sequence[Spec]) -> Hashable:
-    """The library has a binary for each op and dtype, and another for operands that broadcast."""
-    return op, tuple(x.dtype for x in tensors), len({x.elements for x in tensors} - {1}) > 1
 
 
 def code_ages_bytes(launches: Iterable[tuple[Hashable, float]]) -> Iterator[float]:

@@ -26,53 +26,51 @@ _Windows = dict[tuple[View, bool], bool]  # By view and whether it is written: i
 
 
 def l2_states(
-    trace: Dataflow, programs: Sequence[Program], device: Device, options: Options
-) -> list[tuple[list[Carried | None], Array]]:
+    dataflow: Dataflow, programs: Sequence[Program], device: Device, options: Options
+) -> list[tuple[list[Carried], Array]]:
     """For each block, the states that it meets, and the one of each instance."""
-    if trace.instances == 1 and trace.weights is None:
-        return [([None], np.zeros(1, np.int32))]
     windows: list[_Windows] = [{} for _ in programs]
-    for block, program, own in zip(trace.blocks, programs, windows, strict=True):
+    for block, program, own in zip(dataflow.blocks, programs, windows, strict=True):
         through_l2 = block.lasting.keys() - program.uncached
         for region, writes, _ in (x for stage in program.stages for x in stage.regions()):
             if region.view.storage in through_l2:
                 own[region.window, writes] = region.weights
-    cached = _long_lived(trace, windows, device)
+    cached = _long_lived(dataflow, windows, device)
     touches, weights, owners = [], [], []
-    for number, block in enumerate(trace.blocks):
+    for number, block in enumerate(dataflow.blocks):
         for (view, writes), is_weights in windows[number].items():
             storages, offsets = block.lasting[view.storage]
             if len(rows := np.flatnonzero(cached[storages])):
                 places = Places(storages[rows], offsets[rows])
                 touches.append(Touch(view, places, block.order[rows], writes))
-                marked = None if trace.weights is None else trace.weights[places.storages]
+                marked = None if dataflow.weights is None else dataflow.weights[places.storages]
                 weights.append(np.full(len(rows), is_weights) if marked is None else marked)
                 owners.append((number, rows))
     crossing: list[dict[tuple[int, bool], Array]] = [{} for _ in programs]  # Bytes, to or from HBM.
-    shares = _to_hbm(touches, weights, trace, device, options) if touches else []
+    shares = _to_hbm(touches, weights, dataflow, device, options) if touches else []
     for touch, (number, rows), share in zip(touches, owners, shares, strict=True):
-        nothing = np.zeros(len(trace.blocks[number].order), np.float32)
+        nothing = np.zeros(len(dataflow.blocks[number].order), np.float32)
         column = crossing[number].setdefault((touch.view.storage, touch.writes), nothing)
         column[rows] += share * touch.view.size_bytes
-    lengths = (len(block.order) for block in trace.blocks)
+    lengths = (len(block.order) for block in dataflow.blocks)
     return list(map(_states, windows, crossing, lengths))
 
 
-def _long_lived(trace: Dataflow, windows: list[_Windows], device: Device) -> Array:
-    traffic = np.zeros(trace.instances + 1)
-    for block, own in zip(trace.blocks, windows, strict=True):
+def _long_lived(dataflow: Dataflow, windows: list[_Windows], device: Device) -> Array:
+    traffic = np.zeros(dataflow.instances + 1)
+    for block, own in zip(dataflow.blocks, windows, strict=True):
         traffic[block.order + 1] = sum(view.size_bytes for view, _ in own)
-    clock, (first, last) = np.cumsum(traffic), trace.lifetimes()
+    clock, (first, last) = np.cumsum(traffic), dataflow.lifetimes()
     lived = clock[last + 1] - clock[first] > device.cache.full_hit_share * device.memory.l2_bytes
-    lived[: trace.arguments] = True
+    lived[: dataflow.arguments] = True
     return np.asarray(lived)
 
 
 def _to_hbm(
-    touches: list[Touch], weights: list[Array], trace: Dataflow, device: Device, options: Options
+    touches: list[Touch], weights: list[Array], dataflow: Dataflow, device: Device, options: Options
 ) -> list[Array]:
     """For each row of each touch, the share that misses L2 or is evicted from it."""
-    past, counts = history(touches, trace.families), [len(touch.when) for touch in touches]
+    past, counts = history(touches, dataflow.families), [len(touch.when) for touch in touches]
     covered = np.bincount(past.rows, past.cell_bytes)
     density = np.minimum(1, np.repeat([t.view.size_bytes for t in touches], counts) / covered)
     size_bytes = past.cell_bytes * density[past.rows]
@@ -89,7 +87,7 @@ def _to_hbm(
     warm = np.where(
         is_weights, *(warmth(x, activation_bytes, device, options) for x in (True, False))
     )
-    passed = _Passing(past, before, size_bytes * leads, trace.instances, device)
+    passed = _Passing(past, before, size_bytes * leads, dataflow.instances, device)
     distances = passed.between(np.maximum(before, 0), past.when)
     hits = np.interp(distances / device.memory.l2_bytes, (device.cache.full_hit_share, 1), (1, 0))
     looked_up = np.repeat([isinstance(t.view, Indexed) for t in touches], counts)
@@ -98,9 +96,12 @@ def _to_hbm(
 
     dirty = np.bincount(past.firsts, past.writes, len(numbers))[past.firsts] > 0
     crowding = size_bytes * leads * np.where(dirty, 1, device.cache.read_crowding)
-    passed = _Passing(past, before, crowding, trace.instances, device)
+    passed = _Passing(past, before, crowding, dataflow.instances, device)
     rewrites = past.first_after(past.writes)[past.writes]
-    at, until = past.when[past.writes], np.where(rewrites < 0, trace.instances, past.when[rewrites])
+    at, until = (
+        past.when[past.writes],
+        np.where(rewrites < 0, dataflow.instances, past.when[rewrites]),
+    )
     room_bytes = device.memory.l2_bytes - passed.between(np.minimum(at + 1, until), until)
     hits[past.writes] = np.clip(room_bytes / passed.between(at, at + 1), 0, 1)
     shares = 1 - np.bincount(past.rows, hits * past.cell_bytes) / covered
@@ -131,7 +132,7 @@ class _Passing:
 
 def _states(
     windows: _Windows, crossing: dict[tuple[int, bool], Array], instances: int
-) -> tuple[list[Carried | None], Array]:
+) -> tuple[list[Carried], Array]:
     sizes: dict[tuple[int, bool], int] = {}
     for view, writes in windows:
         sizes[view.storage, writes] = sizes.get((view.storage, writes), 0) + view.size_bytes

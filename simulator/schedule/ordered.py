@@ -14,7 +14,6 @@ from ascendsim.ops.ir.dataflow import Places
 from ascendsim.ops.ir.options import Options
 from ascendsim.ops.ir.program import Program, TaskGroup
 from ascendsim.ops.ir.tensors import View
-from ascendsim.ops.stacks.stack import stack_of
 from ascendsim.simulator.pipes.reuse import Accesses, accesses
 from ascendsim.simulator.pipes.stage import Folding, StageTiming, run_stage
 from ascendsim.simulator.pipes.steps import cost_stage
@@ -33,19 +32,19 @@ from ascendsim.simulator.schedule.tasks import (
 
 class Ordered:
     def __init__(self, program: Program, options: Options) -> None:
-        self.program, self.options, self.stack = program, options, stack_of(options)
+        self.program, self.options, self._as_tasks = program, options, bool(program.task_groups)
         # Between barriers, a core's share of a stage is its one task.
         alone = (TaskGroup((number,), (stage,)) for number, stage in enumerate(program.stages))
         self._groups = program.task_groups or tuple(alone)
 
     @cached_property
     def _slabs(self) -> list[list[tuple[Slab, ...]]]:
-        return [slabs_of(group, self.program.stages, self.stack) for group in self._groups]
+        return [slabs_of(group, self.program.stages, self._as_tasks) for group in self._groups]
 
     def rounds(self, shares: Sequence[Accesses], device: Device) -> list[list[Round]]:
         """For each group of stages. `shares` are for each stage."""
         stages = self.program.stages
-        if self.stack.dispatches:
+        if self._as_tasks:
             return [rounds_of(group, stages, shares, device) for group in self._groups]
         costed = (cost_stage(*pair, device) for pair in zip(stages, shares, strict=True))
         return [[Round(stage, stage.cores)] for stage in costed]
@@ -57,7 +56,7 @@ class Ordered:
         timed, waves = iter(timings), []
         for slabs, own in zip(self._slabs, rounds, strict=True):
             waves += waves_of(
-                slabs, [bundle_of(next(timed), x.tasks, device, self.stack) for x in own]
+                slabs, [bundle_of(next(timed), x.tasks, device, self._as_tasks) for x in own]
             )
         return waves
 
@@ -67,7 +66,7 @@ class Ordered:
         """For each wave, its stages with every instruction as an event. One task of each kind
         was timed, so where there are tasks the stages must run as well."""
         program = self.program
-        if self.stack.dispatches:
+        if self._as_tasks:
             pairs = zip(program.stages, accesses(program, device, self.options), strict=True)
             costed = (cost_stage(*pair, device) for pair in pairs)
             timings = [run_stage(stage, device, Folding.NOTHING, record=True) for stage in costed]
@@ -86,7 +85,7 @@ class Ordered:
 
     @cached_property
     def pairs(self) -> list[Sequence[int]]:
-        if len(self._groups) < 2 or not self.stack.dispatches:
+        if len(self._groups) < 2 or not self._as_tasks:
             return list(pairwise(range(len(self._groups))))
         written = {view.storage for _, view, writes in self.windows if writes}
         touches = [

@@ -7,41 +7,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from heapq import heappop, heappush
 from math import inf
-from typing import NamedTuple
 
 from ascendsim.configs.model import Device
-from ascendsim.ops.stacks.stack import Stack
+from ascendsim.ops.stacks.stack import Handover
 from ascendsim.simulator.pipes.costs import Demand, server_rates
 from ascendsim.simulator.pipes.fabric import Stream, set_speeds
 from ascendsim.simulator.pipes.stage import DeadlockError
 from ascendsim.simulator.schedule.tasks import Bundle, Wave
 
 _SAME_CYCLE = 1e-6  # Rounding must not part tasks that end together.
-
-
-class Handover(NamedTuple):
-    """What passing work from core to core costs, in cycles."""
-
-    scheduling: float = 0  # For which each task holds the schedulers,
-    dispatch: float = 0  # and the part of that before it starts.
-    start: float = 0
-    setup: float = 0  # On its core, before its first instruction.
-    notice: float = 0  # From a task's end until others may follow it.
-    closing: float = 0  # The same, after the last one.
-
-    @staticmethod
-    def of(device: Device, stack: Stack, most_schedulers: int | None = None) -> Handover:
-        if not stack.dispatches:
-            return Handover(notice=device.cycles(1e3 * device.launch.barrier_us))
-        runtime = device.runtime
-        schedulers = min(runtime.schedulers, most_schedulers or runtime.schedulers)
-        scheduling = runtime.scheduler_cycles_per_task / schedulers
-        start, setup, notice = (
-            device.cycles(1e3 * us)
-            for us in (runtime.task_start_us, runtime.task_setup_us, runtime.completion_us)
-        )
-        dispatch = min(scheduling, runtime.dispatch_cycles / schedulers)
-        return Handover(scheduling, dispatch, start, setup, notice, notice)
 
 
 @dataclass(slots=True, eq=False)

@@ -12,7 +12,6 @@ from typing import NamedTuple
 from ascendsim.configs.model import Device
 from ascendsim.ops.ir.program import Stage, TaskGroup
 from ascendsim.ops.ir.tensors import Indexed, View, ceil_div, with_extent
-from ascendsim.ops.stacks.stack import Stack
 from ascendsim.simulator.pipes.costs import Demand, server_rates
 from ascendsim.simulator.pipes.reuse import Access, Accesses
 from ascendsim.simulator.pipes.stage import StageTiming
@@ -62,12 +61,12 @@ class Wave(NamedTuple):
     bundles: tuple[Bundle, ...]
 
 
-def slabs_of(group: TaskGroup, stages: Sequence[Stage], stack: Stack) -> list[tuple[Slab, ...]]:
+def slabs_of(group: TaskGroup, stages: Sequence[Stage], as_tasks: bool) -> list[tuple[Slab, ...]]:
     """A stage that makes tasks of its own is cut along its outermost axis that has several."""
     number, stage = group.stages[0], stages[group.stages[0]]
     axis = next((axis for axis, count in enumerate(stage.counts) if count > 1), 0)
     count, rounds = stage.counts[axis], sum(kind.tiles for kind in group.kinds) // stage.cores
-    parts = min(MAX_SLABS, count, rounds) if stack.dispatches and len(group.stages) == 1 else 1
+    parts = min(MAX_SLABS, count, rounds) if as_tasks and len(group.stages) == 1 else 1
     parts = 1 if any(x.picks for x, _, _ in stage.regions()) else parts
     if parts < 2 or not all(
         _follows_tiles(x.view, stage, axis) for x, writes, _ in stage.regions() if writes
@@ -137,7 +136,7 @@ def _shares_of_tasks(
     return {key: Access(min(1.0, crossing[key] / n), own[key].sharers) for key, n in total.items()}
 
 
-def bundle_of(timed: StageTiming, tasks: int, device: Device, stack: Stack) -> Bundle:
+def bundle_of(timed: StageTiming, tasks: int, device: Device, as_tasks: bool) -> Bundle:
     costed = timed.costed
     demand, held = [0.0, 0.0, 0.0], [0.0] * len(costed.pipes)
     for step, times in costed.steps():
@@ -146,7 +145,7 @@ def bundle_of(timed: StageTiming, tasks: int, device: Device, stack: Stack) -> B
             demand[server] += asked * times
     served = max(asked / rate for asked, rate in zip(demand, server_rates(device), strict=True))
     cycles = timed.cycles
-    if not stack.dispatches:  # A core's next tiles are under way while these fill and drain.
+    if not as_tasks:  # A core's next tiles are under way while these fill and drain.
         least = max(served, max(held) / costed.cores, costed.cycles_taking_turns())
         cycles = min(cycles, max(least, timed.mean_finish_cycles - _fill_and_drain_cycles(costed)))
     hbm, l2_reads, l2_writes = (asked / costed.cores / max(cycles, served) for asked in demand)

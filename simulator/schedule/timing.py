@@ -8,18 +8,19 @@ from itertools import chain
 
 from ascendsim.configs.errors import InputError
 from ascendsim.configs.model import Device
+from ascendsim.ops.ir.directives import Dispatch
 from ascendsim.ops.ir.options import Options
 from ascendsim.ops.ir.program import Program
-from ascendsim.ops.stacks.library.startup import startup_of
-from ascendsim.ops.stacks.stack import stack_of
-from ascendsim.simulator.pipes.reuse import accesses
+from ascendsim.ops.stacks.stack import Delays, Handover, Waits, stack_of
+from ascendsim.simulator.pipes.reuse import Carried, accesses
 from ascendsim.simulator.pipes.stage import Folding, StageTiming, run_stage
 from ascendsim.simulator.progress import Progress
 from ascendsim.simulator.schedule.ordered import Ordered
-from ascendsim.simulator.schedule.scheduler import Handover, Placement, Schedule, Scheduler
+from ascendsim.simulator.schedule.scheduler import Placement, Schedule, Scheduler
 from ascendsim.simulator.schedule.tasks import Round, Wave
 
 MAX_EXACT_INSTRUCTIONS = 3_000_000
+TIED_WITHIN = 0.02  # Two captures of one kernel on a chip differ by this much.
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,10 +44,11 @@ class Timing:
     uses: Mapping[StageTiming, float]  # How often each stage, or round of tasks, runs.
     batches: Sequence[Batch]  # Those that were scheduled, in order.
     in_turn: bool  # No two stages overlap.
+    as_tasks: bool  # A runtime hands its stages to the cores as tasks.
     cores: Mapping[str, int]  # How many of each kind work.
     startup_cycles: float
     handover_cycles: float  # Barriers, or the dispatch of tasks, on the critical path.
-    delays_cycles: Mapping[str, float]  # The two above, by the device figure that causes them.
+    delays: Delays  # The two above, by the device figure that causes them.
     aicore_cycles: float  # From the first task's start to the last one's end.
     cycles: float
 
@@ -75,16 +77,20 @@ class Timing:
 
 
 def add_up(
-    uses: Mapping[StageTiming, float], batches: Sequence[Batch], device: Device, options: Options
+    uses: Mapping[StageTiming, float],
+    batches: Sequence[Batch],
+    programs: Sequence[Program],
+    handover: Handover,
+    device: Device,
+    options: Options,
 ) -> Timing:
+    """The time of one launch: its stack's start-up, and then its batches one after another."""
     stack, cores = stack_of(options), {"cube": 0, "vector": 0}
-    handover = Handover.of(device, stack)
-    each_stitch = device.cycles(1e3 * device.runtime.stitch_us) * stack.dispatches
     cycles = working = late = tasks = dependences = 0.0  # The last two are on the critical path.
     for batch in batches:
         schedule = batch.schedule
         # A batch is built while the one before it runs, and the first before any.
-        waited = max(0.0, each_stitch * batch.instances - schedule.cycles)
+        waited = max(0.0, handover.stitch * batch.instances - schedule.cycles)
         late += waited * (batch.weight - (not batch.first))
         cycles += batch.weight * schedule.cycles
         for link, at_work, _ in schedule.critical_path():
@@ -95,29 +101,24 @@ def add_up(
             unit = schedule.waves[placement.wave].unit
             cores[unit] = max(cores[unit], max(placement.cores) + 1)
     stages = [timed.costed.stage for timed in uses]
-    delays = startup_of(stages, options, max(1, *cores.values())).parts_cycles(device)
-    first_batch = each_stitch * batches[0].instances if batches else 0
-    startup, waiting = sum(delays.values()) + first_batch, max(0.0, cycles - working)
-    if stack.dispatches:
-        on_path = {
-            "runtime.task_start_us": tasks * handover.start,
-            "runtime.task_setup_us": tasks * handover.setup,
-            "runtime.completion_us": dependences * handover.notice,
-        }
-        delays["runtime.scheduler_cycles_per_task"] = max(0.0, waiting - sum(on_path.values()))
-        delays |= on_path | {"runtime.stitch_us": first_batch + late}
-    else:
-        delays["launch.barrier_us"] = waiting
+    starting = stack.startup(stages, options, max(1, *cores.values())).cycles(device)
+    first_batch = handover.stitch * batches[0].instances if batches else 0
+    startup, waiting = sum(starting.values()) + first_batch, max(0.0, cycles - working)
+    delays = stack.delays(Waits(waiting, tasks, dependences, late, first_batch), handover)
     idle_ends = handover.dispatch + handover.start + handover.closing if batches else 0
-    in_turn = not stack.dispatches and sum(batch.instances for batch in batches) <= 1
+    as_tasks = any(program.task_groups for program in programs)
+    in_turn = not as_tasks and sum(batch.instances for batch in batches) <= 1
     return Timing(
-        uses, batches, in_turn, cores, startup, waiting + late, delays, cycles + late - idle_ends,
+        uses, batches, in_turn, as_tasks, cores, startup, waiting + late,
+        delays._replace(cycles=starting | delays.cycles), cycles + late - idle_ends,
         startup + cycles + late,
     )  # fmt: skip
 
 
-def cost_program(program: Program, device: Device, options: Options) -> list[list[Round]]:
-    return Ordered(program, options).rounds(accesses(program, device, options), device)
+def cost_program(
+    program: Program, device: Device, options: Options, carried: Carried | None = None
+) -> list[list[Round]]:
+    return Ordered(program, options).rounds(accesses(program, device, options, carried), device)
 
 
 def refuse_endless(programs: Sequence[Program]) -> None:
@@ -131,16 +132,17 @@ def refuse_endless(programs: Sequence[Program]) -> None:
         )
 
 
-def time_op(
+def time_program(
     program: Program,
     rounds: list[list[Round]],
     device: Device,
     options: Options,
     *,
+    dispatch: Dispatch = Dispatch(),  # noqa: B008  It is frozen.
     record: bool = False,
     progress: Progress | None = None,
 ) -> Timing:
-    """A launch of one instance. With `record`, every instruction that ran is kept as an event."""
+    """A launch of one block that runs once. `record` keeps every instruction as an event."""
     if options.exact:
         refuse_endless([program])
     every = list(chain.from_iterable(rounds))
@@ -156,9 +158,10 @@ def time_op(
     folding = Folding.NOTHING if options.exact else Folding.CORES_AND_LOOPS
     timings = [run_stage(costed, device, folding, record, told) for costed, _ in every]
     ordered, batches = Ordered(program, options), []
+    handover = stack_of(options).handover(device, dispatch)
     if waves := ordered.waves(rounds, timings, device):
-        scheduler = Scheduler(waves, ordered.pairs, device, Handover.of(device, ordered.stack))
+        scheduler = Scheduler(waves, ordered.pairs, device, handover)
         events = ordered.whole_stages(timings, device) if record else ()
         batches.append(Batch(0, [0] * len(waves), scheduler.run(), events=events))
     uses = {timed: one.times for timed, one in zip(timings, every, strict=True)}
-    return add_up(uses, batches, device, options)
+    return add_up(uses, batches, [program], handover, device, options)

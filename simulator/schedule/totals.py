@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 from ascendsim.configs.model import Device
-from ascendsim.ops.stacks.stack import Stack
 from ascendsim.simulator.pipes.stage import StageTiming
 from ascendsim.simulator.schedule.timing import Timing
 
@@ -75,10 +75,10 @@ class Totals:
             self.parts[number] += uses * (level - below)
             below = level
 
-    def bound(self, timing: Timing, stack: Stack) -> str:
+    def bound(self, timing: Timing) -> str:
         """Nothing in a kernel changes the start-up of a runtime, so that is left aside."""
         pipe = bounding_pipe(self.busy)
-        if stack.dispatches and timing.uses:
+        if timing.as_tasks:
             return pipe if timing.handover_cycles < sum(self.parts) else "dispatch"
         return pipe if self.busy[pipe] > timing.launch_cycles else "launch"
 
@@ -106,3 +106,16 @@ def busier_unit(timing: Timing, device: Device) -> str:
     for timed, uses in timing.uses.items():
         load[timed.costed.stage.unit] += uses * timed.cycles * timed.costed.cores
     return max(load, key=lambda unit: (load[unit] / device.cores_of(unit), unit))
+
+
+def cycles_by_line(timed: StageTiming) -> dict[str, float]:
+    cycles = defaultdict[str, float](float)
+    for step, times in timed.costed.steps():
+        cycles[step.instruction.source] += step.cost.cycles * times
+    return cycles
+
+
+def main_source(timed: StageTiming) -> str:
+    """The line that costs its tasks most."""
+    cycles = cycles_by_line(timed)
+    return max(cycles, key=cycles.__getitem__)

@@ -10,12 +10,40 @@ from itertools import islice
 from ascendsim.configs.model import Device
 from ascendsim.ops.ir.program import Region
 from ascendsim.ops.ir.tensors import shape_text
-from ascendsim.reports.summary.lines import main_source
-from ascendsim.reports.summary.records import Label, Timeline, Track
 from ascendsim.simulator.pipes.core import Event
 from ascendsim.simulator.pipes.stage import Folding, StageTiming, instruction_count, run_stage
 from ascendsim.simulator.pipes.steps import Costed, deal, walk_steps
 from ascendsim.simulator.schedule.timing import Timing
+from ascendsim.simulator.schedule.totals import main_source
+
+
+@dataclass(frozen=True)
+class Track:
+    """One pipe of `cores` neighbouring cores that run in step. The last four fields are columns."""
+
+    unit: str
+    core: int
+    cores: tuple[int, ...]
+    helper: int
+    pipe: str
+    label: tuple[int, ...]
+    start_us: tuple[float, ...]
+    duration_us: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Label:
+    name: str
+    tile: str
+    source: str
+
+
+@dataclass(frozen=True)
+class Timeline:
+    labels: tuple[Label, ...]
+    tracks: tuple[Track, ...]
+    left_out: str  # Empty if every instruction is here.
+
 
 TASK = "task"  # In place of a pipe, in a swimlane.
 

@@ -5,30 +5,32 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from ascendsim.configs.model import Device
+from ascendsim.ops.ir.directives import Dispatch
 from ascendsim.ops.ir.options import Options
-from ascendsim.ops.stacks.library.startup import startup_of
+from ascendsim.ops.ir.program import Program
 from ascendsim.ops.stacks.stack import stack_of
 from ascendsim.simulator.pipes.costs import server_rates
 from ascendsim.simulator.pipes.steps import deal, walk_steps
-from ascendsim.simulator.schedule.scheduler import Handover
 from ascendsim.simulator.schedule.tasks import Round
 
 
-def launch_cycles(rounds: list[Round], device: Device, options: Options) -> float:
-    stack = stack_of(options)
-    barriers = 0 if stack.dispatches else max(0, len(rounds) - 1)
-    startup = startup_of([costed.stage for costed, _ in rounds], options).cycles(device)
-    return startup + barriers * Handover.of(device, stack).notice
+def launch_cycles(program: Program, rounds: list[Round], device: Device, options: Options) -> float:
+    stack, stages = stack_of(options), [costed.stage for costed, _ in rounds]
+    barriers = 0 if program.task_groups else max(0, len(rounds) - 1)
+    startup = sum(stack.startup(stages, options).cycles(device).values())
+    return startup + barriers * stack.handover(device, Dispatch()).notice
 
 
-def together(cycles: Iterable[float], options: Options) -> float:
-    """The least that stages take. As tasks they may overlap."""
-    return max(cycles, default=0) if stack_of(options).dispatches else sum(cycles)
+def least_of_stages(program: Program, cycles: Iterable[float]) -> float:
+    """As tasks they may overlap, and between barriers they add up."""
+    return max(cycles, default=0) if program.task_groups else sum(cycles)
 
 
-def lower_bound_cycles(rounds: list[Round], device: Device, options: Options) -> float:
+def lower_bound_cycles(
+    program: Program, rounds: list[Round], device: Device, options: Options
+) -> float:
     """No run beats its busiest pipe or server, nor the chain through its last tile."""
-    least, handover = [], Handover.of(device, stack_of(options))
+    least, handover = [], stack_of(options).handover(device, Dispatch())
     for costed, tasks in rounds:
         per_tile, demand = [], [0.0, 0.0, 0.0]
         for tile_class, body in zip(costed.stage.classes, costed.bodies, strict=True):
@@ -53,4 +55,4 @@ def lower_bound_cycles(rounds: list[Round], device: Device, options: Options) ->
         )
         each = max(pipes, servers) + last + handover.start + handover.setup
         least.append(each * max(1, tasks // costed.cores))
-    return launch_cycles(rounds, device, options) + together(least, options)
+    return launch_cycles(program, rounds, device, options) + least_of_stages(program, least)

@@ -7,9 +7,9 @@ from math import inf
 from time import monotonic
 from typing import Any
 
-from ascendsim.ops.ir.trace import CUBE_TILE, VEC_TILE, Choices
+from ascendsim.ops.ir.sites import CUBE_TILE, VEC_TILE, Choices, Move
 from ascendsim.simulator.progress import Progress
-from ascendsim.simulator.search.sites import Move, TileSites
+from ascendsim.simulator.search.sites import TileSites
 
 Timer = Callable[[Sequence[Choices]], Iterator[float]]  # Gives the time of each in turn, or inf.
 
@@ -90,7 +90,7 @@ class Descent:
     def _search(self, now: Choices) -> None:
         alone = [(x, x.far(2)) for x in self._tiles if len(x.keys) == 1]
         for kind in (CUBE_TILE, VEC_TILE):  # A large kernel may get little further than this.
-            ranked = [moves for x, moves in alone if moves and x.keys[0].endswith(kind)]
+            ranked = [moves for x, moves in alone if moves and x.kind == kind]
             now = self._step(
                 now, ({k: x for moves in ranked for k, x in moves[n].items()} for n in (0, -1))
             )

@@ -4,21 +4,24 @@ the best, all pruned by bounds."""
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 from itertools import islice
 from math import inf
+from time import monotonic
 from typing import NamedTuple
 
+from ascendsim.configs.model import Device
 from ascendsim.ops.ir.options import Tile
-from ascendsim.ops.rules.advice import TILE_COUNT
-from ascendsim.ops.stacks.problem import Problem
+from ascendsim.ops.ir.trace import Kernel, Trace
+from ascendsim.ops.rules.judgement import refuses
+from ascendsim.ops.stacks.problem import OpKernel, Problem
 from ascendsim.ops.stacks.spaces import space_of
-from ascendsim.ops.stacks.stack import stack_of
 from ascendsim.simulator.pipes.steps import walk_steps
 from ascendsim.simulator.progress import Progress
-from ascendsim.simulator.schedule.timing import Timing
+from ascendsim.simulator.schedule.launches import cycles_alone, searched
+from ascendsim.simulator.schedule.timing import TIED_WITHIN, Timing
 from ascendsim.simulator.search.trial import Trial, is_settled
 
-TIED_WITHIN = 0.02  # Two captures of one kernel on a chip differ by this much.
 _CLEAN_WITHIN = 0.004  # A tile with no warnings is preferred at this price.
 _SPARE_PLACES, _FEW_TILES_TRIED = 5, 12
 
@@ -33,7 +36,6 @@ class Budget(NamedTuple):
     effort: int = 0
 
 
-LIBRARY = Budget(rounds=0, gain=TIED_WITHIN, simulations=4)  # It picks from a few standard tiles.
 QUICK = Budget(rounds=4, gain=TIED_WITHIN, simulations=4)  # For a tile that was not asked for.
 THOROUGH = Budget(rounds=6, gain=0.003, simulations=200, seeds=3, effort=9000)
 SECOND_OPINION = THOROUGH._replace(seeds=1, effort=2500)
@@ -77,25 +79,25 @@ class Search:
                 break
         self._keep_to_few_tiles()
 
-    def _is_too_many(self, tile: Tile) -> bool:
-        advice = self.problem.rules.compile_advice(tile, on_ub=False)
-        return any(x.code == TILE_COUNT for x in advice)
-
     def _keep_to_few_tiles(self) -> None:
-        """Passes over tiles so many that PyPTO's compile may hang. Another stack has no such limit,
-        so there it is done only if it costs nothing."""
-        if not (
-            self.budget.rounds and any(self._is_too_many(x.tile) for x, _ in self.timed[: self.top])
-        ):
+        """Passes over tiles so many that PyPTO's compile may hang. Where no runtime makes tasks of
+        them there is no such limit, so only a thorough search does it, and only if it is free."""
+        best = self.timed[: self.top]
+        if not any(self.problem.rules.is_too_many(trial.tile) for trial, _ in best):
             return
-        every, self.timed = self.timed, [x for x in self.timed if not self._is_too_many(x[0].tile)]
+        if not (self._whole or best[0][1].as_tasks):
+            return
+        every, self.timed = (
+            self.timed,
+            [x for x in self.timed if not self.problem.rules.is_too_many(x[0].tile)],
+        )
         few = (
             tile
             for tile in sorted(self._space.grid(), key=self._space.rough_cycles)
-            if not self._is_too_many(tile)
+            if not self.problem.rules.is_too_many(tile)
         )
         self._visit(islice(filter(self.problem.is_clean, few), _FEW_TILES_TRIED))
-        price = inf if stack_of(self.problem.options).dispatches else 1 + TIED_WITHIN
+        price = inf if every[0][1].as_tasks else 1 + TIED_WITHIN
         if (
             len(self.timed) < min(self.top, len(every))
             or self.timed[0][1].cycles > every[0][1].cycles * price
@@ -127,10 +129,9 @@ class Search:
             self.legal.add(key)
             trial = Trial.of(problem, tile)
             left -= _effort(trial)
-            if budget.rounds:  # With few tries, their order matters.
-                hoped, likely = trial.outlook_cycles(problem)
-            else:
-                hoped = likely = trial.bound_cycles(problem)
+            hoped, likely = trial.outlook_cycles(problem)
+            # Of two that are about as fast, the one that PyPTO can compile is tried first.
+            likely *= 1 + _CLEAN_WITHIN * problem.rules.is_too_many(tile)
             ranked += [(likely, hoped, trial)] * (hoped < limit)
         for _, hoped, trial in sorted(ranked, key=lambda entry: entry[0])[: budget.simulations]:
             if hoped < self._limit() and (effort >= 0 or len(self.timed) < self.top):
@@ -145,7 +146,7 @@ class Search:
 
         def blemishes(place: int) -> tuple[int, int]:
             trial = self.timed[place][0]
-            warnings = problem.tile_findings(trial.tile) + problem.advice(trial.tile, trial.program)
+            warnings = problem.tile_findings(trial.tile) + problem.advice(trial.tile)
             return len(warnings), sum(len(stage.classes) for stage in trial.program.stages)
 
         places = range(max(1, len(self.timed) - self.top + 1))
@@ -166,3 +167,41 @@ def choose_tile(problem: Problem, budget: Budget = QUICK) -> tuple[Trial, Timing
     if not timed and problem.options.strict:  # Few tiles draw no advice at all.
         timed = Search(problem, THOROUGH).timed
     return timed[0] if timed else None
+
+
+def with_tile(kernel: Kernel) -> Kernel:
+    """An op whose tile is free gets its stack's, or else a good one. It keeps None if none fits."""
+    if not isinstance(kernel, OpKernel) or not kernel.is_free or kernel.tile is not None:
+        return kernel
+    asked = kernel.problem
+    if refuses(asked.rules.call_findings, asked.options):
+        return kernel
+    options, tile, ranked_under = asked.stack.tiling(asked.call, asked.device, asked.options)
+    problem = asked.under(options)
+    if tile is None and ranked_under and (chosen := choose_tile(problem.under(ranked_under))):
+        tile = chosen[0].tile
+    if tile is not None and (tile := problem.as_written(tile)):
+        return problem.kernel(tile, is_free=True)
+    ranking = problem.under(replace(ranked_under or options, force=options.force))
+    if (chosen := choose_tile(ranking)) is None:
+        return kernel
+    return (
+        kernel_of(problem, *chosen) if ranking is problem else problem.kernel(chosen[0].tile, True)
+    )
+
+
+def kernel_of(problem: Problem, trial: Trial, timing: Timing) -> OpKernel:
+    kernel = problem.kernel(trial.tile, is_free=True)
+    searched[kernel] = trial.program, timing
+    return kernel
+
+
+def with_best_tiles(trace: Trace, device: Device, budget_s: float) -> Trace:
+    """Gives each op its best tile, the costliest first, for as long as the budget lasts."""
+    end, best = monotonic() + budget_s, dict[Kernel, Kernel]()
+    cycles = {x: cycles_alone(x, device) for x in trace.kernels if isinstance(x, OpKernel)}
+    for kernel in sorted(cycles, key=lambda x: -cycles[x] * trace.kernels[x]):
+        found = monotonic() < end and choose_tile(kernel.problem, THOROUGH)
+        if found and found[1].cycles < cycles[kernel]:
+            best[kernel] = kernel_of(kernel.problem, *found)
+    return trace.with_kernels(lambda kernel: best.get(kernel, kernel))

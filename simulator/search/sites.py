@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice, pairwise
 from typing import Any
 
 from ascendsim.configs.model import Device
+from ascendsim.ops.ir.finding import has_error
 from ascendsim.ops.ir.options import Options, Tile
-from ascendsim.ops.ir.trace import CUBE_TILE, MERGES, UNCACHED, UNROLL, VEC_TILE, Site, Use
-from ascendsim.ops.rules.advice import few_enough_tiles
-from ascendsim.ops.rules.rule import has_error
+from ascendsim.ops.ir.sites import CUBE_TILE, VEC_TILE, Move, Site
+from ascendsim.ops.ir.trace import Use
 from ascendsim.ops.stacks.problem import Problem
+from ascendsim.ops.stacks.pypto.rules.advice import few_enough_tiles
 from ascendsim.ops.stacks.spaces import shared_suggestion
 from ascendsim.simulator.search.site_tiles import CubeTiles, VectorTiles
 
-Move = dict[str, Any]  # New values, by the keys of their sites.
-
-_MERGE_COUNTS = (1, 2, 4, 8, 16)
-_UNROLLS = ((1,), (2, 1), (4, 1), (8, 1))
 _NEGLIGIBLE_SHARE = 0.003
 
 
@@ -65,7 +62,7 @@ class TileSites:
     """One site, or several that take one tile."""
 
     def __init__(self, sites: Sequence[Site], uses: Sequence[Use], judge: TileJudge) -> None:
-        self.keys, self._judge = [site.key for site in sites], judge
+        self.keys, self.kind, self._judge = [site.key for site in sites], sites[0].kind, judge
         self.uses = [use for use in uses if any(_is_under(use, site) for site in sites)]
         self._problems = list({id(x): x for x in map(judge.problem, self.uses)}.values())
         self._own = max(self.uses, key=lambda use: sum(x.elements for x in use.call.tensors)).tile
@@ -136,18 +133,3 @@ def tile_sites(
         return sum(shares.get(line, 0) for line in lines) / len(group.keys) if shares else 1
 
     return sorted((x for x in found if share(x) > _NEGLIGIBLE_SHARE), key=share, reverse=True)
-
-
-def option_moves(sites: Mapping[Site, set[Any]], units: Collection[str]) -> list[list[Move]]:
-    """For each option, its values. `units` are the kinds of core that work."""
-    found: list[list[Move]] = []
-    for site in sites:
-        if site.kind in MERGES and any(site.kind.startswith(unit[:3]) for unit in units):
-            found.append([{site.key: count} for count in _MERGE_COUNTS])
-        elif site.kind == UNROLL:
-            found.append([{site.key: factors} for factors in _UNROLLS])
-    uncached = [site.key for site in sites if site.kind == UNCACHED]
-    found.append(
-        [dict.fromkeys(uncached, True), *({key: x} for key in uncached for x in (True, False))]
-    )
-    return found

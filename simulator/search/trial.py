@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 
 from ascendsim.ops.ir.options import Tile
-from ascendsim.ops.ir.program import Array, Program
+from ascendsim.ops.ir.program import Program
 from ascendsim.ops.stacks.problem import Problem
 from ascendsim.simulator.pipes.costs import server_rates
 from ascendsim.simulator.pipes.steps import Costed, walk_steps
-from ascendsim.simulator.progress import Progress
 from ascendsim.simulator.schedule.tasks import Round
-from ascendsim.simulator.schedule.timing import Timing, cost_program, time_op
-from ascendsim.simulator.search.bounds import launch_cycles, lower_bound_cycles, together
-from ascendsim.simulator.values.memory import as_storage
-from ascendsim.simulator.values.run import run_values
+from ascendsim.simulator.schedule.timing import Timing, cost_program, time_program
+from ascendsim.simulator.search.bounds import launch_cycles, least_of_stages, lower_bound_cycles
 
 _MANY_WAVES = 8
 _BUSY_CUBE = 0.75  # With the cube this busy, the candidates are seldom beaten by much.
@@ -41,23 +37,21 @@ class Trial:
 
     def bound_cycles(self, problem: Problem) -> float:
         return lower_bound_cycles(
-            list(chain.from_iterable(self.rounds)), problem.device, problem.options
+            self.program, list(chain.from_iterable(self.rounds)), problem.device, problem.options
         )
 
     def folded(self, problem: Problem, record: bool = False) -> Timing:
         options = (
             replace(problem.options, exact=False) if problem.options.exact else problem.options
         )
-        return time_op(self.program, self.rounds, problem.device, options, record=record)
+        return time_program(self.program, self.rounds, problem.device, options, record=record)
 
     def outlook_cycles(self, problem: Problem) -> tuple[float, float]:
         """The best that it can hope for with its single buffers, and what is likely."""
         launch = launch_cycles(
-            list(chain.from_iterable(self.rounds)), problem.device, problem.options
+            self.program, list(chain.from_iterable(self.rounds)), problem.device, problem.options
         )
-        in_turns = together(
-            (costed.cycles_taking_turns() for costed in self.stages), problem.options
-        )
+        in_turns = least_of_stages(self.program, (x.cycles_taking_turns() for x in self.stages))
         hoped = max(self.bound_cycles(problem), launch + in_turns)
         return hoped, hoped + sum(map(_fill_and_drain_cycles, self.stages))
 
@@ -87,30 +81,3 @@ def is_settled(problem: Problem, trial: Trial, timing: Timing) -> bool:
         return True
     long_run = main.stage.tiles >= _MANY_WAVES * main.stage.cores and held < 1.15 * ideal
     return long_run and timing.cycles < 1.12 * trial.bound_cycles(problem)
-
-
-def run_trial(
-    problem: Problem,
-    trial: Trial,
-    arrays: Sequence[Array] | None,
-    progress: Progress | None = None,
-    folded: Timing | None = None,
-) -> tuple[Timing, list[Array] | None]:
-    """`folded` is the trial's folded timing, if that is known."""
-    exact = problem.options.exact
-    timing = folded if folded and not exact else time_op(
-        trial.program, trial.rounds, problem.device, problem.options,
-        record=exact and arrays is not None, progress=progress,
-    )  # fmt: skip
-    if arrays is None:
-        return timing, None
-    pairs = zip(trial.program.inputs, arrays, strict=True)
-    storages = {view.storage: as_storage(array) for view, array in pairs}
-    for storage in (
-        trial.program.written & storages.keys()
-    ):  # An op in place must spare the caller's.
-        storages[storage] = storages[storage].copy()
-    outputs = run_values(trial.program, timing, storages, exact).outputs()
-    # A result that is only a view of an operand must not let the caller change that operand.
-    pairs = zip(trial.program.outputs, outputs, strict=True)
-    return timing, [x.copy() if view.storage in storages else x for view, x in pairs]

@@ -137,6 +137,7 @@ class _Batch:
         return tiles.copy() if source.view.storage in self.overwritten else tiles
 
     def _execute(self, instruction: Instruction) -> None:
+        self.memory.cursor.source = instruction.source
         reads, write = instruction.reads, instruction.write
         batch = self.position, self.counts, self.steps
         if isinstance(reads[0], Region) and isinstance(reads[0].view, Indexed):

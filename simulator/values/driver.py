@@ -1,87 +1,103 @@
-"""Executes the programs of a trace, on the caller's memory."""
+"""Executes the programs of a dataflow, on the caller's memory."""
 
 from __future__ import annotations
 
-import sys
-import traceback
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from heapq import heappop, heappush
 from math import inf
-from types import FrameType
 
 import numpy as np
 
+from ascendsim.configs.errors import SimError
 from ascendsim.ops.ir.dataflow import Dataflow
-from ascendsim.ops.ir.program import Array, Instruction, Program
-from ascendsim.simulator.progress import Progress
+from ascendsim.ops.ir.graph import Graph
+from ascendsim.ops.ir.program import Array, Program
+from ascendsim.simulator.progress import Progress, unwatched
 from ascendsim.simulator.schedule.timing import Batch, Timing
 from ascendsim.simulator.values.batched import run_batched
 from ascendsim.simulator.values.exact import run_exact
-from ascendsim.simulator.values.memory import POISON, GlobalMemory, allocated
+from ascendsim.simulator.values.memory import (
+    POISON,
+    Cursor,
+    GlobalMemory,
+    allocated,
+    as_storage,
+    window,
+)
 
 
-def run_trace(
-    trace: Dataflow,
+def run_dataflow(
+    dataflow: Dataflow,
     programs: Sequence[Program],
     timing: Timing | None,
     arguments: Sequence[Array],
     progress: Progress,
     fill: int = 0,
-) -> list[Instruction]:
+) -> list[str]:
     """Tasks run as `timing` has scheduled them, or else in program order.
 
     Temporaries begin poisoned in the first case, and with `fill` in every byte in the second.
-
-    Gives the instructions that turned a finite value into inf, one for each source line.
+    Gives the source lines that turned a finite value into inf. An error names its line too.
     """
-    storages = _Storages(trace, programs, arguments, POISON if timing else fill)
-    overflowing: dict[str, Instruction] = {}
+    storages = _Storages(dataflow, programs, arguments, POISON if timing else fill)
+    overflowing: dict[str, None] = {}
 
     def note_overflow(kind: str, flag: int) -> None:
-        if instruction := running_instruction(traceback.walk_stack(sys._getframe())):
-            overflowing.setdefault(instruction.source, instruction)
+        overflowing[storages.cursor.source] = None
 
-    with np.errstate(all="ignore", over="call", call=note_overflow):
-        for batch in timing.batches if timing else ():
-            _run_batch(batch, storages)
-            progress(batch.first, trace.instances)
-        for instance in range(0 if timing else trace.instances):
-            run_batched(storages.seen_by(instance))
-            storages.free(instance + 1)
-            progress(instance, trace.instances)
-    return list(overflowing.values())
+    try:
+        # The chip gives inf and NaN without a word, as IEEE says.
+        with np.errstate(all="ignore", over="call", call=note_overflow):
+            for batch in timing.batches if timing else ():
+                _run_batch(batch, storages)
+                progress(batch.first, dataflow.instances)
+            for instance in range(0 if timing else dataflow.instances):
+                run_batched(storages.seen_by(instance))
+                storages.free(instance + 1)
+                progress(instance, dataflow.instances)
+    except SimError as error:
+        error.source = storages.cursor.source
+        raise
+    return list(overflowing)
 
 
-def running_instruction(frames: Iterable[tuple[FrameType, int]]) -> Instruction | None:
-    """The one that the executors have in hand, in `frames` from the innermost out."""
-    found = (frame.f_locals.get("instruction") for frame, _ in frames)
-    return next((x for x in found if isinstance(x, Instruction)), None)
+def results_of(program: Program, timing: Timing | None, operands: Iterable[Array]) -> list[Array]:
+    """Runs one op. Its operands are never written, and its results share no memory with them."""
+    graph = Graph((), program.storage_bytes, program.inputs, program.outputs)
+    pairs = zip(graph.inputs, operands, strict=True)
+    given = {view.storage: as_storage(array) for view, array in pairs}
+    spared = given.keys() & (program.written | {view.storage for view in graph.outputs})
+    held = {storage: x.copy() if storage in spared else x for storage, x in given.items()}
+    for storage in (view.storage for view in graph.outputs if view.storage not in held):
+        held[storage] = allocated(graph.storage_bytes[storage], POISON if timing else 0)
+    run_dataflow(Dataflow.of(graph), [program], timing, list(held.values()), unwatched)
+    return [window(held[view.storage], view) for view in graph.outputs]
 
 
 class _Storages:
     def __init__(
-        self, trace: Dataflow, programs: Sequence[Program], arguments: Sequence[Array], fill: int
+        self, dataflow: Dataflow, programs: Sequence[Program], arguments: Sequence[Array], fill: int
     ) -> None:
-        self._trace, self._programs, self._fill = trace, programs, fill
-        self._held = dict(enumerate(arguments))
-        self._blocks, self._rows = trace.sequence()
-        self._last = trace.lifetimes()[1]
+        self._dataflow, self._programs, self._fill = dataflow, programs, fill
+        self._held, self.cursor = dict(enumerate(arguments)), Cursor()
+        self._blocks, self._rows = dataflow.sequence()
+        self._last = dataflow.lifetimes()[1]
         self._expiring: list[tuple[int, int]] = []
 
     def seen_by(self, instance: int) -> GlobalMemory:
         number, row = self._blocks[instance], self._rows[instance]
         given = {
             storage: self._storage(int(storages[row]))[offsets[row] :]
-            for storage, (storages, offsets) in self._trace.blocks[number].lasting.items()
+            for storage, (storages, offsets) in self._dataflow.blocks[number].lasting.items()
         }
-        return GlobalMemory(self._programs[number], given, self._fill)
+        return GlobalMemory(self._programs[number], given, self._fill, self.cursor)
 
     def _storage(self, number: int) -> Array:
         if number not in self._held:
-            size_bytes = int(self._trace.storage_bytes[number])
+            size_bytes = int(self._dataflow.storage_bytes[number])
             self._held[number] = allocated(size_bytes, self._fill)
-            if (data := self._trace.constant(number)) is not None:
+            if (data := self._dataflow.constant(number)) is not None:
                 self._held[number][:] = data
             heappush(self._expiring, (int(self._last[number]), number))
         return self._held[number]

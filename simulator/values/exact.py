@@ -60,6 +60,7 @@ class _OnChip:
     def start(self, event: Event) -> Callable[[], None]:
         """Reads and computes. What it returns does the writing."""
         instruction, slots = event.instruction, iter(event.slots)
+        self.memory.cursor.source = instruction.source
 
         def locate(x: Source) -> Array:
             if isinstance(x, Operand):
@@ -81,9 +82,13 @@ class _OnChip:
         result = evaluate(instruction, inputs)
         if isinstance(write, Region) and isinstance(write.view, Indexed):
             indices, combine = [index.copy() for index in inputs[1:]], instruction.combine
-            return partial(
-                store_indexed, self.memory, write, batch, indices, combine, result.copy()
-            )
+            data = result.copy()
+
+            def store() -> None:  # An index may be out of range, and others have started since.
+                self.memory.cursor.source = instruction.source
+                store_indexed(self.memory, write, batch, indices, combine, data)
+
+            return store
         if isinstance(write, Region) and write.picks:
             return partial(
                 self.memory.store_picks, write.picks, batch, result.copy(), instruction.combine

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -86,19 +87,26 @@ def evaluate(instruction: Instruction, inputs: list[Array]) -> Array:
     return np.asarray(result).astype(dtype.numpy, copy=False)
 
 
+@dataclass(slots=True)
+class Cursor:
+    """Values are computed long after their lines have run, so the executors say where they are."""
+
+    source: str = ""
+
+
 class GlobalMemory:
-    def __init__(self, program: Program, given: Mapping[int, Array], fill: int) -> None:
+    def __init__(
+        self, program: Program, given: Mapping[int, Array], fill: int, cursor: Cursor | None = None
+    ) -> None:
         """`given` are the storages that exist, by number. The others are allocated on first
         use, and begin with `fill` in every byte."""
         self.program, self.storages, self.fill = program, dict(given), fill
+        self.cursor = cursor or Cursor()
 
     def storage(self, number: int) -> Array:
         if number not in self.storages:
             self.storages[number] = allocated(self.program.storage_bytes[number], self.fill)
         return self.storages[number]
-
-    def outputs(self) -> list[Array]:
-        return [window(self.storage(view.storage), view) for view in self.program.outputs]
 
     def tiles(
         self, region: Region, position: Sequence[int], counts: Sequence[int], steps: Sequence[int]

@@ -20,7 +20,7 @@ from ascendsim.ops.ir.outlines import Instance, Outline
 from ascendsim.ops.ir.program import Array, Program
 from ascendsim.ops.ir.recorder import Recorder
 from ascendsim.ops.ir.tensors import Indexed
-from ascendsim.ops.lowering.plan import Plan
+from ascendsim.ops.stacks.stack import stack_of
 from ascendsim.simulator.values.batched import run_batched
 from ascendsim.simulator.values.memory import GlobalMemory, allocated
 
@@ -140,7 +140,7 @@ class Steering:
             nodes = tuple(outline.nodes[at] for at in chosen)
             views = {x.storage: x for node in nodes for x in (*node.inputs, *node.outputs)}
             graph = Graph(nodes, outline.storage_bytes, tuple(views.values()), ())
-            plan = Plan(graph, self._device, self._options, merge=False)
+            plan = stack_of(self._options).plan_type(graph, self._device, self._options, False)
             self._programs[outline, chosen] = plan.lower()
         program = self._programs[outline, chosen]
         for storage in (storages[n] for n in program.written if n < len(storages)):

@@ -49,7 +49,26 @@ def test_json_loads_back_into_the_same_views(saved, kind, tmp_path):
 @pytest.mark.parametrize("path", STORED, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_the_reports_of_earlier_releases_open_whole(path):
     stored = json.loads(path.read_text())
-    assert sim.load_report(stored).to_dict() == stored
+    assert_holds(sim.load_report(stored).to_dict(), stored)
+
+
+def assert_holds(loaded, stored):
+    """Every stored value is there, unchanged. Fields that came later may stand beside them."""
+    if isinstance(stored, dict):
+        for name, value in stored.items():
+            assert_holds(loaded[name], value)
+    elif isinstance(stored, list):
+        for now, before in zip(loaded, stored, strict=True):
+            assert_holds(now, before)
+    else:
+        assert loaded == stored
+
+
+def test_a_run_of_the_first_release_gets_its_time_on_the_cores():
+    stored = json.loads((DATA / "reports" / "run.json").read_text())
+    assert "aicore_us" not in stored
+    on_cores_us = stored["time_us"] - stored["breakdown"]["launch_us"]
+    assert sim.load_report(stored).aicore_us == on_cores_us
 
 
 def test_a_later_version_and_a_broken_report_are_refused(saved):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import product
-from math import prod
+from math import gcd, prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -87,9 +87,12 @@ def plan(job: Job, heads: Heads) -> tuple[Shape, list[tuple[Box, Steps]], tuple[
     # Over many waves the cores even out, whatever the order.
     coarse = tiles > _BANDS * job.cores or (heads.is_ragged and heads.causal and heads.rows > rows)
     most = _BANDS // 2 if coarse else _BANDS
+    # Bands of whole waves keep all cores in step, so that one of them is simulated for all.
+    to_a_wave = job.cores // gcd(job.cores, heads.batch * heads.heads * parts)
     axes = (
         bands(heads.batch, 1, most if heads.is_ragged else 1), stretches(heads.heads, 1),
-        bands(heads.rows, rows, most if heads.causal else 1), stretches(heads.keys, chunk),
+        bands(heads.rows, rows, most if heads.causal else 1, to_a_wave),
+        stretches(heads.keys, chunk),
         stretches(tile[4], tile[4]),
     )  # fmt: skip
     boxes, owed = list[tuple[Box, Steps]](), 0.0  # Means are rounded so that the sum stays right.

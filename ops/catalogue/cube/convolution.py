@@ -323,6 +323,7 @@ declare(Op(
     order=("input_conv", "weight", "out_dtype", "strides", "paddings", "dilations"), kinds="f",
     uniform=("input_conv", "weight"), geometry=_geometry, page=Page(dtypes=FLOATS, rank=(3, 5)),
     unit="cube", cube_tiled=True, algorithm=Algorithm(_write, conv_sizes, conv_tiles),
+    cube_setter="set_conv_tile_shapes",
     objections=_objections,
     keywords={
         "out_dtype": dtype_keyword(), "strides": extents_keyword("(1, 1)"),

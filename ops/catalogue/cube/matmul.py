@@ -319,6 +319,7 @@ MATMUL = declare(
         geometry=_geometry,
         page=Page(dtypes=PAGE_DTYPES, rank=(2, 4), takes_nz=True),
         cube_tiled=True,
+        cube_setter="set_cube_tile_shapes",
         mixes=may_mix,
         in_kernel=InKernel(axes=_axes),
         compiler=Compiler(footprint=lambda at: [[]], rank=(2, 4)),

@@ -160,6 +160,7 @@ SCALED_MM = declare(Op(
     order=("mat_a", "mat_b", "out_dtype", "scale_a", "scale_b"), geometry=_scaled_geometry,
     page=Page(dtypes=everywhere("", "fp8e4m3 fp8e5m2 fp4_e2m1"), rank=(2, 5), takes_nz=True),
     mixes=lambda call: may_mix(_unscaled(call)), cube_tiled=True, expand=_scaled,
+    cube_setter="set_cube_tile_shapes",
     in_kernel=InKernel(adjusted=_valid_part),
     objections=lambda call, device: dtype_objections(_unscaled(call), device),
     keywords={

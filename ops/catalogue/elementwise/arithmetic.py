@@ -10,8 +10,12 @@ import numpy as np
 from ascendsim.configs.dtypes import DType, dtypes
 from ascendsim.configs.model import Device
 from ascendsim.ops.catalogue.common import BINARY, NUMBERS, UNARY
-from ascendsim.ops.catalogue.elementwise import elementwise
-from ascendsim.ops.catalogue.elementwise.declaring import Routine, asks_intrinsic, precision
+from ascendsim.ops.catalogue.elementwise.declaring import (
+    Routine,
+    asks_intrinsic,
+    elementwise,
+    precision,
+)
 from ascendsim.ops.catalogue.elementwise.ub_formulas import tiles
 from ascendsim.ops.catalogue.elementwise.unary import precise_division
 from ascendsim.ops.ir.op import Call, Compiler, Footprint, Objection, Page, Term, everywhere
@@ -73,12 +77,12 @@ _number_op(
 )  # fmt: skip
 
 
-def _floor_div(emit: Emitter, call: Call, x: Operand, y: Operand) -> Value:
+def _floor_div(as_python: bool, emit: Emitter, call: Call, x: Operand, y: Operand) -> Value:
     dtype = call.dtype
     division = "div_precise" if emit.has("div_precise", DType.FP32) else "div"
     if dtype.kind == "f":
         # PyPTO floors the rounded quotient, so 1 // 0.1 is 10. Python corrects it by the remainder.
-        if call.op.name == "floor_div":
+        if not as_python:
             routine = Routine(lambda a, b: np.floor(a / b), f"{division} cvt", in_fp32=True)
         else:
             mix = f"{division} cvt madd cmps*2 sel*2 adds"
@@ -105,8 +109,9 @@ def _floor_div_footprint(at: Footprint) -> list[list[Term]]:
 
 
 _DIVISIBLE = everywhere("int8 uint8 int32 fp16 bf16 fp32")
-_number_op("floor_div", BINARY, _DIVISIBLE, _floor_div, _floor_div_footprint)
-_number_op("python_floor_div", BINARY, _DIVISIBLE, _floor_div, _floor_div_footprint, listed=False)
+for _name, _as_python in (("floor_div", False), ("python_floor_div", True)):
+    _recipe = partial(_floor_div, _as_python)
+    _number_op(_name, BINARY, _DIVISIBLE, _recipe, _floor_div_footprint, listed=not _as_python)
 
 
 def _power_dtype(call: Call) -> DType:

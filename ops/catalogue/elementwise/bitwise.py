@@ -11,9 +11,8 @@ import numpy as np
 from ascendsim.configs.dtypes import dtypes
 from ascendsim.configs.model import Device
 from ascendsim.ops.catalogue.common import BINARY, UNARY
-from ascendsim.ops.catalogue.elementwise import elementwise
 from ascendsim.ops.catalogue.elementwise.comparisons import logic_footprint
-from ascendsim.ops.catalogue.elementwise.declaring import Routine
+from ascendsim.ops.catalogue.elementwise.declaring import Routine, elementwise
 from ascendsim.ops.catalogue.elementwise.ub_formulas import tiles
 from ascendsim.ops.ir.op import Call, DTypeTable, Objection, Page, everywhere
 from ascendsim.ops.ir.program import Array, Constant

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from ascendsim.configs.dtypes import DType
 from ascendsim.configs.model import Device
 from ascendsim.ops.catalogue.common import EVERY_DTYPE, UNARY, dtype_keyword, enum_keyword
-from ascendsim.ops.catalogue.elementwise import elementwise
+from ascendsim.ops.catalogue.elementwise.declaring import elementwise
 from ascendsim.ops.ir.conversions import CAST_MODES, cast_route
 from ascendsim.ops.ir.op import Call, Compiler, Footprint, Objection, Term
 from ascendsim.ops.ir.recipes import Emitter, Value

@@ -10,9 +10,17 @@ import numpy as np
 from ascendsim.configs.dtypes import DType
 from ascendsim.configs.model import Device
 from ascendsim.ops.catalogue.common import BINARY, UNARY
-from ascendsim.ops.catalogue.elementwise import elementwise
-from ascendsim.ops.catalogue.elementwise.declaring import Routine
-from ascendsim.ops.ir.op import Call, Compiler, Footprint, Objection, Page, Term, everywhere
+from ascendsim.ops.catalogue.elementwise.declaring import Routine, elementwise
+from ascendsim.ops.ir.op import (
+    PLAIN_SCALAR,
+    Call,
+    Compiler,
+    Footprint,
+    Objection,
+    Page,
+    Term,
+    everywhere,
+)
 from ascendsim.ops.ir.recipes import Emitter, Value
 from ascendsim.ops.ir.tensors import Scalar, Shape, ceil_div, round_up
 
@@ -46,7 +54,7 @@ def _needs_float_scalar(call: Call, device: Device) -> Iterator[Objection]:
         yield Objection("dtype", message, basis="compiler")
     elif isinstance(call.scalar, int):
         message = f"PyPTO's {call.op.name} takes no plain int. Pass it as a pypto.Element."
-        yield Objection("dtype", message, level="warning", basis="compiler")
+        yield Objection("dtype", message, "warning", "compiler", rule=PLAIN_SCALAR)
 
 
 _COMPARISONS: dict[str, np.ufunc] = {

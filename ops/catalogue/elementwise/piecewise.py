@@ -12,9 +12,8 @@ import numpy as np
 from ascendsim.configs.dtypes import DType
 from ascendsim.configs.model import Device
 from ascendsim.ops.catalogue.common import FLOATS, NUMBERS, UNARY
-from ascendsim.ops.catalogue.elementwise import elementwise
 from ascendsim.ops.catalogue.elementwise.creation import out_of_range, parse_number
-from ascendsim.ops.catalogue.elementwise.declaring import Routine, common_shape
+from ascendsim.ops.catalogue.elementwise.declaring import Routine, common_shape, elementwise
 from ascendsim.ops.catalogue.elementwise.ub_formulas import in_fp32, padded_elements, tiles
 from ascendsim.ops.ir.graph import Builder
 from ascendsim.ops.ir.op import (

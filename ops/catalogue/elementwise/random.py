@@ -139,10 +139,10 @@ def _tile_faults(call: Call, tile: Shape) -> Iterator[str]:
         yield f"{call.op.name} draws {_WORDS} numbers at a time. Give the tile a multiple of that."
 
 
-def _footprint(at: Footprint) -> list[list[Term]]:
+def _footprint(held_as: DType | None, at: Footprint) -> list[list[Term]]:
     """The tile is flattened. Its words take one temporary, or two on their way to 16 bits."""
     flat = (prod(at.tile),)
-    dtype = at.call.dtype if at.call.op.name == "uniform" else DType.FP32
+    dtype = held_as or at.call.dtype
     words = at.buffer("temporaries", DType.UINT32, (1 if dtype is DType.FP32 else 2, *flat))
     return [[at.buffer("output", dtype, flat), words]]
 
@@ -151,7 +151,7 @@ def _geometry(call: Call) -> Geometry:
     return Geometry((Spec(call.keywords["shape"], call.dtype),), call.keywords["shape"])
 
 
-for _name, _recipe in (("uniform", _uniform), ("normal", _normal)):
+for _name, _recipe, _held_as in (("uniform", _uniform, None), ("normal", _normal, DType.FP32)):
     declare(
         Op(
             name=_name, family="creation", operands=(), geometry=_geometry, recipe=_recipe,
@@ -165,6 +165,7 @@ for _name, _recipe in (("uniform", _uniform), ("normal", _normal)):
                 "alg": _words_keyword((1,)),
                 "dtype": dtype_keyword(DType.FP32),
             },
-            compiler=Compiler(footprint=_footprint), objections=_objections, kinds="f",
+            compiler=Compiler(footprint=partial(_footprint, _held_as)),
+            objections=_objections, kinds="f",
         )
     )  # fmt: skip

@@ -11,8 +11,7 @@ import numpy as np
 from ascendsim.configs.dtypes import DType
 from ascendsim.configs.model import Device
 from ascendsim.ops.catalogue.common import BINARY, FLOATS, NUMBERS
-from ascendsim.ops.catalogue.elementwise import elementwise
-from ascendsim.ops.catalogue.elementwise.declaring import Routine, precision
+from ascendsim.ops.catalogue.elementwise.declaring import Routine, elementwise, precision
 from ascendsim.ops.catalogue.elementwise.ub_formulas import tiles
 from ascendsim.ops.catalogue.elementwise.unary import precise_division
 from ascendsim.ops.ir.op import Call, Footprint, Objection, Term, everywhere
@@ -45,10 +44,10 @@ def _modulo(
     return _through_fp32(compute, f"{division} cvt mul add {after}", emit, call, x, y)
 
 
-def _modulo_footprint(at: Footprint) -> list[list[Term]]:
+def _modulo_footprint(at: Footprint, has_temporary: bool = False) -> list[list[Term]]:
     names = ("input", "other", "output") if at.call.scalar is None else ("input", "output")
     held = [at.buffer(name, DType.FP32) for name in names]
-    if at.call.op.name == "remainder":
+    if has_temporary:
         held.append(at.buffer("temporary", DType.FP32, (2, at.tile[-1])))
     return [held]
 
@@ -71,8 +70,8 @@ elementwise(
 )  # fmt: skip
 elementwise(
     "remainder", BINARY, NUMBERS, partial(_modulo, np.remainder, "mul cmps add sel"),
-    _modulo_footprint, kinds="fiu", scalars=BINARY, keywords=precision("HIGH_PRECISION"),
-    objections=_nonzero_divisor,
+    partial(_modulo_footprint, has_temporary=True), kinds="fiu", scalars=BINARY,
+    keywords=precision("HIGH_PRECISION"), objections=_nonzero_divisor,
 )  # fmt: skip
 
 

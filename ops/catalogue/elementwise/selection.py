@@ -18,6 +18,7 @@ from ascendsim.ops.catalogue.elementwise.declaring import common_shape
 from ascendsim.ops.ir.op import (
     BROADCASTS,
     PARTS,
+    PLAIN_SCALAR,
     Call,
     Compiler,
     Footprint,
@@ -147,6 +148,7 @@ def _objections(call: Call, device: Device) -> Iterator[Objection]:
             f"PyPTO takes a plain scalar in where as fp32, beside a {call.dtype} tensor. "
             "Pass it a pypto.Element of that dtype.",
             level="warning",
+            rule=PLAIN_SCALAR,
         )
 
 

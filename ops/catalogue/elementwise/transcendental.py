@@ -16,8 +16,12 @@ import numpy as np
 from ascendsim.configs.dtypes import DType
 from ascendsim.configs.model import Device
 from ascendsim.ops.catalogue.common import BINARY, FLOATS, UNARY
-from ascendsim.ops.catalogue.elementwise import elementwise
-from ascendsim.ops.catalogue.elementwise.declaring import Routine, asks_intrinsic, precision
+from ascendsim.ops.catalogue.elementwise.declaring import (
+    Routine,
+    asks_intrinsic,
+    elementwise,
+    precision,
+)
 from ascendsim.ops.catalogue.elementwise.ub_formulas import (
     Formula,
     fp32_tiles,

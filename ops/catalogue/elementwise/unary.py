@@ -13,8 +13,12 @@ from ascendsim.configs.dtypes import DType
 from ascendsim.configs.errors import InputError
 from ascendsim.configs.model import Device
 from ascendsim.ops.catalogue.common import FLOATS, NUMBERS, UNARY
-from ascendsim.ops.catalogue.elementwise import elementwise
-from ascendsim.ops.catalogue.elementwise.declaring import Routine, asks_intrinsic, precision
+from ascendsim.ops.catalogue.elementwise.declaring import (
+    Routine,
+    asks_intrinsic,
+    elementwise,
+    precision,
+)
 from ascendsim.ops.catalogue.elementwise.ub_formulas import tiles
 from ascendsim.ops.ir.op import Call, Compiler, Footprint, Keyword, Page, Term, everywhere
 from ascendsim.ops.ir.options import parse_count

@@ -10,9 +10,8 @@ import numpy as np
 from ascendsim.configs.dtypes import DType, dtypes
 from ascendsim.configs.model import Device
 from ascendsim.ops.catalogue.common import BINARY, FLOATS, parse_real
-from ascendsim.ops.catalogue.elementwise import elementwise
 from ascendsim.ops.catalogue.elementwise.creation import out_of_range
-from ascendsim.ops.catalogue.elementwise.declaring import Routine
+from ascendsim.ops.catalogue.elementwise.declaring import Routine, elementwise
 from ascendsim.ops.catalogue.elementwise.piecewise import onto_first
 from ascendsim.ops.catalogue.elementwise.ub_formulas import tiles
 from ascendsim.ops.ir.graph import Builder

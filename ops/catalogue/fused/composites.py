@@ -17,7 +17,7 @@ from ascendsim.ops.catalogue.common import (
     by_nominal_count,
     parse_real,
 )
-from ascendsim.ops.catalogue.elementwise import elementwise
+from ascendsim.ops.catalogue.elementwise.declaring import elementwise
 from ascendsim.ops.ir.graph import Builder
 from ascendsim.ops.ir.op import (
     BROADCASTS,
@@ -192,7 +192,7 @@ elementwise(
 declare(
     Op(
         name="swiglu", family="elementwise", operands=UNARY, kinds="f", page=_FLOAT_PAGE,
-        geometry=_swiglu_geometry, keywords={"dim": axis_keyword()}, expand=_swiglu,
+        geometry=_swiglu_geometry, keywords={"dim": axis_keyword()}, expand=_swiglu, by_rows=True,
     )
 )  # fmt: skip
 

@@ -53,10 +53,10 @@ def _recipe(reducer: np.ufunc, emit: Emitter, call: Call, x: Value) -> Value:
     return emit.narrow(emit.reduce(call.op.name, reducer, emit.cast(x, working)), x.dtype)
 
 
-def reduction_footprint(at: Footprint) -> list[list[Term]]:
+def reduction_footprint(at: Footprint, reducer: np.ufunc | None = None) -> list[list[Term]]:
     """PyPTO reduces one axis at a time; here the last goes first."""
-    name = at.call.op.name
-    dtype = at.working_dtype(in_fp32=name == "prod" and at.call.dtype.kind == "f")
+    multiplies = reducer is np.multiply
+    dtype = at.working_dtype(in_fp32=multiplies and at.call.dtype.kind == "f")
     tile, instructions = at.tile, at.conversion(dtype)
     for axis in reversed(at.reduced):
         held = at.buffer("input", dtype, tile)
@@ -64,8 +64,11 @@ def reduction_footprint(at: Footprint) -> list[list[Term]]:
         output = at.buffer("output", dtype, reduced_tile)
         last = axis == len(tile) - 1
         if last:
-            instructions.append([held, output, _row_temporary(at, dtype, tile)])
-        elif name == "sum":
+            whole = at.buffer("temporary", dtype, tile)
+            instructions.append(
+                [held, output, whole if multiplies else _row_temporary(at, dtype, tile)]
+            )
+        elif reducer is np.add:
             rows = (ceil_div(tile[axis], 2), tile[-1])
             instructions.append([held, output, at.buffer("temporary", dtype, rows)])
         else:
@@ -79,8 +82,6 @@ def reduction_footprint(at: Footprint) -> list[list[Term]]:
 
 
 def _row_temporary(at: Footprint, dtype: DType, tile: Shape) -> Term:
-    if at.call.op.name == "prod":
-        return at.buffer("temporary", dtype, tile)
     row_bytes, width = tile[-1] * dtype.size_bytes, at.device.vector.width_bytes
     if row_bytes <= width:
         return Term("temporary", at.device.memory.block_bytes)
@@ -90,10 +91,11 @@ def _row_temporary(at: Footprint, dtype: DType, tile: Shape) -> Term:
 def reduction(
     name: str, dtypes: DTypeTable, recipe: Callable[..., Any] | None, **fields: Any
 ) -> Op:
+    reducer = fields.pop("reducer", None)
     defaults: dict[str, Any] = {
         "operands": UNARY,
         "geometry": reduction_geometry,
-        "compiler": Compiler(footprint=reduction_footprint),
+        "compiler": Compiler(footprint=partial(reduction_footprint, reducer=reducer)),
         "keywords": {"dim": DIMS, "keepdim": KEEPDIM},
     }
     page = Page(dtypes=dtypes, tolerated=fields.pop("tolerated", ()))
@@ -119,10 +121,17 @@ reduction(
     "sum",
     everywhere("int16 int32 bf16 fp32"),
     partial(_recipe, np.add),
+    reducer=np.add,
     kinds="fiu",
     tolerated=(DType.FP16,),
 )
-reduction("prod", everywhere("int16 int32 fp32"), partial(_recipe, np.multiply), kinds="fiu")
+reduction(
+    "prod",
+    everywhere("int16 int32 fp32"),
+    partial(_recipe, np.multiply),
+    reducer=np.multiply,
+    kinds="fiu",
+)
 reduction("amax", _ORDERED, partial(_recipe, np.maximum))
 reduction("amin", _ORDERED, partial(_recipe, np.minimum))
 reduction("mean", FLOATS, None, expand=_mean, kinds="f")

@@ -35,7 +35,7 @@ class LoopFolder:
     def in_loop(self) -> bool:
         return self.current is not self._root
 
-    def trace(self) -> tuple[Dataflow, Array]:
+    def dataflow(self) -> tuple[Dataflow, Array]:
         self.file()
         return unfolded(self._root, self._recorder)
 

@@ -182,7 +182,7 @@ def unfolded(root: Pass, recorder: Recorder) -> tuple[Dataflow, Array]:
         return Instances(instance.outline, order.astype(np.int32), shared, places)
 
     found = [instances(*placed) for placed in root.placed(np.zeros(1, np.int64))]
-    trace, allocations = recorder.trace(found, copies.made)
+    trace, allocations = recorder.dataflow(found, copies.made)
     return replace(trace, constant_runs=tuple(copies.constant_runs)), allocations
 
 

@@ -7,11 +7,14 @@ from html import escape as _escape
 from math import log10
 from typing import Any
 
-from ascendsim.reports.summary.records import MemoryUse, Run, TileMap, Timeline
+from ascendsim.configs.units import duration, size
+from ascendsim.reports.summary.records import MemoryUse, Run
 from ascendsim.reports.views.chrome_trace import core_name, lane_name
 from ascendsim.reports.views.terminal import BREAKDOWN_NAMES
-from ascendsim.reports.views.text import duration, printable, size
+from ascendsim.reports.views.text import printable
 from ascendsim.simulator.schedule.totals import PIPES
+from ascendsim.simulator.schedule.tracks import Timeline
+from ascendsim.simulator.search.next_step import TileMap
 
 Figure = dict[str, Any]
 

@@ -7,12 +7,12 @@ from functools import cache
 from importlib.resources import files
 from typing import TYPE_CHECKING, NamedTuple
 
+from ascendsim.ops.ir.finding import Finding
 from ascendsim.reports.views.html.charts import Figure
 
 if TYPE_CHECKING:
     from jinja2 import Template
 
-from ascendsim.ops.rules.rule import Finding
 from ascendsim.reports.views.text import Table, printable
 
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from ascendsim.configs.units import duration, size
 from ascendsim.reports.summary.records import Listing, Run
 from ascendsim.reports.views.html.page import HeatedLine
-from ascendsim.reports.views.text import duration, size
 
 
 def heated_source(run: Run, listing: Listing) -> Iterator[HeatedLine]:

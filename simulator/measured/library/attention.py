@@ -18,7 +18,7 @@ from ascendsim.simulator.measured.library.heads import (
     packed,
     paged,
 )
-from ascendsim.simulator.measured.library.request import Request, Rules, as_tuple, need
+from ascendsim.simulator.measured.library.request import Request, Rules, as_tuple, need, read_as
 from ascendsim.simulator.measured.workload import Workload
 
 
@@ -63,7 +63,7 @@ def _as_computed(request: Request, given: Operands, heads: Heads) -> Heads:
     dtype = q.dtype if q.dtype.bits > 8 else DType.FP16
     if {q.dtype, k.dtype, v.dtype} != {dtype}:
         request.note(f"its quantised operands are read as {dtype}")
-    return Heads(*(Spec(x.shape, dtype) for x in (q, k, v)))
+    return Heads(*(read_as(x, x.shape, dtype) for x in (q, k, v)))
 
 
 def _note_dropout(request: Request, given: Operands) -> None:
@@ -75,15 +75,16 @@ def _forward(request: Request) -> Workload:
     given = _operands(request)
     q, k, v = _as_computed(request, given, by_statistics(request, given, request.outputs))
     _note_dropout(request, given)
-    return request.call("attention", q, k, v, causal=_causal(request, q, _has_mask(given)))
+    causal = _causal(request, q, _has_mask(given))
+    return request.call("attention", q, k, v, causal=causal).writing(-1)  # After its statistics.
 
 
 def _gradient_of(request: Request, given: Operands, heads: Sequence[Spec]) -> Workload:
     q, k, v = heads
-    dy = Spec(with_extent(q.shape, 3, v.shape[3]), q.dtype)
+    dy = read_as(request.optional(3) or q, with_extent(q.shape, 3, v.shape[3]), q.dtype)
     log = Spec(with_extent(q.shape, 3, 1), DType.FP32)
     causal = _causal(request, q, _has_mask(given))
-    return request.call("attention_grad", q, k, v, dy, dy, log, causal=causal)
+    return request.call("attention_grad", q, k, v, dy, Spec(dy.shape, dy.dtype), log, causal=causal)
 
 
 def _backward(request: Request) -> Workload:

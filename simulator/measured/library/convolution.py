@@ -10,7 +10,7 @@ from typing import Any
 from ascendsim.configs.dtypes import DType
 from ascendsim.configs.errors import InputError
 from ascendsim.ops.ir.tensors import Shape, Spec, ceil_div, shape_text
-from ascendsim.simulator.measured.library.request import Request, Rules, need, shaped
+from ascendsim.simulator.measured.library.request import Request, Rules, need, read_as, shaped
 from ascendsim.simulator.measured.workload import Workload
 
 _CHANNEL_BLOCK = 16  # The library pools so many channels side by side.
@@ -39,7 +39,7 @@ def _unfolded(request: Request, w: Spec, x: Spec, y: Spec) -> Spec:
         groups = ceil_div(filters, w.shape[0])
         channels, filters = (ceil_div(n, groups) for n in (channels, filters))
         taps = shaped(w, w.shape[0], groups * channels, -1).shape[2]
-        w = Spec((groups * filters, channels, *_kernel(request, taps, x.shape[2:])), w.dtype)
+        w = read_as(w, (groups * filters, channels, *_kernel(request, taps, x.shape[2:])))
     need(
         w.shape[0] == y.shape[1] and x.shape[1] % w.shape[1] == 0 and x.shape[0] == y.shape[0],
         f"weights of {w.shape} do not take {x.shape} to {y.shape}",
@@ -95,7 +95,7 @@ def _conv(request: Request) -> Workload:
     x, y, bias = request.input(0), request.output, request.optional(2)
     _images(x, y)
     w = _unfolded(request, request.input(1, 2), x, y)
-    bias = bias and Spec(w.shape[:1], bias.dtype)
+    bias = bias and read_as(bias, w.shape[:1])
     return request.call("conv", x, w, bias=bias, **_geometry(request, x, w, y))
 
 

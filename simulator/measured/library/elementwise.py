@@ -18,6 +18,7 @@ from ascendsim.simulator.measured.library.request import (
     changed_axis,
     need,
     of_floats,
+    read_as,
     shaped,
 )
 from ascendsim.simulator.measured.workload import Workload
@@ -44,7 +45,9 @@ def mapped(name: str, request: Request) -> Workload:
         if role in op.scalars and place and not (x and x.shape):
             operands.append(2 if name == "pow" else 1)  # Its value is not recorded.
         elif role == "condition" and x and x.dtype is DType.UINT8:
-            operands.append(Spec(x.shape, DType.BOOL))  # The library reads bytes, and not bits.
+            operands.append(
+                read_as(x, x.shape, DType.BOOL)
+            )  # The library reads bytes, and not bits.
         else:
             need(x or place, "input 1 is missing")
             operands.append(
@@ -147,7 +150,7 @@ def _rope_by_position(request: Request) -> Workload:
     q, k, table = (request.input(place, 2) for place in (1, 2, 3))
     depth = table.shape[-1]
     request.note("it turns the whole of each head")
-    return _turn_both(request, q, k, Spec((q.shape[0], ceil_div(depth, 2)), table.dtype), depth)
+    return _turn_both(request, q, k, read_as(table, (q.shape[0], ceil_div(depth, 2))), depth)
 
 
 def _filled(name: str, request: Request) -> Workload:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
@@ -10,7 +11,7 @@ from ascendsim.ops.catalogue.cube.matmul import CUBE_DTYPES
 from ascendsim.ops.ir.tensors import Spec, ceil_div
 from ascendsim.simulator.measured.library.experts import routed_rows
 from ascendsim.simulator.measured.library.matmuls import columns_of, oriented, unpacked
-from ascendsim.simulator.measured.library.request import Request, Rules, as_rows, need
+from ascendsim.simulator.measured.library.request import Request, Rules, as_rows, need, read_as
 from ascendsim.simulator.measured.workload import Workload
 
 _MOST_GROUPS = 4096
@@ -33,7 +34,7 @@ def _weights(request: Request) -> tuple[Spec, list[Spec]]:
     """As [G, K, N], from one tensor or a list of matrices, and the inputs after them."""
     w, later = request.input(1, 2), request.tensors[1:]
     count = 1 if len(w.shape) > 2 else len(list(takewhile(lambda x: x == w, later)))
-    w = w if len(w.shape) > 2 else Spec((count, *w.shape), w.dtype, w.format)
+    w = w if len(w.shape) > 2 else replace(w, shape=(count, *w.shape))
     need(len(w.shape) == 3, f"only weights of [groups, K, N] are modelled, not {w.shape}")
     return unpacked(w), later[count:]
 
@@ -43,7 +44,7 @@ def _extras(request: Request, x: Spec, w: Spec, later: list[Spec], n: int) -> di
     groups, is_narrow = w.shape[0], w.dtype.bits <= 8
     by_group = [y for y in later if len(y.shape) > 1 and y.elements % (groups * n) == 0]
     bias = next((y for y in by_group if not is_narrow or y.dtype is DType.INT32), None)
-    found: dict[str, Any] = {"bias": Spec((groups, n), bias.dtype)} if bias else {}
+    found: dict[str, Any] = {"bias": read_as(bias, (groups, n))} if bias else {}
     if not is_narrow or request.output.dtype is DType.INT32:
         return found
     if x.dtype.bits > 8:
@@ -65,7 +66,7 @@ def _routed_product(request: Request, y: Spec) -> tuple[Spec, Spec, list[Spec], 
     rows, depth = x.shape[:: -1 if keywords["a_trans"] else 1]
     sizes = _group_sizes(request, rows, w.shape[0])
     keywords |= {"a_trans": False, "group_sizes": sizes}
-    return Spec((sum(sizes), depth), x.dtype), w, later, keywords
+    return read_as(x, (sum(sizes), depth)), w, later, keywords
 
 
 def _weight_gradient(request: Request) -> Workload:
@@ -82,7 +83,7 @@ def _weight_gradient(request: Request) -> Workload:
     each = ceil_div(sum(sizes), len(sizes))
     if len(set(sizes) - {each, each - 1}):
         request.note("each group is timed at their mean size")
-    a, b = Spec((len(sizes), each, k), x.dtype), Spec((len(sizes), each, n), dy.dtype)
+    a, b = read_as(x, (len(sizes), each, k)), read_as(dy, (len(sizes), each, n))
     return request.call("matmul", a, b, a_trans=True, out_dtype=dw.dtype)
 
 

@@ -14,7 +14,7 @@ from ascendsim.configs.dtypes import DType
 from ascendsim.configs.errors import InputError
 from ascendsim.ops.catalogue.cube.attention_operands import MOST_HEADS
 from ascendsim.ops.ir.tensors import Spec
-from ascendsim.simulator.measured.library.request import Request, as_tuple, need, shaped
+from ascendsim.simulator.measured.library.request import Request, as_tuple, need, read_as, shaped
 
 LAYOUTS = "BSH", "BSND", "BNSD", "TND", "NTD"
 LATENT = 512  # MLA's cache: a head of this size is both keys and values.
@@ -65,7 +65,7 @@ def _head_size(request: Request, given: Operands) -> int:
 
 
 def _shared_out(tokens: Spec, sequences: int) -> Spec:
-    return Spec((sequences, round(tokens.shape[0] / sequences), *tokens.shape[1:]), tokens.dtype)
+    return read_as(tokens, (sequences, round(tokens.shape[0] / sequences), *tokens.shape[1:]))
 
 
 def _unpacked(request: Request, given: Operands, q: Spec, k: Spec, v: Spec) -> Heads:
@@ -81,7 +81,7 @@ def _unpacked(request: Request, given: Operands, q: Spec, k: Spec, v: Spec) -> H
 def _swapped(x: Spec, axis: int) -> Spec:
     """With the next axis."""
     shape = x.shape
-    return Spec((*shape[:axis], shape[axis + 1], shape[axis], *shape[axis + 2 :]), x.dtype)
+    return read_as(x, (*shape[:axis], shape[axis + 1], shape[axis], *shape[axis + 2 :]))
 
 
 def _contiguous_as(request: Request, given: Operands, layout: str) -> Heads:
@@ -203,7 +203,10 @@ def paged(request: Request, given: Operands, table: Spec, heads_first: bool) -> 
         keys = max(queries, page * max(1, min(pages, blocks // sequences)))
         if "kv_lengths" in own.attributes:  # Pages may be shared, so only the table limits it.
             keys = min(page * pages, max(1, *as_tuple(own.attributes["kv_lengths"])))
-        k, v = (Spec((sequences, keys, kv_heads, n), given.k.dtype) for n in (depth, width))
+        k, v = (
+            read_as(x or given.k, (sequences, keys, kv_heads, n), given.k.dtype)
+            for x, n in ((given.k, depth), (given.v, width))
+        )
         return _checked(q, k, v)
 
     is_decoding = min(given.q.shape[1:3]) <= _MOST_DECODED

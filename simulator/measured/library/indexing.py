@@ -16,6 +16,7 @@ from ascendsim.simulator.measured.library.request import (
     axis_in,
     changed_axis,
     need,
+    read_as,
     shaped,
     with_an_axis,
 )
@@ -49,7 +50,7 @@ def _index(request: Request) -> Workload:
     need(0 < len(indices) <= len(table.shape), f"it has {len(indices)} indices for {table.shape}")
     request.note("its indices pick along the first axes")
     row = prod(table.shape[len(indices) :])
-    picks = Spec(shaped(y, -1, row).shape[:1], indices[0].dtype)
+    picks = read_as(indices[0], shaped(y, -1, row).shape[:1])
     rows = shaped(table, -1, row) if row > 1 else shaped(table, -1)
     return request.call("index_select", rows, picks, dim=0)
 
@@ -59,7 +60,7 @@ def _gather_nd(request: Request) -> Workload:
     table, index = request.input(0, 1), request.input(1, 1)
     picks = prod(index.shape[:-1])
     rows = shaped(table, -1, shaped(request.output, picks, -1).shape[1])
-    return request.call("index_select", rows, Spec((picks,), index.dtype), dim=0)
+    return request.call("index_select", rows, read_as(index, (picks,)), dim=0)
 
 
 def _repeat_interleave(request: Request) -> Workload:
@@ -109,7 +110,7 @@ def _put_rows(by_coordinates: bool, adds: bool, request: Request) -> Workload:
     """A cache or table, the indices, and new rows for it."""
     index = request.input(1, 1)
     if by_coordinates and len(index.shape) > 1:
-        index = Spec(index.shape[:-1], index.dtype)
+        index = read_as(index, index.shape[:-1])
     return _put(request, request.input(0, 1), index, request.input(2, 1), adds)
 
 
@@ -118,8 +119,8 @@ def _put_in_sequences(request: Request) -> Workload:
     cache, index, new = request.input(0, 2), request.input(1, 1), request.input(2, 2)
     runs = prod(new.shape[: max(1, changed_axis(cache.shape, new.shape))])
     run = new.elements // runs
-    cache = Spec((max(1, cache.elements // run), run), cache.dtype)
-    return _put(request, cache, Spec((runs,), index.dtype), new)
+    cache = read_as(cache, (max(1, cache.elements // run), run))
+    return _put(request, cache, read_as(index, (runs,)), new)
 
 
 def _index_put(request: Request) -> Workload:
@@ -128,7 +129,8 @@ def _index_put(request: Request) -> Workload:
     need(0 < len(indices) <= len(table.shape), f"it has {len(indices)} indices for {table.shape}")
     request.note("its indices pick along the first axes")
     index = max(indices, key=lambda x: x.elements)
-    rows = Spec((index.elements, *table.shape[len(indices) :]), table.dtype)
+    shape = index.elements, *table.shape[len(indices) :]
+    rows = read_as(request.optional(1) or table, shape, table.dtype)
     return _put(request, table, index, rows)
 
 

@@ -10,7 +10,14 @@ from typing import Any
 from ascendsim.configs.dtypes import DType
 from ascendsim.configs.errors import InputError
 from ascendsim.ops.ir.tensors import Spec, broadcast
-from ascendsim.simulator.measured.library.request import Request, Rules, as_rows, need, shaped
+from ascendsim.simulator.measured.library.request import (
+    Request,
+    Rules,
+    as_rows,
+    need,
+    read_as,
+    shaped,
+)
 from ascendsim.simulator.measured.workload import Workload
 
 _FRACTAL_SLACK = 64  # NZ storage is padded to whole fractals, the widest of which is so wide.
@@ -43,8 +50,8 @@ def oriented(request: Request, a: Spec, b: Spec, c: Spec) -> tuple[Spec, Spec, d
         request.assume(
             "b_trans", b_trans, f"a square weight is {'' if b_trans else 'not '}transposed"
         )
-    a = Spec((*a.shape[:-2], *((k, m) if a_trans else (m, k))), a.dtype, a.format)
-    b = Spec((*b.shape[:-2], *((n, k) if b_trans else (k, n))), b.dtype, b.format)
+    a = replace(a, shape=(*a.shape[:-2], *((k, m) if a_trans else (m, k))))
+    b = replace(b, shape=(*b.shape[:-2], *((n, k) if b_trans else (k, n))))
     return a, b, {"a_trans": a_trans, "b_trans": b_trans, "out_dtype": c.dtype}
 
 
@@ -54,20 +61,24 @@ def columns_of(b: Spec, keywords: dict[str, Any]) -> int:
 
 def _bias(given: Spec | None, columns: int) -> Spec | None:
     is_matrix = given and len(given.shape) > 1 and given.elements > given.shape[-1] == columns
-    return given if is_matrix or not given else Spec((columns,), given.dtype)
+    return given if is_matrix or not given else read_as(given, (columns,))
 
 
 def _scale(given: Spec | None, *shape: int) -> Spec:
     """The library also takes scales packed into whole numbers."""
     is_float = given and given.dtype.kind == "f" and not given.dtype.is_low_precision
-    return Spec(shape, given.dtype if given and is_float else DType.FP32)
+    return (
+        read_as(given, shape, None if is_float else DType.FP32)
+        if given
+        else Spec(shape, DType.FP32)
+    )
 
 
 def unpacked(x: Spec) -> Spec:
     """int4 weights come eight to an int32."""
     if x.dtype is not DType.INT32 or not x.shape:
         return x
-    return Spec((*x.shape[:-1], 8 * x.shape[-1]), DType.INT4, x.format)
+    return replace(x, shape=(*x.shape[:-1], 8 * x.shape[-1]), dtype=DType.INT4)
 
 
 def _product(request: Request, a: Spec, b: Spec) -> tuple[Spec, Spec, dict[str, Any]]:

@@ -13,6 +13,7 @@ from ascendsim.simulator.measured.library.request import (
     axis_in,
     changed_axis,
     need,
+    read_as,
     shaped,
 )
 from ascendsim.simulator.measured.workload import Workload
@@ -72,7 +73,8 @@ def _dense_copy(request: Request, moved: Spec, op: str = "clone") -> Workload:
 
 
 def _as_strided(request: Request) -> Workload:
-    return _dense_copy(request, request.output)
+    y = request.output
+    return _dense_copy(request, read_as(request.optional(0) or y, y.shape, y.dtype))
 
 
 def _view_copy(request: Request) -> Workload:
@@ -137,8 +139,8 @@ def _trans_data(request: Request) -> Workload:
         split = first, ceil_div(second, block), block, prod(rest)
         order = (1, 3, 0, 2) if layout.startswith("FRACTAL") else (0, 1, 3, 2)
     if packs:
-        return request.call("change_format", Spec(split, plain.dtype), perm=order)
-    stored = Spec(tuple(split[axis] for axis in order), plain.dtype)
+        return request.call("change_format", read_as(plain, split), perm=order)
+    stored = read_as(plain, tuple(split[axis] for axis in order))
     return request.call("change_format", stored, perm=tuple(map(order.index, range(len(order)))))
 
 

@@ -12,10 +12,12 @@ from ascendsim.ops.ir.tensors import Spec, broadcast
 from ascendsim.simulator.measured.library.reductions import last_axis
 from ascendsim.simulator.measured.library.request import (
     Request,
+    Rule,
     Rules,
     as_rows,
     need,
     of_floats,
+    read_as,
     shaped,
     with_an_axis,
 )
@@ -29,9 +31,14 @@ def _by_rows(name: str, request: Request) -> Workload:
     for role, y in zip(find_op(name).operands, operands, strict=True):
         need(y or role in find_op(name).optional, f"its {role} is missing")
     last = next(y for y in reversed(operands) if y)
-    if last.shape == x.shape:
-        return request.call(name, *operands)
-    return request.call(name, *(y and shaped(y, -1, last.elements) for y in operands))
+    if last.shape != x.shape:
+        operands = [y and shaped(y, -1, last.elements) for y in operands]
+    return request.call(name, *operands)
+
+
+def _with_sum_last(rule: Rule, results: int, request: Request) -> Workload:
+    """Such a kernel writes its norms, then its statistics, and last the sum of its terms."""
+    return rule(request).writing(*range(results - 1), -1)
 
 
 def _layer_norm_v4(request: Request) -> Workload:
@@ -65,7 +72,7 @@ def _masked_softmax(request: Request) -> Workload:
     if mask is None:
         return request.call("softmax", x, dim=-1)
     if mask.elements > x.shape[-1] and mask.shape[-1] > x.shape[-1]:  # It reads one corner.
-        mask = Spec(x.shape[-2:], mask.dtype)
+        mask = read_as(mask, x.shape[-2:])
     need(broadcast([x.shape, mask.shape]) == x.shape, f"its mask {mask} does not suit {x}")
     return request.call("masked_softmax", x, mask)
 
@@ -92,7 +99,9 @@ def _group_norm_grad(request: Request) -> Workload:
     dy = request.input(0, 2)
     rows = shaped(dy, dy.shape[0] * _groups(request, dy, request.input(1)), -1)
     request.note("its weights' gradients cost nothing")
-    return request.call("layer_norm_grad", rows, rows)
+    return request.call(
+        "layer_norm_grad", rows, read_as(request.optional(3) or dy, rows.shape, dy.dtype)
+    )
 
 
 def _by_channel(name: str, tensors: int, request: Request) -> Workload:
@@ -147,11 +156,11 @@ BY_CHANNEL: Rules = {
 RULES: Rules = {
     **BY_CHANNEL,
     "RmsNorm GemmaRmsNorm RmsNormKernel": partial(_by_rows, "rms_norm"),
-    "AddRmsNorm AddRmsNormBias": partial(_by_rows, "add_rms_norm"),
-    "AddRmsNormCast": partial(_added_norm, "add_rms_norm_cast", 1),
+    "AddRmsNorm AddRmsNormBias": partial(_with_sum_last, partial(_by_rows, "add_rms_norm"), 2),
+    "AddRmsNormCast": partial(_with_sum_last, partial(_added_norm, "add_rms_norm_cast", 1), 3),
     "LayerNorm": partial(_by_rows, "layer_norm"),
     "LayerNormV4": _layer_norm_v4,
-    "AddLayerNorm": partial(_added_norm, "add_layer_norm", 2),
+    "AddLayerNorm": partial(_with_sum_last, partial(_added_norm, "add_layer_norm", 2), 2),
     "RmsNormGrad": partial(_row_norm_grad, "rms_norm_grad", 3),
     "LayerNormGrad": partial(_row_norm_grad, "layer_norm_grad", 4),
     "Softmax": partial(_softmax, "softmax"),

@@ -7,7 +7,14 @@ from functools import partial
 from ascendsim.configs.dtypes import DType
 from ascendsim.ops.ir.tensors import Spec
 from ascendsim.simulator.measured.library.experts import routed_rows
-from ascendsim.simulator.measured.library.request import Request, Rules, as_rows, need, shaped
+from ascendsim.simulator.measured.library.request import (
+    Request,
+    Rules,
+    as_rows,
+    need,
+    read_as,
+    shaped,
+)
 from ascendsim.simulator.measured.workload import Workload
 
 
@@ -80,7 +87,7 @@ def _after_added_norm(request: Request) -> Workload:
         "beta": beta,
     }
     given = {name: x for name, x in optional.items() if x}
-    return request.call("add_rms_norm_dynamic_quant", x1, x2, gamma, **given)
+    return request.call("add_rms_norm_dynamic_quant", x1, x2, gamma, **given).writing(0, 3, 2)
 
 
 def _after_swiglu(request: Request) -> Workload:
@@ -89,7 +96,7 @@ def _after_swiglu(request: Request) -> Workload:
     need(x.elements == 2 * request.output.elements, f"{request.output} is not half of {x}")
     groups = [y for y in request.tensors[1:] if y.dtype is DType.INT64]
     if groups:
-        x = Spec((routed_rows(request, x.shape[0], groups[0].shape[0]), x.shape[1]), x.dtype)
+        x = read_as(x, (routed_rows(request, x.shape[0], groups[0].shape[0]), x.shape[1]))
     _note_codes(request)
     if x.dtype.kind == "f":
         return request.call("swiglu_quant", x)

@@ -16,6 +16,7 @@ from ascendsim.simulator.measured.library.request import (
     axis_in,
     changed_axis,
     need,
+    read_as,
     with_an_axis,
 )
 from ascendsim.simulator.measured.workload import Workload
@@ -77,7 +78,7 @@ def _place_of(name: str, request: Request) -> Workload:
     x, (dim, *others) = _with_an_axis(request), _axes(request)
     if others:
         need(request.output.elements == 1, "it acts on one axis or on all")
-        x, dim = Spec((x.elements,), x.dtype), 0
+        x, dim = read_as(x, (x.elements,)), 0
     return promoted_call(request, find_op(name), [x], dim=dim)
 
 

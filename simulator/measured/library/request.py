@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ascendsim.configs.dtypes import DType
 from ascendsim.configs.errors import InputError
 from ascendsim.ops.ir.op import Argument
 from ascendsim.ops.ir.options import Options
@@ -60,7 +61,7 @@ class Request:
         operands = [self.input(place) for place in range(count)]
         if (shape := broadcast([x.shape for x in operands])) is None:
             raise InputError("its input shapes do not broadcast")
-        return [Spec(pad_rank(x.shape, len(shape)), x.dtype) for x in operands]
+        return [read_as(x, pad_rank(x.shape, len(shape))) for x in operands]
 
     def trial(self) -> Request:
         """A copy that goes by the shapes alone, and whose assumptions are forgotten."""
@@ -102,6 +103,11 @@ def need(holds: object, message: str) -> None:
         raise InputError(message)
 
 
+def read_as(x: Spec, shape: Sequence[int], dtype: DType | None = None) -> Spec:
+    """`x`, or a part of it, in another shape or dtype. It is still the input that it was."""
+    return replace(x, shape=tuple(shape), dtype=dtype or x.dtype, format="ND")
+
+
 def shaped(x: Spec, *shape: int) -> Spec:
     """The same elements in another shape, in which one extent may be -1."""
     known = 1
@@ -109,7 +115,7 @@ def shaped(x: Spec, *shape: int) -> Spec:
         known *= abs(extent)
     fits = known and (x.elements % known == 0 if -1 in shape else x.elements == known)
     need(fits, f"{x} cannot be read as the shape {shape}")
-    return Spec(tuple(x.elements // known if n == -1 else n for n in shape), x.dtype)
+    return read_as(x, tuple(x.elements // known if n == -1 else n for n in shape))
 
 
 def of_floats(x: Spec) -> Spec:
@@ -118,7 +124,7 @@ def of_floats(x: Spec) -> Spec:
 
 
 def with_an_axis(x: Spec) -> Spec:
-    return Spec(x.shape or (1,), x.dtype)
+    return read_as(x, x.shape or (1,))
 
 
 def as_rows(x: Spec) -> Spec:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 from types import MappingProxyType
 from typing import Any
@@ -26,7 +27,7 @@ from ascendsim.simulator.measured.library import (
     resizes,
 )
 from ascendsim.simulator.measured.library.request import Request, Rule, need
-from ascendsim.simulator.measured.workload import Workload
+from ascendsim.simulator.measured.workload import Input, Workload
 
 _FAMILIES = (
     elementwise, reductions, norms, quantisers, matmuls, grouped, attention, convolution, resizes,
@@ -79,11 +80,14 @@ def workload_of(
     would be assumed; the result lists its assumptions."""
     rule = rule_of(type)
     if rule not in _TAKE_NZ:  # To the vector cores, fractals are only another order of elements.
-        inputs = [x and Spec(x.shape, x.dtype) for x in inputs]
+        inputs = [x and replace(x, format="ND") for x in inputs]
     try:
         empty = next((x for x in (*inputs[:1], *outputs[:1]) if x and not x.elements), None)
         need(empty is None, f"the tensor {empty} is empty")
-        inputs = [x if x and x.elements else None for x in inputs]
+        inputs = [
+            Input(x.shape, x.dtype, x.format, place) if x and x.elements else None
+            for place, x in enumerate(inputs)
+        ]
         return rule(Request(inputs, [x for x in outputs if x.elements], attributes))
     except InputError as error:
         raise InputError(f"{type}: {error}") from None

@@ -13,9 +13,9 @@ from support import annotated, command
 
 import ascendsim as sim
 from ascendsim import pypto
-from ascendsim.api import kernel_tuner
+from ascendsim.api import site_tuner
 from ascendsim.host.scripts import named_kernel, tune_script
-from ascendsim.ops.ir.trace import Choices
+from ascendsim.ops.ir.sites import Choices
 from ascendsim.simulator.search.descent import Descent
 
 X = sim.spec((1024, 1024), "fp32")
@@ -67,14 +67,14 @@ def test_a_refused_kernel_is_mended_if_tiles_can_mend_it():
 
 def test_ctrl_c_and_the_budget_give_the_best_so_far(monkeypatch):
     assert "budget ended" in str(sim.tune(two_sites((1, 64)), X, X, budget_s=1e-9))
-    timed, calls = kernel_tuner._aicore_us, iter(range(4))
+    timed, calls = site_tuner._aicore_us, iter(range(4))
 
     def interrupted(*job):
         if next(calls, None) is None:
             raise KeyboardInterrupt
         return timed(*job)
 
-    monkeypatch.setattr(kernel_tuner, "_aicore_us", interrupted)
+    monkeypatch.setattr(site_tuner, "_aicore_us", interrupted)
     tuned = sim.tune(two_sites((1, 64)), X, X)
     assert "interrupted" in str(tuned)
     assert tuned.best.aicore_us < tuned.own.aicore_us
@@ -136,7 +136,7 @@ def test_every_kind_of_site_is_patched_to_what_was_simulated(tmp_path):
     operands = [sim.spec((256, 256), "fp32")] * 3
     values = {"vec_tile": (4, 256), "cube_tile": ((16, 16), (32, 64), (64, 64)), "unroll_list": (4, 1), "uncached": True}  # fmt: skip
     with named_kernel(f"{script}::layer") as kernel:
-        sites = sim.simulate(kernel, *operands)._explainer.traced.sites
+        sites = sim.simulate(kernel, *operands)._explainer.trace.alone.sites
         changes = {site: values.get(site.kind, 2) for site in sites}
         predicted = sim.simulate(kernel, *operands, tile={x.key: y for x, y in changes.items()})
     assert len(changes) == 3 + 3 + 3  # Tiles and the loop, merges, and arguments.

@@ -17,7 +17,7 @@ import ascendsim as sim
 from ascendsim.cli import operands
 from ascendsim.cli.main import main
 from ascendsim.configs.files import replacing
-from ascendsim.simulator.measured.profiler import shape_cell
+from ascendsim.simulator.measured.formats import shape_cell
 
 
 @pytest.fixture

@@ -4,9 +4,9 @@ import json
 import subprocess
 import sys
 import tomllib
-from pathlib import Path
 
 import pytest
+from support import DATA
 from typer.testing import CliRunner
 
 import ascendsim as sim
@@ -14,7 +14,7 @@ from ascendsim.cli.main import app
 from ascendsim.configs import extras
 
 pytest.importorskip("transformers")
-MODELS = Path(__file__).parent.parent / "data" / "models"
+MODELS = DATA / "models"
 GIB = 1 << 30
 
 

@@ -180,7 +180,9 @@ def test_equal_iterations_share_one_program():
     x = random_array(0, (500, 16), "fp32")
     out, result = run(rows, x)
     np.testing.assert_array_equal(out, x * x[0] + np.float32(np.arange(500))[:, None])
-    assert len(result._explainer.traced.trace.blocks) <= 2  # In the first, both rows are one.
+    assert (
+        len(result._explainer.trace.alone.dataflow.blocks) <= 2
+    )  # In the first, both rows are one.
 
 
 def test_an_error_shows_the_line_and_a_tile_that_fits():

@@ -5,6 +5,9 @@ import subprocess
 import pytest
 from support import command
 
+from ascendsim.ops.ir.sites import Line, Site
+from ascendsim.pypto.patches import patch_of
+
 SCRIPT = """\
 # coding: {coding}
 import numpy as np
@@ -57,9 +60,6 @@ def test_a_patch_applies_and_the_script_still_runs(tmp_path, name, coding, label
 
 
 def test_a_new_line_goes_above_the_decorator_of_the_first_statement(tmp_path):
-    from ascendsim.ops.ir.trace import Line, Site
-    from ascendsim.pypto.patches import patch_of
-
     write(script := tmp_path / "k.py")
     site = Site("vec_nbuffer_setting", Line(str(script), 8), is_new=True)
     diff = patch_of({site: 4}, {site: {None}})[str(script)]

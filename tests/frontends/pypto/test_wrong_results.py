@@ -9,6 +9,7 @@ from support import annotated, called
 
 import ascendsim as sim
 from ascendsim import pypto as p
+from ascendsim.ops.ir.sites import Line
 
 F = p.DT_FP32
 X = np.arange(32 * 64, dtype=np.float32).reshape(32, 64)
@@ -182,7 +183,7 @@ def test_it_is_an_error_at_its_line_and_nothing_is_written(body, code):
     like = sim.spec(X.shape, "fp32")
     for verdict in (raised.value.verdict, sim.check(kernel, like, like)):
         (found,) = [x for x in verdict.findings if x.level == "error"]
-        line = p.compiler.refusals.Line(found.file, found.line).text
+        line = Line(found.file, found.line).text
         assert (found.code, verdict.ok) == (code, False)
         assert line.endswith("# here") or "lambda acc, tile" in line
 

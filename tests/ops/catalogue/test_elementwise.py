@@ -18,8 +18,7 @@ from support import (
 
 import ascendsim as sim
 from ascendsim.ops.catalogue.common import FLOATS
-from ascendsim.ops.catalogue.elementwise import elementwise
-from ascendsim.ops.catalogue.elementwise.declaring import Routine
+from ascendsim.ops.catalogue.elementwise.declaring import Routine, elementwise
 from ascendsim.ops.ir.op import find_op
 from ascendsim.ops.ir.program import walk
 

@@ -11,10 +11,9 @@ from ascendsim.ops.ir.graph import Builder, Graph
 from ascendsim.ops.ir.op import find_op
 from ascendsim.ops.ir.options import Options
 from ascendsim.ops.lowering.plan import Plan
-from ascendsim.simulator.schedule.timing import cost_program, time_op
-from ascendsim.simulator.values.memory import as_storage
+from ascendsim.simulator.schedule.timing import cost_program, time_program
+from ascendsim.simulator.values.driver import results_of
 from ascendsim.simulator.values.memory import window as array_of
-from ascendsim.simulator.values.run import run_values
 
 
 class Kernel:
@@ -36,15 +35,14 @@ class Kernel:
             tuple(built.nodes), tuple(built.storage_bytes), tuple(self.inputs), tuple(outputs)
         )
         self.program = Plan(graph, device, options, False).lower()
-        timing = time_op(
+        timing = time_program(
             self.program,
             cost_program(self.program, device, options),
             device,
             options,
             record=options.exact,
         )
-        storages = {view.storage: as_storage(x.copy()) for view, x in self.inputs.items()}
-        return run_values(self.program, timing, storages, options.exact).outputs()
+        return results_of(self.program, timing if options.exact else None, self.inputs.values())
 
 
 def random_step(rng, kernel, pool):

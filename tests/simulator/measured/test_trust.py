@@ -75,7 +75,7 @@ def test_a_stored_range_and_stored_launch_figures_still_hold(tmp_path):
         'accuracy.elementwise = { low = 0.5, high = 2, rows = 9, measured_on = "old" }\n'
         "[launch]\nbase_us = 1\nper_core_us = 0\ncold_code_factor = 2\ncold_code_factor_per_core = 0.25\n"
     )
-    x = sim.spec(64, "fp32")
-    run = sim.simulate("atan2", x, x, device=tmp_path / "old.toml", cache="in-model", cores=4)._run
+    x, how = sim.spec(256, "fp32"), {"cache": "in-model", "cores": 4, "tile": 64}
+    run = sim.simulate("atan2", x, x, device=tmp_path / "old.toml", **how)._run
     assert run.breakdown.launch_us == pytest.approx(1 + 2 + 4 * 0.25)
     assert run.trust.high_us == 2 * run.time_us

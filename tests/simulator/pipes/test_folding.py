@@ -34,8 +34,8 @@ def test_the_traffic_reported_is_what_the_exact_run_moves():
     for _ in range(30):
         op, operands, keywords = random_tiled_call(rng, most=256)
         result = sim.simulate(op, *operands, **keywords)
-        problem, moved = result._explainer.problem, [0, 0]
-        for costed in Trial.of(problem, result._explainer.tile).stages:
+        problem, moved = result._explainer.trace.alone.problem, [0, 0]
+        for costed in Trial.of(problem, result._explainer.trace.alone.tile).stages:
             for event in run_stage(costed, problem.device, Folding.NOTHING, record=True).events:
                 for side, place in enumerate((event.instruction.reads[0], event.instruction.write)):
                     if isinstance(place, Region):
@@ -68,7 +68,7 @@ def test_invariants():
                 run.cycles
                 > macs / device.cube_cores / device.cube.macs_per_cycle[operands[0].dtype]
             )
-        trial = result._explainer
+        trial = result._explainer.trace.alone
         bound = Trial.of(trial.problem, trial.tile).bound_cycles(trial.problem)
         assert bound <= run.cycles + 1
 
@@ -77,7 +77,7 @@ def test_no_pipe_does_two_things_at_once():
     rng = random.Random(3)
     for _ in range(20):
         op, operands, keywords = random_tiled_call(rng, most=256)
-        explainer = sim.simulate(op, *operands, **keywords)._explainer
+        explainer = sim.simulate(op, *operands, **keywords)._explainer.trace.alone
         trial = Trial.of(explainer.problem, explainer.tile)
         for stage in trial.folded(explainer.problem, record=True).stages:
             held = {id(step.instruction): step.cost.cycles for step, _ in stage.costed.steps()}

@@ -9,8 +9,9 @@ from support import DATA, problem_of, random_array
 import ascendsim as sim
 from ascendsim.ops.ir.program import Flag
 from ascendsim.simulator.pipes.stage import DeadlockError
-from ascendsim.simulator.schedule.timing import cost_program
-from ascendsim.simulator.search.trial import Trial, run_trial
+from ascendsim.simulator.schedule.timing import cost_program, time_program
+from ascendsim.simulator.search.trial import Trial
+from ascendsim.simulator.values.driver import results_of
 
 CHIP = sim.device(DATA / "round_chip.toml")
 LAUNCH = 1000
@@ -94,8 +95,9 @@ def run_changed(change):
     problem = problem_of("add", a, b, device=CHIP, exact=True, cores=1, buffers=1)
     program = problem.program((1, 2048))
     program = replace(program, stages=(change(program.stages[0]),))
-    trial = Trial((1, 2048), program, cost_program(program, CHIP, problem.options))
-    return np.array_equal(run_trial(problem, trial, [a, b])[1][0], a + b)
+    rounds = cost_program(program, CHIP, problem.options)
+    timing = time_program(program, rounds, CHIP, problem.options, record=True)
+    return np.array_equal(results_of(program, timing, [a, b])[0], a + b)
 
 
 def with_body(change):

@@ -56,7 +56,7 @@ def test_an_operand_of_one_element_needs_no_set_up_for_strides():
 )
 def test_the_library_launches_as_many_blocks_as_profiles_show(shapes, blocks):
     inputs = [sim.spec(shape, "fp32") for shape in shapes]
-    problem, _ = workload_of("Mul", inputs, inputs[:1]).problem(A2)
+    problem = workload_of("Mul", inputs, inputs[:1]).kernel(A2).problem
     assert problem.options.cores == blocks
 
 

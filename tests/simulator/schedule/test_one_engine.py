@@ -125,7 +125,7 @@ def test_a_sample_of_the_batches_gives_the_time_of_them_all(runtime, monkeypatch
         for budget in (10**9, usual):
             monkeypatch.setattr(batches, "SCHEDULED_TASKS", budget)
             results.append(sim.simulate(*call, runtime=runtime))
-        every, some = (len(result._explainer.timing.batches) for result in results)
+        every, some = (len(result._explainer._timing.batches) for result in results)
         assert some < every
         assert results[1].time_us == pytest.approx(results[0].time_us, rel=0.03)
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from types import CodeType, FrameType
 from typing import Any
 
-from ascendsim.ops.ir.trace import Line
+from ascendsim.ops.ir.sites import Line
 from ascendsim.ops.stacks.pypto.compiler.refusals import By, refuse
 from ascendsim.ops.stacks.pypto.compiler.syntax import arithmetic_tests, python_loops
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from ascendsim.ops.ir.directives import Scope
-from ascendsim.ops.rules.rule import Finding
+from ascendsim.ops.ir.finding import Finding
 from ascendsim.ops.stacks.pypto.compiler.refusals import By, refusal, refuse, report, user_line
 
 

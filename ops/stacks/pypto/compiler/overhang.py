@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ascendsim.ops.ir.op import BROADCASTS, Call
+from ascendsim.ops.ir.sites import Line
 from ascendsim.ops.ir.tensors import Shape
-from ascendsim.ops.ir.trace import Line
 from ascendsim.ops.ir.valid import views_of
 
 # From BinaryBrcinlineInferFunc in PyPTO's op_infer_shape_impl.cpp.

@@ -8,8 +8,9 @@ from enum import Enum
 from types import FrameType
 
 from ascendsim.configs.errors import InputError, SimError
-from ascendsim.ops.ir.trace import Line
-from ascendsim.ops.rules.rule import KERNEL_RULE, ONE_RELEASE, Basis, Finding
+from ascendsim.ops.ir.finding import Basis, Finding
+from ascendsim.ops.ir.sites import Line
+from ascendsim.ops.rules.rule import KERNEL_RULE, ONE_RELEASE
 
 
 class By(Enum):

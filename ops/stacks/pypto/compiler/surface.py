@@ -55,6 +55,7 @@ _TENSOR_FIRST = """
     add sub mul div fmod pow eq ne lt le gt ge bitwise_and bitwise_or bitwise_xor gcd floor_div
     ceil_div
 """.split()
+_NEW_METHODS = ("remainder",)
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _BARE_NUMBERS = ("add", "sub", "mul", "div", "fmod", "pow")
 
@@ -80,10 +81,9 @@ def check_function(name: str) -> None:
 
 
 def check_method(name: str) -> None:
-    if name not in _METHODS:
-        refuse("missing", f"Tensors have no method {name}. Call pypto.{name}(x, ...).")
-    elif name == "remainder":
-        refuse("missing", f"Tensors have no method {name}. Call pypto.{name}(x, ...).", By.OLD)
+    if name not in _METHODS or name in _NEW_METHODS:
+        by = By.OLD if name in _NEW_METHODS else By.BOTH
+        refuse("missing", f"Tensors have no method {name}. Call pypto.{name}(x, ...).", by)
 
 
 def lacks_operator(symbol: str, function: str) -> None:

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from functools import lru_cache
 from types import CodeType
 
-from ascendsim.ops.ir.trace import Line
-from ascendsim.ops.rules.rule import Finding
+from ascendsim.ops.ir.finding import Finding
+from ascendsim.ops.ir.sites import Line
 from ascendsim.ops.stacks.pypto.compiler.refusals import By, refusal
 
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)

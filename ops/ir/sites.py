@@ -1,0 +1,56 @@
+"""Lines of the user's code, and the sites among them at which a tuner may choose."""
+
+from __future__ import annotations
+
+import linecache
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from ascendsim.ops.ir.finding import Finding
+
+
+class Line(NamedTuple):
+    """A place in the user's code."""
+
+    file: str
+    number: int
+    label: str = ""
+
+    @property
+    def where(self) -> str:
+        return f"{os.path.basename(self.file)}:{self.number}"
+
+    @property
+    def text(self) -> str:
+        return linecache.getline(self.file, self.number).strip()
+
+    def holding(self, finding: Finding) -> Finding:
+        message = f"{self.where}: {finding.message}"
+        return replace(finding, message=message, file=self.file, line=self.number)
+
+
+VEC_TILE, CUBE_TILE = "vec_tile", "cube_tile"  # The kinds of site that set a tile.
+
+
+class Site(NamedTuple):
+    """A place where a kernel sets, or could set, something that changes only its speed."""
+
+    kind: str  # A language may bring kinds of its own.
+    line: Line
+    argument: str = ""  # The tensor that the setting is for, if it is for one.
+    is_new: bool = False  # Nothing is set yet, and `line` is the kernel's first.
+    trials: tuple[Any, ...] = ()  # The values worth trying. Tiles need none: they are searched.
+
+    @property
+    def key(self) -> str:
+        return f"{self.line.where} {self.kind} {self.argument}".rstrip()
+
+
+class Choices(dict[str, Any]):
+    """Values for a kernel's sites, by their keys."""
+
+
+Move = dict[str, Any]  # One step of a search: new values for some sites, by their keys.
+SiteValues = Mapping[Site, set[Any]]  # The values that each site took when it was traced.

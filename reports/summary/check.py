@@ -1,0 +1,50 @@
+"""What was asked, and a judgement on it as a Check."""
+
+from __future__ import annotations
+
+from dataclasses import fields
+from itertools import accumulate
+
+from ascendsim.configs.model import Device
+from ascendsim.ops.ir.options import CubeTile, Tile
+from ascendsim.ops.ir.trace import Trace
+from ascendsim.ops.rules.judgement import Judgement
+from ascendsim.ops.rules.vector_tile import total_bytes
+from ascendsim.reports.summary.records import BufferUse, Check, MemoryUse, PlainTile, Request
+
+
+def plain_tile(tile: Tile | None) -> PlainTile | None:
+    return tuple(tile) if isinstance(tile, CubeTile) else tile
+
+
+def request_of(trace: Trace, device: Device) -> Request:
+    """For one op it shows the options that its stack has added, so that it can be run again."""
+    kernel = trace.alone
+    options = kernel.options if kernel else trace.options
+    values = ((f.name, getattr(options, f.name), f.default) for f in fields(options))
+    changed = {name: value for name, value, default in values if value != default}
+    return Request(
+        op=trace.name, call=trace.call, device=device.name, product=device.product,
+        options=changed | ({"fused": True} if trace.fuses else {}),
+        tile=plain_tile(kernel.tile) if kernel else None,
+    )  # fmt: skip
+
+
+def check_of(trace: Trace, judgement: Judgement, device: Device) -> Check:
+    memory = {}
+    for name, (capacity_bytes, terms) in judgement.footprint.items():
+        starts = accumulate((term.size_bytes for term in terms), initial=0)
+        pairs = zip(terms, starts, strict=False)
+        buffers = tuple(BufferUse(term.name, term.size_bytes, (start,)) for term, start in pairs)
+        memory[name] = MemoryUse(total_bytes(terms), capacity_bytes, buffers)
+    return Check(
+        **vars(request_of(trace, device)),
+        ok=judgement.ok,
+        compiles=judgement.compiles,
+        findings=judgement.findings,
+        suggestion=plain_tile(judgement.suggestion),
+        memory=memory,
+        notes=judgement.notes,
+        of_kernel=not (trace.alone and trace.alone.is_an_op),
+        beyond_compiler=judgement.beyond_compiler,
+    )
