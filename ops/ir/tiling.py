@@ -78,7 +78,7 @@ def bands(length: int, step: int, most: int, multiple: int = 1) -> list[Stretch]
     run but the first is a `multiple` of pieces."""
     found = []
     for start, count, extent in stretches(length, step):
-        unit = multiple if count >= 4 * most * multiple else 1
+        unit = multiple if count >= most * multiple else 1
         inner = (count * n // most for n in range(1, most))
         edges = sorted({0, count, *(count - round((count - x) / unit) * unit for x in inner)})
         found += [Stretch(start + a * step, b - a, extent) for a, b in pairwise(edges)]

@@ -21,6 +21,7 @@ from ascendsim.ops.ir.tensors import Shape, Spec, View, ceil_div, clip, round_up
 from ascendsim.ops.ir.tiling import bands, stretches, tile_classes
 
 _BANDS = 4  # Tiles of unequal length fall into so many classes, each timed at its mean.
+_LONG_RUN_WAVES = 32
 _SAMPLES = 64  # On an axis, for that mean.
 _STEPS_OF_A_TILE = 2  # What beginning and ending one costs,
 _STEPS_OF_A_MERGE = 3  # and a further stage.
@@ -87,8 +88,9 @@ def plan(job: Job, heads: Heads) -> tuple[Shape, list[tuple[Box, Steps]], tuple[
     # Over many waves the cores even out, whatever the order.
     coarse = tiles > _BANDS * job.cores or (heads.is_ragged and heads.causal and heads.rows > rows)
     most = _BANDS // 2 if coarse else _BANDS
-    # Bands of whole waves keep all cores in step, so that one of them is simulated for all.
-    to_a_wave = job.cores // gcd(job.cores, heads.batch * heads.heads * parts)
+    # In a long run, bands of whole waves keep the cores in step, so that one stands for all.
+    is_long = tiles >= _LONG_RUN_WAVES * job.cores
+    to_a_wave = job.cores // gcd(job.cores, heads.batch * heads.heads * parts) if is_long else 1
     axes = (
         bands(heads.batch, 1, most if heads.is_ragged else 1), stretches(heads.heads, 1),
         bands(heads.rows, rows, most if heads.causal else 1, to_a_wave),
