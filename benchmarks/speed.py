@@ -19,6 +19,7 @@ from time import perf_counter
 import numpy as np
 
 import ascendsim as sim
+from ascendsim import pypto
 
 HERE = Path(__file__).resolve().parent
 PEERS = HERE / "peers"
@@ -84,20 +85,29 @@ def matmul(rows, columns, job=sim.simulate):
     return job("matmul", sim.spec((rows, columns), "fp16"), sim.spec((columns, columns), "fp16"))
 
 
+def compile_bytecode(python):
+    """Of every package in that environment, so that neither side is timed compiling its source."""
+    job = "import compileall as c, sysconfig as s; c.compile_dir(s.get_path('purelib'), quiet=2)"
+    subprocess.run([python, "-c", job], check=False)
+
+
 def against_tilesim(python):
+    compile_bytecode(python)
+    compile_bytecode(sys.executable)
+    for package in (sim, sim.configs, sim.ops, sim.reports, sim.simulator):
+        compileall.compile_dir(Path(package.__file__).parent, quiet=1)
     for case, op, columns, job in (
         ("add bf16 4096x7168, tile chosen", "add", 7168, lambda rows: add(rows, 7168, "bf16")),
         ("matmul fp16 4096 cubed, tile chosen", "matmul", 4096, lambda rows: matmul(rows, 4096)),
     ):
         theirs = peer_seconds(python, "time_tilesim.py", op, *(f"{n},{columns}" for n in NEW_ROWS))
-        faster(case, seconds(job, NEW_ROWS), "TileSim", theirs, 5)
-    compileall.compile_dir(Path(sim.__file__).parent, quiet=1)
+        faster(case, seconds(job, NEW_ROWS), "TileSim", theirs, 10)
     operand = "4096x7168:bf16"
     ours = min(process(COMMAND, "run", "add", operand, operand)[1:] for _ in range(5))
     theirs = min(
         process(python, PEERS / "time_tilesim.py", "add", "4096,7168")[1:] for _ in range(5)
     )
-    faster("ascendsim run, whole process", ours[0], "TileSim", theirs[0], 2)
+    faster("ascendsim run, whole process", ours[0], "TileSim", theirs[0], 3)
     report(
         "  its memory",
         f"{ours[1]:.0f} MB",
@@ -136,6 +146,29 @@ def kernels(pypto_s):
             "  its memory, whole process", f"{peak_mb:.0f} MB", "", "under 300 MB", peak_mb < 300
         )
         at_most("  ten times the heads", tenfold, name, ours, 3)
+
+
+@pypto.frontend.jit
+def doubled(x: pypto.Tensor([pypto.DYNAMIC, 1024], pypto.DT_FP32), out: pypto.Tensor()):
+    pypto.set_vec_tile_shapes(8, 1024)
+    for row in pypto.loop(0, x.shape[0], 32):
+        out[row:, :] = x[row : row + 32] * 2.0
+
+
+def long_runs():
+    def loop(iterations):
+        return lambda n: sim.simulate(
+            doubled, *[sim.spec((32 * (iterations + n), 1024), "fp32")] * 2
+        )
+
+    for few in (100, 1000):
+        case = f"a loop of {100 * few:,} iterations"
+        at_most(case, seconds(loop(100 * few)), f"{few:,}", seconds(loop(few)), 2)
+    for heads, kv_heads in ((32, 8), (1, 1)):
+        q, kv = (sim.spec((1, 65536, n, 128), "bf16") for n in (heads, kv_heads))
+        took_s = seconds(lambda _, q=q, kv=kv: sim.simulate("attention", q, kv, kv, causal=True))
+        case = f"causal attention, 65,536 tokens, {heads} heads"
+        report(case, f"{1e3 * took_s:,.1f} ms", "", "at most 300 ms", took_s <= 0.3)
 
 
 def scaling():
@@ -184,7 +217,7 @@ def values():
     for op, arrays, reference, keywords in cases:
         case = f"values: {op} {' '.join(f'{k}={v}' for k, v in keywords.items())}"
         ours = seconds(lambda _: sim.simulate(op, *arrays, **keywords))  # noqa: B023
-        at_most(case, ours, "NumPy", seconds(lambda _: reference(*arrays)), 5)  # noqa: B023
+        at_most(case, ours, "NumPy", seconds(lambda _: reference(*arrays)), 4)  # noqa: B023
         tracemalloc.start()
         output = sim.simulate(op, *arrays, **keywords).output
         extra_mb = (tracemalloc.get_traced_memory()[1] - output.nbytes) / 1e6
@@ -206,6 +239,7 @@ if __name__ == "__main__":
     if pypto_s := peers.pypto and peer_seconds(peers.pypto, "time_pypto.py"):
         against_pypto(pypto_s)
     kernels(pypto_s)
+    long_runs()
     scaling()
     values()
     sys.exit(bool(missed))

@@ -9,7 +9,7 @@ from types import CodeType
 
 import numpy as np
 
-from ascendsim.ops.ir.cells import Touch, history
+from ascendsim.ops.ir.cells import Touch, history, unique
 from ascendsim.ops.ir.dataflow import Dataflow, Places
 from ascendsim.ops.ir.finding import Finding
 from ascendsim.ops.ir.graph import Node
@@ -87,7 +87,7 @@ def unwritten_shares(dataflow: Dataflow) -> list[float]:
     if not touches:
         return [1.0] * dataflow.arguments
     past = history(touches, dataflow.families)
-    firsts = np.unique(past.firsts)
+    firsts = unique(past.firsts)
     storages = np.concatenate([touch.places.storages for touch in touches])[past.rows[firsts]]
     written = np.bincount(storages, past.cell_bytes[firsts], dataflow.arguments)
     return list(
@@ -104,7 +104,7 @@ def check_outputs(
 ) -> None:
     read = tracer.steered_by.union(
         *(
-            np.unique(block.places[view.storage].storages).tolist()
+            unique(block.places[view.storage].storages).tolist()
             for block in dataflow.blocks
             for view in block.graph.inputs
             if block.places[view.storage].storages.min() < dataflow.arguments

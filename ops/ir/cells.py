@@ -57,6 +57,12 @@ def ranges(starts: Array, counts: Array) -> tuple[Array, Array]:
     return np.arange(len(owners)) + (starts - np.cumsum(counts) + counts)[owners], owners
 
 
+def unique(numbers: Array) -> Array:
+    """As np.unique, but many times faster on the long sorted runs that loops give."""
+    ordered = np.sort(numbers, kind="stable")
+    return np.asarray(ordered[np.diff(ordered, prepend=ordered[:1] - 1) != 0])
+
+
 def history(touches: Sequence[Touch], families: Array) -> History:
     """Storages of one family share their edges, which spares a pass for each."""
     counts = [len(touch.when) for touch in touches]
@@ -119,7 +125,7 @@ def _boxes(views: Sequence[View], kinds: Array, starts: Array) -> list[_Level]:
 
 def _cells(levels: list[_Level], storages: Array) -> tuple[Array, Array, Array]:
     """For each visit its row, a number for its cell, and the cell's bytes."""
-    edges = [np.unique(np.concatenate([level.lows, level.highs])) for level in levels]
+    edges = [unique(np.concatenate([level.lows, level.highs])) for level in levels]
     while True:
         firsts = [
             np.searchsorted(e, x.lows, "right") - 1 for e, x in zip(edges, levels, strict=True)

@@ -17,21 +17,21 @@ from ascendsim.ops.ir.program import Array
 from ascendsim.ops.ir.sites import Line
 from ascendsim.reports.summary.records import Listing, PathStep, SourceTime
 from ascendsim.simulator.pipes.stage import StageTiming
-from ascendsim.simulator.schedule.timing import Timing
+from ascendsim.simulator.schedule.timing import Timing, weighted
 from ascendsim.simulator.schedule.totals import bounding_pipe, cycles_by_line, main_source
 
 
 def _elapsed_cycles(timing: Timing) -> dict[StageTiming, float]:
     elapsed = defaultdict[StageTiming, float](float)
-    for batch in timing.batches:
-        placements = batch.schedule.placements
+    for schedule, weight in weighted(timing.batches).items():
+        placements = schedule.placements
         starts, ends, cores = np.array([(x.start, x.end, len(x.cores)) for x in placements]).T
         moments, places = np.unique(np.concatenate([starts, ends]), return_inverse=True)
         at_work = np.bincount(places, np.concatenate([cores, -cores])).cumsum()[:-1]
         for_one_core = np.append(0, (np.diff(moments) / at_work.clip(1)).cumsum())
         first, last = for_one_core[places].reshape(2, -1)
         for placement, cycles in zip(placements, ((last - first) * cores).tolist(), strict=True):
-            elapsed[placement.bundle.timed] += batch.weight * cycles
+            elapsed[placement.bundle.timed] += weight * cycles
     return elapsed
 
 
@@ -71,9 +71,9 @@ def critical_path(
         return line.where if line else ""
 
     steps: dict[tuple[str, str, str], Array] = {}
-    for batch in timing.batches:
-        for link, working, waiting in reversed(list(batch.schedule.critical_path())):
-            unit = batch.schedule.waves[link.wave].unit
+    for schedule, weight in weighted(timing.batches).items():
+        for link, working, waiting in reversed(list(schedule.critical_path())):
+            unit = schedule.waves[link.wave].unit
             if link.cause is None:
                 reason = "its batch to begin"
             else:
@@ -82,7 +82,7 @@ def critical_path(
                     if link.for_core
                     else f"the results of {where(link.cause.bundle.timed)}"
                 )
-            own = batch.weight * np.array([link.bundle.repeats, working, waiting])
+            own = weight * np.array([link.bundle.repeats, working, waiting])
             key = where(link.bundle.timed), unit, reason
             steps[key] = steps.get(key, 0) + own
     clock_mhz = device.clock_mhz

@@ -58,6 +58,7 @@ class _Timer:
         self._blocks, self._rows = dataflow.sequence()
         self._stages: dict[Hashable, StageTiming] = {}
         self._schedules: dict[tuple[bytes, bytes], Schedule] = {}
+        self._known_pairs: dict[tuple[bytes, bytes], Array] = {}
         self._written = np.zeros(len(dataflow.storage_bytes), bool)
         self.uses = defaultdict[StageTiming, float](float)
         # A variant is a block in one state of L2.
@@ -113,8 +114,11 @@ class _Timer:
         """And the effort that it took, in tasks."""
         own = slice(int(self.starts[batch]), int(self._ends[batch]))
         counts, variants = self._wave_counts[self._variants[own]], self._variants[own].tolist()
-        pairs = self._pairs(self._blocks[own], self._rows[own], np.cumsum(counts) - counts)
-        key = self.kind(batch), pairs.tobytes()
+        blocks, rows = self._blocks[own], self._rows[own]
+        if (layout := (self.kind(batch), self._layout(blocks, rows))) not in self._known_pairs:
+            self._known_pairs[layout] = self._pairs(blocks, rows, np.cumsum(counts) - counts)
+        pairs = self._known_pairs[layout]
+        key = layout[0], pairs.tobytes()
         if (schedule := self._schedules.get(key)) is not None:
             effort = max(_LEAST_EFFORT, _REPEAT_COST * len(schedule.waves))
         else:
@@ -124,6 +128,20 @@ class _Timer:
         owners = np.repeat(np.arange(len(counts)), counts).tolist()
         events = [stages for n in variants for stages in self._events[n]]
         return Batch(own.start, owners, schedule, events=events), effort
+
+    def _layout(self, blocks: Array, rows: Array) -> bytes:
+        """Equal for batches that touch the same places, but for a shift within each storage."""
+        touched = [
+            (storages[own], offsets[own])
+            for number in np.flatnonzero(np.bincount(blocks)).tolist()
+            for own in [rows[blocks == number]]
+            for storages, offsets in self._dataflow.blocks[number].lasting.values()
+        ]
+        if not touched:
+            return b""
+        storages, offsets = map(np.concatenate, zip(*touched, strict=True))
+        _, firsts, which = np.unique(storages, return_index=True, return_inverse=True)
+        return np.stack([firsts[which], offsets - offsets[firsts[which]]]).tobytes()
 
     def _pairs(self, blocks: Array, rows: Array, first_waves: Array) -> Array:
         pairs, touches = [], []

@@ -117,7 +117,8 @@ class _Passing:
         """`before` is the instance that last touched each visit's cell, or -1."""
         self._clock = np.cumsum(np.bincount(past.when + 1, size_bytes, instances + 1))
         fills = self._clock[-1] / device.memory.l2_bytes
-        count = min(_MOST_EPOCHS, int(fills * _EPOCHS_TO_FILL) + 1)
+        # Where nothing is touched twice, the clock alone tells how many bytes have passed.
+        count = min(_MOST_EPOCHS, int(fills * _EPOCHS_TO_FILL) + 1) if before.max() >= 0 else 1
         self._epochs = np.minimum(count - 1, self._clock / self._clock[-1] * count).astype(np.int32)
         # Row a sums, up to each epoch, the bytes that were last touched before epoch a.
         pairs = np.where(before < 0, 0, self._epochs[before] + 1) * count + self._epochs[past.when]

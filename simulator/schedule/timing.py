@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -76,6 +77,14 @@ class Timing:
             offset, following = offset + batch.schedule.cycles, batch.first + batch.instances
 
 
+def weighted(batches: Sequence[Batch]) -> dict[Schedule, float]:
+    """Each different schedule, with how many times it runs."""
+    weights = defaultdict[Schedule, float](float)
+    for batch in batches:
+        weights[batch.schedule] += batch.weight
+    return weights
+
+
 def add_up(
     uses: Mapping[StageTiming, float],
     batches: Sequence[Batch],
@@ -88,15 +97,15 @@ def add_up(
     stack, cores = stack_of(options), {"cube": 0, "vector": 0}
     cycles = working = late = tasks = dependences = 0.0  # The last two are on the critical path.
     for batch in batches:
-        schedule = batch.schedule
         # A batch is built while the one before it runs, and the first before any.
-        waited = max(0.0, handover.stitch * batch.instances - schedule.cycles)
+        waited = max(0.0, handover.stitch * batch.instances - batch.schedule.cycles)
         late += waited * (batch.weight - (not batch.first))
-        cycles += batch.weight * schedule.cycles
+    for schedule, weight in weighted(batches).items():
+        cycles += weight * schedule.cycles
         for link, at_work, _ in schedule.critical_path():
-            working += batch.weight * at_work
-            tasks += batch.weight * link.bundle.repeats
-            dependences += batch.weight * (link.cause is None or not link.for_core)
+            working += weight * at_work
+            tasks += weight * link.bundle.repeats
+            dependences += weight * (link.cause is None or not link.for_core)
         for placement in schedule.placements:
             unit = schedule.waves[placement.wave].unit
             cores[unit] = max(cores[unit], max(placement.cores) + 1)

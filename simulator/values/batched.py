@@ -32,7 +32,7 @@ from ascendsim.simulator.values.memory import (
     window_of,
 )
 
-VECTOR_BATCH_ELEMENTS = 1 << 17
+VECTOR_BATCH_ELEMENTS = 1 << 19
 CUBE_BATCH_EXTENT = 512  # Rows and columns of C: enough for the host's matmul to be efficient.
 
 
