@@ -22,9 +22,7 @@ from ascendsim.configs.loader import (
     with_figures,
 )
 from ascendsim.configs.model import Device
-from ascendsim.ops.ir.options import (
-    parse_count,
-)
+from ascendsim.ops.ir.options import parse_count
 from ascendsim.ops.ir.subject import Bindable, Need, Subject
 from ascendsim.reports.results.comparison import Comparison, Sweep
 from ascendsim.reports.results.result import Result, Verdict
@@ -150,9 +148,8 @@ def sweep(
         points[value] = subject_of(subject, filled, named), on
     if not points:
         raise InputError("a sweep needs at least one value.")
-    need = (
-        Need.VALUES if isinstance(op, str) else Need.VERDICT
-    )  # A kernel would write its operands.
+    # An op gives values at each point, but a kernel would overwrite its operands.
+    need = Need.VALUES if isinstance(op, str) else Need.VERDICT
     comparisons = compared(list(points.values()), tune, executor, need)
     return Sweep(over, dict(zip(points, comparisons, strict=True)))
 

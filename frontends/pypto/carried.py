@@ -70,7 +70,7 @@ class Handed:
     def __init__(
         self, frame: FrameType, names: Iterable[str], first_inner: int, ending: Cohort | None
     ) -> None:
-        """Numbers of the `ending` cohort that are handed on become the leader's."""
+        """A number that varies over the `ending` loop is fixed at the traced iteration's value."""
         self._first_inner, self._ending = first_inner, ending
         self._seen: dict[int, tuple[int, object]] = {}  # Holds them, so that ids stay their own.
         self.slots: dict[int, int] = {}  # By storage.

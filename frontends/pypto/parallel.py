@@ -31,8 +31,8 @@ class OpenLoop(NamedTuple):
 class _Write(NamedTuple):
     cohort: Cohort | None
     offset: Any
-    group: list[Any]  # Writes that agree in these may run at once,
-    member: Any  # if they differ in this.
+    group: list[Any]  # The indices of the serial loops around it.
+    member: Any  # Its parallel index. Writes of one group that differ in it may run at once.
 
 
 class ParallelWrites:

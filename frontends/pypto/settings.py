@@ -26,8 +26,8 @@ class Settings:
     options: Mapping[str, Any] = field(default_factory=dict)  # All that were set, by name.
     directives: Directives = Directives()  # noqa: RUF009  It is frozen.
     scope: Scope | None = None
-    site: Line | None = None  # Where the tile was set,
-    cube_site: Line | None = None  # and where the cube's.
+    site: Line | None = None  # Where the vector tile was set.
+    cube_site: Line | None = None  # Where the cube tile was set.
     refused: tuple[Finding, ...] = ()  # On options that were set outside any kernel.
 
 

@@ -121,8 +121,8 @@ class Tracer:
         self.windows: dict[int, WeakValueDictionary[int, Any]] = {}  # Views, by storage.
         self.declared: dict[int, Declared] = {}
         self.stand_ins: set[int] = set()  # Copies made where strides could not give an alias.
-        self.aliases: dict[int, View] = {}  # Those that must follow their original, with it,
-        self.stale: set[int] = set()  # and those whose original has been written since.
+        self.aliases: dict[int, View] = {}  # For a copy that must follow an original, that view.
+        self.stale: set[int] = set()  # Such copies whose original has been written since.
         self.viewed: set[tuple[int, str]] = set()  # An argument, and a line that views it.
         self.computing: set[str] = set()  # The lines that record an op.
         self.steered_by: set[int] = set()

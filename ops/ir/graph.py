@@ -43,8 +43,8 @@ class Node:
 class Graph:
     nodes: tuple[Node, ...]
     storage_bytes: tuple[int, ...]
-    inputs: tuple[View, ...]  # On the storages that hold data before the first node,
-    outputs: tuple[View, ...]  # and on those that are needed after the last.
+    inputs: tuple[View, ...]  # On the storages that hold data before the first node.
+    outputs: tuple[View, ...]  # On the storages that are needed after the last node.
     directives: Directives = Directives()  # noqa: RUF009  It is frozen.
     uncached: frozenset[int] = frozenset()  # Storages that bypass L2.
     general: bool = False  # As for an Op.

@@ -27,7 +27,7 @@ class AlgorithmSpace:
         return iter(dict.fromkeys(islice(tiles, _LOOKED_AT)))
 
     def candidates(self) -> list[Tile]:
-        """Of different blocks."""
+        """Tiles whose blocks differ from one another."""
         found: dict[Hashable, Tile] = {}
         for tile in self._likely():
             if (

@@ -119,8 +119,8 @@ class Share:
     time_us: float
     share: float
     gm_bytes: int
-    longest: str  # That call,
-    tile: str  # and its tile.
+    longest: str  # The call that takes longest.
+    tile: str  # That call's tile.
 
 
 @dataclass(frozen=True)

@@ -98,7 +98,7 @@ class _Timer:
         return self._stages[key]
 
     def work_cycles(self) -> Array:
-        """For each batch, summed over its tasks."""
+        """For each batch, the cycles of all its tasks together."""
         each = self._handover.scheduling + self._handover.start + self._handover.setup
         work = [
             sum(x.tasks * x.repeats * (x.cycles + each) for wave in waves for x in wave.bundles)
@@ -111,7 +111,7 @@ class _Timer:
         return self._variants[self.starts[batch] : self._ends[batch]].tobytes()
 
     def scheduled(self, batch: int) -> tuple[Batch, float]:
-        """And the effort that it took, in tasks."""
+        """The batch with its schedule, and the effort of scheduling it, counted in tasks."""
         own = slice(int(self.starts[batch]), int(self._ends[batch]))
         counts, variants = self._wave_counts[self._variants[own]], self._variants[own].tolist()
         blocks, rows = self._blocks[own], self._rows[own]
@@ -164,7 +164,7 @@ class _Timer:
 
 
 def _spread(items: list[int]) -> list[int]:
-    """In an order of which every beginning covers the list evenly: the ends, the middle, ..."""
+    """In bit-reversed order, so that any prefix samples the list evenly."""
     places = sorted(
         range(len(items) - 1), key=lambda n: (-(n & -n) if n else -inf, f"{n:032b}"[::-1])
     )

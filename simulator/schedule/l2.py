@@ -28,7 +28,7 @@ _Windows = dict[tuple[View, bool], bool]  # By view and whether it is written: i
 def l2_states(
     dataflow: Dataflow, programs: Sequence[Program], device: Device, options: Options
 ) -> list[tuple[list[Carried], Array]]:
-    """For each block, the states that it meets, and the one of each instance."""
+    """For each block, the different states of L2 that it meets, and which each instance meets."""
     windows: list[_Windows] = [{} for _ in programs]
     for block, program, own in zip(dataflow.blocks, programs, windows, strict=True):
         through_l2 = block.lasting.keys() - program.uncached
@@ -74,7 +74,7 @@ def _to_hbm(
     covered = np.bincount(past.rows, past.cell_bytes)
     density = np.minimum(1, np.repeat([t.view.size_bytes for t in touches], counts) / covered)
     size_bytes = past.cell_bytes * density[past.rows]
-    # An instance's first visit to a cell speaks for its others.
+    # If an instance visits a cell several times, only the first visit can miss.
     numbers = np.arange(len(past.rows))
     leads = (numbers == past.firsts) | (np.diff(past.when, prepend=0) != 0)
     lead = np.maximum.accumulate(np.where(leads, numbers, 0))
@@ -109,7 +109,7 @@ def _to_hbm(
 
 
 class _Passing:
-    """How many different bytes are touched from one instance up to another."""
+    """Reuse distance: how many different bytes are touched from one instance up to another."""
 
     def __init__(
         self, past: History, before: Array, size_bytes: Array, instances: int, device: Device

@@ -42,7 +42,7 @@ class Ordered:
         return [slabs_of(group, self.program.stages, self._as_tasks) for group in self._groups]
 
     def rounds(self, shares: Sequence[Accesses], device: Device) -> list[list[Round]]:
-        """For each group of stages. `shares` are for each stage."""
+        """The rounds of tasks of each group of stages. `shares` are each stage's L2 misses."""
         stages = self.program.stages
         if self._as_tasks:
             return [rounds_of(group, stages, shares, device) for group in self._groups]

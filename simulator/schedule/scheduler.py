@@ -26,8 +26,8 @@ class Placement:
     bundle: Bundle
     cores: list[int]
     helpers: list[int]  # The vector cores that they take beside.
-    cause: Placement | None  # What they waited for last,
-    for_core: bool  # and whether for its cores, or else its results.
+    cause: Placement | None  # The tasks that these waited for last.
+    for_core: bool  # Whether they waited for the cause's cores, and not for its results.
     start: float = 0
     freed: float = 0
     end: float = 0
@@ -62,8 +62,8 @@ class _Running(Stream):
 @dataclass(slots=True)
 class _Pool:
     idle: list[int]
-    queue: deque[tuple[int, Bundle]] = field(default_factory=deque)  # With their wave.
-    started: int = 0  # Of the first bundle's tasks.
+    queue: deque[tuple[int, Bundle]] = field(default_factory=deque)  # Bundles, each with its wave.
+    started: int = 0  # How many of the first bundle's tasks have started.
 
     def take(self, count: int) -> list[int]:
         return [self.idle.pop() for _ in range(count)]

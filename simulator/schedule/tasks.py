@@ -46,9 +46,9 @@ class Bundle(NamedTuple):
 
     timed: StageTiming
     tasks: int
-    cycles: float  # For which each holds its core.
-    rates: Demand  # Of one task, while it does.
-    tail_cycles: float  # From then until its results are there.
+    cycles: float  # How long each task holds its core.
+    rates: Demand  # What one task asks of HBM and L2 meanwhile.
+    tail_cycles: float  # From freeing its core until its results have arrived.
     helpers: int  # The vector cores that each takes beside its cube core.
     repeats: float = 1  # How many of the runtime's tasks each stands for.
 

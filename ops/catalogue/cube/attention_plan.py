@@ -21,10 +21,10 @@ from ascendsim.ops.ir.tensors import Shape, Spec, View, ceil_div, clip, round_up
 from ascendsim.ops.ir.tiling import bands, stretches, tile_classes
 
 _BANDS = 4  # Tiles of unequal length fall into so many classes, each timed at its mean.
-_LONG_RUN_WAVES = 32
 _SAMPLES = 64  # On an axis, for that mean.
-_STEPS_OF_A_TILE = 2  # What beginning and ending one costs,
-_STEPS_OF_A_MERGE = 3  # and a further stage.
+_LONG_RUN_WAVES = 32
+_STEPS_OF_A_TILE = 2  # What beginning and ending a tile costs, in steps over keys.
+_STEPS_OF_A_MERGE = 3  # What a stage that merges split keys costs, in the same steps.
 
 Box = tuple[Shape, Shape, Shape]  # Of a class: its origin, counts and shape.
 

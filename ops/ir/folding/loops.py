@@ -1,4 +1,8 @@
-"""Chooses which iterations of a loop must really run, and lets the others follow them."""
+"""Chooses which iterations of a loop must really be traced.
+
+A pass is one traced run of the body. It stands for every iteration that starts with the same loop
+state, which is called its form, and takes the same branches.
+"""
 
 from __future__ import annotations
 
@@ -58,7 +62,7 @@ class LoopFolder:
         self._filed = len(instances)
 
     def positions(self, trips: Any, state: Callable[[int, Cohort | None], State]) -> Iterator[Any]:
-        """Counts from 0 up to `trips`, leaving out what an earlier pass stands for."""
+        """Yields the iterations to trace, skipping those that an earlier pass stands for."""
         self.file()
         outer, around = self.current, self.cohort
         counts = np.where(around.following, around.spread(trips), 0)
@@ -73,7 +77,7 @@ class LoopFolder:
         first_form = form = cover.number(handed.form)
         at = alone = 0
         while (at := cover.skip(form, at)) < counts[0]:
-            # Where passes keep standing for themselves alone, few of them try for more.
+            # Back off exponentially when folding keeps failing.
             iterations = np.array([at])
             if not alone & (alone - 1):
                 iterations = cover.open(form, at, around.following[owners])
@@ -109,7 +113,7 @@ class _Known(NamedTuple):
 
     iterations: Array
     passes: Array
-    lasts: Array  # How far one can go on from each, while the form stays.
+    lasts: Array  # From each of them, the last iteration that is reached with the same form.
 
 
 class _Cover:
@@ -162,7 +166,7 @@ class _Cover:
         return at + int(count)
 
     def follow(self, first_form: int, last_form: int) -> Array:
-        """Which of the outer iterations get through their own, and end as the leader does."""
+        """Which outer iterations fold this inner loop to its end, and leave the leader's state."""
         at, ends, exits = self._starts.copy(), self._ends, np.array(self._exits)
         forms = np.full(len(at), first_form)
         at[0], forms[0] = ends[0], last_form

@@ -25,7 +25,7 @@ class Pass:
     loop: FoldedLoop | None
     iterations: Array
     first_storage: int
-    handed: Mapping[int, int]  # The slot of each storage that earlier iterations made.
+    handed: Mapping[int, int]  # For each loop-carried storage, its slot in the loop state.
     handed_on: Mapping[int, int] = field(default_factory=dict)
     # In program order. An instance's offsets are ints, or arrays over the iterations.
     items: list[Instance | FoldedLoop] = field(default_factory=list)
@@ -62,7 +62,7 @@ class Pass:
                 starts = starts + 1
 
     def storages(self, number: int, copies: Copies) -> Array:
-        """Which storage each iteration means where the leader has the allocation `number`."""
+        """For each iteration, its own storage in place of the traced allocation `number`."""
         if number not in self._storages:
             self._storages[number] = self._find(number, copies)
         return self._storages[number]
@@ -95,7 +95,7 @@ class FoldedLoop:
     """A loop, in all the iterations that the pass around it stands for."""
 
     outer: Pass
-    owners: Array  # For each iteration, which of the outer pass's it lies in.
+    owners: Array  # For each iteration, the iteration of the outer pass that holds it.
     first_storage: int
     end_storage: int = 0
     passes: list[Pass] = field(default_factory=list)

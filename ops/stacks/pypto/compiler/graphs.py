@@ -15,9 +15,9 @@ from ascendsim.ops.stacks.pypto.compiler.refusals import By, refusal, refuse, re
 class Logical:
     """A tensor as the compiler sees it: one node, however many slices are written into it."""
 
-    made_in: int = -1  # The graph in which an op made it,
-    written_in: int = -1  # and the first in which it got any data.
-    sources: list[Logical] = field(default_factory=list)  # In the current graph.
+    made_in: int = -1  # The graph in which an op made it.
+    written_in: int = -1  # The first graph in which it got any data.
+    sources: list[Logical] = field(default_factory=list)  # What the current graph computed it from.
     cut_out_in: int = -1  # The graph in which it was taken as a view of part of another.
 
 

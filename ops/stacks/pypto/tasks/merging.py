@@ -39,7 +39,7 @@ class _Pool:
         self.places = {key: place for place, key in enumerate(self.counts)}
 
     def asked(self, setting: Sequence[Merge], key: Hashable) -> Merge | None:
-        """A label outranks a kind's place, and that the default."""
+        """A setting by label wins over one by a kind's number, which wins over the default."""
         for keys in (self._labels[key], [self.places[key]], [EVERY_KIND, DEFAULT]):
             if found := [merge for merge in setting if merge.key in keys]:
                 return max(found, key=lambda merge: merge.subgraphs)
@@ -155,7 +155,7 @@ def _loaded(stage: Stage) -> frozenset[View]:
 
 
 def _spare_l1_bytes(stage: Stage, device: Device) -> int:
-    """Beside one panel of each operand, which is the least that streaming the rest takes."""
+    """What L1 has left once it holds one panel of each operand, which streaming needs."""
     return device.memory.l1_bytes - sum(x.size_bytes for x in stage.buffers if x.memory == "L1")
 
 

@@ -16,7 +16,7 @@ _PLENTY, _SHORT_CYCLES = 20, 512
 
 
 class Origin(NamedTuple):
-    """What a stage keeps of its nodes."""
+    """What task-making needs to know of the nodes that a stage was lowered from."""
 
     scope: Scope | None
     labels: frozenset[str]
@@ -43,7 +43,7 @@ class Kind(NamedTuple):
         return tuple(part._replace(tiles=part.tiles * factor) for part in self.parts)
 
     def bundled(self, each: int, sets: int = 1) -> list[Kind]:
-        """Merged `each` at a time, within each of so many equal sets."""
+        """The tasks that result from merging `each` subgraphs at a time, within each equal set."""
         whole, rest = divmod(self.number // sets, each)
         kinds = Kind(whole * sets, self.times(each)), Kind(sets * bool(rest), self.times(rest))
         return [x for x in (*kinds, Kind(self.number % sets, self.parts)) if x.number]
@@ -65,7 +65,7 @@ class Group:
 
 
 class Groups:
-    """A block's groups. No two are ever made one if a third must run between them."""
+    """A block's groups. Two are never merged if a third must run between them."""
 
     def __init__(self, stages: Sequence[Stage], origins: Sequence[Origin]) -> None:
         self.stages, self.origins = stages, origins

@@ -63,7 +63,7 @@ class _Spared(NamedTuple):
 
 
 def _spared(groups: Groups, program: Program, device: Device) -> list[_Spared]:
-    """For each stage."""
+    """For each stage, what it finds in UB already."""
     given, results = ({view.storage for view in x} for x in (program.inputs, program.outputs))
     readers: dict[int, set[Group]] = {}
     for stage, group in zip(groups.stages, groups.of, strict=True):
