@@ -256,7 +256,7 @@ def _time(
     for finding in judgement.findings:
         if finding.level == "error":
             _say("PyPTO would refuse this", finding, warned)
-    may_wait = not (current_profile().values or rules.options.exact)
+    may_wait = not (current_profile().values or rules.options.exact or _looks_up(kernel))
     waits = may_wait and _put_off(partial(_compute, kernel, rules), operands, written)
     result = run(
         Trace.of(kernel, None if waits else _up_to_date(operands)), judgement, rules.device

@@ -114,9 +114,15 @@ def assemble(
             tracer, source, offsets_of(starts, "assemble's offsets", target.dim), target
         )
         tracer.graphs.assemble(source._read(tracer), target._read(tracer))
-        if 0 not in written.shape:
-            cohort = tracer.folder.cohort if tracer.folder else None
-            tracer.parallel.add(tracer.line, written, cohort, call, place)
+        _note_if_parallel(tracer, written, call, place)
+
+
+def _note_if_parallel(
+    tracer: Tracer, written: View, call: int | None = None, place: int = 0
+) -> None:
+    if 0 not in written.shape:
+        cohort = tracer.folder.cohort if tracer.folder else None
+        tracer.parallel.add(tracer.line, written, cohort, call, place)
 
 
 @forgiving
@@ -169,7 +175,7 @@ def replace_value(tracer: Tracer, tensor: Tensor, other: Tensor) -> None:
             other = reshaped(tracer, other, tensor.shape)
         else:
             _take_layout(tracer, tensor, home, other)
-    _write(tracer, other, (0,) * tensor.dim, tensor)
+    _note_if_parallel(tracer, _write(tracer, other, (0,) * tensor.dim, tensor))
 
 
 def _take_layout(tracer: Tracer, tensor: Tensor, home: View, other: Tensor) -> None:

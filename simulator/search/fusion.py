@@ -66,7 +66,7 @@ def _results(launch: Launch) -> tuple[Stored | None, ...]:
 
 class _Fuser:
     def __init__(self, trace: Trace, device: Device) -> None:
-        self._launches, self._device = trace.launches, device
+        self._launches, self._device, self._asked = trace.launches, device, trace.options
         self._lasting = (trace.storages or Storages()).lasting
         self._last_read = {
             x.storage: n for n, launch in enumerate(trace.launches) for x in launch.reads if x
@@ -115,10 +115,10 @@ class _Fuser:
             results.append(builder.add(with_views(member.problem.call, views)))
         outputs = tuple(results[member][n] for member, n in kept)
         graph = Graph(tuple(builder.nodes), tuple(builder.storage_bytes), tuple(inputs), outputs)
-        lead = members[0]
+        lead, asked = members[0], self._asked  # The library's own core counts end with fusion.
         kernel = Kernel(
             name=lead.name, call=lead.call, dataflow=Dataflow.of(graph), merges_axes=True,
-            options=replace(lead.options, cores=None, buffers=None, inplace=False),
+            options=replace(lead.options, cores=asked.cores, buffers=asked.buffers, inplace=False),
             tile=lead.tile if isinstance(lead.tile, CubeTile) else None,
         )  # fmt: skip
         try:

@@ -60,6 +60,8 @@ def assert_holds(loaded, stored):
     elif isinstance(stored, list):
         for now, before in zip(loaded, stored, strict=True):
             assert_holds(now, before)
+    elif isinstance(stored, float):  # Totals are added anew, and Python 3.12 rounds sums otherwise.
+        assert loaded == pytest.approx(stored, rel=1e-14, abs=0)
     else:
         assert loaded == stored
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import _thread
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -21,6 +22,7 @@ from torch.utils._pytree import tree_leaves
 
 from ascendsim.api.deferred import Span, deferred
 from ascendsim.api.operands import npu_format, storage_of
+from ascendsim.ops.stacks.pypto.compiler.refusals import is_ours
 
 # These look only at the shape and layout of their first argument.
 _TOUCH_NO_ELEMENT = """
@@ -45,6 +47,9 @@ _UNSEEN = (
     (_thread, "start_new_thread"),
     (torch.jit.ScriptFunction, "__call__"),
     (torch.ScriptMethod, "__call__"),
+    (torch.nested, "nested_tensor"),
+    (torch.nested, "as_nested_tensor"),
+    (torch._C, "DisableTorchFunction"),
 )
 _EXPORTERS = ((torch, "to_dlpack"), (torch.utils.dlpack, "to_dlpack"), (torch._C, "_to_dlpack"))
 
@@ -112,7 +117,8 @@ class _AccessMode(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
 
 def _after_computing(function: Callable[..., Any]) -> Callable[..., Any]:
     def wrapper(*arguments: Any, **keywords: Any) -> Any:
-        deferred.compute_all()
+        if not is_ours(sys._getframe(1)):  # We switch the mode off only to look at a storage.
+            deferred.compute_all()
         return function(*arguments, **keywords)
 
     return wrapper

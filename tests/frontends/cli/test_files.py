@@ -97,6 +97,17 @@ def test_a_reader_that_leaves_is_no_refusal():
     assert (done.returncode, done.stderr) == (141, b"")
 
 
+def workers_of(pid):
+    """From Python 3.14 on, workers are the children of a fork server."""
+
+    def children(pid):
+        return Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+
+    if sys.version_info < (3, 14):
+        return children(pid)
+    return [worker for child in children(pid) for worker in children(child)]
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="it finds the workers in /proc")
 @pytest.mark.parametrize("victim", ["worker", "parent"])
 def test_a_killed_process_leaves_nothing_running(victim):
@@ -112,8 +123,7 @@ def test_a_killed_process_leaves_nothing_running(victim):
         "2",
     ]
     with subprocess.Popen([PROGRAM, *words], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as run:
-        children = Path(f"/proc/{run.pid}/task/{run.pid}/children")
-        while len(workers := children.read_text().split()) < 2:
+        while len(workers := workers_of(run.pid)) < 2:
             time.sleep(0.02)
         os.kill(int(workers[0]) if victim == "worker" else run.pid, signal.SIGKILL)
         errors = run.communicate(timeout=60)[1]  # The pipes stay open while any worker lives.

@@ -49,6 +49,16 @@ def through_a_script(out):
         return torch.jit.CompilationUnit("def f(x):\n    return x + 0\n").f(out)[0, 0]
 
 
+def nested(out):
+    with warnings.catch_warnings(action="ignore"):
+        return torch.nested.nested_tensor([out]).unbind()[0][0, 0]
+
+
+def with_modes_off(out):
+    with torch._C.DisableTorchFunction():
+        return out[0, 0].item()
+
+
 def saved(out):
     torch.save(out, file := io.BytesIO())
     return 2 * (np.full(512, 2, np.float32).tobytes() in file.getvalue())
@@ -68,6 +78,8 @@ READERS = {
     "thread": in_a_thread,
     "torchscript": through_a_script,
     "save": saved,
+    "nested": nested,
+    "modes off": with_modes_off,
 }
 
 
@@ -212,3 +224,14 @@ def test_an_exit_hook_and_safetensors_save_true_values(tmp_path):
         [2],
         [3],
     ]
+
+
+def test_an_index_out_of_range_is_found_though_nothing_reads_the_output(npu):
+    @pypto.frontend.jit
+    @annotated
+    def pick(x, index, out):
+        pypto.set_vec_tile_shapes(8, 64)
+        out[:] = pypto.gather(x, 0, index)
+
+    with pytest.raises(sim.InputError, match="99 is out of range"):
+        pick(npu(1), npu(99, torch.int32), npu(0))

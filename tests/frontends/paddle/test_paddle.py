@@ -282,3 +282,18 @@ def test_a_fused_profile_writes_only_the_result(given):
     assert fused.time_us < eager.time_us
     if isinstance(given, np.ndarray):
         assert (result.numpy() == 2).all()
+
+
+def test_a_fused_launch_keeps_to_the_cores_that_were_asked_for():
+    def time_us(**options):
+        with sim.profile(fused=True, **options) as profile:
+            paddle.tanh(paddle.exp(sim.spec((2048, 2048), "fp32")))
+        return profile.time_us
+
+    assert time_us(cores=2) > 10 * time_us()
+
+
+def test_a_call_finds_in_l2_what_the_one_before_it_wrote():
+    with sim.profile() as profile:
+        paddle.abs(paddle.abs(sim.spec((1024, 1024), "fp32")))
+    assert [result.traffic.hbm_bytes for result in profile.results] == [4 << 20, 0]

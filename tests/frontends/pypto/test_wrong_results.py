@@ -259,3 +259,14 @@ def stale_update(x, out):
 def test_an_alias_that_is_held_as_a_copy_is_not_used_once_it_differs(body):
     with pytest.raises(sim.InputError, match=r"view again|after that write"):
         kernel_of(body)(X.copy(), 0 * X)
+
+
+def test_parallel_iterations_may_not_each_replace_one_whole_tensor():
+    @p.frontend.jit
+    def kernel(x: p.Tensor(), out: p.Tensor()):
+        p.set_vec_tile_shapes(8, 8)
+        for i in p.loop(4, parallel=True):
+            out[:] = x[i * 8 : i * 8 + 8] * 2.0
+
+    verdict = sim.check(kernel, sim.spec((32, 8), "fp32"), sim.spec((8, 8), "fp32"))
+    assert [x.code for x in verdict.findings if x.level == "error"] == ["parallel_overlap"]

@@ -168,7 +168,9 @@ def saved_again(change_cell=str, delimiter=",", above="", ending="\r\n"):
         ]
         for row in rows
     ]
-    csv.writer(output, delimiter=delimiter, lineterminator=ending).writerows([header, *rows])
+    for row in (header, *rows):
+        csv.writer(output, delimiter=delimiter, lineterminator="").writerow(row)
+        output.write(ending)
     return above + output.getvalue()
 
 
