@@ -61,3 +61,8 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             partial.replace(target)
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror or error}.") from error
+
+
+def is_within_reach(file: str | Path) -> bool:
+    """patch and git apply follow no link, and touch nothing outside the folder they run in."""
+    return Path(file).resolve().is_relative_to(Path.cwd())

@@ -25,12 +25,11 @@ from ascendsim.cli.operands import (
 from ascendsim.cli.output import Json, Output, ReportFile, TraceFile, remark
 from ascendsim.cli.workers import Jobs, processes
 from ascendsim.configs.errors import InputError
-from ascendsim.configs.files import replacing
+from ascendsim.configs.files import is_within_reach, replacing
 from ascendsim.configs.loader import DEFAULT_DEVICE
 from ascendsim.host.scripts import check_script, named_kernel, tune_script
 from ascendsim.ops.ir.binding import OPTION_NAMES
 from ascendsim.ops.ir.tensors import Spec
-from ascendsim.pypto.patches import is_within_reach
 from ascendsim.reports.results.result import RuleError
 
 DeviceName = Annotated[

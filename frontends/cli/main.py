@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import json
 import os
 import sys
@@ -16,7 +15,6 @@ from ascendsim.cli.output import Json, Output, ReportFile, TraceFile, remark
 from ascendsim.configs.errors import InputError, SimError
 from ascendsim.configs.loader import chip_names, load_device
 from ascendsim.ops.ir.op import op_names
-from ascendsim.reports.results.loading import load_report
 from ascendsim.reports.results.report import SCHEMA_VERSION
 from ascendsim.reports.views import listings
 
@@ -45,6 +43,8 @@ def show(
     trace: TraceFile = None,
 ) -> None:
     """Show a saved JSON report again, or turn it into HTML, CSV or a trace."""
+    from ascendsim.reports.results.loading import load_report  # It imports every kind of report.
+
     output = Output(as_json, report, trace)
     output.check([file])
     loaded = load_report(file)
@@ -118,7 +118,6 @@ def _run() -> None:
 
 
 def main() -> None:
-    gc.freeze()  # What the imports made lives to the end; sweeping it slows a short run by a tenth.
     try:
         _run()
     except SimError as error:

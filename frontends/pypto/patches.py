@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ascendsim.configs.errors import InputError
+from ascendsim.configs.files import is_within_reach
 from ascendsim.ops.ir.sites import CUBE_TILE, VEC_TILE, Line, Site
 from ascendsim.pypto.sites import MERGES, UNCACHED, UNROLL, merge_setting
 
@@ -202,11 +203,6 @@ def _edited(file: str, changes: Iterable[_Edit]) -> bytes | None:
 def can_rewrite(site: Site, value: Any, own: Collection[Any]) -> bool:
     found = _edits(site, value, own)
     return bool(found) and _edited(site.line.file, found) is not None
-
-
-def is_within_reach(file: str | Path) -> bool:
-    """patch and git apply follow no link, and touch nothing outside the folder they run in."""
-    return Path(file).resolve().is_relative_to(Path.cwd())
 
 
 def _header_name(side: str, file: str) -> bytes:

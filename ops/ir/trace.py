@@ -17,7 +17,7 @@ from ascendsim.ops.ir.finding import Finding
 from ascendsim.ops.ir.graph import Graph
 from ascendsim.ops.ir.op import Call
 from ascendsim.ops.ir.options import Options, Tile
-from ascendsim.ops.ir.program import Array
+from ascendsim.ops.ir.program import Array, Program
 from ascendsim.ops.ir.sites import Choices, Line, SiteValues
 
 
@@ -58,6 +58,11 @@ class Kernel:
     def binary(self) -> Hashable:
         """Equal for kernels that the chip runs from the same machine code."""
         return self
+
+    @property
+    def known_program(self) -> Program | None:
+        """Its one program, if judging it or choosing its tile has lowered that already."""
+        return None
 
     @cached_property
     def graph(self) -> Graph | None:

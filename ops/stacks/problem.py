@@ -145,6 +145,10 @@ class OpKernel(Kernel):
     def binary(self) -> Hashable:
         return binary_of(self.name, self.problem.call.tensors)
 
+    @property
+    def known_program(self) -> Program | None:
+        return self.problem.program(self.tile) if self.tile else None
+
 
 def binary_of(op: str, tensors: Sequence[Spec]) -> Hashable:
     """The library has a binary for each op and dtype, and another for operands that broadcast."""

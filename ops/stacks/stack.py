@@ -69,6 +69,8 @@ class Stack(ABC):
     def lower(self, kernel: Kernel, device: Device) -> list[Program]:
         """A program for each of the kernel's blocks."""
         assert kernel.dataflow is not None, "a kernel that means nothing is refused"
+        if program := kernel.known_program:
+            return [program]
         return [
             self.plan_type(block.graph, device, kernel.options, kernel.merges_axes).lower(
                 kernel.tile

@@ -45,15 +45,12 @@ class Timed:
         return in_sequence(self.timings)
 
 
-# The search that chose a kernel's tile has lowered and timed it alone already.
-searched: WeakKeyDictionary[Kernel, tuple[Program, Timing]] = WeakKeyDictionary()
+# The search that chose a kernel's tile has timed it alone already.
+searched: WeakKeyDictionary[Kernel, Timing] = WeakKeyDictionary()
 
 
 def timed(trace: Trace, device: Device, progress: Progress | None = None) -> Timed:
-    programs = {
-        x: [searched[x][0]] if x in searched else stack_of(x.options).lower(x, device)
-        for x in trace.kernels
-    }
+    programs = {x: stack_of(x.options).lower(x, device) for x in trace.kernels}
     return Timed(trace, programs, time(trace, programs, device, progress), device)
 
 
@@ -78,7 +75,7 @@ def _alone(
     dataflow, options = kernel.dataflow, kernel.options
     assert dataflow is not None, "a kernel that means nothing is refused"
     if kernel in searched and not options.exact:
-        return searched[kernel][1]
+        return searched[kernel]
     if dataflow.instances != 1:
         return time_batches(dataflow, programs, device, options)
     rounds = cost_program(programs[0], device, options)

@@ -192,7 +192,7 @@ def with_tile(kernel: Kernel) -> Kernel:
 
 def kernel_of(problem: Problem, trial: Trial, timing: Timing) -> OpKernel:
     kernel = problem.kernel(trial.tile, is_free=True)
-    searched[kernel] = trial.program, timing
+    searched[kernel] = timing
     return kernel
 
 
