@@ -32,7 +32,7 @@ def model(name, *flags):
 def test_no_op_is_missing(name, millions):
     report = model(name, "--batch", "4", "--device", "950dt")
     assert round(report["step"]["parameters"] / 1e6) == millions
-    assert "missing" not in report["results"]["950dt"]
+    assert report["results"]["950dt"]["missing"] == []
     assert sim.load_report(report).to_dict() == report
 
 
@@ -105,7 +105,7 @@ def step(tmp_path):
     def run(config, flags=""):
         (tmp_path / "config.json").write_text(json.dumps(config))
         report = model(tmp_path, *flags.split(), "--device", "a2")
-        assert "missing" not in report["results"]["a2"]
+        assert report["results"]["a2"]["missing"] == []
         return report["step"], sim.load_report(report).results["a2"]
 
     return run
