@@ -22,7 +22,7 @@ from ascendsim.cli.operands import (
     sweep_argument,
     tile_argument,
 )
-from ascendsim.cli.output import Json, Output, ReportFile, TraceFile, remark
+from ascendsim.cli.output import Json, Output, ReportFile, TraceFile
 from ascendsim.cli.workers import Jobs, processes
 from ascendsim.configs.errors import InputError
 from ascendsim.configs.files import is_within_reach, replacing
@@ -31,6 +31,7 @@ from ascendsim.host.scripts import check_script, named_kernel, tune_script
 from ascendsim.ops.ir.binding import OPTION_NAMES
 from ascendsim.ops.ir.tensors import Spec
 from ascendsim.reports.results.result import RuleError
+from ascendsim.reports.views.text import remark
 
 DeviceName = Annotated[
     str, Option("--device", "-d", help="a2, a3, 950pr, 950dt, a SKU, or a device file.")

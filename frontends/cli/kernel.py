@@ -15,7 +15,7 @@ from ascendsim.api.explaining import Explainer
 from ascendsim.api.path import outcome
 from ascendsim.api.profiles import Gate, profile
 from ascendsim.cli.calls import DeviceNames, split_devices
-from ascendsim.cli.output import Json, Output, ReportFile, TraceFile, remark
+from ascendsim.cli.output import Json, Output, ReportFile, TraceFile
 from ascendsim.configs.errors import InputError
 from ascendsim.configs.loader import DEFAULT_DEVICE, named_devices
 from ascendsim.configs.model import Device
@@ -25,6 +25,7 @@ from ascendsim.reports.results.result import Result
 from ascendsim.reports.results.script import ScriptRun
 from ascendsim.reports.summary.records import Run
 from ascendsim.reports.views.terminal import finding_lines
+from ascendsim.reports.views.text import remark
 
 
 def _retimed(results: list[Result], device: Device) -> list[Result] | None:

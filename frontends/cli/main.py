@@ -11,12 +11,13 @@ from typing import Annotated
 import typer
 
 from ascendsim.cli import calls, kernel, measurements, model
-from ascendsim.cli.output import Json, Output, ReportFile, TraceFile, remark
+from ascendsim.cli.output import Json, Output, ReportFile, TraceFile
 from ascendsim.configs.errors import InputError, SimError
 from ascendsim.configs.loader import chip_names, load_device
 from ascendsim.ops.ir.op import op_names
 from ascendsim.reports.results.report import SCHEMA_VERSION
 from ascendsim.reports.views import listings
+from ascendsim.reports.views.text import remark
 
 app = typer.Typer(
     help="A cycle and memory simulator for Huawei Ascend NPUs.",

@@ -11,12 +11,13 @@ from typer import Argument, Option
 
 from ascendsim.api.progress import shown
 from ascendsim.cli.calls import DeviceNames, split_devices
-from ascendsim.cli.output import Json, Output, ReportFile, remark
+from ascendsim.cli.output import Json, Output, ReportFile
 from ascendsim.cli.workers import Jobs, processes
 from ascendsim.configs.errors import InputError
 from ascendsim.configs.files import replacing
 from ascendsim.configs.loader import DEFAULT_DEVICE, load_device, named_devices, published_device
 from ascendsim.configs.model import Device
+from ascendsim.reports.views.text import remark
 
 File = Annotated[Path, Argument(help="Our CSV format, op_summary*.csv or kernel_details.csv.")]
 

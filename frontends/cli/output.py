@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import io
-import sys
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -14,7 +11,7 @@ from typer import Option
 
 from ascendsim.cli.targets import check_targets, watch_inputs
 from ascendsim.reports.results.report import Report, check_format
-from ascendsim.reports.views.text import printable
+from ascendsim.reports.views.text import remark
 
 _PANEL = "Output"
 Json = Annotated[bool, Option("--json", help="Print only JSON.", rich_help_panel=_PANEL)]
@@ -26,11 +23,6 @@ TraceFile = Annotated[
     Path | None,
     Option(metavar="FILE", help="Write a Chrome trace, for Perfetto.", rich_help_panel=_PANEL),
 ]
-
-
-def remark(text: str) -> None:
-    with suppress(OSError):  # With nowhere to say it, the exit status must still be right.
-        print(printable(text), file=sys.stderr or io.StringIO())
 
 
 @dataclass(frozen=True)

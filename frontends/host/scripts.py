@@ -28,7 +28,7 @@ from ascendsim.ops.ir.trace import Kernel, Launch, Trace
 from ascendsim.ops.rules.judgement import together
 from ascendsim.reports.results.kernel_tuning import KernelTuning
 from ascendsim.reports.results.result import RuleError, Verdict
-from ascendsim.reports.views.text import printable
+from ascendsim.reports.views.text import remark
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -76,7 +76,7 @@ def run_script(script: Path, arguments: Sequence[str]) -> int:
         except SimError as error:
             place = "" if error.place else _own_place(error, script)
             for line in f"error: {place}{error}".splitlines():
-                print(printable(line), file=sys.stderr)
+                remark(line)
             return 1
         except BrokenPipeError:
             raise

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import io
 import re
+import sys
 import textwrap
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 Table = tuple[tuple[str, ...], list[tuple[str, ...]], str]  # The arguments of `table`.
 
@@ -16,6 +18,11 @@ _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\ud
 def printable(text: object) -> str:
     """A name from a user's file must not move the cursor or recolour the terminal."""
     return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], str(text))
+
+
+def remark(text: str) -> None:
+    with suppress(OSError):  # With nowhere to say it, the exit status must still be right.
+        print(printable(text), file=sys.stderr or io.StringIO())
 
 
 def bar(share: float, width: int = 20) -> str:

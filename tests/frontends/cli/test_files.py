@@ -89,6 +89,14 @@ def test_a_failing_machine_gets_a_message_and_status_2(tmp_path, script, said):
     assert (tmp_path / "log").read_text() == "kept"
 
 
+@pytest.mark.parametrize("redirection", ["2>&-", "2>/dev/full"])
+def test_a_script_s_error_with_nowhere_to_go_keeps_its_status_and_stdout(tmp_path, redirection):
+    (tmp_path / "bad.py").write_text("import ascendsim\nascendsim.simulate('nope', '4:fp16')")
+    line = f'"$0" kernel bad.py {redirection}'
+    done = subprocess.run(["sh", "-c", line, PROGRAM], cwd=tmp_path, capture_output=True)
+    assert (done.returncode, done.stdout) == (1, b"")
+
+
 def test_a_reader_that_leaves_is_no_refusal():
     reader, writer = os.pipe()
     os.close(reader)
