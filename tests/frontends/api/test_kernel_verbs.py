@@ -3,6 +3,7 @@
 import json
 import textwrap
 from concurrent.futures import ProcessPoolExecutor
+from contextvars import copy_context
 
 import numpy as np
 import pytest
@@ -99,11 +100,10 @@ def test_a_kernel_that_asks_for_its_architecture_is_traced_for_each():
         ((scale.__wrapped__, X, X), {}, "Decorate .* with @pypto.frontend.jit"),
     ],
 )
-def test_a_wrong_call_gets_one_message(
-    call: pypto.Tensor(), keywords: pypto.Tensor(), message: pypto.Tensor()
-):
+def test_a_wrong_call_gets_one_message(call, keywords, message):
+    # With torch loaded the bare function is run, and a tile that is set outside a kernel stays set.
     with pytest.raises(sim.InputError, match=message):
-        sim.simulate(*call, **keywords)
+        copy_context().run(sim.simulate, *call, **keywords)
 
 
 SCRIPT = """
