@@ -18,6 +18,11 @@ class InputError(SimError, ValueError):
     """Input that cannot be used. The message names the cause and the mend."""
 
 
+def need(holds: object, message: str) -> None:
+    if not holds:
+        raise InputError(message)
+
+
 def excerpt(value: object, limit: int = 60) -> str:
     """`value` quoted for a message, cut short if it is long."""
     if isinstance(value, int) and value.bit_length() > 128:

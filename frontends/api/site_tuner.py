@@ -13,7 +13,7 @@ from ascendsim.api.progress import shown
 from ascendsim.configs.errors import InputError, SimError
 from ascendsim.configs.model import Device
 from ascendsim.ops.ir.finding import has_error
-from ascendsim.ops.ir.sites import CUBE_TILE, VEC_TILE, Choices, Move, Site
+from ascendsim.ops.ir.sites import CUBE_TILE, VEC_TILE, Choices, Move, Site, all_sites
 from ascendsim.ops.ir.subject import Need, Subject
 from ascendsim.ops.ir.trace import Trace
 from ascendsim.ops.stacks.stack import stack_of
@@ -174,7 +174,4 @@ class SiteTuner:
 
 
 def _sites_of(trace: Trace) -> dict[Site, set[Any]]:
-    every: dict[Site, set[Any]] = {}
-    for site, values in (item for kernel in trace.kernels for item in kernel.sites.items()):
-        every.setdefault(site, set()).update(values)
-    return every
+    return all_sites(kernel.sites for kernel in trace.kernels)

@@ -36,7 +36,7 @@ DEFAULT_BUDGET_S = 30.0
 
 
 def _is_of_ops(trace: Trace) -> bool:
-    return all(isinstance(kernel, OpKernel) and not kernel.sites for kernel in trace.kernels)
+    return all(isinstance(kernel, OpKernel) for kernel in trace.kernels)
 
 
 def tuned(
@@ -69,7 +69,7 @@ def with_tuned_ops(trace: Trace, device: Device) -> Trace:
         best = (
             kernel_of(kernel.problem, *search.best()[0])
             if search
-            else kernel.problem.kernel(None, True)
+            else kernel.problem.kernel(None, is_free=True)
         )
         return trace.with_kernels(lambda _: best)
     trace = trace.with_kernels(with_tile)

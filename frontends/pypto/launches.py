@@ -109,9 +109,10 @@ def insist(rules: KernelRules, use: Use) -> None:
 
 def note_refusal(body: Body, surveyed: Sequence[Tracer], rules: KernelRules) -> None:
     """For a kernel that is not launched. The script may catch the error, so a gate is told."""
-    kernel = body.traced(rules.options, None, *surveyed)
-    if (gate := current_profile().gate) and not (judgement := rules.judge(kernel)).ok:
-        gate.judgements.append(judgement)
+    if gate := current_profile().gate:
+        judgement = rules.judge(body.traced(rules.options, None, *surveyed))
+        if not judgement.ok:
+            gate.judgements.append(judgement)
 
 
 def _refusal(kernel: Kernel, judgement: Judgement, rules: KernelRules) -> RuleError:

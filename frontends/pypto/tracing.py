@@ -21,7 +21,7 @@ from ascendsim.ops.ir.finding import Finding, has_error
 from ascendsim.ops.ir.folding.varying import UnfoldableError
 from ascendsim.ops.ir.op import MeaninglessCallError
 from ascendsim.ops.ir.options import Options
-from ascendsim.ops.ir.sites import Choices, Line, Site
+from ascendsim.ops.ir.sites import Choices, Line, all_sites
 from ascendsim.ops.ir.tensors import View, dense_strides
 from ascendsim.ops.ir.trace import Kernel, Use
 from ascendsim.ops.rules.rule import ASIDE, TRAP, WRONG_RESULT
@@ -79,9 +79,6 @@ class Body:
         scopes = {at: x for tracer in tracers for at, x in tracer.graphs.mixed_scopes.items()}
         unmodelled = ", ".join(sorted(tracers[0].unmodelled)) if tracers else ""
         cautions = tuple(tracers[0].cautions.values()) if tracers else ()
-        sites: dict[Site, set[Any]] = {}
-        for site, values in (item for tracer in tracers for item in tracer.sites.items()):
-            sites.setdefault(site, set()).update(values)
         operands = ", ".join(str(operand.spec) for operand in self.operands.values())
         note = f"Options that were set but are not modelled: {unmodelled}."
         return Kernel(
@@ -95,7 +92,7 @@ class Body:
             mixed_scopes=tuple(scopes.values()),
             notes=(note,) * bool(unmodelled) + cautions,
             cautions=cautions,
-            sites=sites,
+            sites=all_sites(tracer.sites for tracer in tracers),
             choices=self.choices,
             steering=frozenset(storage for tracer in tracers for storage in tracer.steering.read),
         )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import linecache
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -54,3 +54,11 @@ class Choices(dict[str, Any]):
 
 Move = dict[str, Any]  # One step of a search: new values for some sites, by their keys.
 SiteValues = Mapping[Site, set[Any]]  # The values that each site took when it was traced.
+
+
+def all_sites(parts: Iterable[SiteValues]) -> dict[Site, set[Any]]:
+    """Each site, with every value that it took in any of the parts."""
+    every: dict[Site, set[Any]] = {}
+    for site, values in (item for part in parts for item in part.items()):
+        every.setdefault(site, set()).update(values)
+    return every

@@ -61,7 +61,7 @@ class Kernel:
 
     @property
     def known_program(self) -> Program | None:
-        """Its one program, if judging it or choosing its tile has lowered that already."""
+        """Its one program, if it shares that with the rules and the search, to be lowered once."""
         return None
 
     @cached_property

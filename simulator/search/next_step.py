@@ -12,12 +12,10 @@ from ascendsim.ops.stacks.pypto.setters import has_setter
 from ascendsim.ops.stacks.pypto.stack import PyptoStack
 from ascendsim.ops.stacks.spaces import space_of
 from ascendsim.ops.stacks.stack import stack_of
-from ascendsim.simulator.schedule.timing import Timing
+from ascendsim.simulator.schedule.timing import TIED_WITHIN, Timing
 from ascendsim.simulator.schedule.totals import totals_of
 from ascendsim.simulator.search.search import SECOND_OPINION, Search, choose_tile
 from ascendsim.simulator.search.trial import Trial
-
-WORTHWHILE_GAIN = 0.02  # Less is within the noise between two captures on a chip.
 
 
 @dataclass(frozen=True)
@@ -69,7 +67,7 @@ def next_step(problem: Problem, tile: Tile, timing: Timing) -> tuple[NextStep, b
     """The change that gains most when it is simulated, and whether that is another tile."""
     best = min(_alternatives(problem, tile, timing), key=lambda x: x.cycles, default=None)
     changeable = timing.aicore_cycles if timing.as_tasks else timing.cycles
-    if best and best.cycles < timing.cycles - changeable * WORTHWHILE_GAIN:
+    if best and best.cycles < timing.cycles - changeable * TIED_WITHIN:
         return NextStep(best.advice, best.cycles / problem.device.clock_mhz), best.is_a_tile
     return NextStep("nothing"), False
 

@@ -185,9 +185,9 @@ def with_tile(kernel: Kernel) -> Kernel:
     ranking = problem.under(replace(ranked_under or options, force=options.force))
     if (chosen := choose_tile(ranking)) is None:
         return kernel
-    return (
-        kernel_of(problem, *chosen) if ranking is problem else problem.kernel(chosen[0].tile, True)
-    )
+    if ranking is problem:
+        return kernel_of(problem, *chosen)
+    return problem.kernel(chosen[0].tile, is_free=True)
 
 
 def kernel_of(problem: Problem, trial: Trial, timing: Timing) -> OpKernel:

@@ -12,7 +12,7 @@ import torch
 
 from ascendsim.api.operands import retyped, tensor_of
 from ascendsim.configs.dtypes import DType, parse_dtype
-from ascendsim.configs.errors import InputError
+from ascendsim.configs.errors import need
 from ascendsim.ops.ir.conversions import convert, widened
 
 # torch_npu's names for types that it keeps in tensors of bytes.
@@ -34,13 +34,8 @@ _SIGNED_RESULT = 1 << 46
 _SHARING = {"pertoken": (-1,), "perchannel": (-2,), "pertensor": None}
 
 
-def _need(holds: Any, message: str) -> None:
-    if not holds:
-        raise InputError(message)
-
-
 def _lacking(asked: Any, what: str) -> None:
-    _need(not asked, f"{what} has no stand-in. Use plain torch.")
+    need(not asked, f"{what} has no stand-in. Use plain torch.")
 
 
 def _decoded(tensor: Any, dtype: Any) -> Any:
@@ -71,7 +66,7 @@ def _signed(codes: Any, mask: int) -> Any:
 
 def _packed_int4(values: Any) -> Any:
     width = values.shape[-1]
-    _need(width % _INT4_IN_A_WORD == 0, f"int4 needs rows in multiples of 8, not of {width:,}.")
+    need(width % _INT4_IN_A_WORD == 0, f"int4 needs rows in multiples of 8, not of {width:,}.")
     codes = values.round().clamp(*DType.INT4.limits).long().unflatten(-1, (-1, _INT4_IN_A_WORD))
     return ((codes & 0xF) << _int4_shifts(values)).sum(-1).to(torch.int32)
 
@@ -90,7 +85,7 @@ def _matrix(stored: Any, dtype: Any) -> Any:
 def _encoded(values: Any, dtype: DType) -> Any:
     codes = convert(values.detach().float().cpu().numpy(), dtype).view("u1")
     if dtype.bits < 8:
-        _need(codes.shape[-1] % 2 == 0, f"{dtype} needs rows of an even length.")
+        need(codes.shape[-1] % 2 == 0, f"{dtype} needs rows of an even length.")
         codes = codes[..., ::2] | codes[..., 1::2] << 4
     return torch.from_numpy(codes).to(values.device)
 
@@ -119,7 +114,7 @@ def _whole_offset(offset: Any) -> Any:
 
 def npu_trans_quant_param(scale: Any, offset: Any = None, round_mode: int | None = 0) -> Any:
     """Packs scales and offsets into the fixpipe's words. Mode 0 truncates, and 1 rounds to even."""
-    _need(round_mode in (None, 0, 1), f"round_mode must be 0 or 1, not {round_mode!r}.")
+    need(round_mode in (None, 0, 1), f"round_mode must be 0 or 1, not {round_mode!r}.")
     bits = scale.float().contiguous().view(torch.int32).long()
     if round_mode:
         is_odd = bits >> _DROPPED_BITS & 1
@@ -131,7 +126,7 @@ def npu_trans_quant_param(scale: Any, offset: Any = None, round_mode: int | None
 def _scale_and_offset(words: Any, offset: Any) -> tuple[Any, Any]:
     """The manual passes an offset both in the words and beside them, and it counts once."""
     packed = _signed(words >> _OFFSET_PLACE, _OFFSET_MASK)
-    _need(
+    need(
         offset is None or (_whole_offset(offset) == packed).all(),
         "offset is not the one in this int64 scale. Pass it to npu_trans_quant_param too.",
     )
@@ -163,7 +158,7 @@ def npu_quant_matmul(
     x1, x2, scale = _matrix(x1, x1_dtype), _matrix(x2, x2_dtype), _decoded(scale, scale_dtype)
     rows: Any = None if pertoken_scale is None else _decoded(pertoken_scale, pertoken_scale_dtype)
     if is_mx:
-        _need(rows is not None, "Scales for groups of 32 need a pertoken_scale for those of x1.")
+        need(rows is not None, "Scales for groups of 32 need a pertoken_scale for those of x1.")
         x1 = x1.float() * _per_element(rows.float(), -1, x1.shape[-1])
         x2 = x2.float() * _per_element(scale.float(), -2, x2.shape[-2])
         scale, rows = torch.ones(1), None
@@ -175,7 +170,7 @@ def npu_quant_matmul(
         sums, bias = sums + bias, None
     if output_dtype is torch.int32:
         unscaled = all(x is None for x in (offset, pertoken_scale, bias))
-        _need(unscaled, "An int32 result takes no offset, pertoken_scale or float bias.")
+        need(unscaled, "An int32 result takes no offset, pertoken_scale or float bias.")
         return sums.to(torch.int32)
     # torch_npu packs a lone fp32 scale for the fixpipe, which costs it 13 bits.
     on_vector_cores = pertoken_scale is not None or (of_integers and output_dtype is torch.bfloat16)
@@ -183,7 +178,7 @@ def npu_quant_matmul(
         scale = npu_trans_quant_param(scale, offset)
     if scale.dtype is torch.int64:
         scale, offset = _scale_and_offset(scale, offset)
-    _need(offset is None or output_dtype is torch.int8, "Only an int8 result takes an offset.")
+    need(offset is None or output_dtype is torch.int8, "Only an int8 result takes an offset.")
     result = sums.float() * scale.float()
     result = result if rows is None else result * rows.float().unsqueeze(-1)
     for term in (bias, offset):
@@ -194,16 +189,16 @@ def npu_quant_matmul(
 def _smoothing(values: Any, smooth_scales: Any, group_index: Any, quant_mode: str) -> Any:
     """`group_index` has the end of each expert's rows, and `smooth_scales` a row for each."""
     if group_index is None:
-        _need(smooth_scales.dim() == 1, "smooth_scales has one axis, unless group_index is given.")
+        need(smooth_scales.dim() == 1, "smooth_scales has one axis, unless group_index is given.")
         return smooth_scales.unsqueeze(-1) if quant_mode == "perchannel" else smooth_scales
-    _need(quant_mode == "pertoken", f"quant_mode {quant_mode} takes no group_index.")
+    need(quant_mode == "pertoken", f"quant_mode {quant_mode} takes no group_index.")
     rows = values.shape[:-1].numel()
     counts = group_index.long().diff(prepend=group_index.new_zeros(1).long())
-    _need(
+    need(
         smooth_scales.shape == (len(counts), values.shape[-1]),
         "With group_index, smooth_scales has a row for each group and a column for each of x's.",
     )
-    _need(counts.min() >= 0 and counts.sum() == rows, f"group_index must rise to {rows:,}.")
+    need(counts.min() >= 0 and counts.sum() == rows, f"group_index must rise to {rows:,}.")
     return smooth_scales.repeat_interleave(counts, 0).reshape(values.shape)
 
 
@@ -216,9 +211,9 @@ def npu_dynamic_quant(
     quant_mode: str = "pertoken",
     dst_type_max: float = 0.0,
 ) -> Any:
-    _need(input.dim() > 1, "npu_dynamic_quant needs two axes or more. Add a leading one.")
-    _need(quant_mode in _SHARING, f"quant_mode is {', '.join(_SHARING)}, not {quant_mode!r}.")
-    _need(group_index is None or smooth_scales is not None, "group_index needs smooth_scales.")
+    need(input.dim() > 1, "npu_dynamic_quant needs two axes or more. Add a leading one.")
+    need(quant_mode in _SHARING, f"quant_mode is {', '.join(_SHARING)}, not {quant_mode!r}.")
+    need(group_index is None or smooth_scales is not None, "group_index needs smooth_scales.")
     values, dst_type, axes = input.float(), dst_type or torch.int8, _SHARING[quant_mode]
     if smooth_scales is not None:
         values = values * _smoothing(values, smooth_scales.float(), group_index, quant_mode)
@@ -237,9 +232,9 @@ def npu_quantize(
     """The two modes are two kernels. The one that multiplies has only the last two axes to choose
     from, and gives int4 where it is asked for int32."""
     if div_mode:
-        _need(dtype is not torch.quint4x2, "quint4x2 needs div_mode=False.")
+        need(dtype is not torch.quint4x2, "quint4x2 needs div_mode=False.")
     else:
-        _need(axis >= -2, f"With div_mode=False, axis is -2 or the last one, not {axis}.")
+        need(axis >= -2, f"With div_mode=False, axis is -2 or the last one, not {axis}.")
         axis, dtype = min(axis, -1), torch.quint4x2 if dtype is torch.int32 else dtype
 
     def along_axis(values: Any) -> Any:
@@ -251,7 +246,7 @@ def npu_quantize(
 
 
 def npu_swiglu(input: Any, dim: int = -1) -> Any:
-    _need(input.shape[dim] % 2 == 0, f"npu_swiglu halves dim {dim}, so its extent must be even.")
+    need(input.shape[dim] % 2 == 0, f"npu_swiglu halves dim {dim}, so its extent must be even.")
     gate, linear = input.float().chunk(2, dim)
     return (torch.nn.functional.silu(gate) * linear).to(input.dtype)
 

@@ -8,6 +8,7 @@ from itertools import pairwise
 from typing import Any
 
 from ascendsim.configs.dtypes import DType
+from ascendsim.configs.errors import need
 from ascendsim.ops.ir.tensors import Spec, with_extent
 from ascendsim.simulator.measured.library.heads import (
     LATENT,
@@ -18,7 +19,7 @@ from ascendsim.simulator.measured.library.heads import (
     packed,
     paged,
 )
-from ascendsim.simulator.measured.library.request import Request, Rules, as_tuple, need, read_as
+from ascendsim.simulator.measured.library.request import Request, Rules, as_tuple, read_as
 from ascendsim.simulator.measured.workload import Workload
 
 

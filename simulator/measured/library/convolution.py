@@ -8,9 +8,9 @@ from math import gcd, prod
 from typing import Any
 
 from ascendsim.configs.dtypes import DType
-from ascendsim.configs.errors import InputError
+from ascendsim.configs.errors import InputError, need
 from ascendsim.ops.ir.tensors import Shape, Spec, ceil_div, shape_text
-from ascendsim.simulator.measured.library.request import Request, Rules, need, read_as, shaped
+from ascendsim.simulator.measured.library.request import Request, Rules, read_as, shaped
 from ascendsim.simulator.measured.workload import Workload
 
 _CHANNEL_BLOCK = 16  # The library pools so many channels side by side.

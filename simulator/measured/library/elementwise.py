@@ -8,6 +8,7 @@ from math import prod
 
 import ascendsim.ops.catalogue  # noqa: F401  Declares the ops.
 from ascendsim.configs.dtypes import DType
+from ascendsim.configs.errors import need
 from ascendsim.ops.catalogue.fused.composites import ADD_N_TERMS
 from ascendsim.ops.ir.op import REGISTRY, Argument
 from ascendsim.ops.ir.tensors import Spec, broadcast, ceil_div, with_extent
@@ -16,7 +17,6 @@ from ascendsim.simulator.measured.library.request import (
     Request,
     Rules,
     changed_axis,
-    need,
     of_floats,
     read_as,
     shaped,

@@ -5,9 +5,9 @@ from __future__ import annotations
 from functools import partial
 
 from ascendsim.configs.dtypes import DType
-from ascendsim.configs.errors import InputError
+from ascendsim.configs.errors import InputError, need
 from ascendsim.ops.ir.tensors import Spec
-from ascendsim.simulator.measured.library.request import Request, Rules, as_rows, need, shaped
+from ascendsim.simulator.measured.library.request import Request, Rules, as_rows, shaped
 from ascendsim.simulator.measured.workload import Workload
 
 

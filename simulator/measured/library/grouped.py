@@ -7,11 +7,12 @@ from itertools import takewhile
 from typing import Any
 
 from ascendsim.configs.dtypes import DType
+from ascendsim.configs.errors import need
 from ascendsim.ops.catalogue.cube.matmul import CUBE_DTYPES
 from ascendsim.ops.ir.tensors import Spec, ceil_div
 from ascendsim.simulator.measured.library.experts import routed_rows
 from ascendsim.simulator.measured.library.matmuls import columns_of, oriented, unpacked
-from ascendsim.simulator.measured.library.request import Request, Rules, as_rows, need, read_as
+from ascendsim.simulator.measured.library.request import Request, Rules, as_rows, read_as
 from ascendsim.simulator.measured.workload import Workload
 
 _MOST_GROUPS = 4096

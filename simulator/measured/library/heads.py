@@ -11,10 +11,10 @@ from math import gcd
 from typing import NamedTuple
 
 from ascendsim.configs.dtypes import DType
-from ascendsim.configs.errors import InputError
+from ascendsim.configs.errors import InputError, need
 from ascendsim.ops.catalogue.cube.attention_operands import MOST_HEADS
 from ascendsim.ops.ir.tensors import Spec
-from ascendsim.simulator.measured.library.request import Request, as_tuple, need, read_as, shaped
+from ascendsim.simulator.measured.library.request import Request, as_tuple, read_as, shaped
 
 LAYOUTS = "BSH", "BSND", "BNSD", "TND", "NTD"
 LATENT = 512  # MLA's cache: a head of this size is both keys and values.

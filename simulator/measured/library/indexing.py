@@ -6,7 +6,7 @@ from functools import partial
 from math import prod
 
 from ascendsim.configs.dtypes import DType
-from ascendsim.configs.errors import InputError
+from ascendsim.configs.errors import InputError, need
 from ascendsim.ops.ir.tensors import Spec
 from ascendsim.simulator.measured.library.reductions import last_axis
 from ascendsim.simulator.measured.library.request import (
@@ -15,7 +15,6 @@ from ascendsim.simulator.measured.library.request import (
     as_rows,
     axis_in,
     changed_axis,
-    need,
     read_as,
     shaped,
     with_an_axis,

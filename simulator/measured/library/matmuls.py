@@ -8,13 +8,12 @@ from math import prod
 from typing import Any
 
 from ascendsim.configs.dtypes import DType
-from ascendsim.configs.errors import InputError
+from ascendsim.configs.errors import InputError, need
 from ascendsim.ops.ir.tensors import Spec, broadcast
 from ascendsim.simulator.measured.library.request import (
     Request,
     Rules,
     as_rows,
-    need,
     read_as,
     shaped,
 )

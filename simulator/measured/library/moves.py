@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from math import prod
 
+from ascendsim.configs.errors import need
 from ascendsim.ops.catalogue.move.layout import MOST_CONCATENATED
 from ascendsim.ops.ir.tensors import Shape, Spec, ceil_div, pad_rank
 from ascendsim.simulator.measured.library.request import (
@@ -12,7 +13,6 @@ from ascendsim.simulator.measured.library.request import (
     Rules,
     axis_in,
     changed_axis,
-    need,
     read_as,
     shaped,
 )

@@ -7,6 +7,7 @@ from functools import partial
 from math import gcd
 
 from ascendsim.configs.dtypes import DType
+from ascendsim.configs.errors import need
 from ascendsim.ops.ir.op import find_op
 from ascendsim.ops.ir.tensors import Spec, broadcast
 from ascendsim.simulator.measured.library.reductions import last_axis
@@ -15,7 +16,6 @@ from ascendsim.simulator.measured.library.request import (
     Rule,
     Rules,
     as_rows,
-    need,
     of_floats,
     read_as,
     shaped,

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
-from ascendsim.configs.errors import InputError
+from ascendsim.configs.errors import InputError, need
 from ascendsim.ops.ir.tensors import Spec
 from ascendsim.simulator.measured.library.elementwise import copied, mapped
-from ascendsim.simulator.measured.library.request import Request, Rule, Rules, need, shaped
+from ascendsim.simulator.measured.library.request import Request, Rule, Rules, shaped
 from ascendsim.simulator.measured.workload import Workload
 
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 from functools import partial
 
 from ascendsim.configs.dtypes import DType
+from ascendsim.configs.errors import need
 from ascendsim.ops.ir.tensors import Spec
 from ascendsim.simulator.measured.library.experts import routed_rows
 from ascendsim.simulator.measured.library.request import (
     Request,
     Rules,
     as_rows,
-    need,
     read_as,
     shaped,
 )

@@ -6,6 +6,7 @@ from functools import partial
 from itertools import combinations
 
 from ascendsim.configs.dtypes import DType
+from ascendsim.configs.errors import need
 from ascendsim.ops.ir.op import find_op
 from ascendsim.ops.ir.tensors import Shape, Spec
 from ascendsim.simulator.measured.library.promotion import promoted_call
@@ -15,7 +16,6 @@ from ascendsim.simulator.measured.library.request import (
     as_tuple,
     axis_in,
     changed_axis,
-    need,
     read_as,
     with_an_axis,
 )

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ascendsim.configs.dtypes import DType
-from ascendsim.configs.errors import InputError
+from ascendsim.configs.errors import InputError, need
 from ascendsim.ops.ir.op import Argument
 from ascendsim.ops.ir.options import Options
 from ascendsim.ops.ir.tensors import Shape, Spec, broadcast, pad_rank
@@ -96,11 +96,6 @@ def _written(value: Any) -> str:
 
 def as_tuple(given: int | Sequence[int]) -> tuple[int, ...]:
     return (given,) if isinstance(given, int) else tuple(given)
-
-
-def need(holds: object, message: str) -> None:
-    if not holds:
-        raise InputError(message)
 
 
 def read_as(x: Spec, shape: Sequence[int], dtype: DType | None = None) -> Spec:

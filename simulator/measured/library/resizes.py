@@ -5,8 +5,9 @@ from __future__ import annotations
 from functools import partial
 
 from ascendsim.configs.dtypes import DType
+from ascendsim.configs.errors import need
 from ascendsim.ops.ir.tensors import Spec, ceil_div
-from ascendsim.simulator.measured.library.request import Request, Rules, need, shaped
+from ascendsim.simulator.measured.library.request import Request, Rules, shaped
 from ascendsim.simulator.measured.workload import Workload
 
 

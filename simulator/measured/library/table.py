@@ -9,7 +9,7 @@ from functools import cache
 from types import MappingProxyType
 from typing import Any
 
-from ascendsim.configs.errors import InputError, excerpt
+from ascendsim.configs.errors import InputError, excerpt, need
 from ascendsim.ops.ir.tensors import Spec
 from ascendsim.simulator.measured.library import (
     attention,
@@ -26,7 +26,7 @@ from ascendsim.simulator.measured.library import (
     reductions,
     resizes,
 )
-from ascendsim.simulator.measured.library.request import Request, Rule, need
+from ascendsim.simulator.measured.library.request import Request, Rule
 from ascendsim.simulator.measured.workload import Input, Workload
 
 _FAMILIES = (
