@@ -226,6 +226,24 @@ class Runtime(Frozen):
         return self.task_cores == "mixed"
 
 
+class Scalar(Frozen):
+    """The unit of each core that computes addresses and issues the other pipes' instructions."""
+
+    operation_ns: Amount  # One addition, comparison or branch.
+    issue_ns: Amount  # To set up one call of a vector or transfer routine.
+    gm_read_ns: Amount  # One element from global memory that its cache does not hold.
+    gm_write_ns: Amount  # One element of a scatter, which goes as a transfer of its own.
+
+
+class Triton(Frozen):
+    """Triton-Ascend's launches, and the habits of its compiler."""
+
+    base_us: Amount
+    dispatch_ns: Amount  # For each block. They are handed to the cores one after another.
+    block_setup_ns: Amount  # On its core, before a block's first instruction.
+    defaults: Literal["overlapping", "plain"]  # Whether it multibuffers and shares vector work.
+
+
 class Library(Frozen):
     """How the vendor's own kernels, which `replay` stands in for, are written."""
 
@@ -277,6 +295,8 @@ class Device(Frozen):
     cube: Cube
     launch: LaunchCosts
     runtime: Runtime
+    scalar: Scalar
+    triton: Triton
     library: Library
     accuracy: dict[str, ErrorRange] = Field(default={}, repr=False)  # By op family, or runtime.
     provenance: dict[str, Provenance] = Field(repr=False)  # By dotted key.

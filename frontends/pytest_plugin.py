@@ -1,4 +1,4 @@
-"""`pytest --ascendsim DEVICE` runs PyPTO tests unmodified. Without the option it does nothing.
+"""`pytest --ascendsim DEVICE` runs PyPTO and Triton tests unmodified. Without the option it does nothing.
 
 pytest loads this on every run, so the simulator is imported only once it is asked for.
 """
@@ -26,7 +26,7 @@ _ROWS_SHOWN = 40
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    text = "Run PyPTO kernels on a simulated NPU: a2, a3, 950pr, 950dt, a SKU or a device file."
+    text = "Run PyPTO and Triton kernels on a simulated NPU: a2, a3, 950pr, 950dt, a SKU or a device file."
     parser.getgroup("ascendsim").addoption("--ascendsim", metavar="DEVICE", help=text)
 
 

@@ -38,6 +38,7 @@ def compared(
     points: Sequence[Point], tunes: bool, executor: Executor | None, need: Need
 ) -> list[Comparison]:
     """A comparison for each point. With `tunes`, each device gets its own best choices."""
+    points = [(subject.searching({}) if tunes else subject, devices) for subject, devices in points]
     work = [(subject, device) for subject, devices in points for device in devices.values()]
     found: list[Result | Verdict | Future[Result | Verdict]] = []
     traces = [

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import singledispatch
 
 import numpy as np
 
@@ -26,10 +27,14 @@ def place_of(line: Line) -> str:
     return f"{printable(line.file)}:{line.number}: {printable(line.text)}"
 
 
+@singledispatch
 def computed(
     kernel: Kernel, programs: Sequence[Program], timing: Timing | None, arrays: Mapping[str, Array]
 ) -> tuple[list[Array], tuple[Finding, ...]]:
-    """An op gives new arrays. Any other kernel writes its arguments, and gives those."""
+    """An op gives new arrays. Any other kernel writes its arguments, and gives those.
+
+    A language whose kernels are no dataflow of ops registers its own way.
+    """
     if isinstance(kernel, OpKernel):
         return results_of(programs[0], timing, arrays.values()), ()
     assert kernel.dataflow is not None, "a kernel that means nothing is refused"

@@ -9,7 +9,11 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any, NamedTuple
+from weakref import WeakSet
+
+import numpy as np
 
 from ascendsim.ops.ir.program import Array
 from ascendsim.simulator.values.packing import packed_bytes
@@ -31,6 +35,12 @@ class Span(NamedTuple):
         packed = packed_bytes(array)
         held = array if packed is None else packed
         return cls(held.ctypes.data, held.nbytes)
+
+    def bytes(self, owner: object) -> Array:
+        """As an array, which keeps the `owner` of that memory alive."""
+        interface = {"shape": (self.size_bytes,), "typestr": "|u1", "data": (self.address, False)}
+        held = SimpleNamespace(__array_interface__=interface | {"version": 3}, owner=owner)
+        return np.asarray(held) if self.size_bytes else np.zeros(0, np.uint8)
 
     def meets(self, others: Iterable[Span]) -> bool:
         end = self.address + self.size_bytes
@@ -117,4 +127,12 @@ class Deferred:
             self._waiting.remove(launch)
 
 
-deferred = Deferred()  # Memory belongs to the process, and so does this.
+class HandedOut(WeakSet[Any]):
+    """The torch storages whose addresses a script has taken, and may have passed to a kernel."""
+
+    def bytes_at(self, address: int) -> Array | None:
+        spans = ((Span(x.data_ptr(), x.nbytes()), x) for x in self)
+        return next((span.bytes(x) for span, x in spans if span.meets([Span(address, 1)])), None)
+
+
+deferred, handed_out = Deferred(), HandedOut()  # Memory belongs to the process, and so do these.

@@ -19,8 +19,8 @@ from ascendsim.configs.loader import DEFAULT_DEVICE, DeviceLike, load_device
 from ascendsim.configs.model import Device
 from ascendsim.ops.ir.binding import OPTION_NAMES
 from ascendsim.ops.ir.options import parse_flag, parse_options
-from ascendsim.ops.ir.sites import Choices
-from ascendsim.ops.ir.subject import Need
+from ascendsim.ops.ir.sites import Choices, Params
+from ascendsim.ops.ir.subject import Editor, Need
 from ascendsim.ops.ir.trace import Kernel
 from ascendsim.ops.rules.judgement import Judgement
 from ascendsim.ops.stacks.pypto.rules.kernel import KernelRules
@@ -38,6 +38,8 @@ class Gate:
     stopped_by: RuleError | None = None  # It was raised for one of those, which tells its cause.
     unchecked: list[Exception] = field(default_factory=list)  # Why a launch got no verdict.
     launches: list[tuple[Kernel, Retrace]] | None = None  # If a list, each is kept for tuning.
+    editors: dict[type, Editor] = field(default_factory=dict)  # Of the languages among those.
+    params: Params = field(default_factory=dict)  # What the tuner was asked to search.
 
 
 @dataclass
@@ -105,7 +107,7 @@ def _enclosing() -> tuple[tuple[Profile, ...], str]:
 def profile(
     device: DeviceLike | None = None, *, values: bool = True, fused: bool = False, **options: Any
 ) -> Iterator[Profile]:
-    """Runs the Paddle calls and PyPTO kernels inside on `device`, and lists their Results.
+    """Runs the Paddle calls and kernels inside on `device`, and lists their Results.
 
     A block on the main thread also covers the threads that work while it is open. With
     `values=False`, a kernel's `npu` outputs are computed only if something reads them. With

@@ -13,7 +13,7 @@ from ascendsim.api.progress import shown
 from ascendsim.configs.errors import InputError, SimError
 from ascendsim.configs.model import Device
 from ascendsim.ops.ir.finding import has_error
-from ascendsim.ops.ir.sites import CUBE_TILE, VEC_TILE, Choices, Move, Site, all_sites
+from ascendsim.ops.ir.sites import CUBE_TILE, VEC_TILE, Choices, Site, all_sites
 from ascendsim.ops.ir.subject import Need, Subject
 from ascendsim.ops.ir.trace import Trace
 from ascendsim.ops.stacks.stack import stack_of
@@ -113,7 +113,7 @@ class SiteTuner:
 
     def tune(self, budget_s: float) -> KernelTuning:
         began, own = monotonic(), self._outcomes(None)
-        start: Move = {}
+        start = {key: x for kernel in self._trace.kernels for key, x in kernel.first_move.items()}
         if any(isinstance(x, Verdict) for x in own):
             for sites in tile_sites(self._sites, self._uses, {}, self._judge):
                 start |= sites.mend() if len(sites.keys) == 1 else {}
@@ -159,16 +159,21 @@ class SiteTuner:
             f"A patch cannot rewrite the tiles at {', '.join(sorted(self._fixed))}, so they stay."
         )
         diffs = editor.patch(changed, self._sites)
+        said = [notes.get(search.ending), fixed * bool(self._fixed), editor.caveat * bool(changed)]
+        if changed and not diffs and editor.kinds:
+            said.append("No line was found that a patch could change, so set these by hand.")
+        kernels = list(self._trace.kernels)
         return KernelTuning(
             list(own), best, list(self._trace.kernels.values()), changes,
             "".join(diffs.values()), len(search.times),
-            [*filter(None, [notes.get(search.ending)]), *[fixed] * bool(self._fixed)], tuple(diffs),
+            list(filter(None, said)), [list(x.alternatives) for x in kernels], tuple(diffs),
         )  # fmt: skip
 
     def _with_tiles(self, choices: Choices) -> Choices:
         """Also the tiles that stay, which may follow from those that change."""
         now = _sites_of(self._subject.trace(self._device, choices, Need.TRIAL))
-        tiles = {x.key: now[x] for x in now if x in self._sites and x.kind in (VEC_TILE, CUBE_TILE)}
+        stated = self._subject.editor.stated_kinds
+        tiles = {x.key: now[x] for x in now if x in self._sites and x.kind in stated}
         kept = {key: x for key, (x, *more) in tiles.items() if not more and key in self._own}
         return Choices(kept | choices)
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from itertools import islice
 from math import inf
 from numbers import Real
 from typing import TYPE_CHECKING, Any, TypeGuard
@@ -23,6 +24,7 @@ from ascendsim.configs.loader import (
 )
 from ascendsim.configs.model import Device
 from ascendsim.ops.ir.options import parse_count
+from ascendsim.ops.ir.sites import Params
 from ascendsim.ops.ir.subject import Bindable, Need, Subject
 from ascendsim.reports.results.comparison import Comparison, Sweep
 from ascendsim.reports.results.result import Result, Verdict
@@ -59,7 +61,7 @@ def check(
 ) -> Verdict:
     """Every finding on a call and its tile, and a tile that passes. Takes what `simulate` takes."""
     subject, chosen = subject_of(op, operands, keywords, for_check=True), load_device(device)
-    trace = subject.trace(chosen, None, Need.VERDICT).with_kernels(with_tile)
+    trace = subject.trace(chosen, None, Need.VERDICT_ALONE).with_kernels(with_tile)
     return verdict_of(trace, judged(trace, chosen), chosen)
 
 
@@ -69,19 +71,37 @@ def tune(
     device: DeviceLike = DEFAULT_DEVICE,
     top: int = 5,
     budget_s: float = DEFAULT_BUDGET_S,
+    params: Any = None,
     executor: Executor | None = None,
     **keywords: Any,
 ) -> Any:
     """The `top` fastest legal tiles of an op. A tile among the keywords is held against them.
 
     For a kernel, the best tiles and options that are found in `budget_s` seconds, and a patch.
+    `params` names the constexprs of a Triton kernel to search, or maps each to its values.
     """
     if parse_count("top", top) > MAX_TOP:
         raise InputError(f"top is at most {MAX_TOP:,}, not {excerpt(top)}.")
     check_budget(budget_s)
     _check_executor(executor)
-    subject = subject_of(op, operands, keywords)
+    subject = subject_of(op, operands, keywords).searching(parse_params(params))
     return tuned(subject, load_device(device), top, budget_s, executor)
+
+
+def parse_params(given: Any) -> Params:
+    """A name, several, or a mapping from each to its values or to None."""
+    names = [given] if isinstance(given, str) else given or ()
+    if not (isinstance(names, Iterable) and all(isinstance(name, str) for name in names)):
+        example = '["BLOCK"] or {"BLOCK": [512, 1024]}'
+        raise InputError(f"params is such as {example}, and not {excerpt(given)}.")
+    found: dict[str, tuple[Any, ...] | None] = dict.fromkeys(names)
+    for name, values in given.items() if isinstance(given, Mapping) else ():
+        listed = values if isinstance(values, Iterable) and not isinstance(values, str) else [values]
+        plain = (x.item() if hasattr(x, "item") else x for x in islice(listed, MAX_TOP + 1))
+        found[name] = None if values is None else tuple(plain)
+        if len(found[name] or ()) > MAX_TOP:
+            raise InputError(f"{name} has over {MAX_TOP:,} values. List fewer.")
+    return found
 
 
 def check_budget(budget_s: Any) -> None:

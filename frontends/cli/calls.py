@@ -21,6 +21,8 @@ from ascendsim.cli.operands import (
     save_arrays,
     sweep_argument,
     tile_argument,
+    whole_numbers,
+    params_argument,
 )
 from ascendsim.cli.output import Json, Output, ReportFile, TraceFile
 from ascendsim.cli.workers import Jobs, processes
@@ -75,15 +77,16 @@ class Typed:
         str | None, Option(help="L0,L1 for m, k and n, such as 128,128/64,256/256,256.")
     ] = None
     cores: Annotated[int | None, Option(help="Cube cores for matmul, else vector cores.")] = None
+    grid: Annotated[str | None, Option(help="A Triton kernel's grid, such as 40 or 8,32.")] = None
     buffers: Annotated[int | None, Option(help="1 or 2. By default 2 where they fit.")] = None
     cache: Annotated[str | None, Option(help="cold (the default), warm, in-model or in-loop.")] = (
         None
     )
-    runtime: Annotated[str | None, Option(help="static (an op's default) or pypto.")] = None
+    runtime: Annotated[str | None, Option(help="static (an op's default), pypto or triton.")] = None
     l2_bypass: Annotated[bool, Option("--l2-bypass", help="Inputs skip L2.")] = False
     inplace: Annotated[bool, Option("--inplace", help="The result overwrites the input.")] = False
     exact: Annotated[bool, Option("--exact", help="Run every instruction on every core.")] = False
-    force: Annotated[bool, Option("--force", help="Set PyPTO's rules aside.")] = False
+    force: Annotated[bool, Option("--force", help="Set the compiler's rules aside.")] = False
     strict: Annotated[bool, Option("--strict", help="Fail on warnings too.")] = False
     as_json: Json = False
     report: ReportFile = None
@@ -93,6 +96,9 @@ class Typed:
         flags = {name: getattr(self, name) for name in OPTION_NAMES}
         flags["tile"] = None if self.tile is None else tile_argument(self.tile)
         flags["cube_tile"] = None if self.cube_tile is None else cube_tile_argument(self.cube_tile)
+        if self.grid is not None:  # An op's grid is one number.
+            grid = whole_numbers(self.grid, "a grid", "40 or 8,32")
+            flags["grid"] = grid[0] if len(grid) == 1 else grid
         flags = {name: x for name, x in flags.items() if x is not None and x is not False}
         for name in keywords.keys() & {
             *flags,
@@ -105,6 +111,7 @@ class Typed:
             "values",
             "executor",
             "budget_s",
+            "params",
         }:
             raise InputError(f"{name} is not one of the op's keywords. Give it once, as an option.")
         return operands, keywords | flags
@@ -204,6 +211,10 @@ def tune(
     budget: Annotated[
         float, Option(help="For a kernel: the most seconds to search.")
     ] = DEFAULT_BUDGET_S,
+    param: Annotated[
+        list[str] | None,
+        Option(metavar="NAME[=A,B,C]", help="A Triton kernel's constexpr to search. Repeat it."),
+    ] = None,
     patch: Annotated[
         Path | None,
         Option(
@@ -215,6 +226,7 @@ def tune(
     """Find the fastest tiles of an op, or the tiles and options of a kernel or a script."""
     output = typed.output([device, typed.op.rpartition("::")[0] or typed.op], save=patch)
     verbs.check_budget(budget)
+    params = verbs.parse_params(params_argument(param or ()))
     if patch is not None and not (typed.is_script or "::" in typed.op):
         raise InputError(
             "--patch needs a kernel or a script. For an op, paste the line that is printed."
@@ -225,7 +237,7 @@ def tune(
         if typed.is_script:
             options = replace(typed, words=None).call()[1]
             found = tune_script(
-                Path(typed.op), typed.words or (), device, options, budget, executor
+                Path(typed.op), typed.words or (), device, options, params, budget, executor
             )
         else:
             operands, keywords = typed.call()
@@ -236,11 +248,12 @@ def tune(
                     device=device,
                     top=top,
                     budget_s=budget,
+                    params=params,
                     executor=executor,
                     **keywords,
                 )
     if patch is not None and not found.patch:
-        remark(f"There is nothing to change, so {patch} was not written.")
+        remark(f"There is nothing to change in the source, so {patch} was not written.")
     elif patch is not None:
         _need_within_reach(found._files)
         output.check_again(patch)

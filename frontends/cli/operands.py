@@ -183,6 +183,18 @@ def parse_operands(words: Sequence[str], letter: str = "") -> tuple[list[Any], d
     return operands, keywords
 
 
+def params_argument(given: Sequence[str]) -> dict[str, list[Any] | None]:
+    """Each is NAME, or NAME=A,B,C."""
+    params: dict[str, list[Any] | None] = {}
+    for text in given:
+        name, has_values, listed = (part.strip() for part in text.partition("="))
+        values = [_keyword(x.strip(), "") for x in listed.split(",") if x.strip()]
+        if not name.isidentifier() or (has_values and not values):
+            raise InputError(f"cannot read --param {excerpt(text)}. Write BLOCK or BLOCK=512,1024.")
+        params[name] = values or None
+    return params
+
+
 def sweep_argument(text: str) -> tuple[str, list[float]]:
     """NAME=A,B,C, or NAME=A..B for doublings. K, M and G are powers of 1024."""
     name, _, listed = text.partition("=")

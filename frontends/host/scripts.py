@@ -1,4 +1,4 @@
-"""Runs the user's Python files, with stand-ins for PyPTO and the NPU."""
+"""Runs the user's Python files, with stand-ins for PyPTO, Triton and the NPU."""
 
 from __future__ import annotations
 
@@ -22,8 +22,8 @@ from ascendsim.api.profiles import Gate, Retrace, current_profile, profile, rule
 from ascendsim.api.site_tuner import SiteTuner
 from ascendsim.configs.errors import InputError, SimError, unknown
 from ascendsim.configs.model import Device
-from ascendsim.ops.ir.sites import Choices
-from ascendsim.ops.ir.subject import Bindable, Need, Subject
+from ascendsim.ops.ir.sites import Choices, Params
+from ascendsim.ops.ir.subject import Bindable, Editors, Need, Subject
 from ascendsim.ops.ir.trace import Kernel, Launch, Trace
 from ascendsim.ops.rules.judgement import together
 from ascendsim.reports.results.kernel_tuning import KernelTuning
@@ -115,7 +115,7 @@ def named_kernel(text: str, may_build: bool = False) -> Iterator[Any]:
                 hint = (
                     ""
                     if kernels
-                    else f"{file} has no @pypto.frontend.jit function at its top level."
+                    else f"{file} has no jit function at its top level."
                 )
                 raise unknown("kernel", name, kernels, hint)
             yield kernels[name]
@@ -136,10 +136,14 @@ def refuse_if_tests(script: Path) -> None:
 
 
 def _pass_through(
-    script: Path, arguments: Sequence[str], keeps: bool
+    script: Path, arguments: Sequence[str], params: Params | None
 ) -> tuple[Gate, tuple[str, ...]]:
-    """Runs a script without timing it. Gives what it launched, and a note if it ended early."""
-    gate = current_profile().gate = Gate(only_checks=True, launches=[] if keeps else None)
+    """Runs a script without timing it. Gives what it launched, and a note if it ended early.
+
+    With `params`, even empty ones, the launches are kept for tuning.
+    """
+    kept: Any = None if params is None else []
+    gate = current_profile().gate = Gate(only_checks=True, launches=kept, params=params or {})
     with redirect_stdout(sys.stderr):
         failed = run_script(script, arguments)
     if all(judgement.ok for judgement in gate.judgements):
@@ -158,7 +162,7 @@ def check_script(
 ) -> Verdict:
     """One verdict on all its launches. What it prints goes to stderr."""
     with profile(device, values=False, **options):
-        gate, notes = _pass_through(script, arguments, keeps=False)
+        gate, notes = _pass_through(script, arguments, None)
         rules = rules_in_force()
     count, judgement = len(gate.judgements), together(gate.judgements)
     call = f"{script.name}: {count:,} launch{'es' * (count > 1)}"
@@ -169,13 +173,11 @@ def check_script(
 class _Script(Subject):
     """The launches of a script that has run. Equal ones are traced again only once."""
 
-    def __init__(self, name: str, launches: Iterable[tuple[Kernel, Retrace]]) -> None:
-        from ascendsim.pypto.editor import PyptoEditor  # An op's command need not load PyPTO.
-
-        self.editor = PyptoEditor()
+    def __init__(self, name: str, gate: Gate) -> None:
+        self.editor = Editors(gate.editors.values())
         self._name, self._times = name, Counter[Hashable]()
         self._distinct: dict[Hashable, tuple[Kernel, Retrace]] = {}
-        for kernel, retrace in launches:
+        for kernel, retrace in gate.launches or ():
             key = _likeness(kernel)
             if key not in self._distinct and _likeness(retrace(None, Need.VERDICT)) != key:
                 raise InputError(
@@ -204,13 +206,17 @@ def tune_script(
     arguments: Sequence[str],
     device: str,
     options: Mapping[str, Any],
+    params: Params,
     budget_s: float,
     executor: Executor | None,
 ) -> KernelTuning:
     with profile(device, values=False, **options):
-        gate, notes = _pass_through(script, arguments, keeps=True)
+        gate, notes = _pass_through(script, arguments, params)
+        known = {site.argument for kernel, _ in gate.launches or () for site in kernel.sites}
+        for name in params.keys() - known:
+            raise unknown("constexpr", name, known - {""}, f"No kernel of {script} has it.")
         with _as_script(script, arguments), redirect_stdout(io.StringIO()), deferred.paused():
-            subject, chosen = _Script(script.name, gate.launches or ()), current_profile().device
+            subject, chosen = _Script(script.name, gate), current_profile().device
             own = subject.trace(chosen, None, Need.VERDICT)
             found = SiteTuner(subject, own, chosen, executor).tune(budget_s)
     found._notes += notes

@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from ascendsim import pypto
+from ascendsim import pypto, triton
 from ascendsim.api.profiles import consulted_device
 from ascendsim.host.npu import streams
 from ascendsim.ops.stacks.pypto.compiler.refusals import UnmodelledNameError
@@ -76,11 +76,12 @@ def _torchair() -> Iterator[ModuleType]:
 
 @contextmanager
 def stand_ins() -> Iterator[None]:
-    """`import pypto` finds our front end, and torch finds an NPU that is really the CPU."""
+    """`import pypto` and `import triton` find our front ends,
+    and torch finds an NPU that is really the CPU."""
     npu = _npu()
     torch_npu = _module("torch_npu", npu=npu)
     modules = {"pypto": pypto, "torch_npu": torch_npu, "torch_npu.npu": npu, "torch.npu": npu}
-    modules |= pypto.SUBMODULES | {module.__name__: module for module in _torchair()}
+    modules |= pypto.SUBMODULES | triton.MODULES | {module.__name__: module for module in _torchair()}
     with ExitStack() as stack:
         if find_spec("torch") is not None:
             from ascendsim.host.npu import goldens, tensors
@@ -91,6 +92,7 @@ def stand_ins() -> Iterator[None]:
                 Format=tensors.Format, npu_format_cast=tensors.format_cast,
                 get_npu_format=tensors.get_format, **goldens.DTYPES,
             )  # fmt: skip
+        replaced = {name: sys.modules[name] for name in modules.keys() & sys.modules.keys()}
         sys.modules.update(modules)
         # Tiles and options that a script sets at its top level end with it.
         stack.callback(settings.current.set, settings.current.get())
@@ -100,3 +102,4 @@ def stand_ins() -> Iterator[None]:
         finally:
             for name in modules:
                 sys.modules.pop(name, None)
+            sys.modules.update(replaced)

@@ -23,16 +23,12 @@ from ascendsim.ops.ir.sites import Choices, Line
 from ascendsim.ops.ir.subject import Bindable, Need, Subject
 from ascendsim.ops.ir.trace import Trace
 from ascendsim.ops.stacks.pypto.compiler.options import JIT_KEYWORDS
-from ascendsim.ops.stacks.pypto.compiler.refusals import (
-    By,
-    MistakeError,
-    refusal,
-    refuse,
-    user_line,
-)
+from ascendsim.ops.stacks.pypto.compiler.refusals import By, MistakeError, refusal, refuse
+from ascendsim.ops.ir.sites import user_line
 from ascendsim.ops.stacks.pypto.compiler.syntax import statement_findings
 from ascendsim.pypto.editor import PyptoEditor
-from ascendsim.pypto.launches import launch_body, launch_or_capture
+from ascendsim.api.calling import launch_or_capture
+from ascendsim.pypto.launches import launch_body
 from ascendsim.pypto.parameters import (
     Passed,
     arrays_of,

@@ -9,6 +9,7 @@ from contextvars import ContextVar, copy_context
 from dataclasses import replace
 from functools import partial
 
+from ascendsim.api.calling import accounted_for, say_once
 from ascendsim.api.computing import computed
 from ascendsim.api.deferred import Compute, Span, deferred
 from ascendsim.api.path import run, verdict_of
@@ -25,6 +26,7 @@ from ascendsim.ops.rules.judgement import Judgement
 from ascendsim.ops.rules.rule import KERNEL_RULE, TRAP, WRONG_RESULT
 from ascendsim.ops.stacks.pypto.rules.kernel import KernelRules
 from ascendsim.ops.stacks.stack import stack_of
+from ascendsim.pypto.editor import PyptoEditor
 from ascendsim.pypto.parameters import Passed, arrays_of, storages_of
 from ascendsim.pypto.tracer import Tracer
 from ascendsim.pypto.tracing import Body, survey_body, trace_body, trace_for_verdict
@@ -33,34 +35,12 @@ from ascendsim.reports.summary.check import plain_tile
 from ascendsim.reports.views.text import printable
 from ascendsim.simulator.values.packing import packed_bytes
 
-# The steps of the NPU graph that is being captured, which run only when it is replayed.
-capturing: ContextVar[list[Callable[[], object]] | None] = ContextVar("capturing", default=None)
-
-
-def launch_or_capture(step: Callable[[], object]) -> None:
-    if (steps := capturing.get()) is None:
-        step()
-    else:
-        steps.append(step)
-
-
 def launch_body(body: Body, warned: set[str]) -> None:
     """`warned` are the messages that have been printed already."""
     rules = rules_in_force()
-    with _accounted_for():
+    with accounted_for():
         kernel = _trace(body, rules)
     launch_kernel(kernel, body.operands, rules, warned)
-
-
-@contextmanager
-def _accounted_for() -> Iterator[None]:
-    """The script may catch what stops a launch, so a gate is told of it first."""
-    try:
-        yield
-    except Exception as error:
-        if (gate := current_profile().gate) and not isinstance(error, RuleError):
-            gate.unchecked.append(error)
-        raise
 
 
 def _trace(body: Body, rules: KernelRules) -> Kernel:
@@ -70,6 +50,7 @@ def _trace(body: Body, rules: KernelRules) -> Kernel:
         kernel = trace_for_verdict(body, device, options, fold)
         if gate.launches is not None:
             gate.launches.append((kernel, _retracer(body, rules, kernel.steering)))
+            gate.editors[PyptoEditor] = PyptoEditor()
         return kernel
     surveyed = survey_body(body, device, options) if gate else []
     try:
@@ -141,7 +122,7 @@ def _retracer(body: Body, rules: KernelRules, steering: Collection[int]) -> Retr
 def launch_kernel(
     kernel: Kernel, operands: Mapping[str, Passed], rules: KernelRules, warned: set[str]
 ) -> None:
-    with _accounted_for():
+    with accounted_for():
         written = _written_operands(kernel, operands)
         if (gate := current_profile().gate) and gate.only_checks:
             _check(kernel, operands, written, rules, gate)
@@ -256,7 +237,7 @@ def _time(
         raise _refusal(kernel, judgement, rules)
     for finding in judgement.findings:
         if finding.level == "error":
-            _say("PyPTO would refuse this", finding, warned)
+            say_once("PyPTO would refuse this", finding, warned)
     may_wait = not (current_profile().values or rules.options.exact or _looks_up(kernel))
     waits = may_wait and _put_off(partial(_compute, kernel, rules), operands, written)
     result = run(
@@ -265,10 +246,6 @@ def _time(
     record(result)
     for finding in result._run.findings:
         if finding.rule == TRAP:
-            _say("warning", finding, warned)
+            say_once("warning", finding, warned)
 
 
-def _say(heading: str, finding: Finding, warned: set[str]) -> None:
-    if finding.message not in warned:
-        warned.add(finding.message)
-        print(f"{heading}: {printable(finding.message)}", file=sys.stderr)

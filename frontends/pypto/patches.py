@@ -15,6 +15,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ascendsim.api.patching import Edit, between, diff_of, edited_source, nodes_of, replacing, start_of, stop_of
 from ascendsim.configs.errors import InputError
 from ascendsim.configs.files import is_within_reach
 from ascendsim.ops.ir.sites import CUBE_TILE, VEC_TILE, Line, Site
@@ -23,40 +24,11 @@ from ascendsim.pypto.sites import MERGES, UNCACHED, UNROLL, merge_setting
 _CALLED = {VEC_TILE: "set_vec_tile_shapes", CUBE_TILE: "set_cube_tile_shapes", UNROLL: "loop"}
 
 
-class _Edit(NamedTuple):
-    """Places are lines from 1, and bytes from 0, as in a syntax tree."""
-
-    start: tuple[int, int]
-    stop: tuple[int, int]
-    text: str
-
-
-def _start(node: Any) -> tuple[int, int]:
-    return node.lineno, node.col_offset
-
-
-def _stop(node: Any) -> tuple[int, int]:
-    return node.end_lineno, node.end_col_offset
-
-
-def _replacing(node: ast.AST, text: str) -> _Edit:
-    return _Edit(_start(node), _stop(node), text)
-
-
-@lru_cache(maxsize=16)
-def _tree(source: str) -> ast.Module:
-    return ast.parse(source)
-
-
-def _nodes(file: str) -> Iterator[ast.AST]:
-    return ast.walk(_tree("".join(linecache.getlines(file))))
-
-
 def _call_at(site: Site) -> ast.Call | None:
     name = _CALLED.get(site.kind, "set_pass_options")
     calls = [
         node
-        for node in _nodes(site.line.file)
+        for node in nodes_of(site.line.file)
         if isinstance(node, ast.Call)
         and node.lineno <= site.line.number <= (node.func.end_lineno or 0)
         and ast.unparse(node.func).rpartition(".")[2] == name
@@ -65,7 +37,7 @@ def _call_at(site: Site) -> ast.Call | None:
 
 
 def _definition_at(line: Line) -> ast.FunctionDef | None:
-    for node in _nodes(line.file):
+    for node in nodes_of(line.file):
         if isinstance(node, ast.FunctionDef) and line.number in [
             node.lineno,
             *(x.lineno for x in node.decorator_list),
@@ -75,7 +47,7 @@ def _definition_at(line: Line) -> ast.FunctionDef | None:
 
 
 def _name_of_pypto(file: str) -> str | None:
-    imports = (x for x in _nodes(file) if isinstance(x, ast.Import | ast.ImportFrom))
+    imports = (x for x in nodes_of(file) if isinstance(x, ast.Import | ast.ImportFrom))
     return next(
         (x.asname or x.name for node in imports for x in node.names if x.name == "pypto"), None
     )
@@ -92,7 +64,7 @@ def value_text(site: Site, value: Any) -> str:
     return str(list(value) if site.kind == UNROLL else value)
 
 
-def _new_line(site: Site, value: Any) -> list[_Edit]:
+def _new_line(site: Site, value: Any) -> list[Edit]:
     definition, module = _definition_at(site.line), _name_of_pypto(site.line.file)
     if definition is None or module is None:
         return []
@@ -101,7 +73,7 @@ def _new_line(site: Site, value: Any) -> list[_Edit]:
             zip(node.keys, node.values, strict=True) if isinstance(node, ast.Dict) else ()
         ):
             if isinstance(key, ast.Constant) and key.value == site.kind:
-                return [_replacing(old, value_text(site, value))]
+                return [replacing(old, value_text(site, value))]
     first = definition.body[ast.get_docstring(definition) is not None :][0]
     line = min(node.lineno for node in (first, *getattr(first, "decorator_list", ())))
     indent = linecache.getline(site.line.file, line)[: first.col_offset]
@@ -111,10 +83,10 @@ def _new_line(site: Site, value: Any) -> list[_Edit]:
         text = f"{site.argument}.set_cache_policy({module}.CachePolicy.NONE_CACHEABLE, True)"
     else:
         text = f"{module}.set_pass_options({site.kind}={value_text(site, value)})"
-    return [_Edit((line, 0), (line, 0), f"{indent}{text}\n")]
+    return [Edit((line, 0), (line, 0), f"{indent}{text}\n")]
 
 
-def _tile_edits(site: Site, call: ast.Call, tile: Any, own: Collection[Any]) -> list[_Edit]:
+def _tile_edits(site: Site, call: ast.Call, tile: Any, own: Collection[Any]) -> list[Edit]:
     """An extent that stays as it was keeps its expression."""
     texts = [str(list(x) if site.kind == CUBE_TILE else x) for x in tile]
     by_name = {keyword.arg: keyword.value for keyword in call.keywords}
@@ -122,18 +94,18 @@ def _tile_edits(site: Site, call: ast.Call, tile: Any, own: Collection[Any]) -> 
     if any(isinstance(x, ast.Starred) for x in given):
         if site.kind == CUBE_TILE and len(call.args) > 1:
             return []
-        return [_Edit(_start(call.args[0]), _stop(call.args[-1]), ", ".join(texts))]
+        return [Edit(start_of(call.args[0]), stop_of(call.args[-1]), ", ".join(texts))]
     if len(given) < len(texts):
         return []
     stays = [all(old[axis] == x for old in own) for axis, x in enumerate(tile)]
     return [
-        _replacing(node, text)
+        replacing(node, text)
         for axis, (node, text) in enumerate(zip(given, texts, strict=False))
         if not stays[axis] or all(stays)
     ]
 
 
-def _edits(site: Site, value: Any, own: Collection[Any]) -> list[_Edit]:
+def _edits(site: Site, value: Any, own: Collection[Any]) -> list[Edit]:
     """Empty if the site's source has a form that cannot be rewritten."""
     if site.is_new:
         return _new_line(site, value)
@@ -143,89 +115,36 @@ def _edits(site: Site, value: Any, own: Collection[Any]) -> list[_Edit]:
         return _tile_edits(site, call, value, own)
     for keyword in call.keywords:
         if keyword.arg == site.kind:
-            return [_replacing(keyword.value, value_text(site, value))]
+            return [replacing(keyword.value, value_text(site, value))]
     if site.kind != UNROLL or any(keyword.arg is None for keyword in call.keywords):
         return []
-    end = max(map(_stop, (*call.args, *call.keywords)))
+    end = max(map(stop_of, (*call.args, *call.keywords)))
     closing = call.end_lineno or 0, (call.end_col_offset or 0) - 1
-    ends_with_comma = b"," in _between(site.line.file, end, closing).rpartition(b")")[2]
+    ends_with_comma = b"," in between(site.line.file, end, closing).rpartition(b")")[2]
     return [
-        _Edit(
+        Edit(
             closing, closing, f"{'' if ends_with_comma else ', '}{UNROLL}={value_text(site, value)}"
         )
     ]
 
 
-def _between(file: str, start: tuple[int, int], stop: tuple[int, int]) -> bytes:
-    """Without comments. The stretch must hold no string."""
-    lines = [line.encode() for line in linecache.getlines(file)[start[0] - 1 : stop[0]]]
-    lines[-1] = lines[-1][: stop[1]]
-    lines[0] = lines[0][start[1] :]
-    return b"".join(line.partition(b"#")[0] for line in lines)
-
-
 def is_innermost_loop(site: Site) -> bool:
     call = _call_at(site)
     loop = next(
-        (x for x in _nodes(site.line.file) if isinstance(x, ast.For) and x.iter is call), None
+        (x for x in nodes_of(site.line.file) if isinstance(x, ast.For) and x.iter is call), None
     )
     inner = (node for statement in loop.body for node in ast.walk(statement)) if loop else ()
     return not any(isinstance(x, ast.For) and "loop" in ast.unparse(x.iter) for x in inner)
 
 
-def _stored(file: str) -> bytes:
-    exists = os.path.isfile(file)  # A notebook's cell is no file.
-    return Path(file).read_bytes() if exists else "".join(linecache.getlines(file)).encode()
-
-
-def _edited(file: str, changes: Iterable[_Edit]) -> bytes | None:
-    """The file's new bytes. None if it has changed since it was run, or they are no Python."""
-    stored = _stored(file)
-    try:
-        encoding = tokenize.detect_encoding(io.BytesIO(stored).readline)[0]
-        source = stored.decode(encoding).encode()  # A syntax tree counts in bytes of UTF-8.
-        lines = source.splitlines(keepends=True)
-        if source.splitlines() != "".join(linecache.getlines(file)).encode().splitlines():
-            return None
-        starts, newline = (
-            [0, *accumulate(map(len, lines))],
-            lines[0][len(lines[0].rstrip(b"\r\n")) :],
-        )
-        for start, stop, text in sorted(changes, reverse=True):
-            first, last = (starts[line - 1] + column for line, column in (start, stop))
-            source = source[:first] + text.encode().replace(b"\n", newline) + source[last:]
-        ast.parse(edited := source.decode().encode(encoding))
-    except (SyntaxError, UnicodeError):
-        return None
-    return edited
-
-
 def can_rewrite(site: Site, value: Any, own: Collection[Any]) -> bool:
     found = _edits(site, value, own)
-    return bool(found) and _edited(site.line.file, found) is not None
-
-
-def _header_name(side: str, file: str) -> bytes:
-    """As git writes it: quoted if it has special characters, and ended by a tab if a space."""
-    real = Path(file).resolve()
-    path = real.relative_to(Path.cwd() if is_within_reach(file) else real.anchor)
-    name = os.fsencode(f"{side}/{path.as_posix()}")
-    quoted = re.sub(rb'[\x00-\x1f"\\]', lambda match: b"\\%03o" % match[0][0], name)
-    return b'"%s"' % quoted if quoted != name else name + b"\t" * (b" " in name)
-
-
-def _diff(file: str, changes: Iterable[_Edit]) -> Iterator[str]:
-    if (edited := _edited(file, changes)) is None:
-        raise InputError(f"{file} cannot be patched: it has changed since it ran. Tune it again.")
-    old, new = (io.BytesIO(source).readlines() for source in (_stored(file), edited))
-    before, after = (_header_name(side, file) for side in "ab")
-    for line in difflib.diff_bytes(difflib.unified_diff, old, new, before, after):
-        yield os.fsdecode(line) + "\n\\ No newline at end of file\n" * (not line.endswith(b"\n"))
+    return bool(found) and edited_source(site.line.file, found) is not None
 
 
 def patch_of(changes: Mapping[Site, Any], own: Mapping[Site, set[Any]]) -> dict[str, str]:
     """The diff of each file that changes."""
-    by_file: dict[str, list[_Edit]] = {}
+    by_file: dict[str, list[Edit]] = {}
     for site, value in changes.items():
         by_file.setdefault(site.line.file, []).extend(_edits(site, value, own[site]))
-    return {file: "".join(_diff(file, found)) for file, found in by_file.items() if found}
+    return {file: "".join(diff_of(file, found)) for file, found in by_file.items() if found}

@@ -8,7 +8,7 @@ from numbers import Real
 from typing import Any
 
 from ascendsim.ops.ir.folding.varying import leading
-from ascendsim.ops.stacks.pypto.compiler.refusals import user_frame
+from ascendsim.ops.ir.sites import user_frame
 from ascendsim.pypto.scalars import is_run_time, shadow_of
 from ascendsim.pypto.tensors import Tensor
 from ascendsim.pypto.tracer import Tracer

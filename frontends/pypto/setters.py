@@ -20,14 +20,8 @@ from ascendsim.ops.stacks.pypto.compiler.options import (
     keyword_faults,
     option_faults,
 )
-from ascendsim.ops.stacks.pypto.compiler.refusals import (
-    By,
-    NotModelledError,
-    collected,
-    refusal,
-    report,
-    user_line,
-)
+from ascendsim.ops.stacks.pypto.compiler.refusals import By, NotModelledError, collected, refusal, report
+from ascendsim.ops.ir.sites import user_line
 from ascendsim.pypto.directives import directives_of, dispatch_of, scope_of
 from ascendsim.pypto.enums import CachePolicy
 from ascendsim.pypto.scalars import is_run_time, need_constants

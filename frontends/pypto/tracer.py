@@ -28,13 +28,8 @@ from ascendsim.ops.ir.trace import Use
 from ascendsim.ops.rules.rule import TRAP, WRONG_RESULT
 from ascendsim.ops.stacks.pypto.compiler.graphs import Graphs, Logical
 from ascendsim.ops.stacks.pypto.compiler.once import CompiledCalls
-from ascendsim.ops.stacks.pypto.compiler.refusals import (
-    By,
-    Findings,
-    MistakeError,
-    user_frame,
-    user_line,
-)
+from ascendsim.ops.stacks.pypto.compiler.refusals import By, Findings, MistakeError
+from ascendsim.ops.ir.sites import user_frame, user_line
 from ascendsim.ops.stacks.pypto.compiler.survey import Survey
 from ascendsim.ops.stacks.pypto.stack import PyptoStack
 from ascendsim.ops.stacks.stack import stack_of

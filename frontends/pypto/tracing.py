@@ -27,14 +27,8 @@ from ascendsim.ops.ir.trace import Kernel, Use
 from ascendsim.ops.rules.rule import ASIDE, TRAP, WRONG_RESULT
 from ascendsim.ops.stacks.pypto.compiler.coverage import followed
 from ascendsim.ops.stacks.pypto.compiler.graphs import Logical
-from ascendsim.ops.stacks.pypto.compiler.refusals import (
-    MistakeError,
-    NotModelledError,
-    collected,
-    finding_of,
-    is_ours,
-    report,
-)
+from ascendsim.ops.stacks.pypto.compiler.refusals import MistakeError, NotModelledError, collected, finding_of, report
+from ascendsim.ops.ir.sites import is_ours
 from ascendsim.ops.stacks.pypto.compiler.survey import AbandonedError, Survey
 from ascendsim.ops.stacks.pypto.compiler.syntax import lines_under_ifs_not_taken
 from ascendsim.ops.stacks.pypto.rules.kernel import KernelRules

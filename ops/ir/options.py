@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -28,6 +29,7 @@ Tile = Shape | CubeTile
 @dataclass(frozen=True, slots=True)
 class Options:
     cores: int | None = None
+    grid: int | None = None  # How many programs an op has as a Triton kernel.
     buffers: int | None = None
     cache: str = "cold"
     l2_bypass: bool = False
@@ -51,13 +53,17 @@ def tile_text(tile: Sequence[Any]) -> str:
 
 def parse_options(given: dict[str, Any]) -> Options:
     parsers = {"cores": _cores, "buffers": _buffers, "cache": _cache, "runtime": _runtime}
-    return Options(
+    parsers["grid"] = partial(parse_count, "grid")
+    options = Options(
         **{
             name: parsers[name](value) if name in parsers else parse_flag(name, value)  # type: ignore[arg-type]
             for name, value in given.items()
             if value is not None
         }
     )
+    if options.grid and options.runtime != "triton":
+        raise InputError("only Triton launches a grid. Add runtime=triton, or leave grid out.")
+    return options
 
 
 def parse_flag(name: str, value: Any) -> bool:

@@ -24,6 +24,10 @@ Array = NDArray[Any]
 # (which tile) and 2a + 1 (where in the tile), so that a batch stays in the tensor's memory order.
 Compute = Callable[..., Any]
 
+# The scalar unit issues a core's instructions, so none starts before the scalar work ahead of it.
+SCALAR = "SCALAR"
+DISPATCH = "DISPATCH"  # Not of the core: what hands it the next block of a grid.
+
 # Hardware instructions with how often each runs.
 Mix = tuple[tuple[str, float], ...]
 
@@ -78,6 +82,14 @@ class Region:
     per: Shape | None = None
     weights: bool = False  # Inside a model, no earlier op has left it in L2.
     picks: Picks | None = None
+    # Where the view is only one tile: all that the stage reads of the storage, or all that it
+    # writes, with an axis for each of the stage's grid.
+    footprint: View | None = None
+
+    @property
+    def reused(self) -> View:
+        """What L2 must hold for later tiles to find it there."""
+        return self.footprint or self.view
 
     @property
     def window(self) -> View:
@@ -129,6 +141,11 @@ class MoveWork(NamedTuple):
     k: int
 
 
+class ScalarWork(NamedTuple):
+    figure: str  # The key of the device's time for one of them, in ns.
+    times: float = 1
+
+
 class Flag(NamedTuple):
     """Something to wait for: a buffer's slot has been filled, or other pipes are done with it."""
 
@@ -146,12 +163,13 @@ class Instruction:
     write: Operand | Region
     compute: Compute | None = None  # None copies.
     combine: np.ufunc | None = None
-    work: tuple[VectorWork | CubeWork | MoveWork, ...] = ()
+    work: tuple[VectorWork | CubeWork | MoveWork | ScalarWork, ...] = ()
     waits: tuple[Flag, ...] = ()  # Nothing else orders two pipes.
     helper: int = 0
     source: str = ""
     folds: bool = False  # It reduces a tile, for which the scalar unit has more to set up.
     lag: int = 0  # It is issued this many steps late, so that it overlaps with later steps.
+    in_place: bool = False  # It writes the slot that is current, and takes no new one.
 
 
 @dataclass(frozen=True, slots=True)
@@ -201,6 +219,10 @@ class Stage:
     row_bursts: bool = False  # Rows move one by one, even where they are contiguous.
     tile_by_tile: bool = False  # Its instructions compute one tile at a time, and no batch of them.
     general: bool = False  # As for an Op.
+    # What starts a block of a launch. Its scalar part waits for every pipe.
+    opening: tuple[Instruction, ...] = ()
+    opens_each_tile: bool = False  # If not, each core has one block, which loops over its tiles.
+    grid: Shape | None = None  # How many tiles lie along each axis, if the classes are no boxes.
 
     @property
     def tiles(self) -> int:
@@ -209,6 +231,8 @@ class Stage:
     @property
     def counts(self) -> Shape:
         """How many tiles lie along each axis."""
+        if self.grid:
+            return self.grid
         last = max(self.classes, key=lambda tile_class: tile_class.origin)
         return tuple(
             o // n + c for o, n, c in zip(last.origin, self.tile, last.counts, strict=True)

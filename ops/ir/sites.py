@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import linecache
 import os
+import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from types import FrameType
 from typing import Any, NamedTuple
 
 from ascendsim.ops.ir.finding import Finding
@@ -31,6 +33,22 @@ class Line(NamedTuple):
         return replace(finding, message=message, file=self.file, line=self.number)
 
 
+def is_ours(frame: FrameType) -> bool:
+    return bool(frame.f_globals.get("__name__", "").startswith(("ascendsim.", "contextlib")))
+
+
+def user_frame() -> FrameType:
+    frame = sys._getframe(1)
+    while frame.f_back and is_ours(frame):
+        frame = frame.f_back
+    return frame
+
+
+def user_line() -> Line:
+    frame = user_frame()
+    return Line(frame.f_code.co_filename, frame.f_lineno)
+
+
 VEC_TILE, CUBE_TILE = "vec_tile", "cube_tile"  # The kinds of site that set a tile.
 
 
@@ -42,6 +60,7 @@ class Site(NamedTuple):
     argument: str = ""  # The tensor that the setting is for, if it is for one.
     is_new: bool = False  # Nothing is set yet, and `line` is the kernel's first.
     trials: tuple[Any, ...] = ()  # The values worth trying. Tiles need none: they are searched.
+    detail: Any = None  # What its language needs to know of it.
 
     @property
     def key(self) -> str:
@@ -52,6 +71,7 @@ class Choices(dict[str, Any]):
     """Values for a kernel's sites, by their keys."""
 
 
+Params = Mapping[str, tuple[Any, ...] | None]  # Names to search, with their values if listed.
 Move = dict[str, Any]  # One step of a search: new values for some sites, by their keys.
 SiteValues = Mapping[Site, set[Any]]  # The values that each site took when it was traced.
 

@@ -7,8 +7,9 @@ from collections.abc import Collection, Mapping, Sequence
 from enum import Enum, auto
 from typing import Any
 
+from ascendsim.configs.errors import need
 from ascendsim.configs.model import Device
-from ascendsim.ops.ir.sites import Choices, Move, Site, SiteValues
+from ascendsim.ops.ir.sites import CUBE_TILE, VEC_TILE, Choices, Move, Params, Site, SiteValues
 from ascendsim.ops.ir.trace import Kernel, Trace
 
 
@@ -17,11 +18,16 @@ class Need(Enum):
 
     VALUES = auto()
     VERDICT = auto()  # And a time, but no values.
+    VERDICT_ALONE = auto()  # Not even a time.
     TRIAL = auto()  # A tuner's: only the time of the path that runs, and nothing printed.
 
 
 class Editor:
     """How a tuner may change the sites of one language. This default writes no patch."""
+
+    kinds: Collection[str] = ()  # Of the sites that are its own.
+    stated_kinds: Collection[str] = (VEC_TILE, CUBE_TILE)  # A result lists these, changed or not.
+    caveat = ""  # On any change.
 
     def may_change(self, site: Site, values: set[Any], kernels: Collection[Kernel]) -> bool:
         return True
@@ -39,6 +45,35 @@ class Editor:
         return {}
 
 
+class Editors(Editor):
+    """For a script that launches kernels of several languages."""
+
+    def __init__(self, editors: Collection[Editor]) -> None:
+        self._by_kind = {kind: editor for editor in editors for kind in editor.kinds}
+        self._editors, self.caveat = editors, " ".join(x.caveat for x in editors).strip()
+        self.stated_kinds = [kind for editor in editors for kind in editor.stated_kinds]
+
+    def may_change(self, site: Site, values: set[Any], kernels: Collection[Kernel]) -> bool:
+        return self._by_kind[site.kind].may_change(site, values, kernels)
+
+    def moves(self, sites: SiteValues, units: Collection[str]) -> list[list[Move]]:
+        return [x for editor in self._editors for x in editor.moves(_own(editor, sites), units)]
+
+    def text(self, site: Site, value: Any) -> str:
+        return self._by_kind[site.kind].text(site, value)
+
+    def patch(self, changes: Mapping[Site, Any], own: SiteValues) -> dict[str, str]:
+        diffs: dict[str, str] = {}
+        for editor in self._editors:
+            for file, diff in editor.patch(_own(editor, changes), _own(editor, own)).items():
+                diffs[file] = diffs.get(file, "") + diff
+        return diffs
+
+
+def _own(editor: Editor, sites: Mapping[Site, Any]) -> dict[Site, Any]:
+    return {site: x for site, x in sites.items() if site.kind in editor.kinds}
+
+
 class Subject(ABC):
     """An op, a kernel or a model, with its operands."""
 
@@ -47,6 +82,11 @@ class Subject(ABC):
     @abstractmethod
     def trace(self, device: Device, choices: Choices | None, need: Need) -> Trace:
         """Its launches, with `choices` in place of its own values at those sites."""
+
+    def searching(self, params: Params) -> Subject:
+        """The same, ready to be tuned over its usual sites or, if any are named, over `params`."""
+        need(not params, "only the constexprs of a Triton kernel can be named. Leave params out.")
+        return self
 
 
 class Bindable(ABC):

@@ -18,7 +18,7 @@ from ascendsim.ops.ir.graph import Graph
 from ascendsim.ops.ir.op import Call
 from ascendsim.ops.ir.options import Options, Tile
 from ascendsim.ops.ir.program import Array, Program
-from ascendsim.ops.ir.sites import Choices, Line, SiteValues
+from ascendsim.ops.ir.sites import Choices, Line, Move, SiteValues
 
 
 class Use(NamedTuple):
@@ -29,6 +29,15 @@ class Use(NamedTuple):
     line: Line
     typed: bool  # Its scalars were given with a dtype.
     site: Line | None = None  # Where its tile was set.
+
+
+@dataclass(frozen=True)
+class Alternative:
+    """One of the settings among which a kernel's own autotuner chose."""
+
+    settings: str
+    time_us: float | None  # None if it is refused.
+    refusal: str = ""  # The code of the finding that refuses it.
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -51,6 +60,8 @@ class Kernel:
     notes: tuple[str, ...] = ()
     cautions: tuple[str, ...] = ()  # Those of the notes that bear on a verdict too.
     sites: SiteValues = field(default_factory=dict)
+    first_move: Move = field(default_factory=dict)  # If it is refused: settings that would pass.
+    alternatives: tuple[Alternative, ...] = ()  # The fastest first.
     choices: Choices | None = None  # Values that were put in place of the kernel's own.
     steering: frozenset[int] = frozenset()  # The arguments whose values decided what it does.
 

@@ -3,6 +3,8 @@
 from ascendsim.ops.stacks.library.stack import LibraryStack
 from ascendsim.ops.stacks.pypto.stack import PyptoStack
 from ascendsim.ops.stacks.stack import register
+from ascendsim.ops.stacks.triton.stack import TritonStack
 
 register(LibraryStack())
 register(PyptoStack())
+register(TritonStack())

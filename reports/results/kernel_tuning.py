@@ -8,6 +8,7 @@ from math import inf
 from typing import Any, Self
 
 from ascendsim.configs.units import duration
+from ascendsim.ops.ir.trace import Alternative
 from ascendsim.reports.results.comparison import refusal_text
 from ascendsim.reports.results.report import Report, adapter, dump
 from ascendsim.reports.results.result import Result, Verdict
@@ -44,14 +45,18 @@ class KernelTuning(Report):
         patch: str,
         tried: int,
         notes: list[str],
+        configs: list[list[Alternative]],
         files: tuple[str, ...] = (),
     ) -> None:
-        """The first three have an entry for each different launch. `patch` changes `files`."""
+        """`configs` and the first three have an entry for each different launch.
+
+        `patch` changes `files`."""
         self._own, self._best, self._counts, self._notes = own, best, counts, notes
         self._changes = sorted(changes, key=lambda change: -(change.without_us or inf))
         main = max(range(len(best)), key=lambda n: best[n].aicore_us * counts[n])
         self.own, self.best, self.results = own[main], best[main], [best[main]]
         self.patch, self.tried, self._files = patch, tried, files
+        self._configs, self.configs = configs, configs[main] if configs else []
 
     def _total_us(
         self, launches: Sequence[Result | Verdict], clock: str = "aicore_us"
@@ -66,6 +71,8 @@ class KernelTuning(Report):
         own, best = self._total_us(self._own), self._total_us(self._best) or 0
         if own is None:
             return f"Best: {duration(best)} on the cores. As it is written, it is refused."
+        if not self._changes and self.configs:
+            return f"Best: {self.configs[0].settings}, at {duration(own)} on the cores"
         if not self._changes:
             return f"Nothing that was tried beats your {duration(own)} on the cores."
         gain = f"{1 - best / own:.0%} less"
@@ -90,6 +97,19 @@ class KernelTuning(Report):
         ]
         return ("Line", "Setting", "Yours", "Best", "Without it"), rows, "llllr"
 
+    def _rankings(self) -> Iterator[Table]:
+        """For each kernel with an autotuner, its configs from the fastest on."""
+        for result, configs in zip(self._best, self._configs, strict=False):
+            fastest = configs[0].time_us if configs else None
+            rows: list[tuple[str, ...]] = [
+                (x.settings, duration(x.time_us), f"{x.time_us / fastest - 1:+.0%}")
+                if x.time_us and fastest
+                else (x.settings, "-", f"refused: {x.refusal}")
+                for x in configs
+            ]
+            if rows:
+                yield (f"Configs of {result._run.op}", "Time", "Against the best"), rows, "lrr"
+
     def _remarks(self) -> list[tuple[str, str]]:
         own, best = self._total_us(self._own), self._total_us(self._best) or 0
         remarks = [("Yours", refusal_text(x)) for x in self._own if isinstance(x, Verdict)][:3]
@@ -101,12 +121,13 @@ class KernelTuning(Report):
             if 1 - best / own < MODEL_ERROR:
                 doubt = f"The gain is within the model's error, of about {MODEL_ERROR:.0%}"
                 remarks.append(("Gain", f"{doubt}. Measure it on a chip before you rely on it."))
-        remarks += [("Tried", f"{self.tried:,} settings."), ("Trust", trust_text(self.best._run))]
+        remarks += [("Tried", f"{self.tried + sum(len(x[1:]) for x in self._configs):,} settings."), ("Trust", trust_text(self.best._run))]
         return remarks + [("Note", note) for note in self._notes]
 
     def __str__(self) -> str:
         parts = [f"{self._headline()}\n{printable(self._caption())}"]
         parts += [table(*self._table())] if self._changes else []
+        parts += [table(*ranking) for ranking in self._rankings()]
         parts.append("\n".join(field(*remark) for remark in self._remarks()))
         diff = (printable(line.expandtabs()) for line in self.patch.splitlines())
         return "\n\n".join([*parts, "\n".join(diff)]).rstrip()
@@ -118,6 +139,7 @@ class KernelTuning(Report):
         yield Section(
             "Changes", figure=charts.breakdown(runs), table=self._table() if self._changes else None
         )
+        yield from (Section("Autotune configs", table=ranking) for ranking in self._rankings())
         yield Section("Time by source line", table=lines_by_device(runs, 60))
         if self.patch:
             yield Section("Patch", code=self.patch)
@@ -138,6 +160,7 @@ class KernelTuning(Report):
             "patch": self.patch,
             "tried": self.tried,
             "notes": self._notes,
+            "configs": [list(map(dump, configs)) for configs in self._configs],
         }
 
     @classmethod
@@ -151,6 +174,7 @@ class KernelTuning(Report):
             list(map(int, fields["counts"])),
             adapter(list[Change]).validate_python(fields["changes"]),
             str(fields["patch"]), int(fields["tried"]), list(map(str, fields["notes"])),
+            adapter(list[list[Alternative]]).validate_python(fields.get("configs", [])),
         )  # fmt: skip
 
     def _rows(self) -> Rows:

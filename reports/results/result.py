@@ -196,7 +196,7 @@ class Verdict(Report):
             ("Tile", "" if check.of_kernel else mend),
         )
         if any(use.peak_bytes for use in check.memory.values()):
-            caption = "As PyPTO's compiler counts them. The dashed line is the capacity."
+            caption = "As the compiler counts them. The dashed line is the capacity."
             yield Section("On-chip buffers", caption, charts.buffers(check.memory))
 
     def _fields(self) -> dict[str, Any]:

@@ -46,5 +46,6 @@ def check_of(trace: Trace, judgement: Judgement, device: Device) -> Check:
         memory=memory,
         notes=judgement.notes,
         of_kernel=not (trace.alone and trace.alone.is_an_op),
+        compiler=judgement.compiler,
         beyond_compiler=judgement.beyond_compiler,
     )

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ascendsim.ops.ir.finding import Finding
+from ascendsim.ops.rules.judgement import PYPTO
 from ascendsim.simulator.measured.trust import Trust
 from ascendsim.simulator.schedule.tracks import Timeline
 from ascendsim.simulator.search.next_step import NextStep
@@ -166,7 +167,8 @@ class Check(Request):
     compiles: bool
     findings: tuple[Finding, ...]
     suggestion: PlainTile | None
-    memory: dict[str, MemoryUse] = field(default_factory=dict)  # As PyPTO's compiler counts it.
+    memory: dict[str, MemoryUse] = field(default_factory=dict)  # As the compiler counts it.
     notes: tuple[str, ...] = ()
     of_kernel: bool = False  # Then each finding has its own mend, and there is no one suggestion.
-    beyond_compiler: bool = False  # PyPTO 0.2.0 cannot be asked about such a call.
+    compiler: str = PYPTO  # The one that `compiles` is about.
+    beyond_compiler: bool = False  # It cannot be asked about such a call.

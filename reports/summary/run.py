@@ -8,7 +8,7 @@ from typing import cast
 from ascendsim.configs.model import Device
 from ascendsim.ops.ir.cube import capacities
 from ascendsim.ops.ir.dataflow import Dataflow
-from ascendsim.ops.ir.program import Program, Stage, walk
+from ascendsim.ops.ir.program import DISPATCH, SCALAR, Program, Stage, walk
 from ascendsim.ops.ir.tensors import ceil_div
 from ascendsim.ops.rules.judgement import Judgement
 from ascendsim.reports.summary.check import request_of
@@ -57,9 +57,11 @@ def verdict_in_words(bound: str, breakdown: Breakdown, traffic: Traffic, startup
     total = whole_us - startup_us
     if bound == "launch":
         return "bound by launch: too little work to pay for starting it"
+    if bound == DISPATCH:
+        return "bound by handing out its blocks: each has too little work"
     if (
         traffic.hbm_gb_s * whole_us > 0.7 * traffic.hbm_peak_gb_s * total
-        and bound not in COMPUTE_PIPES
+        and bound not in (*COMPUTE_PIPES, SCALAR)
     ):
         return f"bound by {bound}: HBM is running near its limit"
     if breakdown.uneven_cores_us > 0.35 * total:
@@ -75,6 +77,7 @@ def verdict_in_words(bound: str, breakdown: Breakdown, traffic: Traffic, startup
         "MTE1": "moves from L1 to L0",
         "MTE3": "stores to global memory",
         "FIXP": "stores from L0C",
+        SCALAR: "the scalar unit's work",
     }
     return f"bound by {bound}: {doing.get(bound, 'loads from global memory')}"
 
@@ -145,6 +148,7 @@ def summarise(timed: Timed, totals: Totals, trust: Trust, judgement: Judgement) 
         x for kernel in trace.kernels for program in timed.programs[kernel] for x in program.stages
     )
     lines = {source: x for kernel in trace.kernels for source, x in kernel.lines.items()}
+    is_one_task = timing.in_turn and len(timing.uses) == 1  # Then it is its own critical path.
     choices = trace.alone.choices if trace.alone else None
     return Run(
         **vars(request_of(trace, device)),
@@ -163,7 +167,7 @@ def summarise(timed: Timed, totals: Totals, trust: Trust, judgement: Judgement) 
         notes=_notes(timed) + judgement.remarks,
         findings=judgement.findings,
         sources=line_times(timing, lines, device) if lines else (),
-        critical_path=critical_path(timing, lines, device) if lines else (),
+        critical_path=critical_path(timing, lines, device) if lines and not is_one_task else (),
         choices=None if choices is None else dict(choices),
         **({} if trace.alone else shares_of(timed)),
     )

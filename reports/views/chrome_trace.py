@@ -14,7 +14,7 @@ from ascendsim.reports.summary.records import Run
 from ascendsim.simulator.schedule.tracks import Timeline, Track
 
 MAX_TRACE_SLICES = 100_000
-_THREADS = ("MTE1", "CUBE", "FIXP", "MTE2", "VECTOR", "MTE3")
+_THREADS = ("MTE1", "CUBE", "FIXP", "MTE2", "VECTOR", "MTE3", "SCALAR", "DISPATCH")
 _VECTOR_CORES_PER_CORE = 2
 _TASKS_PID, _FIRST_VECTOR_LANE = 100_000, 10_000  # Past those of any device's cores.
 

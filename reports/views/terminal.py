@@ -23,7 +23,7 @@ BREAKDOWN_NAMES = {
     "fill_drain_us": "fill and drain",
     "uneven_cores_us": "uneven cores",
 }
-_SOURCES_SHOWN, _STEPS_SHOWN = 12, 8
+_SOURCES_SHOWN, _STEPS_SHOWN, _BUFFERS_SHOWN = 12, 8, 12
 
 
 def device_text(request: Request) -> str:
@@ -64,10 +64,13 @@ def next_step_text(run: Run) -> str:
 def _memory_lines(memory: dict[str, MemoryUse]) -> Iterator[str]:
     for name, use in memory.items():
         if use.peak_bytes:
+            shown = sorted(use.buffers, key=lambda b: -b.size_bytes)[:_BUFFERS_SHOWN]
             buffers = ", ".join(
                 f"{b.name} {'2 x ' * (len(b.addresses) > 1)}{size(b.size_bytes)}"
                 for b in use.buffers
+                if b in shown
             )
+            buffers += f", and {hidden} more" if (hidden := len(use.buffers) - len(shown)) else ""
             share = use.peak_bytes / use.capacity_bytes
             yield field(
                 name,
@@ -170,8 +173,8 @@ def check_headline(check: Check) -> str:
     if check.options.get("force") or check.beyond_compiler:
         return f"{word}: {', '.join(counts)}" if counts else word
     if check.ok and not check.compiles:
-        return ": ".join(["WOULD NOT COMPILE IN PyPTO 0.2.0", *counts])
-    compiles = "PyPTO 0.2.0 " + ("would compile it" if check.compiles else "would refuse it")
+        return ": ".join([f"WOULD NOT COMPILE IN {check.compiler}", *counts])
+    compiles = f"{check.compiler} would {'compile' if check.compiles else 'refuse'} it"
     return f"{word}: {', '.join([*counts, compiles])}"
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import simpy
 
-from ascendsim.ops.ir.program import Instruction
+from ascendsim.ops.ir.program import DISPATCH, Instruction
 from ascendsim.ops.ir.tensors import Shape
 from ascendsim.simulator.pipes.fabric import Fabric
 from ascendsim.simulator.pipes.folding import Folder, Job, Lane, Repetition
@@ -64,7 +64,8 @@ class Core:
         never = Job(None)
         self._slots = [[_Slot(never) for _ in buffer.addresses] for buffer in costed.stage.buffers]
         self._current = [-1] * len(self._slots)
-        self._leader = next(s.pipe for s, _ in walk_steps(costed.bodies[0]) if s.rates is not None)
+        steps = (step for body in costed.bodies for step, _ in walk_steps(body))
+        self._leader = next((step.pipe for step in steps if step.rates is not None), 0)
         # With no loads, a store leads, and the next tile must be under way while it drains.
         self._lookahead = 1 if costed.pipes[self._leader][1] == "MTE2" else 2
         self._weight, self._issued_all = 0, False
@@ -128,8 +129,12 @@ class Core:
                     yield from self._issue(step.body, inner)
                 now = self.chip.env.now
                 continue
-            _, _, pipe, _, opens, filled, free, uses, writes = step
+            _, _, pipe, _, opens, filled, free, uses, writes, follows = step
             job, slots = Job(None, step, self._weight, now), self._slots
+            if follows:
+                job.after += [lane.last[other] for other in follows if other != pipe]
+            elif step.instruction.pipe == DISPATCH:  # It does not wait for the core to ask.
+                job.issued_at = 0
             for buffer in filled:
                 job.after.append(slots[buffer][current[buffer]].writer)
             read_slots = [current[buffer] for buffer in uses] if self.chip.record else []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from math import prod
+from operator import attrgetter
 from typing import NamedTuple
 
 from ascendsim.configs.dtypes import DType
@@ -15,6 +16,7 @@ from ascendsim.ops.ir.program import (
     MoveWork,
     Operand,
     Region,
+    ScalarWork,
     Stage,
     VectorWork,
 )
@@ -70,9 +72,20 @@ def cost_of(instruction: Instruction, stage: Stage, shares: Accesses, device: De
     cycles = ideal = 0.0
     for work in instruction.work:
         assert not isinstance(work, MoveWork)
-        cost = _multiply(work, device) if isinstance(work, CubeWork) else _vector(work, device)
+        if isinstance(work, ScalarWork):
+            cost = Cost(own := _scalar_cycles(work, device), own)
+        else:
+            cost = _multiply(work, device) if isinstance(work, CubeWork) else _vector(work, device)
         cycles, ideal = cycles + cost.cycles, ideal + cost.ideal_cycles
-    return Cost(max(cycles, 1.0), ideal)
+    read_bytes, write_bytes = (  # The scalar unit reaches global memory through its own cache.
+        x.view.dtype.bytes_of(prod(x.shape)) if isinstance(x, Region) else 0
+        for x in (source, target)
+    )
+    return Cost(max(cycles, 1.0), ideal, read_bytes=read_bytes, write_bytes=write_bytes)
+
+
+def _scalar_cycles(work: ScalarWork, device: Device) -> float:
+    return device.cycles(attrgetter(work.figure)(device)) * work.times
 
 
 def _transfer(instruction: Instruction, stage: Stage, shares: Accesses, device: Device) -> Cost:
@@ -87,7 +100,7 @@ def _transfer(instruction: Instruction, stage: Stage, shares: Accesses, device: 
         size_bytes = far.view.dtype.bytes_of(prod(far.shape))
         runs, (to_hbm, sharers) = (
             bursts(far, device, stage.row_bursts and not on_cube, instruction.pipe == "MTE3"),
-            shares[far.view, not loading],
+            shares[far.reused, not loading],
         )
         if loading and isinstance(far.view, Indexed) and far.view.by_element:
             to_hbm = picks_to_hbm(far.view, to_hbm, min(stage.cores, stage.tiles), device)

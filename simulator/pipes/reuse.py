@@ -122,12 +122,12 @@ def accesses(
         weights: set[View] = set()
         for region, writes, times in stage.regions():
             if writes:
-                written.add(region.view)
+                written.add(region.reused)
                 continue
             moved = times * region.view.dtype.bytes_of(prod(region.shape))
-            read_bytes[region.view] = read_bytes.get(region.view, 0) + moved
+            read_bytes[region.reused] = read_bytes.get(region.reused, 0) + moved
             if region.weights:
-                weights.add(region.view)
+                weights.add(region.reused)
 
         bypassing = {v for v in read_bytes if v.storage in uncached}
         held = [view for view in read_bytes if view not in bypassing]

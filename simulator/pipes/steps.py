@@ -8,7 +8,7 @@ from itertools import compress, pairwise
 from typing import NamedTuple
 
 from ascendsim.configs.model import Device
-from ascendsim.ops.ir.program import Body, Instruction, Loop, Operand, Stage, walk
+from ascendsim.ops.ir.program import DISPATCH, SCALAR, Body, Instruction, Loop, Operand, Stage, walk
 from ascendsim.simulator.pipes.costs import Cost, Demand, cost_of
 from ascendsim.simulator.pipes.reuse import Accesses
 
@@ -23,6 +23,7 @@ class Step(NamedTuple):
     free: tuple[int, ...]
     uses: tuple[int, ...]
     writes: int
+    follows: tuple[int, ...]  # The pipes whose latest instructions it waits for.
 
 
 class StepLoop(NamedTuple):
@@ -102,6 +103,16 @@ def walk_steps(steps: Steps, times: int = 1) -> Iterator[tuple[Step, int]]:
 
 def cost_stage(stage: Stage, shares: Accesses, device: Device) -> Costed:
     pipes: dict[tuple[int, str], int] = {}
+    if stage.opening:
+        every = (*stage.opening, *(x for x, _ in stage.instructions()))
+        pipes = {key: n for n, key in enumerate(dict.fromkeys((x.helper, x.pipe) for x in every))}
+
+    def follows(instruction: Instruction) -> tuple[int, ...]:
+        if not stage.opening or instruction.pipe == DISPATCH:
+            return ()
+        if any(instruction is x for x in stage.opening):
+            return tuple(pipes.values())
+        return (pipes.get((instruction.helper, SCALAR), pipes[0, SCALAR]),)
 
     def step(instruction: Instruction) -> Step:
         cost, write, waits = (
@@ -116,11 +127,12 @@ def cost_stage(stage: Stage, shares: Accesses, device: Device) -> Costed:
             cost,
             pipes.setdefault((instruction.helper, instruction.pipe), len(pipes)),
             rates,  # type: ignore[arg-type]
-            writes if instruction.combine is None else -1,
+            writes if instruction.combine is None and not instruction.in_place else -1,
             tuple([flag.buffer for flag in waits if flag.state == "filled"]),
             tuple([flag.buffer for flag in waits if flag.state == "free"]),
             tuple([x.buffer for x in (*instruction.reads, write) if isinstance(x, Operand)]),
             writes,
+            follows(instruction),
         )
 
     def steps(body: Body) -> Steps:
@@ -130,8 +142,9 @@ def cost_stage(stage: Stage, shares: Accesses, device: Device) -> Costed:
         leads = any(x.pipe in ("MTE2", "MTE3") and not x.helper for x, _ in walk(item.body))
         return StepLoop(item, steps(item.body), leads)
 
-    bodies = tuple(steps(tile_class.body) for tile_class in stage.classes)
-    prologue = steps(stage.prologue)
+    each, once = (stage.opening, ()) if stage.opens_each_tile else ((), stage.opening)
+    bodies = tuple(steps(each + tile_class.body) for tile_class in stage.classes)
+    prologue = steps(once + stage.prologue)
     return Costed(stage, tuple(pipes), prologue, bodies)
 
 

@@ -178,5 +178,5 @@ def _fill_and_drain_cycles(costed: Costed) -> float:
     buffers = costed.stage.buffers
     return sum(
         step.cost.latency_cycles + step.cost.cycles * (len(buffers[step.uses[0]].addresses) > 1)
-        for step in (transfers[0], transfers[-1])
+        for step in (*transfers[:1], *transfers[-1:])
     )

@@ -11,7 +11,7 @@ from functools import partial
 
 import numpy as np
 
-from ascendsim.ops.ir.program import Array, Coordinate, Operand, Region, Source, Stage
+from ascendsim.ops.ir.program import DISPATCH, SCALAR, Array, Coordinate, Operand, Region, Source, Stage
 from ascendsim.ops.ir.tensors import Indexed
 from ascendsim.simulator.pipes.core import Event
 from ascendsim.simulator.values.indexing import load_indexed, store_indexed
@@ -31,6 +31,7 @@ def run_exact(
 ) -> list[Callable[[], None]]:
     """With `hold_stores`, the writes to global memory are left for the caller to do."""
     on_chip, held = _OnChip(memory, stage), []
+    events = [x for x in events if x.instruction.pipe not in (SCALAR, DISPATCH)]
     # An instruction reads when it starts and writes when it ends. At one instant, writes go first.
     times = np.array([event.end for event in events] + [event.start for event in events])
     under_way: dict[int, Callable[[], None]] = {}

@@ -20,9 +20,9 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
-from ascendsim.api.deferred import Span, deferred
+from ascendsim.api.deferred import Span, deferred, handed_out
 from ascendsim.api.operands import npu_format, storage_of
-from ascendsim.ops.stacks.pypto.compiler.refusals import is_ours
+from ascendsim.ops.ir.sites import is_ours
 
 # These look only at the shape and layout of their first argument.
 _TOUCH_NO_ELEMENT = """
@@ -91,7 +91,7 @@ def _announce(function: Any, name: str, arguments: Any, keywords: Any) -> None:
 
 def _hand_out(tensor: Any) -> None:
     if _is_strided(tensor):
-        storage_of(tensor).is_handed_out = True
+        handed_out.add(storage_of(tensor))
 
 
 class _AccessMode(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
@@ -108,7 +108,7 @@ class _AccessMode(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         return func(*args, **kwargs)
 
     def watches(self, tensor: Any) -> bool:
-        if not npu_format(tensor) or hasattr(storage_of(tensor), "is_handed_out"):
+        if not npu_format(tensor) or storage_of(tensor) in handed_out:
             return False
         before = self.calls_seen
         tensor.dim()  # A probe: modes are off in other threads and inside a custom op.

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ascendsim.api.profiles import current_profile
-from ascendsim.pypto.launches import capturing
+from ascendsim.api.calling import capturing
 
 
 class Stream:

@@ -9,7 +9,7 @@ from types import FrameType
 
 from ascendsim.configs.errors import InputError, SimError
 from ascendsim.ops.ir.finding import Basis, Finding
-from ascendsim.ops.ir.sites import Line
+from ascendsim.ops.ir.sites import Line, user_line
 from ascendsim.ops.rules.rule import KERNEL_RULE, ONE_RELEASE
 
 
@@ -49,22 +49,6 @@ class MistakeError(InputError):
 Findings = dict[tuple[str, str], Finding]  # By place and code: one of a kind for each line.
 
 collected: ContextVar[Findings | None] = ContextVar("findings", default=None)
-
-
-def is_ours(frame: FrameType) -> bool:
-    return bool(frame.f_globals.get("__name__", "").startswith(("ascendsim.", "contextlib")))
-
-
-def user_frame() -> FrameType:
-    frame = sys._getframe(1)
-    while frame.f_back and is_ours(frame):
-        frame = frame.f_back
-    return frame
-
-
-def user_line() -> Line:
-    frame = user_frame()
-    return Line(frame.f_code.co_filename, frame.f_lineno)
 
 
 def refusal(code: str, message: str, by: By, line: Line) -> Finding:

@@ -1,0 +1,165 @@
+"""A tuner's choices for a Triton launch, as a patch of the launch or of its autotune configs."""
+
+from __future__ import annotations
+
+import ast
+import linecache
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from ascendsim.api.patching import Edit, between, diff_of, nodes_of, replacing, start_of, stop_of
+from ascendsim.ops.ir.sites import Line, Site, SiteValues
+from ascendsim.ops.ir.subject import Editor
+from ascendsim.triton.source import Source
+from ascendsim.triton.tracing import grid_text
+
+CONSTEXPR, GRID, OPTION, CONFIG = "constexpr", "grid", "option", "config"
+
+
+class Passing(NamedTuple):
+    """The detail of a constexpr's site."""
+
+    position: int  # Among the kernel's parameters.
+    axis: int | None  # Of a fixed grid, which has to shrink as the constexpr grows.
+
+
+class _Launch(NamedTuple):
+    """`kernel[grid](...)`, or a verb's call that is given `kernel[grid]` first."""
+
+    call: ast.Call
+    grid: ast.expr
+    operands: list[ast.expr]
+
+
+def _launches(file: str) -> Iterator[tuple[str, _Launch]]:
+    for call in (x for x in nodes_of(file) if isinstance(x, ast.Call)):
+        head, *operands = [call.func, *call.args][not isinstance(call.func, ast.Subscript) :] or [call]
+        if isinstance(head, ast.Subscript):
+            yield ast.unparse(head.value).rpartition(".")[2], _Launch(call, head.slice, operands)
+
+
+def _launch_at(line: Line) -> _Launch | None:
+    found = (x for _, x in _launches(line.file))
+    around = [x for x in found if x.call.lineno <= line.number <= (x.call.end_lineno or 0)]
+    return min(around, key=lambda x: (line.number - x.call.lineno, x.call.col_offset), default=None)
+
+
+def launch_line(caller: Line | None, source: Source) -> Line:
+    """Where the kernel is launched: by the caller, or else in the one such place in its file."""
+    if caller and (launch := _launch_at(caller)):
+        return Line(caller.file, launch.call.lineno)
+    own = [x for name, x in _launches(source.line.file) if name == source.function.__name__]
+    return Line(source.line.file, own[0].call.lineno) if len(own) == 1 else source.line
+
+
+def _text(file: str, node: ast.expr) -> str:
+    """Ready to be an operand."""
+    text = ast.get_source_segment("".join(linecache.getlines(file)), node) or ast.unparse(node)
+    is_tight = isinstance(node, ast.Name | ast.Constant | ast.Call | ast.Attribute | ast.Subscript)
+    return text if is_tight else f"({text})"
+
+
+def _only_value(file: str, node: ast.expr, call: ast.Call) -> ast.expr | None:
+    """What a name was assigned, if it is assigned once and used only by this launch."""
+    functions = (x for x in nodes_of(file) if isinstance(x, ast.FunctionDef | ast.Module))
+    scope = [list(ast.walk(x)) for x in functions if any(y is call for y in ast.walk(x))][-1]
+    names = [x for x in scope if isinstance(x, ast.Name) and x.id == getattr(node, "id", None)]
+    assigned = (x for x in scope if isinstance(x, ast.Assign) and x.targets[0] in names)
+    return next((x.value for x in assigned if len(x.targets) == 1), None) if len(names) == 2 else None
+
+
+def _argument_edits(launch: _Launch, changes: Mapping[Site, Any]) -> tuple[list[Edit], dict[Site, ast.expr]]:
+    """With the expression that each setting had."""
+    call, edits, before, added = launch.call, [], {}, ""
+    keywords = {x.arg: x.value for x in call.keywords}
+    is_opaque = None in keywords or any(isinstance(x, ast.Starred) for x in launch.operands)
+    for site, value in changes.items():
+        at = site.detail.position if site.detail and not is_opaque else len(launch.operands)
+        if node := keywords.get(site.argument) or next(iter(launch.operands[at:]), None):
+            edits.append(replacing(node, repr(value)))
+            before[site] = node
+        elif is_opaque:
+            return [], {}
+        else:
+            added += f", {site.argument}={value!r}"
+    if added:  # After the last argument, and after any bracket that closes round it.
+        line, column = stop_of(call)
+        given = [*call.args, *call.keywords]
+        edits.append(Edit((line, column - 1), (line, column - 1), added if given else added[2:]))
+    return edits, before
+
+
+def _launch_edits(line: Line, changes: dict[Site, Any], own: SiteValues) -> list[Edit]:
+    if (launch := _launch_at(line)) is None:
+        return []
+    file, grid = line.file, next((changes.pop(x) for x in list(changes) if x.kind == GRID), None)
+    edits, before = _argument_edits(launch, changes)
+    if changes and not edits:
+        return []
+    edits = [_after_a_comma(file, launch.call, x) for x in edits]
+    written = _only_value(file, launch.grid, launch.call) or launch.grid
+    if grid is not None:
+        return [*edits, replacing(written, _tuple_text(grid_text(grid).split("x")))]
+    scaling = [x for x in changes if x.detail and x.detail.axis is not None]
+    if not scaling:
+        return edits
+    if isinstance(written, ast.Tuple | ast.List):
+        axes = [_text(file, x) for x in written.elts]
+    else:
+        written, rank = launch.grid, max(len(grid_text(x).split("x")) for s in own if s.kind == GRID and s.line == line for x in own[s])
+        rank = max(rank, *(x.detail.axis + 1 for x in scaling))
+        axes = [f"{_text(file, written)}[{axis}]" for axis in range(rank)]
+    for site in scaling:
+        old = _text(file, before[site]) if site in before else str(min(own[site]))
+        new, count = changes[site], axes[site.detail.axis]
+        if count.endswith(f", {old})") and count.partition("(")[0].endswith("cdiv"):
+            axes[site.detail.axis] = f"{count.removesuffix(f'{old})')}{new})"
+        else:
+            axes[site.detail.axis] = f"({count} * {old} + {new - 1}) // {new}"
+    return [*edits, replacing(written, _tuple_text(axes))]
+
+
+def _tuple_text(items: list[str]) -> str:
+    return f"({', '.join(items)}{',' * (len(items) == 1)})"
+
+
+def _after_a_comma(file: str, call: ast.Call, edit: Edit) -> Edit:
+    """An added argument needs no comma of its own where the last one has one."""
+    if edit.start != edit.stop or not (given := [*call.args, *call.keywords]):
+        return edit
+    has_comma = b"," in between(file, max(map(stop_of, given)), edit.start).rpartition(b")")[2]
+    return edit._replace(text=edit.text.removeprefix(", ")) if has_comma else edit
+
+
+def _config_edits(line: Line, changes: Mapping[Site, Any], own: SiteValues) -> list[Edit]:
+    """The best settings join the configs. The others may still be best for other sizes."""
+    settings = {x.argument: changes.get(x, min(own[x], key=str)) for x in own if x.line == line}
+    for call in (x for x in nodes_of(line.file) if isinstance(x, ast.Call)):
+        module, _, name = ast.unparse(call.func).rpartition(".")
+        configs = next((x.value for x in call.keywords if x.arg == "configs"), None)
+        if name == "autotune" and call.lineno >= line.number and (old := configs or call.args[0]):
+            new = f"{module + '.' * bool(module)}Config({settings})"
+            if isinstance(old, ast.List) and old.elts:
+                return [Edit(start_of(old.elts[0]), start_of(old.elts[0]), f"{new}, ")]
+            return [replacing(old, f"[{new}, *{_text(line.file, old)}]")]
+    return []
+
+
+class TritonEditor(Editor):
+    kinds = stated_kinds = (CONSTEXPR, GRID, OPTION, CONFIG)
+    caveat = "The result was checked for these sizes only. Other sizes may need a mask."
+
+    def text(self, site: Site, value: Any) -> str:
+        return grid_text(value) if site.kind == GRID else str(value)
+
+    def patch(self, changes: Mapping[Site, Any], own: SiteValues) -> dict[str, str]:
+        """Half of a change could give a wrong result, so there is all of it or none."""
+        groups: dict[tuple[Line, bool], dict[Site, Any]] = {}
+        for site, value in changes.items():
+            groups.setdefault((site.line, site.kind == CONFIG), {})[site] = value
+        by_file: dict[str, list[Edit]] = {}
+        for (line, in_configs), changed in groups.items():
+            if not (edits := (_config_edits if in_configs else _launch_edits)(line, changed, own)):
+                return {}
+            by_file.setdefault(line.file, []).extend(edits)
+        return {file: "".join(diff_of(file, found)) for file, found in by_file.items()}

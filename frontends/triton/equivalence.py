@@ -1,0 +1,108 @@
+"""Whether a launch with other constexprs or another grid still gives the same result.
+
+It must reach the same bytes and write as many. And on random data, its first and last programs
+must store what the original's do.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import replace
+from functools import cached_property
+from math import isclose, prod
+
+import numpy as np
+
+from ascendsim.configs.errors import SimError
+from ascendsim.configs.model import Device
+from ascendsim.ops.ir.program import Array
+from ascendsim.ops.stacks.triton.compiler.compiled import compiled
+from ascendsim.simulator.values.grid.driver import run_grid
+from ascendsim.simulator.values.grid.memory import Memory, Storage
+from ascendsim.triton.tracing import Settled
+
+_PROGRAMS_AT_EACH_END = 2
+_PATTERN_ELEMENTS = 100_003  # A prime, so that no block or row repeats another.
+_SAMPLING_ERROR = 0.01  # Of the census, in the bytes that long loops move.
+# Sums in another order differ by rounding. These are shares of the largest result, by its bytes.
+_ROUNDING = {1: 0.13, 2: 0.02, 4: 0.001}
+
+
+def _random(storage: Storage, seed: int) -> Storage:
+    """Integers that have no values may be indices, so they are only 0 or 1."""
+    dtype, random = storage.dtype, np.random.default_rng(seed)
+    pattern = random.uniform(-1, 1, _PATTERN_ELEMENTS) if dtype.kind == "f" else random.integers(0, 2, _PATTERN_ELEMENTS)
+    return replace(storage, data=np.resize(pattern.astype(dtype.numpy).view(np.uint8), storage.size_bytes))
+
+
+class Reference:
+    def __init__(self, own: Settled) -> None:
+        self._own, self._known = own, dict[Hashable, bool]()
+        # With atomics a result is whole only after every program.
+        self._is_summed = any(x.op == "atomic" for x in own.compiled[0].statements)
+
+    @cached_property
+    def _storages(self) -> list[Storage]:
+        """The caller's own floats might be all zero, and so hide a difference."""
+        return [
+            x if x.data is not None and (x.dtype.kind != "f" or n in self._own.steering) else _random(x, n)
+            for n, x in enumerate(self._own.arguments.storages)
+        ]
+
+    def _run(self, launch: Settled) -> Memory:
+        launch.up_to_date(n for n, x in enumerate(self._storages) if x.dtype.kind != "f")
+        operands = replace(launch.operands, storages=self._storages).on_copies(launch.written)
+        programs = np.arange(prod(launch.grid))
+        if not self._is_summed:
+            programs = np.union1d(programs[:_PROGRAMS_AT_EACH_END], programs[-_PROGRAMS_AT_EACH_END:])
+        return run_grid(launch.compiled[0], operands, programs=programs, is_trial=True)
+
+    @cached_property
+    def _expected(self) -> Memory:
+        return self._run(self._own)
+
+    def is_covered_by(self, launch: Settled) -> bool:
+        try:
+            own, other = self._own.census.footprints, launch.census.footprints
+        except SimError:
+            return False
+        return own.keys() == other.keys() and all(
+            x[1:3] == other[key][1:3]
+            and (not key[1] or self._is_summed or isclose(x.moved_bytes, other[key].moved_bytes, rel_tol=_SAMPLING_ERROR))
+            for key, x in own.items()
+        )
+
+    def _results(self, memory: Memory, storage: int) -> tuple[Array, Array]:
+        """Its elements, and which of them are finished."""
+        dtype, data = memory.storages[storage].dtype, memory.storages[storage].data
+        assert data is not None
+        values = data[: len(data) // dtype.size_bytes * dtype.size_bytes].view(dtype.numpy)
+        stored = memory.writers(storage, dtype.size_bytes)[: len(values)] != 0
+        return values, stored | self._is_summed
+
+    def _agrees(self, found: Memory, storage: int) -> bool:
+        (want, done), (got, also_done) = (self._results(x, storage) for x in (self._expected, found))
+        both = done & also_done
+        if not both.any():
+            return not (done.any() and also_done.any())
+        if found.storages[storage].dtype.kind != "f":
+            return bool(np.array_equal(want[both], got[both]))
+        tolerance = _ROUNDING[want.itemsize]
+        want, got = (x[both].astype(np.float32) for x in (want, got))
+        scale = np.abs(want[np.isfinite(want)]).max(initial=0)
+        # A result that is NaN everywhere shows nothing.
+        return bool(scale or not np.isnan(want).all()) and np.allclose(got, want, 0, tolerance * scale, True)
+
+    def is_matched_by(self, launch: Settled, device: Device) -> bool:
+        """One that does not fit is refused anyway, so it is not run."""
+        code = launch.compiled[0]
+        if not compiled(code, launch.switches, device).plan.fits or launch.bare().is_past_the_grid_limit:
+            return True
+        if (code, launch.grid) not in self._known:
+            try:
+                found = self.is_covered_by(launch) and self._run(launch)
+                matches = bool(found) and all(self._agrees(found, n) for n in launch.written)  # type: ignore[arg-type]
+            except SimError:
+                matches = False
+            self._known[code, launch.grid] = matches
+        return self._known[code, launch.grid]

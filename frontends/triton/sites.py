@@ -1,0 +1,133 @@
+"""What a tuner may change in a launch: its constexprs, its grid and multibuffer."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+from ascendsim.configs.errors import InputError, SimError, need
+from ascendsim.configs.model import Device
+from ascendsim.ops.ir.sites import Line, Move, Params, Site
+from ascendsim.ops.ir.tensors import Shape, ceil_div, with_extent
+from ascendsim.triton.editor import CONFIG, CONSTEXPR, GRID, OPTION, Passing, launch_line
+from ascendsim.triton.equivalence import Reference
+from ascendsim.triton.mends import sizes_of
+from ascendsim.triton.tracing import Settled
+
+_MOST_DOUBLINGS, _MOST_HALVINGS = 10, 4
+
+
+def setting_of(key: str) -> str:
+    """The constexpr or option that a site's key names, or GRID. A bare name will do too."""
+    return key.rpartition(" ")[2]
+
+
+def _powers_round(size: int) -> tuple[int, ...]:
+    """The nearest first."""
+    nearest = size.bit_length() - 1
+    powers = range(max(0, nearest - _MOST_HALVINGS), nearest + _MOST_DOUBLINGS + 1)
+    return tuple(1 << n for n in sorted(powers, key=lambda n: abs(n - nearest - 0.1)))
+
+
+def _scaled(grid: Shape, axis: int | None, old: int, new: int) -> Shape:
+    return grid if axis is None else with_extent(grid, axis, ceil_div(grid[axis] * old, new))
+
+
+@dataclass
+class Search:
+    """One launch's sites, and the launch under other values for them."""
+
+    own: Settled
+    changed: Callable[[Mapping[str, Any]], Settled]
+    caller: Line | None
+    params: Params
+    passed: Collection[str]  # The names that the launch itself sets, or leaves at their defaults.
+    autotuned: Collection[str]
+    has_grid_function: bool
+    device: Device
+
+    @cached_property
+    def _reference(self) -> Reference:
+        return Reference(self.own)
+
+    def _probe(self, name: str, size: int) -> tuple[bool, int | None]:
+        """Whether it sets the shape of a block or of the grid, and the grid's axis that must
+        follow it."""
+        own = self.own
+        for other in (size // 2, 2 * size) if size > 1 else (2,):
+            with suppress(SimError):
+                launch = self.changed({name: other})
+                is_shaping = _shapes(launch) != _shapes(own)
+                # Too many programs may go unnoticed behind their masks, but too few do not.
+                axes = [None, 0, 1, 2] if other < size else [0, 1, 2, None]
+                for axis in [] if self.has_grid_function else axes:
+                    grid = _scaled(own.grid, axis, size, other)
+                    if (axis is None or grid != own.grid) and self._reference.is_covered_by(
+                        self.changed({name: other, GRID: grid})
+                    ):
+                        return is_shaping or axis is not None, axis
+                if self.has_grid_function:
+                    return is_shaping, None
+        return False, None
+
+    def _constexprs(self, line: Line) -> Iterator[Site]:
+        source, sizes = self.own.jit.source, sizes_of(self.own)
+        by_default = not (self.params or self.autotuned)
+        for position, name in enumerate(source.signature.parameters):
+            is_asked = name in self.params and name in source.constexprs
+            trials = self.params.get(name) or (_powers_round(sizes[name]) if name in sizes else ())
+            if is_asked and not trials:
+                raise InputError(f"{name} is no size. List its values, as in {name}=A,B,C.")
+            if name in self.autotuned:
+                yield Site(CONFIG, source.line, name, trials=trials * is_asked)
+            elif is_asked or (by_default and name in sizes and name in self.passed):
+                is_a_size, axis = self._probe(name, sizes[name]) if name in sizes else (False, None)
+                if is_asked or is_a_size:  # One that a heuristic sets has no place in the launch.
+                    where = line if name in self.passed else source.line
+                    yield Site(CONSTEXPR, where, name, trials=trials, detail=Passing(position, axis))
+
+    @cached_property
+    def sites(self) -> list[Site]:
+        own, line = self.own, launch_line(self.caller, self.own.jit.source)
+        found, code = list(self._constexprs(line)), own.compiled[0]
+        cores = self.device.cores_of("cube" if code.uses_cube else "vector")
+        # A kernel that reads its grid's size strides over its work, so any size will do.
+        strided = {x.detail for x in code.statements if x.op == "num_programs"}
+        counts = (cores, cores // 2, 2 * cores) * (not self.autotuned)
+        if not self.has_grid_function:
+            grids = tuple(with_extent(own.grid, axis, n) for axis in strided for n in counts)
+            found.append(Site(GRID, line, trials=grids))
+        doubles = own.switches.multibuffer
+        is_off = self.device.triton.defaults == "plain" if doubles is None else not doubles
+        if is_off and not self.autotuned and any(x.op == "for" for x in code.statements):
+            found.append(Site(OPTION, line, "multibuffer", trials=(True,)))
+        return found
+
+    def sites_under(self, launch: Settled) -> dict[Site, set[Any]]:
+        return {
+            site: {launch.grid if site.kind == GRID else launch.named.get(site.argument)}
+            for site in self.sites
+        }
+
+    def move(self, sizes: Mapping[str, Any]) -> Move:
+        return {site.key: sizes[site.argument] for site in self.sites if site.argument in sizes}
+
+    def under(self, choices: Mapping[str, Any]) -> Settled:
+        """Raises InputError if the launch would then give another result."""
+        settings, grid = dict[str, Any](), self.own.grid
+        for site in (x for x in self.sites if x.key in choices):
+            settings[setting_of(site.key)] = new = choices[site.key]
+            if site.detail and site.detail.axis is not None:
+                need(type(new) is int and new > 0, f"{site.argument} is a size, and not {new!r}.")
+                grid = _scaled(grid, site.detail.axis, self.own.named[site.argument], new)
+        launch = self.changed(({GRID: grid} if grid != self.own.grid else {}) | settings)
+        is_same = not settings or self._reference.is_matched_by(launch, self.device)
+        need(is_same, "with these settings the kernel gives another result.")
+        return launch
+
+
+def _shapes(launch: Settled) -> Any:
+    return launch.grid, {x.shape for s in launch.compiled[0].statements for x in s.results}

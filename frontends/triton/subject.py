@@ -1,0 +1,161 @@
+"""A Triton launch as the subject of a verb."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from types import CellType, FunctionType
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ascendsim.api.computing import computed
+from ascendsim.api.deferred import deferred
+from ascendsim.api.operands import tensor_of
+from ascendsim.configs.errors import SimError, unknown
+from ascendsim.configs.model import Device
+from ascendsim.ops.ir.finding import has_error
+from ascendsim.ops.ir.options import Options
+from ascendsim.ops.ir.sites import Choices, Line, Params
+from ascendsim.ops.ir.subject import Need, Subject
+from ascendsim.ops.ir.trace import Alternative, Trace
+from ascendsim.ops.stacks.triton.launch import TritonKernel
+from ascendsim.triton.arguments import ShapeOnly
+from ascendsim.triton.autotuning import ranked
+from ascendsim.triton.editor import GRID, TritonEditor
+from ascendsim.triton.mends import fitting_sizes, mends_of
+from ascendsim.triton.sites import Search, setting_of
+from ascendsim.triton.tracing import Settled, compute, grid_of, with_fault
+
+if TYPE_CHECKING:
+    from ascendsim.triton.decorators import Autotuner, Config, KernelInterface
+
+
+class _Values(dict[str, Any]):
+    """A trace's arrays, with the launch that they belong to."""
+
+    launch: Settled
+
+
+@computed.register
+def _computed(kernel: TritonKernel, programs: Any, timing: Any, arrays: Any) -> Any:
+    launch = arrays.launch
+    launch.up_to_date(range(len(launch.arguments.storages)))
+    compute(kernel, launch.operands)
+    return list(map(tensor_of, launch.outputs())), ()
+
+
+@dataclass(frozen=True, eq=False)
+class BoundLaunch(Subject):
+    function: KernelInterface
+    grid: Any
+    named: dict[str, Any]
+    options: Options
+    caller: Line | None
+    given: Mapping[str, Any] | None = None  # A tuner's choices, from the caller.
+    params: Params | None = None  # None unless it is being tuned.
+    # By device: the configs as they were ranked, and the tuner's search.
+    _rankings: dict[int, dict[Autotuner, Any]] = field(default_factory=dict, init=False)
+    _searches: dict[Hashable, Search] = field(default_factory=dict, init=False)
+    is_called: bool = False  # By a script, in which an autotuner remembers its choices.
+
+    editor = TritonEditor()
+
+    def searching(self, params: Params, is_one_of_many: bool = False) -> BoundLaunch:
+        constexprs = self.function.source.constexprs
+        for name in () if is_one_of_many else params.keys() - set(constexprs):
+            raise unknown("constexpr", name, constexprs)
+        return replace(self, params=params)
+
+    def frozen(self, launch: Settled) -> BoundLaunch:
+        """For use after the script has gone on, and changed its tensors and variables."""
+        named = dict(self.named)
+        steering = launch.steering if launch.bare().code else ()
+        for name, (storage, given) in launch.arguments.tensors.items():
+            if storage in steering and not isinstance(given, ShapeOnly):
+                named[name] = np.copy(given) if isinstance(given, np.ndarray) else given.clone()
+        return replace(self, named=named, grid=_with_cells_copied(self.grid))
+
+    def _choose(self, device: Device, tuner: Autotuner, named: dict[str, Any]) -> Config:
+        def under(config: Config) -> Settled:
+            inner = tuner.fn.settle(named | config.all_kwargs(), {}, partial(self._choose, device))
+            return Settled(tuner.jit, inner, grid_of(self.grid, inner), self.options)
+
+        rankings = self._rankings.setdefault(id(device), {})
+        if tuner not in rankings:
+            rankings[tuner] = ranked(tuner, named, under, device, afresh=not self.is_called)
+        best: Config = rankings[tuner][0][0]
+        return best
+
+    def settled(self, device: Device, forced: Mapping[str, Any] | None = None) -> Settled:
+        forced = dict(forced or {})
+        grid = forced.pop(GRID, self.grid)
+        named = self.function.settle(dict(self.named), forced, partial(self._choose, device))
+        return Settled(self.function.jit, named, grid_of(grid, named), self.options)
+
+    def _search(self, device: Device) -> Search:
+        if id(device) not in self._searches:
+            own = self.settled(device)
+            tuned = {x for ranking in self._rankings.get(id(device), {}).values() for x in ranking[0][0].kwargs}
+            self._searches[id(device)] = Search(
+                own, partial(self.settled, device), self.caller, self.params or {}, self.named, tuned,
+                callable(self.grid), device,
+            )  # fmt: skip
+        return self._searches[id(device)]
+
+    def kernel(self, launch: Settled, device: Device, is_timed: bool) -> TritonKernel:
+        """With its mends, its configs and, if it is being tuned, its sites."""
+        kernel = launch.kernel(is_timed)
+
+        def changed(sizes: dict[str, Any]) -> Settled:
+            own = {x: launch.named[x] for x in self.function.source.constexprs if x in self.named}
+            return self.settled(device, own | sizes)
+
+        rankings = self._rankings.get(id(device), {}).values()
+        alternatives: list[Alternative] = [x for ranking in rankings for _, x in ranking]
+        mends = dict(mends_of(launch, kernel, changed, device))
+        kernel = replace(kernel, mends=mends, alternatives=tuple(alternatives))
+        if self.params is None or kernel.code is None:
+            return kernel
+        search = self._search(device)
+        start = fitting_sizes(launch, changed, device) if "ub_overflow" in mends else {}
+        return replace(kernel, sites=search.sites_under(launch), first_move=search.move(start))
+
+    def trace(self, device: Device, choices: Choices | None, need: Need) -> Trace:
+        if choices is None and self.given is not None:
+            choices = Choices(self.given)
+            launch = self.settled(device, {setting_of(key): x for key, x in choices.items()})
+        else:
+            launch = self._search(device).under(choices) if choices else self.settled(device)
+        if need is Need.TRIAL:
+            kernel = launch.kernel()
+        else:
+            kernel = self.kernel(launch, device, is_timed=need is not Need.VERDICT_ALONE)
+        if choices is not None:
+            sites = {} if self.params is None else self._search(device).sites_under(launch)
+            kernel = replace(kernel, choices=choices, sites=sites)
+        if not (kernel.code and launch.arguments.has_values) or has_error(kernel.findings):
+            return Trace.of(kernel)
+        if need is Need.VERDICT_ALONE and kernel.census:  # Races and stray indices show only now.
+            try:
+                launch.up_to_date(range(len(launch.arguments.storages)))
+                with deferred.paused():
+                    compute(kernel, launch.operands.on_copies(launch.written), is_trial=True)
+            except SimError as error:
+                kernel = with_fault(kernel, error)
+        if need is not Need.VALUES:
+            return Trace.of(kernel)
+        for hook in launch.named.get("pre_hooks", ()):
+            hook(dict(launch.named))
+        arrays = _Values({x.name: x.data for x in launch.arguments.storages})
+        arrays.launch = launch
+        return Trace.of(kernel, arrays)
+
+
+def _with_cells_copied(grid: Any) -> Any:
+    """A function that still sees the variables as they are now."""
+    if not isinstance(grid, FunctionType):
+        return grid
+    cells = tuple(CellType(x.cell_contents) for x in grid.__closure__ or ())
+    return FunctionType(grid.__code__, dict(grid.__globals__), None, grid.__defaults__, cells)

@@ -1,0 +1,1 @@
+"""Triton-Ascend: a kernel is a grid of programs, each of which works on whole blocks."""

@@ -1,0 +1,117 @@
+"""The instructions of loads and stores, by what their addresses and masks turned out to be."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+from typing import Literal
+
+from ascendsim.configs.dtypes import DType
+from ascendsim.ops.ir.program import SCALAR, ScalarWork
+from ascendsim.ops.ir.tensors import with_extent
+from ascendsim.ops.stacks.triton.code.statements import Access, Code, Statement
+from ascendsim.ops.stacks.triton.compiler.machine import Buffer, Held
+from ascendsim.ops.stacks.triton.compiler.vector import ELEMENT_NS, VectorWriter
+
+# One transfer; one with a stride on its last axis; one for each row; or a loop over the elements.
+Pattern = Literal["dense", "strided", "rows", "elements"]
+
+_IRREGULAR = (
+    "Its addresses along the last axis are not evenly spaced. Load whole rows, and pick from "
+    "them with tl.gather."
+)
+_SCATTERED = "Its addresses along the last axis are not evenly spaced. Store whole rows."
+_STRIDED = "Its last axis has a stride, so each element is a transfer's row. Load or store the \
+block with its contiguous axis last, and use tl.trans."
+
+
+def last_axis(access: Access) -> int:
+    """The last that has more than one element, or -1."""
+    return max([-1, *(axis for axis, extent in enumerate(access.shape) if extent > 1)])
+
+
+def pattern_of(access: Access, code: Code) -> Pattern:
+    if (axis := last_axis(access)) < 0:
+        return "dense"
+    if access.scattered and access.scattered.shape[axis] > 1:
+        return "elements"
+    step = code.constant(access.strides[axis])
+    if access.scattered:
+        return "rows" if step == access.dtype.size_bytes else "elements"
+    if step is not None and step <= 0:
+        return "dense" if step == 0 else "elements"
+    return "dense" if step == access.dtype.size_bytes else "strided"
+
+
+def _is_one_run(access: Access, code: Code) -> bool:
+    """Whether its rows follow one another in memory, and none is cut short."""
+    run = access.dtype.size_bytes
+    for axis in reversed(range(len(access.shape))):
+        if access.shape[axis] > 1 and code.constant(access.strides[axis]) != run:
+            return False
+        if axis and code.constant(access.box.highs[axis]) != access.shape[axis]:
+            return False
+        run *= access.shape[axis]
+    return True
+
+
+class TransferWriter:
+    def __init__(self, code: Code, writer: VectorWriter) -> None:
+        self._code, self._writer = code, writer
+
+    def _moved(self, statement: Statement, pipe: str, reads: Sequence[Held], write: Buffer | None, **how: object) -> None:
+        access = statement.detail
+        is_flat = _is_one_run(access, self._code)
+        self._writer.emit(statement.op, pipe, reads, write, access=statement, is_flat=is_flat, **how)
+
+    def load(
+        self, statement: Statement, indices: Sequence[Held], mask: Held | None, other: Held | None
+    ) -> Held:
+        """`indices` are the blocks from which the scalar unit works scattered addresses out."""
+        access, writer = statement.detail, self._writer
+        dtype, shape, pattern = access.dtype, access.shape, pattern_of(access, self._code)
+        step = pattern == "strided" and self._code.constant(access.strides[last_axis(access)])
+        block = writer.buffer(dtype, shape)
+        if pattern == "elements":  # An address that is computed lies near the last, and is cached.
+            work = ScalarWork("scalar.gm_read_ns" if indices else ELEMENT_NS, prod(shape))
+            self._moved(statement, SCALAR, indices, block, work=(work,), turns_scalar=_IRREGULAR)
+        elif step == 2 * dtype.size_bytes:  # Both of each pair are loaded, and then parted.
+            block.shape = with_extent(shape, last_axis(access), 2 * shape[last_axis(access)])
+            self._moved(statement, "MTE2", (), block)
+        else:
+            is_strided = pattern == "strided"
+            self._moved(
+                statement, "MTE2", indices, block, spreads=is_strided,
+                turns_scalar=_STRIDED * is_strided,
+            )  # fmt: skip
+        found = Held.of(block)
+        if step and not writer.in_registers:
+            found = writer.compute("deinterleave", "gather", [found._replace(shape=())], dtype, shape, False)
+        if mask:
+            return writer.apply("select", [mask, found, other or Held(None, dtype)], dtype)
+        return found
+
+    def store(
+        self, statement: Statement, data: Held, indices: Sequence[Held], mask: Held | None
+    ) -> None:
+        access, writer = statement.detail, self._writer
+        pattern, shape = pattern_of(access, self._code), access.shape
+        data = writer.spread(data, shape)
+        if access.dtype is DType.BOOL:
+            data = writer.cast(data, DType.INT8)
+        if pattern == "elements":
+            work = (ScalarWork("scalar.gm_write_ns", prod(shape)),)
+            reads = [data, *indices, *filter(None, [mask])]
+            self._moved(statement, SCALAR, reads, None, work=work, turns_scalar=_SCATTERED)
+            return
+        if mask:  # The block is read, merged and written back. An atomic adds zeros instead.
+            old = Held(None, data.dtype)
+            if statement.op == "store":
+                old = Held.of(writer.buffer(data.dtype, shape))
+                self._moved(statement, "MTE2", indices, old.buffer, spreads=pattern == "strided")
+            data = writer.apply("select", [mask, data, old], data.dtype)
+        is_strided = pattern == "strided"
+        self._moved(
+            statement, "MTE3", [data, *indices], None, spreads=is_strided,
+            turns_scalar=_STRIDED * is_strided,
+        )  # fmt: skip
