@@ -53,6 +53,7 @@ def _npu() -> ModuleType:
         **dict.fromkeys(("current_stream", "default_stream"), _returning(streams.Stream())),
         set_device_limit=debugging.without_effect("set_device_limit"),
         set_stream_limit=debugging.without_effect("set_stream_limit"),
+        utils=SimpleNamespace(set_device=_returning(None)),
         device_count=_returning(1), config=SimpleNamespace(), get_soc_version=_soc_version,
         get_device_name=lambda *ignored: f"Ascend{consulted_device().name}",
         Stream=streams.Stream, Event=streams.Event, NPUGraph=streams.NPUGraph, graph=streams.graph,
@@ -61,10 +62,21 @@ def _npu() -> ModuleType:
 
 
 class _AnySettings:
-    """torchair's configuration. Nothing is compiled, so any setting will do."""
+    """torchair's configuration, or the profiler's. Nothing is compiled or profiled, so any
+    setting will do."""
 
     def __getattr__(self, name: str) -> _AnySettings:
+        if name.startswith("__"):
+            raise AttributeError(name)
         return _AnySettings()
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> _AnySettings:
+        return self
+
+    __enter__ = __call__
+
+    def __exit__(self, *error: object) -> None:
+        pass
 
 
 def _torchair() -> Iterator[ModuleType]:
@@ -79,7 +91,7 @@ def stand_ins() -> Iterator[None]:
     """`import pypto` and `import triton` find our front ends,
     and torch finds an NPU that is really the CPU."""
     npu = _npu()
-    torch_npu = _module("torch_npu", npu=npu)
+    torch_npu = _module("torch_npu", npu=npu, profiler=_AnySettings())
     modules = {"pypto": pypto, "torch_npu": torch_npu, "torch_npu.npu": npu, "torch.npu": npu}
     modules |= pypto.SUBMODULES | triton.MODULES | {module.__name__: module for module in _torchair()}
     with ExitStack() as stack:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from ascendsim.triton import language
@@ -72,6 +72,7 @@ _MEMBERS: dict[str, dict[str, Any]] = {
     "runtime.errors": _ERRORS, "runtime.driver": {"active": _host.active},
     "runtime.libentry": {"libentry": _host.libentry},
     "compiler": _ERRORS, "compiler.errors": _ERRORS,
+    "compiler.compiler": {"AttrsDescriptor": SimpleNamespace},
     "backends": {}, "backends.compiler": {"GPUTarget": _host.GPUTarget},
     "backends.ascend": {}, "backends.ascend.runtime": {},
     "testing": dict.fromkeys(("do_bench", "do_bench_npu"), _host.do_bench),

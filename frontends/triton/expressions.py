@@ -36,7 +36,7 @@ OPERATORS: dict[type, Callable[..., Any]] = {
     ast.NotEq: operator.ne, ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt,
     ast.GtE: operator.ge, ast.Is: operator.is_, ast.IsNot: operator.is_not,
     ast.In: lambda a, b: a in b, ast.NotIn: lambda a, b: a not in b,
-    ast.Not: lambda x: ~truth(x) if isinstance(x, tensor) else not x,
+    ast.Not: lambda x: ~x if isinstance(x, tensor) else not x,
 }  # fmt: skip
 
 

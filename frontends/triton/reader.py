@@ -22,6 +22,7 @@ from ascendsim.triton.expressions import OPERATORS, Evaluator
 from ascendsim.triton.language import directives
 from ascendsim.triton.language.tensors import (
     Compilation,
+    Several,
     as_value,
     compiling,
     is_number,
@@ -85,6 +86,7 @@ class _Reader(Evaluator):
             for inner, item in zip(target.elts, items, strict=True):
                 self._bind(inner, item)
         elif isinstance(target, ast.Name):
+            value = Several(value) if isinstance(value, tuple) and value else value
             self.names[target.id] = value = to_tensor(value) if is_number(value) else value
             if isinstance(value, tensor):
                 named = self.builder.unbroadcast(value.handle)

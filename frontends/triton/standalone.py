@@ -41,7 +41,7 @@ def _library(name):
 def _paths(tree: ast.AST) -> Iterator[list[str]]:
     """Each name that is read, with the attributes that follow it."""
     for node in (x for x in ast.walk(tree) if isinstance(x, ast.Name | ast.Attribute)):
-        if all(part.isidentifier() for part in (path := ast.unparse(node).split("."))):
+        if all(map(str.isidentifier, path := ast.unparse(node).split("."))):
             yield path
 
 

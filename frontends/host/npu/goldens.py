@@ -22,6 +22,7 @@ DTYPES = {
     "float8_e8m0fnu": DType.FP8E8M0,
 }
 _MX_GROUP = 32
+_EVERY_TOKEN = 2**31 - 1
 _QUANTISED = {torch.qint8: torch.int8, torch.quint8: torch.uint8, torch.qint32: torch.int32}
 _INT4_IN_A_WORD = 8
 
@@ -282,3 +283,26 @@ def npu_dtype_cast(input: Any, dtype: Any, input_dtype: Any = None) -> Any:
     if dtype is getattr(torch, "float4_e2m1fn_x2", None):
         return _encoded(values, DType.FP4_E2M1).view(dtype)
     return _encoded(values, dtype) if isinstance(dtype, DType) else values.to(dtype)
+
+
+def npu_fusion_attention(
+    query: Any, key: Any, value: Any, head_num: int, input_layout: str, pse: Any = None,
+    padding_mask: Any = None, atten_mask: Any = None, scale: float = 1.0, keep_prob: float = 1.0,
+    pre_tockens: int = _EVERY_TOKEN, next_tockens: int = _EVERY_TOKEN, inner_precise: int = 0,
+    sparse_mode: int = 0,
+) -> Any:  # fmt: skip
+    """Of its seven results only the first, the attention, is given."""
+    _lacking(input_layout not in ("BNSD", "BSND"), f"the layout {input_layout}")
+    _lacking(pse is not None or padding_mask is not None, "pse and padding_mask")
+    _lacking(keep_prob != 1 or sparse_mode not in (0, 1, 2, 3), "dropout, or this sparse_mode")
+    swap = (1, 2) if input_layout == "BSND" else (0, 0)
+    q, k, v = (x.transpose(*swap).float() for x in (query, key, value))
+    rows, columns = (torch.arange(x.shape[2]) for x in (q, k))
+    ahead, kept = columns - rows[:, None], None
+    if sparse_mode > 1:  # Causal, from the upper left corner or from the lower right.
+        kept = ahead <= (sparse_mode == 3) * (len(columns) - len(rows))
+    elif atten_mask is not None:  # Without a mask, the band is ignored too.
+        band = (ahead <= next_tockens) & (ahead >= -pre_tockens)
+        kept = ~atten_mask.bool() & (band | (sparse_mode == 1))
+    attend = torch.nn.functional.scaled_dot_product_attention
+    return (attend(q, k, v, kept, scale=scale, enable_gqa=True).transpose(*swap).to(query.dtype),)

@@ -87,7 +87,7 @@ def _rand_of_any_dtype(rand: Any) -> Any:
     return function
 
 
-_AS_ON_THE_NPU = {"topk": _sorted_topk, "rand": _rand_of_any_dtype}
+_AS_ON_THE_NPU = {"topk": _sorted_topk, "rand": _rand_of_any_dtype, "randn": _rand_of_any_dtype}
 
 
 class NpuMode(torch.overrides.TorchFunctionMode):  # type: ignore[misc]

@@ -31,6 +31,8 @@ _BINARY_IN_LIBDEVICE = "atan2 hypot copysign nextafter fmod ldexp".split()
 def _of_floats(name: str) -> Callable[..., tensor]:
     def function(x: Any, *others: Any) -> tensor:
         values = common([x, *others]) if others else [to_tensor(x).handle]
+        if name in ("floor", "ceil") and values[0].dtype.kind != "f":
+            return to_tensor(x)
         need(values[0].dtype.kind == "f", f"{name} takes floats. Cast its {values[0].dtype} first.")
         return tensor(builder().apply(name, *values))
 
@@ -86,7 +88,9 @@ def cdiv(x: Any, div: Any) -> Any:
     if is_number(x) and is_number(div):
         return math.ceil(x / div) if float in (type(x), type(div)) else -(-x // div)
     if to_tensor(x).dtype.is_int() and to_tensor(div).dtype.is_int():
-        return (x + (div - 1)) // div
+        held = common([x, div])[0].dtype  # The chip widens narrow integers, so the sum cannot wrap.
+        x, div = (tensor(as_value(n, DType.INT32)) if held.bits < 32 else n for n in (x, div))
+        return tensor(as_value((x + (div - 1)) // div, held))
     return _of_floats("ceil")(x / div).to(to_tensor(x).dtype)
 
 

@@ -129,12 +129,16 @@ class tensor:
     __hash__ = object.__hash__
 
 
+class Several(tuple[Any, ...]):
+    """Several values under one name. Triton 3.2 keeps only the first, and later releases all."""
+
+
 def is_number(given: Any) -> bool:
     return isinstance(given, int | float)
 
 
 def to_tensor(given: Any) -> tensor:
-    given = unwrapped(given)
+    given = given[0] if isinstance(given, Several) else unwrapped(given)
     if isinstance(given, tensor):
         return given
     given = given.item() if isinstance(given, np.generic) else given

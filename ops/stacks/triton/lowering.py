@@ -129,8 +129,6 @@ class _Writer:
 
     def _instructions(self, step: Step, course: Course, helper: int) -> Iterator[Instruction | Loop]:
         moved = course.moved.get(step.access.number) if step.access else None
-        if step.access and moved is None:  # Its mask keeps nothing.
-            return
         reads = tuple(self._operand(x, helper) for x in step.reads)
         write = self._operand(step.write, helper) if step.write else self._registers(helper)
         waits = [Flag(x.buffer, "filled") for x in reads]
@@ -146,8 +144,17 @@ class _Writer:
             yield from self._dot(made, step)
         elif moved:
             yield from self._transfer(made, step, moved)
-        else:
+        elif not step.access:
             yield from self._issued(made)
+        elif step.write:  # Its mask keeps nothing, so the buffer is only filled.
+            yield from self._fill(made, step)
+
+    def _fill(self, load: Instruction, step: Step) -> Iterator[Instruction]:
+        assert step.write is not None
+        if step.on_cube:
+            return self._issued(replace(load, name="fill", pipe=SCALAR, reads=(), work=(_ISSUE,)))
+        work = self._work(Mix("dup", step.write.dtype, step.write.shape), step, load.helper)
+        return self._issued(replace(load, name="fill", pipe="VECTOR", reads=(), work=tuple(work)))
 
     def _issued(self, instruction: Instruction) -> Iterator[Instruction]:
         if instruction.pipe != SCALAR:
@@ -226,15 +233,11 @@ class _Writer:
             View(extents, access.dtype, "ND", moved.storage, _of_long_axes(strides, extents), moved.alignment_bytes // size_bytes),
             extents, footprint=self._footprint(moved.storage, step.access.writes),
         )  # fmt: skip
-        if step.write is None and step.access.writes:
-            made = replace(made, write=region)
-        elif not step.access.writes:
-            made = replace(made, reads=(region, *made.reads))
-        else:  # A store that reads what it will merge with, which no load has brought to L2.
-            made = replace(made, reads=(made.write, *made.reads)) if made.pipe == "MTE2" else made
+        # A store may also load: what it will merge with, or what an atomic found there.
+        is_store = step.write is None and step.access.writes
+        made = replace(made, write=region) if is_store else replace(made, reads=(region, *made.reads))
         if access.fills and step.write and made.pipe == "MTE2" and moved.extents != access.shape and not step.on_cube:
-            work = self._work(Mix("dup", access.dtype, access.shape), step, made.helper)
-            yield from self._issued(replace(made, name="fill", pipe="VECTOR", reads=(), work=tuple(work)))
+            yield from self._fill(made, step)
             made = replace(made, in_place=True)
         yield from self._issued(made)
         if rows > 1:

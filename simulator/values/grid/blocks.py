@@ -112,21 +112,14 @@ def _gather(statement: Statement, source: Array, indices: Array) -> Array:
 def _window(statement: Statement, block: Array, offsets: Sequence[Array]) -> tuple[Any, ...]:
     """The index of a slice in `block`."""
     sizes, steps = statement.detail
-    is_uniform, index = all(len(x) == 1 for x in offsets), list[Any]()
-    for axis, (first, size, step) in enumerate(zip(offsets, sizes, steps, strict=True)):
-        along = first[:, None].astype(np.intp) + np.arange(size) * step
-        _within(along, block.shape[axis + 1], "this slice")
-        if is_uniform and step:
-            index.append(slice(along[0, 0], along[0, -1] + 1, step))
-        else:
-            index.append(along.reshape(-1, *(size if n == axis else 1 for n in range(len(sizes)))))
-    if all(isinstance(x, slice) for x in index):
-        return slice(None), *index
+    axes = list(zip(offsets, sizes, steps, block.shape[1:], strict=True))
+    if all(len(x) == 1 for x in offsets) and all(steps):
+        index = [slice(at := x.item(), at + (size - 1) * step + 1, step) for x, size, step, _ in axes]
+        if all(x.start >= 0 and x.stop <= n for x, n in zip(index, block.shape[1:], strict=True)):
+            return slice(None), *index
     spread = (
-        np.arange(x.start, x.stop, x.step).reshape(-1, *(1,) * (len(sizes) - axis - 1))
-        if isinstance(x, slice)
-        else x
-        for axis, x in enumerate(index)
+        _within(ranked(first, len(sizes)) + along * step, extent, "this slice")
+        for along, (first, _, step, extent) in zip(np.indices(sizes, sparse=True), axes, strict=True)
     )
     return ranked(np.arange(len(block)), len(sizes)), *spread
 
@@ -135,8 +128,11 @@ def _extract_slice(statement: Statement, block: Array, *offsets: Array) -> Array
     return np.asarray(block[_window(statement, block, offsets)])
 
 
-def _insert_slice(statement: Statement, block: Array, part: Array, *offsets: Array) -> Array:
-    result = _together(block, part, *offsets)[0].copy()
+def insert_slice(
+    statement: Statement, block: Array, part: Array, *offsets: Array, in_place: bool = False
+) -> Array:
+    lanes = max(map(len, (block, part, *offsets)))
+    result = block if in_place and len(block) == lanes else full(block, block.shape[1:], lanes).copy()
     result[_window(statement, result, offsets)] = ranked(part, result.ndim - 1)
     return result
 
@@ -163,7 +159,7 @@ _SHAPED: dict[str, Callable[..., Array]] = {
     "sort": _sort,
     "gather": _gather,
     "extract_slice": _extract_slice,
-    "insert_slice": _insert_slice,
+    "insert_slice": insert_slice,
     "histogram": _histogram,
 }
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Collection, Iterator, Sequence
+from collections import Counter
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from ascendsim.ops.ir.program import Array
 from ascendsim.ops.ir.tensors import Shape
 from ascendsim.ops.stacks.triton.code.flow import EFFECTS
 from ascendsim.ops.stacks.triton.code.statements import Scope, Statement, Value
-from ascendsim.simulator.values.grid.blocks import evaluate, fold_with, full
+from ascendsim.simulator.values.grid.blocks import evaluate, fold_with, full, insert_slice
 
 MAX_WHILE_ITERATIONS = 200_000
 
@@ -38,6 +39,7 @@ class Lanes:
     def __init__(self, count: int, parent: Lanes | None = None, picked: Array | None = None) -> None:
         self.count, self.parent, self.picked = count, parent, picked
         self.held: dict[Value, Held] = {}
+        self.may_overwrite: Collection[Statement] = ()  # Their first operand has no other user.
 
     def __getitem__(self, value: Value) -> Held:
         found = self.held.get(value)
@@ -116,6 +118,8 @@ class Runner:
             return [next(x for x in operands if isinstance(x, Unknown))] * len(statement.results)
         if statement.scopes:
             return fold_with(statement, arrays, partial(self._combined, statement.scopes[0], lanes))
+        if statement in lanes.may_overwrite:
+            return (insert_slice(statement, *arrays, in_place=True),)
         return (evaluate(statement, arrays),)
 
     def _combined(
@@ -149,6 +153,7 @@ class Runner:
         (scope,), (start, step, trips) = statement.scopes, self.bounds(statement, lanes)
         carried, done = [lanes[x] for x in statement.operands[3:]], 0
         index, *parameters = scope.parameters
+        refilled = _refilled(scope)
         for until in np.unique(trips[trips > 0]).tolist():
             inner = lanes.some(None if trips.min() >= until else np.flatnonzero(trips >= until))
             own, first, stride = list(map(inner.own, carried)), inner.own(start), inner.own(step)
@@ -157,6 +162,7 @@ class Runner:
                 inner.held.update(zip(parameters, own, strict=True))
                 self.entered(statement, 0, inner)
                 own = self.run(scope, inner)
+                inner.may_overwrite = refilled  # From now on those blocks are this loop's own.
             carried, done = _merged(statement, carried, own, inner), until
         return carried
 
@@ -180,6 +186,20 @@ class Runner:
             f"this loop has not ended after {MAX_WHILE_ITERATIONS:,} iterations. Check its "
             "condition. A program must not wait for one that comes after it in the grid."
         )
+
+
+@lru_cache(maxsize=64)
+def _refilled(scope: Scope) -> frozenset[Statement]:
+    """The slices with which a loop fills a block that it carries, and does nothing else to.
+
+    Copying the whole block for each would take time in the square of its rows.
+    """
+    uses = Counter(x for s in scope.walk() for x in s.operands)
+    uses.update(x for own in (scope, *(own for s in scope.walk() for own in s.scopes)) for x in own.results)
+    carried = set(zip(scope.parameters[1:], scope.results, strict=True))
+    slices = (x for x in scope.statements if x.op == "insert_slice")
+    pairs = ((x, (x.operands[0], x.results[0])) for x in slices)
+    return frozenset(x for x, pair in pairs if pair in carried and uses[pair[0]] == uses[pair[1]] == 1)
 
 
 def _merged(

@@ -161,7 +161,7 @@ class Memory:
         boxes = boxes_of(access, geometry)
         if not len(boxes.lanes):
             return
-        owners = lanes.known(Runner.PROGRAM)[boxes.lanes]
+        owners = full(lanes.known(Runner.PROGRAM), (), lanes.count)[boxes.lanes]
         if not (access.scattered or access.mask or access.combine) and (boxes.strides >= 0).all():
             numbers, offsets = self._located(boxes.starts, owners, verb)
             table = np.column_stack([numbers, *boxes[2:]])
@@ -200,7 +200,7 @@ class Memory:
         if not len(rows):
             return
         where = boxes.lanes[rows], *within
-        owners = lanes.known(Runner.PROGRAM)[where[0]]
+        owners = full(lanes.known(Runner.PROGRAM), (), lanes.count)[where[0]]
         numbers, offsets = self._located(addresses[found], owners, verb)
         is_one = numbers.min() == numbers.max()
         for number in numbers[:1].tolist() if is_one else np.unique(numbers).tolist():
