@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import ast
 import os
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial, update_wrapper
+from hashlib import sha256
+from types import SimpleNamespace
 from typing import Any, Protocol
 
 from ascendsim.configs.errors import InputError
@@ -78,6 +81,7 @@ class JITFunction(KernelInterface):
         debug: bool | None = None, **without_effect: Any,
     ) -> None:  # fmt: skip
         update_wrapper(self, fn)
+        self.__globals__ = fn.__globals__
         self.fn, self.own_source, self.debug = fn, Source(fn), bool(debug)
         self.unspecialised = {x if isinstance(x, str) else self.arg_names[x] for x in do_not_specialize or ()}
         self.warned: set[str] = set()
@@ -86,6 +90,25 @@ class JITFunction(KernelInterface):
     @property
     def jit(self) -> JITFunction:
         return self
+
+    @property
+    def src(self) -> str:
+        """This and the next two are for projects that generate kernels round a jit function."""
+        return ast.unparse(self.source.definition)
+
+    @property
+    def cache_key(self) -> str:
+        return sha256(self.src.encode()).hexdigest()
+
+    @property
+    def params(self) -> list[SimpleNamespace]:
+        return [
+            SimpleNamespace(
+                num=n, name=x.name, default=x.default, is_constexpr=x.name in self.source.constexprs,
+                do_not_specialize=x.name in self.unspecialised,
+            )
+            for n, x in enumerate(self.source.signature.parameters.values())
+        ]  # fmt: skip
 
     def settle(self, named: Named, forced: Named, choose: Chooser) -> Named:
         return named | forced

@@ -7,6 +7,7 @@ import builtins
 import inspect
 import os
 from collections.abc import Callable
+from copy import deepcopy
 from functools import cached_property
 from types import ModuleType
 from typing import Any
@@ -36,6 +37,13 @@ class Source:
         module = ast.parse("if True:\n" * is_indented + "".join(self._lines))
         ast.increment_lineno(module, self.line.number - 1 - is_indented)
         return next(x for x in ast.walk(module) if isinstance(x, ast.FunctionDef))
+
+    @property
+    def definition(self) -> ast.FunctionDef:
+        """A copy of the tree, without its decorators."""
+        bare = deepcopy(self.tree)
+        bare.decorator_list = []
+        return bare
 
     def annotation(self, parameter: str) -> str:
         given = self.signature.parameters[parameter].annotation

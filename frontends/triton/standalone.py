@@ -89,10 +89,8 @@ class _Writer:
     def module_of(self, source: Source) -> str:
         if source not in self._modules:
             name = self._modules[source] = f"kernel_{len(self._modules)}"
-            tree = ast.parse(ast.unparse(source.tree))
-            function = tree.body[0]
-            assert isinstance(function, ast.FunctionDef)
-            function.decorator_list, function.returns = [], None
+            function = source.definition
+            function.returns = None
             for x in (*function.args.args, *function.args.kwonlyargs):
                 x.annotation = ast.Name("tl.constexpr") if x.arg in source.constexprs else None
             own = {x.arg for x in function.args.args} | {function.name}

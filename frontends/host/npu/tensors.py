@@ -11,6 +11,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+from torch.utils._device import _device_constructors
 from torch.utils._pytree import tree_leaves
 
 from ascendsim.api.operands import npu_format, storage_of
@@ -34,6 +35,15 @@ class NpuDevice(str):
     @property
     def index(self) -> int:  # type: ignore[override]
         return int(self.partition(":")[2] or 0)
+
+    def __enter__(self) -> None:
+        _defaults.append(self)
+
+    def __exit__(self, *error: object) -> None:
+        _defaults.pop()
+
+
+_defaults: list[NpuDevice | None] = [None]  # The process's device, and those of `with` blocks.
 
 
 def _is_npu(value: Any) -> bool:
@@ -97,6 +107,11 @@ class NpuMode(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             return _attribute(func, args[0])
         if func is torch.device and args and _is_npu(args[0]):
             return NpuDevice(":".join(map(str, args)))
+        if name == "pin_memory":  # It only speeds a copy to the chip up.
+            return args[0].clone()
+        kwargs.pop("pin_memory", None)
+        if _defaults[-1] and func in _device_constructors() and kwargs.get("device") is None:
+            kwargs = kwargs | {"device": _defaults[-1]}
         device, given = kwargs.get("device"), _tensors(args, kwargs)
         moves = name in ("to", "type_as", "_parse_to")
         named = _is_npu(device) or type(device) is int or (moves and any(map(_is_npu, args)))
@@ -156,6 +171,18 @@ def _captured(func: Any, name: str, args: Any, kwargs: Any, given: list[Any]) ->
     return result
 
 
+class _AnyGenerator(type):
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, torch._C.Generator)
+
+
+class _Generator(metaclass=_AnyGenerator):
+    """torch's own refuses the name npu."""
+
+    def __new__(cls, device: Any = "cpu") -> Any:
+        return torch._C.Generator("cpu" if _is_npu(device) else device)
+
+
 def _on_the_cpu(register: Callable[..., Any]) -> Callable[..., Any]:
     """Library.impl, with the NPU's dispatch key taken as the CPU's."""
 
@@ -172,9 +199,13 @@ def _on_the_cpu(register: Callable[..., Any]) -> Callable[..., Any]:
     return impl
 
 
-def _no_default_device(set_default: Callable[[Any], None]) -> Callable[[Any], None]:
-    """Kernels take CPU tensors too, so new ones may as well stay there."""
-    return lambda device: None if _is_npu(device) else set_default(device)
+def _setting_the_default(set_default: Callable[[Any], None]) -> Callable[[Any], None]:
+    def function(device: Any) -> None:
+        _defaults[0] = NpuDevice(device) if _is_npu(device) else None
+        is_ours = _is_npu(device) or device == "cpu"
+        set_default(None if is_ours else device)
+
+    return function
 
 
 @contextmanager
@@ -182,8 +213,10 @@ def npu_tensors(npu: ModuleType) -> Iterator[None]:
     """`npu` becomes torch.npu."""
     added = (
         (torch, "npu", npu),
+        (torch, "Generator", _Generator),
         (torch, "compile", lambda model=None, **options: model or (lambda later: later)),
-        (torch, "set_default_device", _no_default_device(torch.set_default_device)),
+        (torch, "set_default_device", _setting_the_default(torch.set_default_device)),
+        (torch, "get_default_device", lambda own=torch.get_default_device: _defaults[-1] or own()),
         (torch.Tensor, "npu", to_npu),
         (torch.Tensor, "is_npu", property(lambda tensor: bool(npu_format(tensor)))),
         (torch.nn.Module, "npu", lambda module, *device: module.to("npu")),
@@ -192,6 +225,7 @@ def npu_tensors(npu: ModuleType) -> Iterator[None]:
     with ExitStack() as stack:
         for owner, name, value in added:
             stack.enter_context(patch.object(owner, name, value, create=True))
+        stack.callback(_defaults.__setitem__, slice(None), _defaults[:])
         stack.enter_context(watch)
         stack.enter_context(NpuMode())
         yield

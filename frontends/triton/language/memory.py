@@ -54,10 +54,8 @@ class BlockPointer:
         return replace(self, offsets=tuple(moved))
 
     def layout(self) -> list[int]:
-        """The order of its axes in the transfer. The contiguous one goes last, if `order` says so."""
-        axes, fastest = list(range(len(self.order))), self.order[0]
-        steps = [builder().constant_of(x.handle) for x in self.strides]
-        return axes if steps[-1] == 1 or steps[fastest] != 1 else list(self.order[::-1])
+        """The order of its axes in the transfer. The compiler trusts `order`, right or wrong."""
+        return list(self.order[::-1])
 
     def spelt_out(self, checked: Any) -> tuple[tensor, tensor | None]:
         """Its pointers and its mask, in the order of `layout`."""
@@ -94,7 +92,7 @@ def _pointer(given: Any) -> tensor:
     return given  # type: ignore[no-any-return]
 
 
-def _access(pointer: Any, mask: Any, data: Any) -> tuple[Access, dtype]:
+def _access(pointer: Any, mask: Any, data: Any, writes: bool = True) -> tuple[Access, dtype]:
     """With the type of what it points at."""
     pointer, write = _pointer(pointer), builder()
     assert isinstance(pointer.dtype, pointer_type)
@@ -105,7 +103,7 @@ def _access(pointer: Any, mask: Any, data: Any) -> tuple[Access, dtype]:
     others = [x.shape for x in (mask, data) if x]
     shape = pointer.shape or broadcast([(), *others]) or ()
     need(pointer.shape or shape.count(1) == len(shape), "a block needs a block of pointers.")
-    access = Addresses(write).access(held, write.broadcast(pointer.handle, shape), mask)
+    access = Addresses(write).access(held, write.broadcast(pointer.handle, shape), mask, writes)
     if data and data.shape:
         data = write.broadcast(data, shape)
     return replace(access, data=data, fills=mask is not None), element
@@ -127,10 +125,15 @@ def load(
         pointers, mask = pointer.spelt_out(boundary_check)
         other = nan if padding_option == "nan" and mask is not None else None
         order = pointer.layout()
-        return shapes.permute(load(pointers, mask, other), [order.index(n) for n in sorted(order)])
+        found = _load(pointers, mask, other, is_transposed=order != sorted(order))
+        return shapes.permute(found, [order.index(n) for n in sorted(order)])
     need(mask is not None or other is None, "`other` needs a mask. Give one, or leave it out.")
-    access, element = _access(pointer, mask, other)
-    access = replace(access, fills=access.fills and (care_padding or other is not None))
+    return _load(pointer, mask, other, care_padding or other is not None)
+
+
+def _load(pointer: Any, mask: Any, other: Any, fills: bool = True, is_transposed: bool = False) -> tensor:
+    access, element = _access(pointer, mask, other, writes=False)
+    access = replace(access, fills=access.fills and fills, is_transposed=is_transposed)
     found = builder().pure("load", access.operands, access.dtype, access.shape, access, True)
     return tensor(found, None if element.is_int1() else element, was_bool=element.is_int1())
 

@@ -218,9 +218,13 @@ class _Writer:
         access, extents, rows = step.access.detail, moved.extents or (1,), 1
         size_bytes, pattern = access.dtype.size_bytes, pattern_of(access, self._code)
         strides = tuple(abs(x) // size_bytes for x in moved.strides_bytes) or (1,)
+        if made.pipe == SCALAR:  # Its loop ends where its mask does.
+            share = prod(extents) / prod(access.shape)
+            work = (x._replace(times=x.times * share) for x in made.work if isinstance(x, ScalarWork))
+            made, pattern = replace(made, work=tuple(work)), "elements"
         if made.helper and access.shape and self._layout.share(access.shape) != access.shape:
             extents = with_extent(extents, 0, ceil_div(extents[0], self._layout.peers))
-        if step.write and step.write.elements > prod(access.shape):  # Both of each pair.
+        if step.buffers and step.buffers[-1 if step.write else 0].elements == 2 * prod(access.shape):  # Both of each pair.
             axis = last_axis(access)
             extents, strides = with_extent(extents, axis, 2 * extents[axis]), with_extent(strides, axis, 1)
         elif pattern == "rows":

@@ -39,12 +39,12 @@ class Addresses:
     def _number(self, number: int) -> Value:
         return self._builder.constant(number, _WIDE)
 
-    def access(self, dtype: DType, pointers: Value, mask: Value | None) -> Access:
+    def access(self, dtype: DType, pointers: Value, mask: Value | None, writes: bool) -> Access:
         shape = pointers.shape
         base, strides, scattered = self._strided(pointers, len(shape), {})
         whole = self._whole(shape)
-        # Where any address is irregular, the whole mask is computed as data.
-        box = None if mask is None or scattered else self._box(mask, shape)
+        # A load from irregular addresses computes its whole mask as data.
+        box = None if mask is None or (scattered and not writes) else self._box(mask, shape)
         left = None if box or mask is None else self._builder.broadcast(mask, shape)
         return Access(dtype, shape, base, strides, box or whole, scattered, left)
 

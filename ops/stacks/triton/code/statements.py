@@ -91,6 +91,7 @@ class Access:
     combine: str = ""  # Of an atomic: an elementwise function, "exchange" or "compare_exchange".
     expected: Value | None = None  # Of compare_exchange.
     fills: bool = False  # A load fills its buffer first, in case the box is not whole.
+    is_transposed: bool = False  # A block pointer's order has turned its axes round.
 
     @property
     def geometry(self) -> tuple[Value, ...]:

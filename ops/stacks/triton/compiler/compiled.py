@@ -10,6 +10,7 @@ from ascendsim.ops.stacks.triton.code.statements import Code
 from ascendsim.ops.stacks.triton.compiler.machine import Steps, walk
 from ascendsim.ops.stacks.triton.compiler.planning import MemoryPlan, plan_memory
 from ascendsim.ops.stacks.triton.compiler.selection import select_instructions
+from ascendsim.ops.stacks.triton.compiler.sharing import can_share
 from ascendsim.ops.stacks.triton.compiler.sizes import Layout
 from ascendsim.ops.stacks.triton.launch import Switches
 
@@ -36,7 +37,8 @@ def _compile(code: Code, switches: Switches, device: Device) -> Compiled:
     doubles = overlaps if switches.multibuffer is None else switches.multibuffer
     shares = overlaps if switches.shares_vector_work is None else switches.shares_vector_work
     steps = select_instructions(code, device)
-    peers = max(1, device.vector_cores // device.cube_cores) if code.uses_cube and shares else 1
+    shares = shares and code.uses_cube and can_share(code, steps)
+    peers = max(1, device.vector_cores // device.cube_cores) if shares else 1
     layout = Layout(walk(steps), device, peers)
     doubled = ["L1" if code.uses_cube else "UB"] * doubles
     plan = plan_memory(steps, layout, device, doubled, switches.loops_over_blocks)

@@ -24,6 +24,7 @@ class Buffer:
     line: Line
     name: str
     is_scratch: bool = False  # One instruction uses it, and leaves nothing in it.
+    least_bytes: int = 0  # Where an instruction wants more padding than whole rows have.
 
     @property
     def elements(self) -> int:

@@ -12,10 +12,12 @@ from typing import NamedTuple
 
 from ascendsim.configs.model import Device
 from ascendsim.ops.ir.cube import capacities
+from ascendsim.ops.ir.program import SCALAR
 from ascendsim.ops.stacks.triton.compiler.machine import CARRY, Buffer, Nest, Step, Steps
 from ascendsim.ops.stacks.triton.compiler.sizes import Layout
 
 MEMORIES = ("UB", "L1", "L0C")
+_RANKS = {"MTE2": 0, "MTE3": 0, SCALAR: 2}
 
 
 @dataclass(eq=False)
@@ -27,6 +29,7 @@ class Place:
     first: int  # The step at which it comes to life.
     last: float
     pipes: set[str] = field(default_factory=set)  # The transfers that touch it inside a loop.
+    rank: int = 1  # Those that a transfer touches are placed first, and the scalar unit's last.
     addresses: list[int] = field(default_factory=list)  # Of each slot.
 
     @property
@@ -113,6 +116,9 @@ class _Merger:
             for buffer in step.buffers if step.pipe in ("MTE2", "MTE3") else ():
                 if buffer.memory in doubled and (step.pipe == "MTE3" or buffer is step.write):
                     self.places[buffer].pipes.add(step.pipe)
+        for step in reversed(lives.steps):
+            for buffer in step.buffers if step.pipe in _RANKS else ():
+                self.places[buffer].rank = _RANKS[step.pipe]
         self._before_a_carry = _last_reads(lives.steps)
         for now, step in enumerate(lives.steps):
             if step.name == CARRY:
@@ -125,6 +131,7 @@ class _Merger:
         kept.first, kept.last = min(kept.first, joining.first), max(kept.last, joining.last)
         kept.size_bytes = max(kept.size_bytes, joining.size_bytes)
         kept.pipes |= joining.pipes
+        kept.rank = joining.rank if kept.rank == 1 else kept.rank
         self.places |= dict.fromkeys(joining.buffers, kept)
         self.in_place.add(step)
 
@@ -173,6 +180,7 @@ def _placed(places: Sequence[Place]) -> int:
 
 
 _ORDERS: tuple[Callable[[Place], object], ...] = (
+    lambda x: (x.rank, x.first),
     lambda x: x.first,
     lambda x: (-x.size_bytes, x.first),
     lambda x: (x.first - x.last, -x.size_bytes),
@@ -194,7 +202,7 @@ def _usage(places: list[Place], steps: Sequence[Step], capacity_bytes: int) -> U
             top = place.addresses[-1] + place.size_bytes
     else:
         required = first_fit = _placed(sorted(places, key=_ORDERS[0]))  # type: ignore[arg-type]
-        for order in _ORDERS[1:]:
+        for order in _ORDERS[1:int(__import__("os").environ.get("O",9))]:
             if peak <= capacity_bytes < required:
                 required = _placed(sorted(places, key=order))  # type: ignore[arg-type]
         required = required if required <= capacity_bytes else first_fit

@@ -43,8 +43,10 @@ _ON_THE_SCALAR_UNIT = frozenset(
 )
 # The scalar loop of a scattered access does these itself, an element at a time.
 _FOLLOWED_BY_ELEMENT = frozenset(
-    "add sub mul quotient remainder maximum minimum cast broadcast reshape arange".split()
+    "add sub mul div quotient remainder maximum minimum fmax fmin floor cast broadcast reshape "
+    "arange".split()
 )
+_UNDER_A_LOCK = ("and", "or", "xor", "compare_exchange")  # No transfer does these on its way.
 _OWN_FUNCTION = "A reduce or scan with its own function is a scalar loop. Use tl.sum, tl.max or tl.cumsum."
 _NO_HISTOGRAM = "The vector unit has no histogram. Compare with each bin, and sum."
 
@@ -58,6 +60,8 @@ class _Selector:
         self._code, self._writer = code, VectorWriter(device, Line("", 0))
         self._transfers = TransferWriter(code, self._writer)
         self._in_ub: dict[Value, Held] = {}
+        # A loop's first value is made where it stands, and so outlives any loop around that one.
+        self._filled: dict[Value, Held] = {}
         self._in_l1: dict[Value, Buffer] = {}
         self._in_l0c: dict[Value, Buffer] = {}
         self._uses = Counter(x for s in code.statements for x in s.operands)
@@ -97,7 +101,8 @@ class _Selector:
     def _carry(self, value: Value, target: Buffer) -> None:
         if target.memory == "UB":
             work = (Mix("copy", target.dtype, target.shape),)
-            self._writer.emit(CARRY, "VECTOR", [self._block(value)], target, work=work)
+            source = self._filled.get(value) or self._block(value)
+            self._writer.emit(CARRY, "VECTOR", [source], target, work=work)
 
     def _write(self, statement: Statement) -> None:
         op, results = statement.op, statement.results
@@ -132,6 +137,7 @@ class _Selector:
         writer, op, operands, detail = self._writer, statement.op, statement.operands, statement.detail
         dtype, shape = result.dtype, result.shape
         if op == "broadcast":
+            self._filled[result] = writer.spread(self._lazy(operands[0]), shape)
             return self._lazy(operands[0])
         if op in ELEMENTWISE:
             return self._elementwise(statement)
@@ -156,7 +162,9 @@ class _Selector:
         if op == "insert_slice":
             work = (Mix("copy", dtype, operands[1].shape),)
             return writer.compute(op, "", blocks, dtype, shape, work=work, is_flat=False)
-        scratch = writer.scratch(DType.INT32.bytes_of(shape[-1]) * (op in ("gather", "join")))
+        if op == "join":
+            return writer.interleave(blocks, shape)
+        scratch = writer.scratch(DType.INT32.bytes_of(shape[-1]) * (op == "gather"))
         mix = "copy" if op == "concatenate" else "gather"
         return writer.compute(op, mix, blocks, dtype, shape, False, scratch=scratch)
 
@@ -174,6 +182,9 @@ class _Selector:
             if maker and maker.op == "div" and self._code.constant(maker.operands[0]) == 1:
                 op, operands = "div", (a, maker.operands[1])
                 break
+        is_int = operands[0].dtype.kind in "iu" and operands[0].dtype.bits <= 32
+        if op == "ne" and is_int and self._code.constant(operands[1]) == 0:
+            return writer.is_not_zero(self._lazy(operands[0]))
         if op == "pow" and self._code.constant(operands[1]) == 2:
             op, operands = "mul", operands[:1] * 2
         return writer.apply(op, list(map(self._lazy, operands)), result.dtype)
@@ -199,7 +210,7 @@ class _Selector:
             return
         mask, other = (x and self._lazy(x) for x in (access.mask, access.data))
         self._in_ub[result] = self._transfers.load(
-            statement, self._indices(access.scattered), mask, other
+            statement, self._indices(access.scattered), mask, other, result in self._multiplied
         )
         if result in self._multiplied and self._is_plain(statement):
             block = self._in_l1[result] = writer.buffer(access.dtype, access.shape, "L1")
@@ -216,9 +227,17 @@ class _Selector:
             writer.emit("store", "FIXP", [Held.of(sums)], None, access=statement, on_cube=True)
             return
         indices, mask = self._indices(access.scattered), access.mask and self._lazy(access.mask)
+        data = self._lazy(access.data)
         for old in statement.results:
             self._in_ub[old] = self._transfers.load(statement, indices, None, None)
-        self._transfers.store(statement, self._lazy(access.data), indices, mask)
+        if access.combine in _UNDER_A_LOCK:
+            old = self._transfers.load(statement, indices, None, None)
+            if access.expected:
+                is_equal = writer.apply("eq", [old, self._lazy(access.expected)], DType.BOOL)
+                data = writer.apply("select", [is_equal, data, old], access.dtype)
+            else:
+                data = writer.apply(access.combine, [old, data], access.dtype)
+        self._transfers.store(statement, data, indices, mask)
 
     def _through_gm(self, source: Buffer, like: Value, memory: str) -> Buffer:
         """Between a cube core and its vector cores."""

@@ -21,6 +21,7 @@ class Layout:
         self._device, self.peers, steps = device, peers, list(steps)
         self._leaders: dict[Buffer, Buffer] = {}
         self._rows = {x.shape[0] for s in steps for x in s.buffers if len(x.shape) > 1}
+        self._widened: dict[Buffer, int] = {}  # The scratch of blocks that are spread.
         self.in_registers: set[Buffer] = set()
         if device.vector.operands_in == "registers":
             self._padded = self._spread = set[Buffer]()
@@ -34,6 +35,9 @@ class Layout:
         self._padded = {self._leader(x) for s in steps if not s.is_flat for x in s.buffers}
         moved = (s.write or s.reads[0] for s in steps if s.spreads)
         self._spread = set(map(self._leader, moved))
+        for step in (x for x in steps if x.scratch and x.reads and self.is_spread(x.reads[0])):
+            if any(isinstance(work, Folding) for work in step.work):  # It sums a column, in effect.
+                self._widened[step.scratch[0]] = self._in_ub_bytes(step.reads[0])
 
     def _leader(self, buffer: Buffer) -> Buffer:
         while (above := self._leaders.get(buffer, buffer)) is not buffer:
@@ -59,7 +63,11 @@ class Layout:
         if buffer in self.in_registers:
             return 0
         if buffer.is_scratch:
-            return round_up(ceil_div(shape[0], self.peers), block)
+            return self._widened.get(buffer) or round_up(ceil_div(shape[0], self.peers), block)
+        return max(buffer.least_bytes // self.peers, self._in_ub_bytes(buffer))
+
+    def _in_ub_bytes(self, buffer: Buffer) -> int:
+        shape, dtype, block = buffer.shape, buffer.dtype, self._device.memory.block_bytes
         shape = self.share(shape) if buffer.memory == "UB" else shape
         if self.is_spread(buffer):
             return prod(shape) * block

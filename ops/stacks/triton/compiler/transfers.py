@@ -16,8 +16,9 @@ from ascendsim.ops.stacks.triton.compiler.vector import ELEMENT_NS, VectorWriter
 # One transfer; one with a stride on its last axis; one for each row; or a loop over the elements.
 Pattern = Literal["dense", "strided", "rows", "elements"]
 
+_ROW_ALIGNMENT_BYTES = 32  # The adapter moves irregular rows whole only if they are multiples.
 _IRREGULAR = (
-    "Its addresses along the last axis are not evenly spaced. Load whole rows, and pick from "
+    "Its addresses along the last axis are not evenly spaced, or its rows no multiple of 32 bytes. Load whole rows, and pick from "
     "them with tl.gather."
 )
 _SCATTERED = "Its addresses along the last axis are not evenly spaced. Store whole rows."
@@ -37,7 +38,8 @@ def pattern_of(access: Access, code: Code) -> Pattern:
         return "elements"
     step = code.constant(access.strides[axis])
     if access.scattered:
-        return "rows" if step == access.dtype.size_bytes else "elements"
+        is_whole = access.dtype.bytes_of(access.shape[axis]) % _ROW_ALIGNMENT_BYTES == 0
+        return "rows" if is_whole and step == access.dtype.size_bytes else "elements"
     if step is not None and step <= 0:
         return "dense" if step == 0 else "elements"
     return "dense" if step == access.dtype.size_bytes else "strided"
@@ -55,22 +57,42 @@ def _is_one_run(access: Access, code: Code) -> bool:
     return True
 
 
+def _stored_in_pairs(code: Code) -> dict[Statement, Statement]:
+    """Two stores in a row, of the even and the odd elements of a block. Each with the other."""
+    pairs = {}
+    for scope in (code.scope, *(own for x in code.statements for own in x.scopes)):
+        stores = (x for x in scope.statements if x.op == "store" and not x.detail.mask)
+        halves = [x for x in stores if _step(x.detail, code) == 2 * x.detail.dtype.size_bytes]
+        for first, second in zip(halves[::2], halves[1::2], strict=False):
+            if (first.detail.shape, first.detail.strides) == (second.detail.shape, second.detail.strides):
+                pairs |= {first: second, second: first}
+    return pairs
+
+
+def _step(access: Access, code: Code) -> int | None:
+    """In bytes, if its last axis has a stride that is known when it is compiled."""
+    is_strided = pattern_of(access, code) == "strided"
+    return code.constant(access.strides[last_axis(access)]) if is_strided else None
+
+
 class TransferWriter:
     def __init__(self, code: Code, writer: VectorWriter) -> None:
         self._code, self._writer = code, writer
+        self._pairs, self._first_of_pair = _stored_in_pairs(code), dict[Statement, Held]()
 
     def _moved(self, statement: Statement, pipe: str, reads: Sequence[Held], write: Buffer | None, **how: object) -> None:
         access = statement.detail
-        is_flat = _is_one_run(access, self._code)
+        is_flat = pipe == SCALAR or _is_one_run(access, self._code)
         self._writer.emit(statement.op, pipe, reads, write, access=statement, is_flat=is_flat, **how)
 
     def load(
-        self, statement: Statement, indices: Sequence[Held], mask: Held | None, other: Held | None
+        self, statement: Statement, indices: Sequence[Held], mask: Held | None, other: Held | None,
+        for_cube: bool = False,
     ) -> Held:
         """`indices` are the blocks from which the scalar unit works scattered addresses out."""
         access, writer = statement.detail, self._writer
         dtype, shape, pattern = access.dtype, access.shape, pattern_of(access, self._code)
-        step = pattern == "strided" and self._code.constant(access.strides[last_axis(access)])
+        step = _step(access, self._code)
         block = writer.buffer(dtype, shape)
         if pattern == "elements":  # An address that is computed lies near the last, and is cached.
             work = ScalarWork("scalar.gm_read_ns" if indices else ELEMENT_NS, prod(shape))
@@ -81,11 +103,11 @@ class TransferWriter:
         else:
             is_strided = pattern == "strided"
             self._moved(
-                statement, "MTE2", indices, block, spreads=is_strided,
+                statement, "MTE2", indices, block, spreads=is_strided and not for_cube,
                 turns_scalar=_STRIDED * is_strided,
             )  # fmt: skip
         found = Held.of(block)
-        if step and not writer.in_registers:
+        if step and not (writer.in_registers or for_cube):
             found = writer.compute("deinterleave", "gather", [found._replace(shape=())], dtype, shape, False)
         if mask:
             return writer.apply("select", [mask, found, other or Held(None, dtype)], dtype)
@@ -96,13 +118,21 @@ class TransferWriter:
     ) -> None:
         access, writer = statement.detail, self._writer
         pattern, shape = pattern_of(access, self._code), access.shape
+        pattern = "elements" if mask and access.scattered else pattern
         data = writer.spread(data, shape)
         if access.dtype is DType.BOOL:
             data = writer.cast(data, DType.INT8)
         if pattern == "elements":
             work = (ScalarWork("scalar.gm_write_ns", prod(shape)),)
-            reads = [data, *indices, *filter(None, [mask])]
+            reads = [data, *indices]  # It works its mask out by element too.
             self._moved(statement, SCALAR, reads, None, work=work, turns_scalar=_SCATTERED)
+            return
+        if statement in self._pairs and not mask:  # The two are interleaved, and stored as one.
+            if first := self._first_of_pair.pop(self._pairs[statement], None):
+                both = writer.interleave([first, data], (*shape, 2))
+                self._moved(statement, "MTE3", [both], None)
+            else:
+                self._first_of_pair[statement] = data
             return
         if mask:  # The block is read, merged and written back. An atomic adds zeros instead.
             old = Held(None, data.dtype)

@@ -102,7 +102,10 @@ class VectorWriter:
             return self.compute("cast", "cvt", [x], dtype, x.shape)
         if x.dtype is _BOOL:
             first = dtype if dtype.bits in (16, 32) else _FP16 if dtype.bits < 16 else _FP32
-            return self.cast(self.compute("cast", "dup sel", [x], first, x.shape, False), dtype)
+            found = self.compute("cast", "dup sel", [x], first, x.shape, False)
+            if dtype.bits == 8:
+                return self.compute("cast", "cvt", [found], dtype, x.shape)
+            return self.cast(found, dtype)
         source, target = x.dtype.lanes, dtype.lanes
         if target.kind == "i" and target.bits < (source.bits if source.kind == "i" else 32):
             # The low bytes are picked out of whole int32, so that the value wraps.
@@ -119,7 +122,7 @@ class VectorWriter:
             return dtype if op == "select" else _FP32
         if dtype.bits == 8 and dtype is not _BOOL and op not in _BITWISE:
             exact = op in (*_COMPARISONS, "select", "maximum", "minimum", "abs")
-            return _FP16 if exact else _FP32
+            return DType.INT16 if op.startswith("shift") else _FP16 if exact else _FP32
         return dtype
 
     def apply(self, op: str, operands: Sequence[Held], dtype: DType) -> Held:
@@ -196,6 +199,11 @@ class VectorWriter:
         blocks = [self.spread(x, shape) for x in operands]
         return self.compute(op, "cmp", blocks, _BOOL, shape)
 
+    def is_not_zero(self, x: Held) -> Held:
+        """Integers are tested as floats, which have a comparison with a scalar."""
+        wide = self.cast(x, _FP32 if x.dtype.bits == 32 else _FP16)
+        return self.compute("ne", "cmps", [wide], _BOOL, x.shape)
+
     def _ignoring_nans(self, operands: Sequence[Held], shape: Shape) -> Held:
         a, b = (x if prod(x.shape) == 1 else self.spread(x, shape) for x in operands)
         a_is_nan, b_is_nan = (
@@ -208,12 +216,14 @@ class VectorWriter:
         dtype = x.dtype
         if dtype.bits == 64:
             return self.by_element(function, [x], dtype, shape, INT64_WORK, False)
-        if dtype.bits < 32 and (dtype.kind == "f" or dtype.bits == 8):
+        if dtype.bits < 32 and (dtype.kind == "f" or dtype.bits == 8) and function not in _BITWISE:
             exact = function not in ("add", "mul") and dtype is not DType.BF16
             x = self.cast(x, _FP16 if exact else _FP32)
         size_bytes, width = x.dtype.bytes_of(prod(x.shape)), self.device.vector.width_bytes
         row_bytes = x.dtype.bytes_of(x.shape[axis])
-        if prod(x.shape[axis + 1 :]) > 1:
+        if function == "xor":
+            scratch_bytes = 3 * size_bytes
+        elif prod(x.shape[axis + 1 :]) > 1:
             scratch_bytes = size_bytes
         elif row_bytes <= width:
             scratch_bytes = size_bytes * bool(row_bytes % self.device.memory.block_bytes)
@@ -250,12 +260,30 @@ class VectorWriter:
         return self.compute(function, "", [x], x.dtype, x.shape, False, work=work, is_flat=False)
 
     def transpose(self, x: Held, shape: Shape) -> Held:
-        return self.compute("transpose", "transpose", [x], x.dtype, shape, False, is_flat=False)
+        found = self.compute("transpose", "transpose", [x], x.dtype, shape, False, is_flat=False)
+        if x.buffer and found.buffer and x.shape[-1] != shape[-1] and not self.in_registers:
+            # It swaps squares of 32 bytes a side, so both blocks are padded along both axes.
+            unit = self.device.memory.block_bytes // max(1, x.dtype.size_bytes)
+            padded = prod(x.shape) // x.shape[-1] // shape[-1]
+            padded *= round_up(x.shape[-1], unit) * round_up(shape[-1], unit)
+            x.buffer.least_bytes = found.buffer.least_bytes = x.dtype.bytes_of(padded)
+        return found
+
+    def interleave(self, halves: Sequence[Held], shape: Shape) -> Held:
+        """Each element first goes to 32 bytes of its own."""
+        dtype, elements = halves[0].dtype, prod(halves[0].shape)
+        scratch = self.scratch(elements * (self.device.memory.block_bytes + dtype.bytes_of(2)))
+        scratch = () if self.in_registers else scratch
+        merged = (*shape[:-2], prod(shape[-2:]))
+        found = self.compute("join", "gather", halves, dtype, merged, False, scratch=scratch)
+        return found._replace(shape=shape)
 
     def sort(self, x: Held, axis: int) -> Held:
         wide = self.cast(x, _FP16 if x.dtype is _FP16 else _FP32)
         scratch = self.scratch(_SORT_BLOCKS * _FP32.bytes_of(round_up(x.shape[axis], 32)))
         found = self.compute("sort", "sort", [wide], wide.dtype, x.shape, False, scratch=scratch)
+        for buffer in filter(None, (wide.buffer, found.buffer)):  # It sorts 32 at a time.
+            buffer.least_bytes = wide.dtype.bytes_of(prod(x.shape) // x.shape[axis] * round_up(x.shape[axis], 32))
         return self.cast(found, x.dtype)
 
 
