@@ -292,6 +292,8 @@ class Program:
     notes: tuple[str, ...] = ()  # Where the lowering had to depart from what was asked.
     task_groups: tuple[TaskGroup, ...] = ()  # Only where a runtime hands out tasks.
     uncached: frozenset[int] = frozenset()  # Storages that bypass L2.
+    # What atomic stores do on their way. Values run these after the others, and they take no time.
+    by_atomics: tuple[Stage, ...] = ()
 
     @property
     def written(self) -> set[int]:

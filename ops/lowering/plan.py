@@ -62,7 +62,7 @@ class Draft:
 class Plan:
     """With `merge`, neighbouring axes are merged first, as a library kernel does.
 
-    A stack whose compiler does otherwise overrides `lower`, `habits` and the four hooks after it.
+    A stack whose compiler does otherwise overrides `lower`, `habits` and the six hooks after it.
     """
 
     habits = Habits()
@@ -147,6 +147,16 @@ class Plan:
     def _parts(self, fused: Fused, tile: Shape, draft: Draft) -> Sequence[Fused]:
         """The parts into which the compiler cuts a fused group, if it cuts it."""
         return ()
+
+    def _chunk(self, fused: Fused, tile: Shape) -> Shape | None:
+        """The part of a reduction that one core takes, or None if it takes whole rows."""
+        return chunk_of(fused, tile, self.vector_cores)
+
+    def _combine(self, partial_results: Pipeline, draft: Draft) -> None:
+        self._lower_whole_rows(partial_results, draft)
+        draft.notes.append(
+            "The reduced axis is split over cores; their partial results meet through GM."
+        )
 
     def _program(self, draft: Draft) -> Program:
         graph = self.graph
@@ -300,14 +310,11 @@ class Plan:
 
     def _lower_fit(self, pipeline: Pipeline, fit: Fit, draft: Draft) -> None:
         cores, buffers = self.vector_cores, self.options.buffers
-        chunk = chunk_of(pipeline.fused, fit.tile, cores) if can_split(pipeline.fused) else None
+        chunk = self._chunk(pipeline.fused, fit.tile) if can_split(pipeline.fused) else None
         if chunk is not None:
             partial, final = map(self._pipeline_of, split(pipeline.fused, chunk, draft.allocate))
             draft.stages.append(partial.stage(partial.fit(fit.tile, buffers), cores, chunk))
-            self._lower_whole_rows(final, draft)
-            draft.notes.append(
-                "The reduced axis is split over cores; their partial results meet through GM."
-            )
+            self._combine(final, draft)
             return
         stage = pipeline.stage(fit, cores)
         draft.stages.append(stage)

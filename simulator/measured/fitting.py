@@ -53,6 +53,8 @@ class _Lowered:
         """Whether its timeline may change with that figure."""
         if parameter.acts_on == "tasks":
             return bool(self.program.task_groups)
+        if parameter.acts_on == "blocks":
+            return any(stage.opening for stage in self.program.stages)
         if parameter.acts_on == "algorithms":
             return self.by_algorithm
         on_cube = any(stage.unit == "cube" for stage in self.program.stages)
@@ -145,7 +147,7 @@ class Model:
 
     def launch_cycles(self, point: Array, rows: Sequence[int]) -> Array:
         """The fit asks this thousands of times, so no device is built and checked anew."""
-        tables: dict[str, dict[str, float]] = {"launch": {}, "runtime": {}}
+        tables: dict[str, dict[str, float]] = {"launch": {}, "runtime": {}, "triton": {}}
         for column in np.flatnonzero(self.of_launch):
             table, name = self.unknowns[column][0].key.split(".")
             tables[table][name] = math.exp(point[column])

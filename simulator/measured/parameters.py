@@ -11,7 +11,7 @@ class Parameter(NamedTuple):
     key: str
     low: float
     high: float
-    acts_on: Literal["launch", "vector", "cube", "both", "tasks", "algorithms"] = "both"
+    acts_on: Literal["launch", "vector", "cube", "both", "tasks", "blocks", "algorithms"] = "both"
     by_memory: bool = False  # Fitted for each memory system, and not for the whole architecture.
 
     def scope(self, device: Device) -> str:
@@ -32,6 +32,9 @@ PARAMETERS = (
     Parameter("runtime.startup_us", 0.5, 500, "launch"),
     Parameter("runtime.task_setup_us", 0.05, 20, "tasks"),
     Parameter("runtime.scheduler_cycles_per_task", 50, 20_000, "tasks"),
+    Parameter("triton.base_us", 0.05, 10, "launch"),
+    Parameter("triton.dispatch_ns", 5, 300, "blocks"),
+    Parameter("triton.block_setup_ns", 10, 2000, "blocks"),
     Parameter("bandwidth.hbm_efficiency", 0.2, 1.05, by_memory=True),
     Parameter("bandwidth.hbm_write_cost", 0.8, 2, by_memory=True),
     Parameter("cache.read_crowding", 0.3, 10, by_memory=True),

@@ -28,7 +28,7 @@ from ascendsim.simulator.schedule.code import code_ages_bytes
 
 _BEYOND_ANY_L2_BYTES = 1e12
 _OWN = ("op", "inputs", "dtypes", "attrs", "cores", "cache", "tile")
-_OPTIONS_IN_ATTRS = ("buffers", "l2_bypass", "inplace", "runtime")
+_OPTIONS_IN_ATTRS = ("buffers", "l2_bypass", "inplace", "runtime", "grid")
 _PROFILED = (
     "inputshapes",
     "inputdatatypes",

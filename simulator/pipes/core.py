@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field
+from math import inf
 
 import simpy
 
@@ -134,7 +135,7 @@ class Core:
             if follows:
                 job.after += [lane.last[other] for other in follows if other != pipe]
             elif step.instruction.pipe == DISPATCH:  # It does not wait for the core to ask.
-                job.issued_at = 0
+                job.issued_at = -inf
             for buffer in filled:
                 job.after.append(slots[buffer][current[buffer]].writer)
             read_slots = [current[buffer] for buffer in uses] if self.chip.record else []
@@ -179,10 +180,19 @@ class Core:
             if self._queued(job, job.step.pipe):
                 yield
 
+    def _head_start_cycles(self) -> float:
+        """A round of blocks takes one dispatch. The cores that come first do not wait for it all."""
+        steps = walk_steps(self.costed.prologue + self.costed.bodies[0])
+        cycles = next(x.cost.cycles for x, _ in steps if x.instruction.pipe == DISPATCH)
+        return cycles * (1 - (self.share.first_core + self.share.segments[0].weight) / self.costed.cores)
+
     def _pipe(self, pipe: int) -> Generator[simpy.Event, object, None]:
         chip, env, queue = self.chip, self.chip.env, self._queues[pipe]
         lookahead = self._lookahead if pipe == self._leader else 0
         free_at = done_at = busy = 0.0
+        if self.costed.pipes[pipe][1] == DISPATCH:
+            free_at = -self._head_start_cycles()
+            busy = free_at * self.share.segments[0].weight
         while True:
             while len(queue) < lookahead and not self._issued_all:
                 next(self._stream, None)
@@ -227,6 +237,6 @@ class Core:
                 core = self.share.first_core
                 chip.record(
                     Event(
-                        step.instruction, core, job.weight, position, used, start, done_at, skipped
+                        step.instruction, core, job.weight, position, used, max(0.0, start), done_at, skipped
                     )
                 )

@@ -12,6 +12,8 @@ from ascendsim.ops.ir.program import DISPATCH, SCALAR, Body, Instruction, Loop, 
 from ascendsim.simulator.pipes.costs import Cost, Demand, cost_of
 from ascendsim.simulator.pipes.reuse import Accesses
 
+_PHASES = 4  # So many groups of cores stand for those that start one after another.
+
 
 class Step(NamedTuple):
     instruction: Instruction
@@ -153,7 +155,10 @@ def deal(stage: Stage, fold: bool) -> list[Share]:
     cores, starts = min(stage.cores, stage.tiles), [0]
     for tile_class in stage.classes:
         starts.append(starts[-1] + tile_class.tiles)
-    edges = sorted({start % cores for start in starts} | {cores}) if fold else range(cores + 1)
+    # Cores that are handed their blocks in turn are out of step, and so fill one another's gaps.
+    phases = {n * cores // _PHASES for n in range(_PHASES) if stage.opening}
+    ends = sorted({start % cores for start in starts} | {cores} | phases)
+    edges = ends if fold else range(cores + 1)
     shares: list[Share] = []
     for core, stop in pairwise(edges):
         segments = []
@@ -161,7 +166,7 @@ def deal(stage: Stage, fold: bool) -> list[Share]:
             first = (core - start) % cores
             if tiles := len(range(first, end - start, cores)):
                 segments.append(Segment(number, tiles, first, stop - core))
-        joined = _joined(shares[-1].segments, segments, cores) if fold and shares else None
+        joined = _joined(shares[-1].segments, segments, cores) if fold and shares and core not in phases else None
         if joined:
             shares[-1] = Share(shares[-1].first_core, joined)
         else:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from heapq import heappop, heappush
 from math import inf
 
@@ -64,6 +65,8 @@ def run_dataflow(
 
 def results_of(program: Program, timing: Timing | None, operands: Iterable[Array]) -> list[Array]:
     """Runs one op. Its operands are never written, and its results share no memory with them."""
+    if program.by_atomics:  # They have no events, so there is no order to follow.
+        program, timing = replace(program, stages=program.stages + program.by_atomics), None
     graph = Graph((), program.storage_bytes, program.inputs, program.outputs)
     pairs = zip(graph.inputs, operands, strict=True)
     given = {view.storage: as_storage(array) for view, array in pairs}

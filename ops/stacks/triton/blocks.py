@@ -19,17 +19,15 @@ from ascendsim.ops.ir.program import (
     ScalarWork,
     Stage,
 )
-from ascendsim.ops.ir.tensors import ceil_div
 
 
 def as_blocks(stage: Stage, blocks: int, source: str = "") -> Stage:
     """With fewer `blocks` than tiles, each block loops over its share of the tiles."""
     held = Operand(len(stage.buffers), DType.INT32, ())
-    rounds = ceil_div(stage.tiles, stage.cores)
-    # Cores that keep in step stand for cores that are handed their blocks in turn.
+    # A core's turn comes again when every other has been handed a block.
     dispatch = Instruction(
         "hand out block", DISPATCH, (), held, waits=(Flag(held.buffer, "free"),), source=source,
-        work=(ScalarWork("triton.dispatch_ns", blocks / (rounds if blocks == stage.tiles else 1)),),
+        work=(ScalarWork("triton.dispatch_ns", min(blocks, stage.cores)),),
     )  # fmt: skip
     take = Instruction("take block", SCALAR, (held,), held, in_place=True, source=source)
     start = Instruction(
