@@ -11,8 +11,8 @@ import os
 import random
 import sys
 from collections import defaultdict
-from importlib.machinery import ModuleSpec
 from importlib import import_module
+from importlib.machinery import ModuleSpec
 from importlib.util import spec_from_file_location
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
@@ -61,7 +61,9 @@ class StandIn(ModuleType):
         if name.startswith("__") and name not in REAL:
             raise AttributeError(name)
         is_a_class = name[0].isupper() and not name.isupper()
-        made = REAL.get(name) or (Anything(name, (SimpleNamespace,), {}) if is_a_class else MagicMock(name=name))
+        made = REAL.get(name) or (
+            Anything(name, (SimpleNamespace,), {}) if is_a_class else MagicMock(name=name)
+        )
         setattr(self, name, made)
         return made
 
@@ -97,7 +99,9 @@ def keep_kernels(folder):
         if kernel.code and len(own) < 2 and types not in own:
             own.add(types)
             digest = hashlib.sha256(repr((launch.jit.source.line, types)).encode()).hexdigest()
-            (place := Path(folder, f"{kernel.name[:40]}-{digest[:8]}")).mkdir(parents=True, exist_ok=True)
+            (place := Path(folder, f"{kernel.name[:40]}-{digest[:8]}")).mkdir(
+                parents=True, exist_ok=True
+            )
             write_standalone(launch, place)
             options = {x: launch.named[x] for x in ["multibuffer"] if x in launch.named}
             (place / "options.json").write_text(json.dumps(options))

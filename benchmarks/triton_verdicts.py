@@ -33,11 +33,17 @@ def load(folder):
 def serve(oracle_file):
     """Runs under ORACLE_PYTHON, and answers a question on each line."""
     sys.path.insert(0, str(Path(oracle_file).parent))
-    oracle, answers, sys.stdout = importlib.import_module(Path(oracle_file).stem), sys.stdout, sys.stderr
+    oracle, answers, sys.stdout = (
+        importlib.import_module(Path(oracle_file).stem),
+        sys.stdout,
+        sys.stderr,
+    )
     for folder, sizes, options in map(json.loads, sys.stdin):
         try:
             launch = load(folder)
-            answer = oracle.ask("", launch.kernel, launch.signature, launch.constants | sizes, options, timeout=20)
+            answer = oracle.ask(
+                "", launch.kernel, launch.signature, launch.constants | sizes, options, timeout=20
+            )
         except Exception as error:
             answer = {"compiles": False, "error": "frontend", "message": repr(error)}
         print(json.dumps(answer), file=answers, flush=True)
@@ -52,7 +58,11 @@ def ours(launch, sizes, options):
 
     def argument(text):
         if text[0] == "*":
-            name = text[1:].replace("i", "int", 1).replace("u", "uint", 1) if text[1] in "iu" else text[1:]
+            name = (
+                text[1:].replace("i", "int", 1).replace("u", "uint", 1)
+                if text[1] in "iu"
+                else text[1:]
+            )
             return sim.spec(1, DTYPES.get(text[1:], name))
         return {"i1": True, "i64": 1 << 40, "u64": 1 << 63}.get(text, 7 if text[0] in "iu" else 0.5)
 
@@ -73,12 +83,22 @@ def questions(launch, options, ask):
     yield {}
     own, growth = ours(launch, {}, options), {}
     for name, size in launch.constants.items():
-        if own and type(size) is int and size > 0 and (larger := ours(launch, {name: 4 * size}, options)):
+        if (
+            own
+            and type(size) is int
+            and size > 0
+            and (larger := ours(launch, {name: 4 * size}, options))
+        ):
             growth[name] = need(larger) / max(need(own), 1e-9), "BLOCK" in name.upper(), size
-    if not growth or growth[name := max(growth, key=lambda x: (round(growth[x][0]), *growth[x][1:]))][0] < 1.5:
+    if (
+        not growth
+        or growth[name := max(growth, key=lambda x: (round(growth[x][0]), *growth[x][1:]))][0] < 1.5
+    ):
         return
     size = 1 << launch.constants[name].bit_length() - 1
-    while (built := ours(launch, {name: 2 * size}, options)) and need(built) < 1.5 and size < 1 << 20:
+    while (
+        (built := ours(launch, {name: 2 * size}, options)) and need(built) < 1.5 and size < 1 << 20
+    ):
         size *= 2
     for _ in range(MOST_QUESTIONS):
         low, high = (ask({name: n}) for n in (size, 2 * size))
@@ -95,9 +115,14 @@ def main(kernels, python, oracle_file):
 
     sys.modules.update(triton.MODULES)
     command, tally = [python, __file__, oracle_file], Counter()
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as server:
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
+    ) as server:
         for folder in sorted(Path(kernels).resolve().iterdir()):
-            options, kept = json.loads((folder / "options.json").read_text()), folder / "answers.json"
+            options, kept = (
+                json.loads((folder / "options.json").read_text()),
+                folder / "answers.json",
+            )
             launch, answers = load(folder), json.loads(kept.read_text()) if kept.exists() else {}
 
             def ask(sizes, folder=folder, options=options, answers=answers):
@@ -109,17 +134,33 @@ def main(kernels, python, oracle_file):
             answers.setdefault("rows", answers.get("rows") or list(questions(launch, options, ask)))
             for sizes in answers["rows"]:
                 real, built = ask(sizes), ours(launch, sizes, options)
-                kind = "fits" if real["compiles"] else "overflows" if real["error"] in OVERFLOWS else "other"
+                kind = (
+                    "fits"
+                    if real["compiles"]
+                    else "overflows"
+                    if real["error"] in OVERFLOWS
+                    else "other"
+                )
                 agrees = bool(built and built.plan.fits) == bool(real["compiles"])
                 tally[kind, agrees] += 1
                 if not agrees and kind != "other":
-                    bytes_ = real["required_bits"] // 8 if real["required_bits"] else real["planned_bytes"]
-                    print(f"{folder.name} {sizes}: {kind} with {bytes_}; ours {built and need(built):.2f}" if built else f"{folder.name}: refused")
+                    bytes_ = (
+                        real["required_bits"] // 8
+                        if real["required_bits"]
+                        else real["planned_bytes"]
+                    )
+                    print(
+                        f"{folder.name} {sizes}: {kind} with {bytes_}; ours {built and need(built):.2f}"
+                        if built
+                        else f"{folder.name}: refused"
+                    )
             kept.write_text(json.dumps(answers))
     caught, missed = tally["overflows", True], tally["overflows", False]
     alarms, fitting = tally["fits", False], tally["fits", False] + tally["fits", True]
     print(f"Overflows caught: {caught} of {caught + missed}. False alarms: {alarms} of {fitting}.")
-    print(f"Refused for other causes: {tally['other', True] + tally['other', False]}, by us too: {tally['other', True]}.")
+    print(
+        f"Refused for other causes: {tally['other', True] + tally['other', False]}, by us too: {tally['other', True]}."
+    )
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import linecache
 import os
 import re
 import tokenize
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
@@ -99,5 +99,3 @@ def diff_of(file: str, changes: Iterable[Edit]) -> Iterator[str]:
     before, after = (_header_name(side, file) for side in "ab")
     for line in difflib.diff_bytes(difflib.unified_diff, old, new, before, after):
         yield os.fsdecode(line) + "\n\\ No newline at end of file\n" * (not line.endswith(b"\n"))
-
-

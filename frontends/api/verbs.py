@@ -96,7 +96,9 @@ def parse_params(given: Any) -> Params:
         raise InputError(f"params is such as {example}, and not {excerpt(given)}.")
     found: dict[str, tuple[Any, ...] | None] = dict.fromkeys(names)
     for name, values in given.items() if isinstance(given, Mapping) else ():
-        listed = values if isinstance(values, Iterable) and not isinstance(values, str) else [values]
+        listed = (
+            values if isinstance(values, Iterable) and not isinstance(values, str) else [values]
+        )
         plain = (x.item() if hasattr(x, "item") else x for x in islice(listed, MAX_TOP + 1))
         found[name] = None if values is None else tuple(plain)
         if len(found[name] or ()) > MAX_TOP:

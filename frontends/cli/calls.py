@@ -17,12 +17,12 @@ from ascendsim.api.tuning import DEFAULT_BUDGET_S
 from ascendsim.cli.operands import (
     array_paths,
     cube_tile_argument,
+    params_argument,
     parse_operands,
     save_arrays,
     sweep_argument,
     tile_argument,
     whole_numbers,
-    params_argument,
 )
 from ascendsim.cli.output import Json, Output, ReportFile, TraceFile
 from ascendsim.cli.workers import Jobs, processes

@@ -10,7 +10,7 @@ import shlex
 import sys
 import traceback
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -112,11 +112,7 @@ def named_kernel(text: str, may_build: bool = False) -> Iterator[Any]:
             if may_build and callable(members.get(name)):
                 kernels[name] = members[name]
             if name not in kernels:
-                hint = (
-                    ""
-                    if kernels
-                    else f"{file} has no jit function at its top level."
-                )
+                hint = "" if kernels else f"{file} has no jit function at its top level."
                 raise unknown("kernel", name, kernels, hint)
             yield kernels[name]
         except (Exception, SystemExit) as error:

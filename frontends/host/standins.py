@@ -93,7 +93,9 @@ def stand_ins() -> Iterator[None]:
     npu = _npu()
     torch_npu = _module("torch_npu", npu=npu, profiler=_AnySettings())
     modules = {"pypto": pypto, "torch_npu": torch_npu, "torch_npu.npu": npu, "torch.npu": npu}
-    modules |= pypto.SUBMODULES | triton.MODULES | {module.__name__: module for module in _torchair()}
+    modules |= (
+        pypto.SUBMODULES | triton.MODULES | {module.__name__: module for module in _torchair()}
+    )
     with ExitStack() as stack:
         if find_spec("torch") is not None:
             from ascendsim.host.npu import goldens, tensors

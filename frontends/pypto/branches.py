@@ -10,8 +10,8 @@ from functools import wraps
 from types import CodeType, FrameType
 from typing import Any
 
-from ascendsim.ops.stacks.pypto.compiler.refusals import By, refuse, report
 from ascendsim.ops.ir.sites import is_ours
+from ascendsim.ops.stacks.pypto.compiler.refusals import By, refuse, report
 from ascendsim.ops.stacks.pypto.compiler.syntax import statement_findings, tested_at
 from ascendsim.pypto.tracer import Tracer, running
 

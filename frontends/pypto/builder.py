@@ -19,10 +19,10 @@ from ascendsim.api.profiles import current_profile, rules_in_force
 from ascendsim.configs.dtypes import DType, parse_dtype
 from ascendsim.configs.errors import InputError
 from ascendsim.ops.ir.program import Array
+from ascendsim.ops.ir.sites import user_line
 from ascendsim.ops.ir.tensors import spec
 from ascendsim.ops.ir.trace import Kernel
 from ascendsim.ops.stacks.pypto.compiler.refusals import NotModelledError
-from ascendsim.ops.ir.sites import user_line
 from ascendsim.ops.stacks.pypto.compiler.survey import Survey
 from ascendsim.ops.stacks.pypto.compiler.syntax import module_of
 from ascendsim.pypto import settings

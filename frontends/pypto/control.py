@@ -12,10 +12,9 @@ from typing import Any
 
 from ascendsim.configs.errors import InputError
 from ascendsim.ops.ir.recorder import MAX_RECORDED_OPS
-from ascendsim.ops.ir.sites import Line, Site
+from ascendsim.ops.ir.sites import Line, Site, user_line
 from ascendsim.ops.ir.tensors import integers
 from ascendsim.ops.stacks.pypto.compiler.refusals import By, NotModelledError, refuse
-from ascendsim.ops.ir.sites import user_line
 from ascendsim.ops.stacks.pypto.compiler.survey import Survey
 from ascendsim.ops.stacks.pypto.compiler.syntax import rebound_in_loop, uses_chunk_length
 from ascendsim.ops.stacks.pypto.compiler.unrolling import Bounds, Chunks, Iteration

@@ -9,8 +9,8 @@ from typing import Any, NoReturn, TypeVar, cast
 
 from ascendsim.configs.errors import SimError
 from ascendsim.ops.ir.op import MeaninglessCallError
-from ascendsim.ops.stacks.pypto.compiler.refusals import NotModelledError, finding_of, report
 from ascendsim.ops.ir.sites import user_line
+from ascendsim.ops.stacks.pypto.compiler.refusals import NotModelledError, finding_of, report
 from ascendsim.ops.stacks.pypto.compiler.survey import AbandonedError
 from ascendsim.pypto.repeats import note_call
 from ascendsim.pypto.tensors import Tensor

@@ -12,6 +12,7 @@ from functools import cached_property, partial, update_wrapper
 from types import CodeType
 from typing import Any
 
+from ascendsim.api.calling import launch_or_capture
 from ascendsim.api.deferred import deferred
 from ascendsim.api.profiles import profile
 from ascendsim.configs.errors import InputError, excerpt, unknown
@@ -19,15 +20,13 @@ from ascendsim.configs.model import Device
 from ascendsim.ops.ir.binding import OPTION_NAMES
 from ascendsim.ops.ir.finding import Finding
 from ascendsim.ops.ir.options import Options, parse_options
-from ascendsim.ops.ir.sites import Choices, Line
+from ascendsim.ops.ir.sites import Choices, Line, user_line
 from ascendsim.ops.ir.subject import Bindable, Need, Subject
 from ascendsim.ops.ir.trace import Trace
 from ascendsim.ops.stacks.pypto.compiler.options import JIT_KEYWORDS
 from ascendsim.ops.stacks.pypto.compiler.refusals import By, MistakeError, refusal, refuse
-from ascendsim.ops.ir.sites import user_line
 from ascendsim.ops.stacks.pypto.compiler.syntax import statement_findings
 from ascendsim.pypto.editor import PyptoEditor
-from ascendsim.api.calling import launch_or_capture
 from ascendsim.pypto.launches import launch_body
 from ascendsim.pypto.parameters import (
     Passed,

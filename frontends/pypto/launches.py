@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar, copy_context
+from collections.abc import Collection, Mapping, Sequence
+from contextvars import copy_context
 from dataclasses import replace
 from functools import partial
 
@@ -32,8 +30,8 @@ from ascendsim.pypto.tracer import Tracer
 from ascendsim.pypto.tracing import Body, survey_body, trace_body, trace_for_verdict
 from ascendsim.reports.results.result import RuleError, Verdict
 from ascendsim.reports.summary.check import plain_tile
-from ascendsim.reports.views.text import printable
 from ascendsim.simulator.values.packing import packed_bytes
+
 
 def launch_body(body: Body, warned: set[str]) -> None:
     """`warned` are the messages that have been printed already."""
@@ -247,5 +245,3 @@ def _time(
     for finding in result._run.findings:
         if finding.rule == TRAP:
             say_once("warning", finding, warned)
-
-

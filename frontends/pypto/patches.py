@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import ast
-import difflib
-import io
 import linecache
-import os
-import re
-import tokenize
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from functools import lru_cache
-from itertools import accumulate
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Collection, Mapping
+from typing import Any
 
-from ascendsim.api.patching import Edit, between, diff_of, edited_source, nodes_of, replacing, start_of, stop_of
-from ascendsim.configs.errors import InputError
-from ascendsim.configs.files import is_within_reach
+from ascendsim.api.patching import (
+    Edit,
+    between,
+    diff_of,
+    edited_source,
+    nodes_of,
+    replacing,
+    start_of,
+    stop_of,
+)
 from ascendsim.ops.ir.sites import CUBE_TILE, VEC_TILE, Line, Site
 from ascendsim.pypto.sites import MERGES, UNCACHED, UNROLL, merge_setting
 

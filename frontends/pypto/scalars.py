@@ -16,9 +16,9 @@ import numpy as np
 
 from ascendsim.configs.errors import InputError
 from ascendsim.ops.ir.folding.varying import Varying, leading
+from ascendsim.ops.ir.sites import is_ours
 from ascendsim.ops.ir.tensors import Shape, integers
 from ascendsim.ops.stacks.pypto.compiler.refusals import By, MistakeError, constant_needed, refuse
-from ascendsim.ops.ir.sites import is_ours
 from ascendsim.ops.stacks.pypto.compiler.unrolling import Iteration
 from ascendsim.pypto.branches import branch
 from ascendsim.pypto.enums import DataType

@@ -10,7 +10,7 @@ from typing import Any
 from ascendsim.api.profiles import consulted_device
 from ascendsim.configs.errors import InputError
 from ascendsim.ops.ir.options import CubeTile, parse_cube_tile, parse_tile
-from ascendsim.ops.ir.sites import CUBE_TILE, VEC_TILE, Line, Site
+from ascendsim.ops.ir.sites import CUBE_TILE, VEC_TILE, Line, Site, user_line
 from ascendsim.ops.ir.tensors import Shape, integers
 from ascendsim.ops.stacks.pypto.compiler.options import (
     DEFAULTS,
@@ -20,8 +20,13 @@ from ascendsim.ops.stacks.pypto.compiler.options import (
     keyword_faults,
     option_faults,
 )
-from ascendsim.ops.stacks.pypto.compiler.refusals import By, NotModelledError, collected, refusal, report
-from ascendsim.ops.ir.sites import user_line
+from ascendsim.ops.stacks.pypto.compiler.refusals import (
+    By,
+    NotModelledError,
+    collected,
+    refusal,
+    report,
+)
 from ascendsim.pypto.directives import directives_of, dispatch_of, scope_of
 from ascendsim.pypto.enums import CachePolicy
 from ascendsim.pypto.scalars import is_run_time, need_constants

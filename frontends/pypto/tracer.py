@@ -22,14 +22,13 @@ from ascendsim.ops.ir.graph import Node
 from ascendsim.ops.ir.options import Options
 from ascendsim.ops.ir.program import Array
 from ascendsim.ops.ir.recorder import Recorder
-from ascendsim.ops.ir.sites import Line, Site
+from ascendsim.ops.ir.sites import Line, Site, user_frame, user_line
 from ascendsim.ops.ir.tensors import Spec, View
 from ascendsim.ops.ir.trace import Use
 from ascendsim.ops.rules.rule import TRAP, WRONG_RESULT
 from ascendsim.ops.stacks.pypto.compiler.graphs import Graphs, Logical
 from ascendsim.ops.stacks.pypto.compiler.once import CompiledCalls
 from ascendsim.ops.stacks.pypto.compiler.refusals import By, Findings, MistakeError
-from ascendsim.ops.ir.sites import user_frame, user_line
 from ascendsim.ops.stacks.pypto.compiler.survey import Survey
 from ascendsim.ops.stacks.pypto.stack import PyptoStack
 from ascendsim.ops.stacks.stack import stack_of

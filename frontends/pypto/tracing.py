@@ -21,14 +21,19 @@ from ascendsim.ops.ir.finding import Finding, has_error
 from ascendsim.ops.ir.folding.varying import UnfoldableError
 from ascendsim.ops.ir.op import MeaninglessCallError
 from ascendsim.ops.ir.options import Options
-from ascendsim.ops.ir.sites import Choices, Line, all_sites
+from ascendsim.ops.ir.sites import Choices, Line, all_sites, is_ours
 from ascendsim.ops.ir.tensors import View, dense_strides
 from ascendsim.ops.ir.trace import Kernel, Use
 from ascendsim.ops.rules.rule import ASIDE, TRAP, WRONG_RESULT
 from ascendsim.ops.stacks.pypto.compiler.coverage import followed
 from ascendsim.ops.stacks.pypto.compiler.graphs import Logical
-from ascendsim.ops.stacks.pypto.compiler.refusals import MistakeError, NotModelledError, collected, finding_of, report
-from ascendsim.ops.ir.sites import is_ours
+from ascendsim.ops.stacks.pypto.compiler.refusals import (
+    MistakeError,
+    NotModelledError,
+    collected,
+    finding_of,
+    report,
+)
 from ascendsim.ops.stacks.pypto.compiler.survey import AbandonedError, Survey
 from ascendsim.ops.stacks.pypto.compiler.syntax import lines_under_ifs_not_taken
 from ascendsim.ops.stacks.pypto.rules.kernel import KernelRules

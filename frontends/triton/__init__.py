@@ -7,10 +7,9 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from ascendsim.triton import language
 from ascendsim.triton import host_side as _host
+from ascendsim.triton import language
 from ascendsim.triton.arguments import Reinterpreted as reinterpret  # noqa: N813
-from ascendsim.triton.failures import CompilationError, NotModelledError
 from ascendsim.triton.decorators import (
     Autotuner,
     Config,
@@ -21,6 +20,7 @@ from ascendsim.triton.decorators import (
     heuristics,
     jit,
 )
+from ascendsim.triton.failures import CompilationError, NotModelledError
 from ascendsim.triton.language import directives, math
 
 __version__ = "3.2.0"
@@ -60,8 +60,13 @@ def _module(name: str, members: dict[str, Any]) -> ModuleType:
 _CORE = {name: x for name, x in vars(language).items() if not name.startswith("_")}
 _EXTENSION = language.FUNCTIONS | {"scope": directives.scope}
 _LIBDEVICE = language.FUNCTIONS | math.IN_LIBDEVICE
-_TUNERS = {x.__name__: x for x in (Autotuner, Config, Heuristics, JITFunction, KernelInterface, autotune, heuristics)}
-_ERRORS = dict.fromkeys(("CompilationError", "MLIRCompilationError", "OutOfResources"), CompilationError)
+_TUNERS = {
+    x.__name__: x
+    for x in (Autotuner, Config, Heuristics, JITFunction, KernelInterface, autotune, heuristics)
+}
+_ERRORS = dict.fromkeys(
+    ("CompilationError", "MLIRCompilationError", "OutOfResources"), CompilationError
+)
 # Each spelling under which projects import these. A package comes before its modules.
 _MEMBERS: dict[str, dict[str, Any]] = {
     "language.core": _CORE, "language.standard": _CORE, "language.extra": {},
@@ -78,8 +83,14 @@ _MEMBERS: dict[str, dict[str, Any]] = {
     "testing": dict.fromkeys(("do_bench", "do_bench_npu"), _host.do_bench),
 }  # fmt: skip
 
-MODULES = {"triton": sys.modules[__name__], "triton.language": language, "triton.language.math": math}
+MODULES = {
+    "triton": sys.modules[__name__],
+    "triton.language": language,
+    "triton.language.math": math,
+}
 for _path, _members in _MEMBERS.items():
     _parent, _, _name = f"triton.{_path}".rpartition(".")
-    _made = MODULES[f"triton.{_path}"] = sys.modules[f"{__name__}.{_path}"] = _module(f"triton.{_path}", _members)
+    _made = MODULES[f"triton.{_path}"] = sys.modules[f"{__name__}.{_path}"] = _module(
+        f"triton.{_path}", _members
+    )
     setattr(MODULES[_parent], _name, _made)

@@ -65,7 +65,12 @@ def _tensor(name: str, given: Any) -> _Tensor | None:
     offset_bytes = given.storage_offset() * given.element_size()
     if given.is_meta:
         return _Tensor(like, storage.nbytes(), offset_bytes)
-    return _Tensor(like, storage.nbytes(), offset_bytes, Span(storage.data_ptr(), storage.nbytes()).bytes(storage))
+    return _Tensor(
+        like,
+        storage.nbytes(),
+        offset_bytes,
+        Span(storage.data_ptr(), storage.nbytes()).bytes(storage),
+    )
 
 
 @dataclass
@@ -85,7 +90,9 @@ class Arguments:
 
     def _add_tensor(self, name: str, given: Any, found: _Tensor, element: dtype | None) -> None:
         if found.spec.dtype not in DTYPES:
-            raise InputError(f"Triton has no type for the {found.spec.dtype} of {name}. Pass its bytes as uint8.")
+            raise InputError(
+                f"Triton has no type for the {found.spec.dtype} of {name}. Pass its bytes as uint8."
+            )
         span = None if found.data is None else Span.of(found.data)
         same = [x.data is not None and Span.of(x.data) == span for x in self.storages]
         if not any(same):
@@ -108,7 +115,9 @@ class Arguments:
             self.values.append(constant_array(number, held))
 
 
-def arguments_of(source: Source, named: Mapping[str, Any], unspecialised: Collection[str]) -> Arguments:
+def arguments_of(
+    source: Source, named: Mapping[str, Any], unspecialised: Collection[str]
+) -> Arguments:
     found = Arguments()
     for name in source.signature.parameters:
         given, element = unwrapped(named[name]), None

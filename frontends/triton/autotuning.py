@@ -30,7 +30,9 @@ def _key(tuner: Autotuner, named: Mapping[str, Any], device: Device) -> Hashable
 
 def _tried(config: Config, launch: Settled, device: Device) -> Alternative:
     kernel = launch.kernel()
-    kernel = replace(kernel, options=replace(kernel.options, exact=False, strict=False, force=False))
+    kernel = replace(
+        kernel, options=replace(kernel.options, exact=False, strict=False, force=False)
+    )
     judgement = judge_launch(kernel, device)
     if not judgement.ok:
         return Alternative(str(config), None, judgement.findings[0].code)
@@ -50,7 +52,10 @@ def ranked(
         if not configs:
             raise InputError("early_config_prune has left no config. Keep at least one.")
         for name in {x for config in configs for x in config.kwargs} & named.keys():
-            if tuner.source.signature.parameters.get(name, None) and named[name] is not tuner.source.signature.parameters[name].default:
+            if (
+                tuner.source.signature.parameters.get(name, None)
+                and named[name] is not tuner.source.signature.parameters[name].default
+            ):
                 raise InputError(f"autotune sets {name}, so the launch must not. Leave it out.")
         found = [(config, _tried(config, under(config), device)) for config in configs]
         found.sort(key=lambda pair: pair[1].time_us or inf)

@@ -64,7 +64,11 @@ class KernelInterface(Bindable):
         return self[keywords["grid"]].bind(operands, {**keywords, "grid": None})
 
     def run(self, *arguments: Any, grid: Any, warmup: bool = False, **keywords: Any) -> Any:
-        return self[grid].compile(arguments, keywords) if warmup else self[grid](*arguments, **keywords)
+        return (
+            self[grid].compile(arguments, keywords)
+            if warmup
+            else self[grid](*arguments, **keywords)
+        )
 
     def warmup(self, *arguments: Any, grid: Any, **keywords: Any) -> Any:
         return self.run(*arguments, grid=grid, warmup=True, **keywords)
@@ -83,7 +87,9 @@ class JITFunction(KernelInterface):
         update_wrapper(self, fn)
         self.__globals__ = fn.__globals__
         self.fn, self.own_source, self.debug = fn, Source(fn), bool(debug)
-        self.unspecialised = {x if isinstance(x, str) else self.arg_names[x] for x in do_not_specialize or ()}
+        self.unspecialised = {
+            x if isinstance(x, str) else self.arg_names[x] for x in do_not_specialize or ()
+        }
         self.warned: set[str] = set()
         self._compiled: dict[Hashable, tuple[Code, Steering]] = {}
 
@@ -116,7 +122,13 @@ class JITFunction(KernelInterface):
     def code_for(self, arguments: Arguments, debug: bool) -> tuple[Code, Steering]:
         asserts = self.debug or debug or os.environ.get("TRITON_DEBUG") == "1"
         # 1, 1.0 and True are equal, but make different code.
-        key = asserts, *((type(x), x if isinstance(x, Hashable) else id(x)) for x in arguments.compiled_as.values())
+        key = (
+            asserts,
+            *(
+                (type(x), x if isinstance(x, Hashable) else id(x))
+                for x in arguments.compiled_as.values()
+            ),
+        )
         if key not in self._compiled:
             if len(self._compiled) >= _MOST_COMPILED:
                 del self._compiled[next(iter(self._compiled))]
@@ -145,10 +157,18 @@ class Config:
         num_ctas: int | None = None, pre_hook: Callable[[Named], None] | None = None, **options: Any,
     ) -> None:  # fmt: skip
         self.kwargs, self.pre_hook, self._options = kwargs, pre_hook, options
-        self.num_warps, self.num_stages, self.num_ctas = num_warps or 4, num_stages or 2, num_ctas or 1
+        self.num_warps, self.num_stages, self.num_ctas = (
+            num_warps or 4,
+            num_stages or 2,
+            num_ctas or 1,
+        )
 
     def all_kwargs(self) -> Named:
-        return self.kwargs | self._options | {"num_warps": self.num_warps, "num_stages": self.num_stages}
+        return (
+            self.kwargs
+            | self._options
+            | {"num_warps": self.num_warps, "num_stages": self.num_stages}
+        )
 
     def __str__(self) -> str:
         return ", ".join(f"{name}={x}" for name, x in (self.kwargs | self._options).items())

@@ -33,7 +33,9 @@ class _Launch(NamedTuple):
 
 def _launches(file: str) -> Iterator[tuple[str, _Launch]]:
     for call in (x for x in nodes_of(file) if isinstance(x, ast.Call)):
-        head, *operands = [call.func, *call.args][not isinstance(call.func, ast.Subscript) :] or [call]
+        head, *operands = [call.func, *call.args][not isinstance(call.func, ast.Subscript) :] or [
+            call
+        ]
         if isinstance(head, ast.Subscript):
             yield ast.unparse(head.value).rpartition(".")[2], _Launch(call, head.slice, operands)
 
@@ -65,10 +67,14 @@ def _only_value(file: str, node: ast.expr, call: ast.Call) -> ast.expr | None:
     scope = [list(ast.walk(x)) for x in functions if any(y is call for y in ast.walk(x))][-1]
     names = [x for x in scope if isinstance(x, ast.Name) and x.id == getattr(node, "id", None)]
     assigned = (x for x in scope if isinstance(x, ast.Assign) and x.targets[0] in names)
-    return next((x.value for x in assigned if len(x.targets) == 1), None) if len(names) == 2 else None
+    return (
+        next((x.value for x in assigned if len(x.targets) == 1), None) if len(names) == 2 else None
+    )
 
 
-def _argument_edits(launch: _Launch, changes: Mapping[Site, Any]) -> tuple[list[Edit], dict[Site, ast.expr]]:
+def _argument_edits(
+    launch: _Launch, changes: Mapping[Site, Any]
+) -> tuple[list[Edit], dict[Site, ast.expr]]:
     """With the expression that each setting had."""
     call, edits, before, added = launch.call, [], {}, ""
     keywords = {x.arg: x.value for x in call.keywords}
@@ -106,7 +112,15 @@ def _launch_edits(line: Line, changes: dict[Site, Any], own: SiteValues) -> list
     if isinstance(written, ast.Tuple | ast.List):
         axes = [_text(file, x) for x in written.elts]
     else:
-        written, rank = launch.grid, max(len(grid_text(x).split("x")) for s in own if s.kind == GRID and s.line == line for x in own[s])
+        written, rank = (
+            launch.grid,
+            max(
+                len(grid_text(x).split("x"))
+                for s in own
+                if s.kind == GRID and s.line == line
+                for x in own[s]
+            ),
+        )
         rank = max(rank, *(x.detail.axis + 1 for x in scaling))
         axes = [f"{_text(file, written)}[{axis}]" for axis in range(rank)]
     for site in scaling:

@@ -31,8 +31,14 @@ _ROUNDING = {1: 0.13, 2: 0.02, 4: 0.001}
 def _random(storage: Storage, seed: int) -> Storage:
     """Integers that have no values may be indices, so they are only 0 or 1."""
     dtype, random = storage.dtype, np.random.default_rng(seed)
-    pattern = random.uniform(-1, 1, _PATTERN_ELEMENTS) if dtype.kind == "f" else random.integers(0, 2, _PATTERN_ELEMENTS)
-    return replace(storage, data=np.resize(pattern.astype(dtype.numpy).view(np.uint8), storage.size_bytes))
+    pattern = (
+        random.uniform(-1, 1, _PATTERN_ELEMENTS)
+        if dtype.kind == "f"
+        else random.integers(0, 2, _PATTERN_ELEMENTS)
+    )
+    return replace(
+        storage, data=np.resize(pattern.astype(dtype.numpy).view(np.uint8), storage.size_bytes)
+    )
 
 
 class Reference:
@@ -45,7 +51,9 @@ class Reference:
     def _storages(self) -> list[Storage]:
         """The caller's own floats might be all zero, and so hide a difference."""
         return [
-            x if x.data is not None and (x.dtype.kind != "f" or n in self._own.steering) else _random(x, n)
+            x
+            if x.data is not None and (x.dtype.kind != "f" or n in self._own.steering)
+            else _random(x, n)
             for n, x in enumerate(self._own.arguments.storages)
         ]
 
@@ -54,7 +62,9 @@ class Reference:
         operands = replace(launch.operands, storages=self._storages).on_copies(launch.written)
         programs = np.arange(prod(launch.grid))
         if not self._is_summed:
-            programs = np.union1d(programs[:_PROGRAMS_AT_EACH_END], programs[-_PROGRAMS_AT_EACH_END:])
+            programs = np.union1d(
+                programs[:_PROGRAMS_AT_EACH_END], programs[-_PROGRAMS_AT_EACH_END:]
+            )
         return run_grid(launch.compiled[0], operands, programs=programs, is_trial=True)
 
     @cached_property
@@ -68,7 +78,11 @@ class Reference:
             return False
         return own.keys() == other.keys() and all(
             x[1:3] == other[key][1:3]
-            and (not key[1] or self._is_summed or isclose(x.moved_bytes, other[key].moved_bytes, rel_tol=_SAMPLING_ERROR))
+            and (
+                not key[1]
+                or self._is_summed
+                or isclose(x.moved_bytes, other[key].moved_bytes, rel_tol=_SAMPLING_ERROR)
+            )
             for key, x in own.items()
         )
 
@@ -81,7 +95,9 @@ class Reference:
         return values, stored | self._is_summed
 
     def _agrees(self, found: Memory, storage: int) -> bool:
-        (want, done), (got, also_done) = (self._results(x, storage) for x in (self._expected, found))
+        (want, done), (got, also_done) = (
+            self._results(x, storage) for x in (self._expected, found)
+        )
         both = done & also_done
         if not both.any():
             return not (done.any() and also_done.any())
@@ -91,12 +107,17 @@ class Reference:
         want, got = (x[both].astype(np.float32) for x in (want, got))
         scale = np.abs(want[np.isfinite(want)]).max(initial=0)
         # A result that is NaN everywhere shows nothing.
-        return bool(scale or not np.isnan(want).all()) and np.allclose(got, want, 0, tolerance * scale, True)
+        return bool(scale or not np.isnan(want).all()) and np.allclose(
+            got, want, 0, tolerance * scale, True
+        )
 
     def is_matched_by(self, launch: Settled, device: Device) -> bool:
         """One that does not fit is refused anyway, so it is not run."""
         code = launch.compiled[0]
-        if not compiled(code, launch.switches, device).plan.fits or launch.bare().is_past_the_grid_limit:
+        if (
+            not compiled(code, launch.switches, device).plan.fits
+            or launch.bare().is_past_the_grid_limit
+        ):
             return True
         if (code, launch.grid) not in self._known:
             try:

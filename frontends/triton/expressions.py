@@ -12,7 +12,7 @@ from typing import Any
 from ascendsim.configs.errors import need
 from ascendsim.ops.ir.finding import Finding
 from ascendsim.ops.ir.sites import Line
-from ascendsim.ops.rules.rule import KERNEL_RULE, ONE_RELEASE
+from ascendsim.ops.rules.rule import KERNEL_RULE
 from ascendsim.triton.language import directives, math
 from ascendsim.triton.language.tensors import (
     binary,
@@ -23,6 +23,7 @@ from ascendsim.triton.language.tensors import (
     tensor,
     to_tensor,
     truth,
+    warn_of_release,
 )
 from ascendsim.triton.language.types import unwrapped
 from ascendsim.triton.source import Source
@@ -75,7 +76,10 @@ class Evaluator:
 
     def value(self, node: ast.expr) -> Any:
         method = getattr(self, f"_of_{type(node).__name__.lower()}", None)
-        need(method, f"Triton has no {type(node).__name__} expression: {ast.unparse(node) if not method else ''}")
+        need(
+            method,
+            f"Triton has no {type(node).__name__} expression: {ast.unparse(node) if not method else ''}",
+        )
         return unwrapped(method(node))  # type: ignore[misc]
 
     def _of_constant(self, node: ast.Constant) -> Any:
@@ -98,6 +102,10 @@ class Evaluator:
         if node.attr == "value" and not hasattr(owner, "value"):  # Of a constexpr.
             return owner
         if is_number(owner) and not hasattr(owner, node.attr):  # An argument of 1 is a constant.
+            warn_of_release(
+                f"calling .{node.attr} on a constant, as an argument of 1 is. Name the argument in "
+                "do_not_specialize, or use tl.cast."
+            )
             owner = to_tensor(owner)
         return getattr(owner, node.attr)
 
@@ -124,7 +132,9 @@ class Evaluator:
         return "".join(str(self.value(x)) for x in node.values)
 
     def _of_formattedvalue(self, node: ast.FormattedValue) -> str:
-        return format(self.value(node.value), self.value(node.format_spec) if node.format_spec else "")
+        return format(
+            self.value(node.value), self.value(node.format_spec) if node.format_spec else ""
+        )
 
     def _of_unaryop(self, node: ast.UnaryOp) -> Any:
         return OPERATORS[type(node.op)](self.value(node.operand))
@@ -144,8 +154,7 @@ class Evaluator:
 
     def _of_boolop(self, node: ast.BoolOp) -> Any:
         if len(node.values) > 2:
-            message = "triton-ascend 3.2.0 refuses a chain of `and` or `or`. Add brackets."
-            self.report(Finding("syntax", "warning", "compiler", message, ONE_RELEASE))
+            warn_of_release("a chain of `and` or `or`. Add brackets.")
         is_and, found = isinstance(node.op, ast.And), self.value(node.values[0])
         for other in node.values[1:]:
             if isinstance(found, tensor):
@@ -167,7 +176,9 @@ class Evaluator:
     def _of_ifexp(self, node: ast.IfExp) -> Any:
         if isinstance(condition := self.decided(node.test), bool):
             return self.value(node.body if condition else node.orelse)
-        return self.either(condition, (lambda: self.value(node.body), lambda: self.value(node.orelse)))
+        return self.either(
+            condition, (lambda: self.value(node.body), lambda: self.value(node.orelse))
+        )
 
     def _of_call(self, node: ast.Call) -> Any:
         function, arguments, keywords = self.value(node.func), self._items(node.args), {}

@@ -15,7 +15,9 @@ class NotModelledError(InputError, AttributeError):
 
     @staticmethod
     def of(module: str, name: str, known: Iterable[str]) -> NotModelledError:
-        nearest = "".join(f" Did you mean {x}?" for x in get_close_matches(name, list(known), 1, 0.8))
+        nearest = "".join(
+            f" Did you mean {x}?" for x in get_close_matches(name, list(known), 1, 0.8)
+        )
         return NotModelledError(
             f"{module}.{name} is not supported.{nearest} docs/triton.md lists what is."
         )

@@ -16,12 +16,12 @@ from ascendsim.configs.errors import InputError, SimError, excerpt
 from ascendsim.ops.ir.binding import OPTION_NAMES
 from ascendsim.ops.ir.options import Options, parse_options
 from ascendsim.ops.ir.program import Array
+from ascendsim.ops.ir.sites import user_line
 from ascendsim.ops.ir.subject import Bindable, Subject
 from ascendsim.ops.ir.tensors import Spec
 from ascendsim.ops.ir.trace import Trace
 from ascendsim.ops.rules.judgement import Judgement
 from ascendsim.ops.rules.rule import WRONG_RESULT
-from ascendsim.ops.ir.sites import user_line
 from ascendsim.ops.stacks.triton.launch import TritonKernel
 from ascendsim.triton.arguments import ShapeOnly
 from ascendsim.triton.failures import CompilationError
@@ -48,10 +48,16 @@ class Launcher(Bindable):
     def parameters(self) -> Collection[str]:
         return self._kernel.parameters
 
-    def _bound(self, operands: Sequence[Any], keywords: Mapping[str, Any], options: Options) -> BoundLaunch:
+    def _bound(
+        self, operands: Sequence[Any], keywords: Mapping[str, Any], options: Options
+    ) -> BoundLaunch:
         source, names = self._kernel.source, self._kernel.arg_names
         if len(operands) > len(names) or (twice := keywords.keys() & set(names[: len(operands)])):
-            slip = "too many are given" if len(operands) > len(names) else f"{min(twice)} is given twice"
+            slip = (
+                "too many are given"
+                if len(operands) > len(names)
+                else f"{min(twice)} is given twice"
+            )
             raise InputError(f"{source.function.__name__} takes {', '.join(names)}: {slip}.")
         parameters = source.signature.parameters.values()
         named = {x.name: x.default for x in parameters if x.default is not x.empty}
@@ -62,7 +68,11 @@ class Launcher(Bindable):
 
     def bind(self, operands: Sequence[Any], keywords: Mapping[str, Any]) -> Subject:
         keywords = dict(keywords)
-        ours = {x: keywords.pop(x) for x in (*OPTION_NAMES, "tile") if x in keywords and x not in self.parameters}
+        ours = {
+            x: keywords.pop(x)
+            for x in (*OPTION_NAMES, "tile")
+            if x in keywords and x not in self.parameters
+        }
         if ours.get("runtime") not in (None, "triton"):
             raise InputError("a Triton kernel runs only under runtime=triton. Leave runtime out.")
         if not isinstance(choices := ours.pop("tile", None), Mapping | None):
@@ -100,7 +110,9 @@ class CompiledKernel:
     def __getitem__(self, grid: Any) -> Callable[..., Any]:
         names = [x for x in self._kernel.arg_names if x not in self._kernel.source.constexprs]
         launcher = self._kernel[grid]
-        return lambda *given, stream=None: launcher(**dict(zip(names, given, strict=False)), **self._constants)
+        return lambda *given, stream=None: launcher(
+            **dict(zip(names, given, strict=False)), **self._constants
+        )
 
 
 def _refusal(kernel: TritonKernel, judgement: Judgement, opened: Profile) -> CompilationError:
@@ -153,7 +165,12 @@ def _check(bound: BoundLaunch, launch: Settled, kernel: TritonKernel, gate: Gate
     gate.judgements.append(judged(Trace.of(kernel), opened.device))
     if gate.launches is not None:
         frozen = bound.frozen(launch)
-        gate.launches.append((kernel, lambda choices, need: frozen.trace(opened.device, choices, need).launches[0].kernel))
+        gate.launches.append(
+            (
+                kernel,
+                lambda choices, need: frozen.trace(opened.device, choices, need).launches[0].kernel,
+            )
+        )
         gate.editors[type(frozen.editor)] = frozen.editor
     has_meaning = kernel.code and all(x.rule != WRONG_RESULT for x in kernel.findings)
     try:

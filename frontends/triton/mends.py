@@ -57,7 +57,9 @@ def fitting_sizes(
             scored = sorted(((excess(x), n) for n, x in enumerate(trials)))
             if not scored or scored[0][0] == float("inf") or (scored[0][0] >= left and not found):
                 break
-            names = [x for x in names if any(x in trials[n] and e < left for e, n in scored)] or names
+            names = [
+                x for x in names if any(x in trials[n] and e < left for e, n in scored)
+            ] or names
             left, found = scored[0][0], trials[scored[0][1]]
             if left <= 1:
                 return found

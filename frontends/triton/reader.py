@@ -17,8 +17,8 @@ from ascendsim.ops.stacks.triton.code.builder import CodeBuilder
 from ascendsim.ops.stacks.triton.code.control import branch, for_loop, while_loop
 from ascendsim.ops.stacks.triton.code.flow import with_sums_joined, without_dead_code
 from ascendsim.ops.stacks.triton.code.statements import Code, Value
-from ascendsim.triton.failures import NotModelledError, SourceError
 from ascendsim.triton.expressions import OPERATORS, Evaluator
+from ascendsim.triton.failures import NotModelledError, SourceError
 from ascendsim.triton.language import directives
 from ascendsim.triton.language.tensors import (
     Compilation,
@@ -54,7 +54,9 @@ def _assigned(statements: Sequence[ast.stmt]) -> list[str]:
 
 
 class _Reader(Evaluator):
-    def run(self, statements: Sequence[ast.stmt], rest: Sequence[ast.stmt] = ()) -> _Returned | None:
+    def run(
+        self, statements: Sequence[ast.stmt], rest: Sequence[ast.stmt] = ()
+    ) -> _Returned | None:
         """`rest` is what follows them in the function. An arm that may return takes it along."""
         for n, node in enumerate(statements):
             self.at(node)
@@ -82,7 +84,10 @@ class _Reader(Evaluator):
         """As in Triton, a number becomes a tensor unless it is marked as a constexpr."""
         if isinstance(target, ast.Tuple | ast.List):
             items = list(value)
-            need(len(items) == len(target.elts), f"{len(items)} values go to {len(target.elts)} names.")
+            need(
+                len(items) == len(target.elts),
+                f"{len(items)} values go to {len(target.elts)} names.",
+            )
             for inner, item in zip(target.elts, items, strict=True):
                 self._bind(inner, item)
         elif isinstance(target, ast.Name):
@@ -156,11 +161,17 @@ class _Reader(Evaluator):
         self.at(node)
         self.names, changed = before, []
         for name in _assigned([node]):
-            if all(name in x for x in after) and (both := [x[name] for x in after])[0] is not both[1]:
+            if (
+                all(name in x for x in after)
+                and (both := [x[name] for x in after])[0] is not both[1]
+            ):
                 if name in before:
                     need_one_form(name, both, "across a branch")
                 changed += [name] * (form_of(both[0]) == form_of(both[1]))
-        closed = [x.closed(values_of([own[n] for n in changed])) for x, own in zip(scopes, after, strict=True)]
+        closed = [
+            x.closed(values_of([own[n] for n in changed]))
+            for x, own in zip(scopes, after, strict=True)
+        ]
         results = iter(branch(self.builder, condition.handle, closed))
         self.names = before | {name: rebuilt(after[0][name], results) for name in changed}
 
@@ -228,8 +239,13 @@ class _Reader(Evaluator):
                 self.names[index] = tensor(own[0])
                 return self._iteration(node, names)
 
-        starts, known = values_of([self.names[x] for x in names]), list(map(self.builder.constant_of, values))
-        if None not in known and known[2] and len(range(*known)) <= 1:  # The compiler drops the loop.
+        starts, known = (
+            values_of([self.names[x] for x in names]),
+            list(map(self.builder.constant_of, values)),
+        )
+        if (
+            None not in known and known[2] and len(range(*known)) <= 1
+        ):  # The compiler drops the loop.
             self._after_loop(names, body([values[0], *starts]) if range(*known) else starts)
         else:
             self._after_loop(names, for_loop(self.builder, values, starts, body))
@@ -266,7 +282,9 @@ def read_kernel(source: Source, arguments: Mapping[str, Any], asserts: bool) -> 
         error.place = place_of(builder.line)
         raise
     except Exception as error:  # The kernel's own Python may raise anything.
-        cause = error.args[0] if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+        cause = (
+            error.args[0] if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+        )
         finding = Finding("source", "error", "compiler", cause, KERNEL_RULE)
         raise SourceError(builder.line.holding(finding)) from error
     finally:

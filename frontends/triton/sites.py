@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -87,7 +87,9 @@ class Search:
                 is_a_size, axis = self._probe(name, sizes[name]) if name in sizes else (False, None)
                 if is_asked or is_a_size:  # One that a heuristic sets has no place in the launch.
                     where = line if name in self.passed else source.line
-                    yield Site(CONSTEXPR, where, name, trials=trials, detail=Passing(position, axis))
+                    yield Site(
+                        CONSTEXPR, where, name, trials=trials, detail=Passing(position, axis)
+                    )
 
     @cached_property
     def sites(self) -> list[Site]:

@@ -97,7 +97,11 @@ class BoundLaunch(Subject):
     def _search(self, device: Device) -> Search:
         if id(device) not in self._searches:
             own = self.settled(device)
-            tuned = {x for ranking in self._rankings.get(id(device), {}).values() for x in ranking[0][0].kwargs}
+            tuned = {
+                x
+                for ranking in self._rankings.get(id(device), {}).values()
+                for x in ranking[0][0].kwargs
+            }
             self._searches[id(device)] = Search(
                 own, partial(self.settled, device), self.caller, self.params or {}, self.named, tuned,
                 callable(self.grid), device,

@@ -60,7 +60,9 @@ def grid_of(given: Any, named: Mapping[str, Any]) -> Shape:
     except TypeError:
         extents = ()
     if not 1 <= len(extents) <= 3 or min(extents) < 0:
-        raise InputError(f"a grid is one to three whole numbers, as in (40,), not {excerpt(given)}.")
+        raise InputError(
+            f"a grid is one to three whole numbers, as in (40,), not {excerpt(given)}."
+        )
     return (*extents, 1, 1)[:3]
 
 
@@ -90,7 +92,10 @@ class Settled:
     @property
     def switches(self) -> Switches:
         given = (self.named.get(name) for name in SWITCHES[:2])
-        doubles, shares = (x if x is None else parse_flag(name, x) for name, x in zip(SWITCHES, given, strict=False))
+        doubles, shares = (
+            x if x is None else parse_flag(name, x)
+            for name, x in zip(SWITCHES, given, strict=False)
+        )
         loops = os.environ.get("TRITON_ALL_BLOCKS_PARALLEL", "").lower() in ("1", "true")
         return Switches(doubles, shares, loops)
 
@@ -124,7 +129,9 @@ class Settled:
     @cached_property
     def census(self) -> Census:
         if (blocks := int(np.prod(self.grid, dtype=object))) > MAX_PROGRAMS:
-            raise InputError(f"a grid of {blocks:,} programs is past the limit of {MAX_PROGRAMS:,}. Use larger blocks.")
+            raise InputError(
+                f"a grid of {blocks:,} programs is past the limit of {MAX_PROGRAMS:,}. Use larger blocks."
+            )
         self.up_to_date(self.steering)
         return take_census(self.compiled[1], self.operands)
 
@@ -134,7 +141,9 @@ class Settled:
         given = [f"{x}={self.named[x]}" for x in SWITCHES[:2] if self.named.get(x) is not None]
         name = source.function.__name__
         passed_over = ", ".join(x for x in UNMODELLED_OPTIONS if self.named.get(x) is not None)
-        notes = (f"These options are not modelled, so they changed nothing: {passed_over}.",) * bool(passed_over)
+        notes = (
+            f"These options are not modelled, so they changed nothing: {passed_over}.",
+        ) * bool(passed_over)
         kernel = TritonKernel(
             name=name, call=f"{name}[{grid_text(self.grid)}]({', '.join([*arguments.texts, *given])})",
             options=self.options, dataflow=None, code=None, grid=self.grid, switches=self.switches,
@@ -197,6 +206,12 @@ def compute(kernel: TritonKernel, operands: Operands, is_trial: bool = False) ->
     assert kernel.code is not None, "a kernel that means nothing is refused"
     try:
         with shown(f"computing the values of {kernel.name}") as progress:
-            run_grid(kernel.code, operands, one_by_one=kernel.options.exact, is_trial=is_trial, progress=progress)
+            run_grid(
+                kernel.code,
+                operands,
+                one_by_one=kernel.options.exact,
+                is_trial=is_trial,
+                progress=progress,
+            )
     except SimError as error:
         raise placed(error, kernel) from None

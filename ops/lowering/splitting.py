@@ -25,7 +25,9 @@ def can_split(fused: Fused) -> bool:
     return bool(fused.reduced) and short and max(fused.depths().values()) == 1
 
 
-def chunk_of(fused: Fused, tile: Shape, cores: int, least_tiles: int = MIN_TILES_TO_SPLIT) -> Shape | None:
+def chunk_of(
+    fused: Fused, tile: Shape, cores: int, least_tiles: int = MIN_TILES_TO_SPLIT
+) -> Shape | None:
     """The part of the space that one core should take, or None if it should take whole rows."""
     counts = list(map(ceil_div, fused.space, tile))
     along = prod(counts[axis] for axis in fused.reduced)

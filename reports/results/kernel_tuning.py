@@ -121,7 +121,10 @@ class KernelTuning(Report):
             if 1 - best / own < MODEL_ERROR:
                 doubt = f"The gain is within the model's error, of about {MODEL_ERROR:.0%}"
                 remarks.append(("Gain", f"{doubt}. Measure it on a chip before you rely on it."))
-        remarks += [("Tried", f"{self.tried + sum(len(x[1:]) for x in self._configs):,} settings."), ("Trust", trust_text(self.best._run))]
+        remarks += [
+            ("Tried", f"{self.tried + sum(len(x[1:]) for x in self._configs):,} settings."),
+            ("Trust", trust_text(self.best._run)),
+        ]
         return remarks + [("Note", note) for note in self._notes]
 
     def __str__(self) -> str:

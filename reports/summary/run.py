@@ -59,9 +59,9 @@ def verdict_in_words(bound: str, breakdown: Breakdown, traffic: Traffic, startup
         return "bound by launch: too little work to pay for starting it"
     if bound == DISPATCH:
         return "bound by handing out its blocks: each has too little work"
-    if (
-        traffic.hbm_gb_s * whole_us > 0.7 * traffic.hbm_peak_gb_s * total
-        and bound not in (*COMPUTE_PIPES, SCALAR)
+    if traffic.hbm_gb_s * whole_us > 0.7 * traffic.hbm_peak_gb_s * total and bound not in (
+        *COMPUTE_PIPES,
+        SCALAR,
     ):
         return f"bound by {bound}: HBM is running near its limit"
     if breakdown.uneven_cores_us > 0.35 * total:

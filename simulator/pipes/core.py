@@ -184,7 +184,9 @@ class Core:
         """A round of blocks takes one dispatch. The cores that come first do not wait for it all."""
         steps = walk_steps(self.costed.prologue + self.costed.bodies[0])
         cycles = next(x.cost.cycles for x, _ in steps if x.instruction.pipe == DISPATCH)
-        return cycles * (1 - (self.share.first_core + self.share.segments[0].weight) / self.costed.cores)
+        return cycles * (
+            1 - (self.share.first_core + self.share.segments[0].weight) / self.costed.cores
+        )
 
     def _pipe(self, pipe: int) -> Generator[simpy.Event, object, None]:
         chip, env, queue = self.chip, self.chip.env, self._queues[pipe]
@@ -237,6 +239,13 @@ class Core:
                 core = self.share.first_core
                 chip.record(
                     Event(
-                        step.instruction, core, job.weight, position, used, max(0.0, start), done_at, skipped
+                        step.instruction,
+                        core,
+                        job.weight,
+                        position,
+                        used,
+                        max(0.0, start),
+                        done_at,
+                        skipped,
                     )
                 )

@@ -166,7 +166,11 @@ def deal(stage: Stage, fold: bool) -> list[Share]:
             first = (core - start) % cores
             if tiles := len(range(first, end - start, cores)):
                 segments.append(Segment(number, tiles, first, stop - core))
-        joined = _joined(shares[-1].segments, segments, cores) if fold and shares and core not in phases else None
+        joined = (
+            _joined(shares[-1].segments, segments, cores)
+            if fold and shares and core not in phases
+            else None
+        )
         if joined:
             shares[-1] = Share(shares[-1].first_core, joined)
         else:

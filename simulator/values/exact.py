@@ -11,7 +11,16 @@ from functools import partial
 
 import numpy as np
 
-from ascendsim.ops.ir.program import DISPATCH, SCALAR, Array, Coordinate, Operand, Region, Source, Stage
+from ascendsim.ops.ir.program import (
+    DISPATCH,
+    SCALAR,
+    Array,
+    Coordinate,
+    Operand,
+    Region,
+    Source,
+    Stage,
+)
 from ascendsim.ops.ir.tensors import Indexed
 from ascendsim.simulator.pipes.core import Event
 from ascendsim.simulator.values.indexing import load_indexed, store_indexed

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ascendsim.api.profiles import current_profile
 from ascendsim.api.calling import capturing
+from ascendsim.api.profiles import current_profile
 
 
 class Stream:

@@ -14,10 +14,10 @@ import torch
 from torch.utils._device import _device_constructors
 from torch.utils._pytree import tree_leaves
 
+from ascendsim.api.calling import capturing
 from ascendsim.api.operands import npu_format, storage_of
 from ascendsim.configs.errors import InputError
 from ascendsim.host.npu.accesses import watch
-from ascendsim.api.calling import capturing
 
 Format = IntEnum("Format", {
     "NCHW": 0, "NHWC": 1, "ND": 2, "NC1HWC0": 3, "FRACTAL_Z": 4, "NC1HWC0_C04": 12, "HWCN": 16,

@@ -9,7 +9,16 @@ from ascendsim.triton.language import directives, math, memory, random, reductio
 from ascendsim.triton.language.tensors import METHODS, cast, tensor, to_tensor
 from ascendsim.triton.language.types import PropagateNan, constexpr, dtype, pointer_type
 
-__all__ = ["PropagateNan", "cast", "constexpr", "dtype", "math", "pointer_type", "tensor", "to_tensor"]
+__all__ = [
+    "PropagateNan",
+    "cast",
+    "constexpr",
+    "dtype",
+    "math",
+    "pointer_type",
+    "tensor",
+    "to_tensor",
+]
 
 FUNCTIONS: dict[str, Any] = math.IN_TL | {"cast": cast}
 for _module in (directives, memory, random, reductions, shapes):

@@ -18,7 +18,9 @@ __all__ = """
 class range:
     """A loop that runs on the chip. Its hints change nothing that is modelled."""
 
-    def __init__(self, arg1: Any, arg2: Any = None, step: Any = None, *hints: Any, **named: Any) -> None:
+    def __init__(
+        self, arg1: Any, arg2: Any = None, step: Any = None, *hints: Any, **named: Any
+    ) -> None:
         self.bounds = (0, arg1) if arg2 is None else (arg1, arg2)
         self.bounds += (1 if step is None else step,)  # type: ignore[assignment]
 

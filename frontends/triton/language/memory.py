@@ -22,6 +22,7 @@ from ascendsim.triton.language.tensors import (
     tensor,
     to_tensor,
     truth,
+    warn_of_release,
     whole_numbers,
 )
 from ascendsim.triton.language.types import dtype, pointer_type
@@ -60,7 +61,9 @@ class BlockPointer:
     def spelt_out(self, checked: Any) -> tuple[tensor, tensor | None]:
         """Its pointers and its mask, in the order of `layout`."""
         rank, pointers, bounds = len(self.order), self.base, []
-        checked = [axis_of(x, rank) for x in whole_numbers([checked or ()] if checked != 0 else [0])]
+        checked = [
+            axis_of(x, rank) for x in whole_numbers([checked or ()] if checked != 0 else [0])
+        ]
         for place, axis in enumerate(self.layout()):
             along = shapes.arange(0, extent := self.block_shape[axis]) + self.offsets[axis]
             along = shapes.reshape(along, with_extent((1,) * rank, place, extent))
@@ -77,7 +80,10 @@ def _wide(given: Any) -> tuple[tensor, ...]:
 def make_block_ptr(
     base: tensor, shape: Any, strides: Any, offsets: Any, block_shape: Any, order: Any
 ) -> BlockPointer:
-    parts = *map(_wide, (shape, strides, offsets)), *(whole_numbers([x]) for x in (block_shape, order))
+    parts = (
+        *map(_wide, (shape, strides, offsets)),
+        *(whole_numbers([x]) for x in (block_shape, order)),
+    )
     need(len(set(map(len, parts))) == 1, "a block pointer takes one of each for every axis.")
     need(sorted(parts[-1]) == list(range(len(parts[0]))), f"{order} is no order of its axes.")
     return BlockPointer(_pointer(base), *parts)  # type: ignore[arg-type]
@@ -131,8 +137,12 @@ def load(
     return _load(pointer, mask, other, care_padding or other is not None)
 
 
-def _load(pointer: Any, mask: Any, other: Any, fills: bool = True, is_transposed: bool = False) -> tensor:
+def _load(
+    pointer: Any, mask: Any, other: Any, fills: bool = True, is_transposed: bool = False
+) -> tensor:
     access, element = _access(pointer, mask, other, writes=False)
+    if access.data and builder().unbroadcast(access.data).shape and not access.mask:
+        warn_of_release("a block as `other`. Load with a number there, and use tl.where.")
     access = replace(access, fills=access.fills and fills, is_transposed=is_transposed)
     found = builder().pure("load", access.operands, access.dtype, access.shape, access, True)
     return tensor(found, None if element.is_int1() else element, was_bool=element.is_int1())
@@ -164,7 +174,9 @@ def _update(combine: str, pointer: Any, value: Any, mask: Any, expected: Any = N
 
 
 def _atomic(combine: str) -> Callable[..., tensor]:
-    def function(pointer: Any, val: Any, mask: Any = None, sem: Any = None, scope: Any = None) -> tensor:
+    def function(
+        pointer: Any, val: Any, mask: Any = None, sem: Any = None, scope: Any = None
+    ) -> tensor:
         return _update(combine, pointer, val, mask)
 
     return function

@@ -28,7 +28,8 @@ def philox(seed: Any, c0: Any, c1: Any, c2: Any, c3: Any, n_rounds: int = _ROUND
     key, words = [_words(wide), _words(wide >> 32)], list(map(_words, (c0, c1, c2, c3)))
     for _ in range(n_rounds):
         (high0, low0), (high2, low2) = (
-            (umulhi(x, factor), x * factor) for x, factor in zip(words[::2], _MULTIPLIERS, strict=True)
+            (umulhi(x, factor), x * factor)
+            for x, factor in zip(words[::2], _MULTIPLIERS, strict=True)
         )
         words = [high2 ^ words[1] ^ key[0], low2, high0 ^ words[3] ^ key[1], low0]
         key = [x + step for x, step in zip(key, _KEY_STEPS, strict=True)]

@@ -18,6 +18,7 @@ from ascendsim.triton.language.tensors import (
     compilation,
     tensor,
     to_tensor,
+    warn_of_release,
 )
 from ascendsim.triton.language.types import DTYPES, dtype
 
@@ -38,7 +39,9 @@ def _along(x: tensor, axis: Any, keep_dims: bool) -> tuple[tensor, int, tuple[in
     return x, axis, (*x.shape[:axis], *[1] * keep_dims, *x.shape[axis + 1 :])
 
 
-def _reduced(op: str, x: tensor, axis: Any, keep_dims: bool, function: str, reverse: bool = False) -> tensor:
+def _reduced(
+    op: str, x: tensor, axis: Any, keep_dims: bool, function: str, reverse: bool = False
+) -> tensor:
     x, axis, shape = _along(x, axis, keep_dims)
     held = x.handle.dtype if op == "reduce" else DType.INT32
     without = (*x.shape[:axis], *x.shape[axis + 1 :])
@@ -51,7 +54,9 @@ def _summable(x: Any, dtype: dtype | None) -> tensor:
     return tensor(as_value(x, DType.INT32)) if x.handle.dtype is DType.BOOL else x
 
 
-def sum(input: Any, axis: Any = None, keep_dims: bool = False, dtype: dtype | None = None) -> tensor:
+def sum(
+    input: Any, axis: Any = None, keep_dims: bool = False, dtype: dtype | None = None
+) -> tensor:
     return _reduced("reduce", _summable(input, dtype), axis, keep_dims, "add")
 
 
@@ -103,7 +108,9 @@ def _scanned(x: tensor, fold: Fold) -> tensor:
     return tensor(builder().pure("scan", [x.handle], x.handle.dtype, x.shape, fold))
 
 
-def cumsum(input: tensor, axis: int = 0, reverse: bool = False, dtype: dtype | None = None) -> tensor:
+def cumsum(
+    input: tensor, axis: int = 0, reverse: bool = False, dtype: dtype | None = None
+) -> tensor:
     return _scanned(_summable(input, dtype), Fold(axis_of(axis, len(input.shape)), "add", reverse))
 
 
@@ -140,6 +147,8 @@ def reduce(input: Any, axis: Any, combine_fn: Any, keep_dims: bool = False) -> A
     if plain:
         found = [_reduced("reduce", blocks[0], axis, keep_dims, plain)]
     else:
+        if len(blocks) > 2:
+            warn_of_release("a reduce of more than two blocks. Reduce them one by one.")
         _, along, shape = _along(blocks[0], axis, keep_dims)
         flat = [_along(x, axis, keep_dims)[0] for x in blocks]
         found = [shapes.reshape(x, shape) for x in _folded("reduce", flat, Fold(along), scope)]
@@ -187,7 +196,10 @@ def dot(
     )
     is_fp8 = a.dtype.is_low_precision and b.dtype.is_low_precision
     need(a.dtype is b.dtype or is_fp8, f"dot takes one dtype, not {input.dtype} and {other.dtype}.")
-    need(a.dtype.kind == "f" or a.dtype is DType.INT8, f"dot takes floats or int8, not {input.dtype}.")
+    need(
+        a.dtype.kind == "f" or a.dtype is DType.INT8,
+        f"dot takes floats or int8, not {input.dtype}.",
+    )
     held = DType.FP32 if a.dtype.kind == "f" else DType.INT32
     shape, write = (*a.shape[:-1], b.shape[-1]), builder()
     precision = "hf32" if input_precision == "hf32" and a.dtype is DType.FP32 else ""

@@ -137,7 +137,9 @@ def interleave(a: Any, b: Any) -> tensor:
 def split(a: tensor) -> tuple[tensor, ...]:
     need(a.shape[-1:] == (2,), "split takes a block whose last axis has 2 elements.")
     write, shape = builder(), a.shape[:-1]
-    return tuple(a.holding(write.pure("split", [a.handle], a.handle.dtype, shape, n)) for n in (0, 1))
+    return tuple(
+        a.holding(write.pure("split", [a.handle], a.handle.dtype, shape, n)) for n in (0, 1)
+    )
 
 
 def gather(src: tensor, index: tensor, axis: int) -> tensor:
@@ -146,7 +148,9 @@ def gather(src: tensor, index: tensor, axis: int) -> tensor:
     need(others[0] == others[1], "gather's index must have its source's extents, but on `axis`.")
     need(index.dtype.is_int(), f"gather's index holds integers, and not {index.dtype}.")
     operands = [src.handle, index.handle]
-    return src.holding(builder().pure("gather", operands, src.handle.dtype, index.shape, axis, True))
+    return src.holding(
+        builder().pure("gather", operands, src.handle.dtype, index.shape, axis, True)
+    )
 
 
 def _slice(
@@ -157,7 +161,10 @@ def _slice(
         len(offsets) == len(detail[0]) == len(detail[1]) == len(whole.shape),
         f"a slice of {whole} needs an offset, a size and a stride for each axis.",
     )
-    need(min(detail[0]) > 0 <= min(detail[1]), "a slice's sizes are positive, and no stride is negative.")
+    need(
+        min(detail[0]) > 0 <= min(detail[1]),
+        "a slice's sizes are positive, and no stride is negative.",
+    )
     operands = [whole.handle, *(reshape(x, sizes).to(whole.dtype).handle for x in blocks[1:])]
     operands += [builder().reshape(as_value(x, DType.INT32), ()) for x in offsets]
     shape = whole.shape if blocks[1:] else detail[0]
@@ -168,7 +175,9 @@ def extract_slice(ful: tensor, offsets: Sequence[Any], sizes: Any, strides: Any)
     return _slice("extract_slice", [ful], offsets, sizes, strides)
 
 
-def insert_slice(ful: tensor, sub: tensor, offsets: Sequence[Any], sizes: Any, strides: Any) -> tensor:
+def insert_slice(
+    ful: tensor, sub: tensor, offsets: Sequence[Any], sizes: Any, strides: Any
+) -> tensor:
     return _slice("insert_slice", [ful, sub], offsets, sizes, strides)
 
 

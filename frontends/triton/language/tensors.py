@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from ascendsim.configs.dtypes import DType
 from ascendsim.configs.errors import InputError, excerpt, need
 from ascendsim.ops.ir.finding import Finding
 from ascendsim.ops.ir.tensors import Shape
+from ascendsim.ops.rules.rule import ONE_RELEASE
 from ascendsim.ops.stacks.triton.code.builder import CodeBuilder
 from ascendsim.ops.stacks.triton.code.statements import Value
 from ascendsim.triton.language.types import (
@@ -50,6 +51,13 @@ def compilation() -> Compilation:
 
 def builder() -> CodeBuilder:
     return compilation().builder
+
+
+def warn_of_release(what: str) -> None:
+    """Of what has a clear meaning, so that a later release may well take it."""
+    message = f"triton-ascend 3.2.0 refuses {what}"
+    finding = Finding("source", "warning", "compiler", message, ONE_RELEASE)
+    compilation().findings.append(builder().line.holding(finding))
 
 
 class tensor:
@@ -127,6 +135,12 @@ class tensor:
         return f"{self.dtype}{list(self.shape) if self.shape else ''}"
 
     __hash__ = object.__hash__
+
+    if TYPE_CHECKING:  # They are set below, from a table.
+        __add__: Any
+        __mul__: Any
+        __ge__: Any
+        __lt__: Any
 
 
 class Several(tuple[Any, ...]):

@@ -59,7 +59,12 @@ def lower_launch(kernel: TritonKernel, device: Device) -> Program:
 class _Writer:
     def __init__(self, kernel: TritonKernel, device: Device) -> None:
         assert kernel.code is not None and kernel.census is not None, "it was traced to be timed"
-        self._kernel, self._device, self._code, self._census = kernel, device, kernel.code, kernel.census
+        self._kernel, self._device, self._code, self._census = (
+            kernel,
+            device,
+            kernel.code,
+            kernel.census,
+        )
         self._steps, self._layout, self._plan, _ = compiled(kernel.code, kernel.switches, device)
         # The vector cores that help a cube core. In a kernel with no dot, the core itself.
         self._peers = range(1, self._layout.peers + 1) if kernel.code.uses_cube else range(1)
@@ -76,11 +81,15 @@ class _Writer:
             first += course.times
         unit: Any = "cube" if self._code.uses_cube else "vector"
         cores = kernel.options.cores or self._device.cores_of(unit)
-        stage = Stage(unit, cores, (1, 1, 1), tuple(self._buffers), tuple(classes), grid=kernel.grid)
+        stage = Stage(
+            unit, cores, (1, 1, 1), tuple(self._buffers), tuple(classes), grid=kernel.grid
+        )
         blocks = min(cores, first) if kernel.switches.loops_over_blocks else first
         return as_blocks(stage, blocks, next(iter(kernel.lines)))
 
-    def _number(self, key: Any, helper: int, name: str, memory: str, size_bytes: int, at: Sequence[int]) -> int:
+    def _number(
+        self, key: Any, helper: int, name: str, memory: str, size_bytes: int, at: Sequence[int]
+    ) -> int:
         if (key, helper) not in self._numbers:
             self._numbers[key, helper] = len(self._buffers)
             self._buffers.append(Buffer(name, memory, size_bytes, tuple(at), helper))
@@ -96,7 +105,9 @@ class _Writer:
         return Operand(self._of_place(self._plan.places[buffer], helper), buffer.dtype, shape)
 
     def _registers(self, helper: int) -> Operand:
-        return Operand(self._number("registers", helper, "registers", "REG", 0, [0]), DType.INT32, ())
+        return Operand(
+            self._number("registers", helper, "registers", "REG", 0, [0]), DType.INT32, ()
+        )
 
     def _sharing(self, place: Place) -> list[Place]:
         """The others that lie in some of its bytes, at other times."""
@@ -127,14 +138,18 @@ class _Writer:
             return sorted({0, *self._peers})
         return [0] if step.on_cube else self._peers
 
-    def _instructions(self, step: Step, course: Course, helper: int) -> Iterator[Instruction | Loop]:
+    def _instructions(
+        self, step: Step, course: Course, helper: int
+    ) -> Iterator[Instruction | Loop]:
         moved = course.moved.get(step.access.number) if step.access else None
         reads = tuple(self._operand(x, helper) for x in step.reads)
         write = self._operand(step.write, helper) if step.write else self._registers(helper)
         waits = [Flag(x.buffer, "filled") for x in reads]
         for buffer in (*step.scratch, *filter(None, [step.write])):
             place = self._plan.places[buffer]
-            waits += [Flag(self._of_place(x, helper), "free") for x in (place, *self._sharing(place))]
+            waits += [
+                Flag(self._of_place(x, helper), "free") for x in (place, *self._sharing(place))
+            ]
         made = Instruction(
             step.name, step.pipe, reads, write, waits=tuple(waits), helper=helper,
             source=step.line.where, work=tuple(x for own in step.work for x in self._work(own, step, helper)),
@@ -159,7 +174,15 @@ class _Writer:
     def _issued(self, instruction: Instruction) -> Iterator[Instruction]:
         if instruction.pipe != SCALAR:
             helper, source = instruction.helper, instruction.source
-            yield Instruction("scalar", SCALAR, (), self._registers(helper), work=(_ISSUE,), helper=helper, source=source)
+            yield Instruction(
+                "scalar",
+                SCALAR,
+                (),
+                self._registers(helper),
+                work=(_ISSUE,),
+                helper=helper,
+                source=source,
+            )
         yield instruction
 
     def _work(self, work: machine.Work, step: Step, helper: int) -> Sequence[Any]:
@@ -196,11 +219,32 @@ class _Writer:
         for source, name, extent in zip(whole.reads, ("L0A", "L0B"), (work.m, work.n), strict=True):
             assert isinstance(source, Operand)
             half = (memory.l0a_bytes if name == "L0A" else memory.l0b_bytes) // 2
-            held.append(Operand(self._number(name, 0, "pieces of k", name, half, [0, half]), work.dtype, (k, extent)))
+            held.append(
+                Operand(
+                    self._number(name, 0, "pieces of k", name, half, [0, half]),
+                    work.dtype,
+                    (k, extent),
+                )
+            )
             waits = Flag(source.buffer, "filled"), Flag(held[-1].buffer, "free")
-            moves.append(Instruction(f"to {name}", "MTE1", (source,), held[-1], work=(MoveWork(k),), waits=waits, source=whole.source))
-        waits_for = (*(Flag(x.buffer, "filled") for x in held), *(x for x in whole.waits if x.state == "free"))
-        piece = replace(whole, reads=tuple(held), work=(work._replace(k=k),), waits=waits_for, in_place=True)
+            moves.append(
+                Instruction(
+                    f"to {name}",
+                    "MTE1",
+                    (source,),
+                    held[-1],
+                    work=(MoveWork(k),),
+                    waits=waits,
+                    source=whole.source,
+                )
+            )
+        waits_for = (
+            *(Flag(x.buffer, "filled") for x in held),
+            *(x for x in whole.waits if x.state == "free"),
+        )
+        piece = replace(
+            whole, reads=tuple(held), work=(work._replace(k=k),), waits=waits_for, in_place=True
+        )
         *issue, _ = self._issued(piece)
         yield from issue
         yield from [Loop(0, 0, 0, pieces, (*moves, piece))] if pieces > 1 else (*moves, piece)
@@ -213,20 +257,29 @@ class _Writer:
         shape = (*counts, max(1, round(size_bytes / prod(counts))))
         return View(shape, DType.UINT8, "ND", storage, dense_strides(shape))
 
-    def _transfer(self, made: Instruction, step: Step, moved: Moved) -> Iterator[Instruction | Loop]:
+    def _transfer(
+        self, made: Instruction, step: Step, moved: Moved
+    ) -> Iterator[Instruction | Loop]:
         assert step.access is not None
         access, extents, rows = step.access.detail, moved.extents or (1,), 1
         size_bytes, pattern = access.dtype.size_bytes, pattern_of(access, self._code)
         strides = tuple(abs(x) // size_bytes for x in moved.strides_bytes) or (1,)
         if made.pipe == SCALAR:  # Its loop ends where its mask does.
             share = prod(extents) / prod(access.shape)
-            work = (x._replace(times=x.times * share) for x in made.work if isinstance(x, ScalarWork))
+            work = (
+                x._replace(times=x.times * share) for x in made.work if isinstance(x, ScalarWork)
+            )
             made, pattern = replace(made, work=tuple(work)), "elements"
         if made.helper and access.shape and self._layout.share(access.shape) != access.shape:
             extents = with_extent(extents, 0, ceil_div(extents[0], self._layout.peers))
-        if step.buffers and step.buffers[-1 if step.write else 0].elements == 2 * prod(access.shape):  # Both of each pair.
+        if step.buffers and step.buffers[-1 if step.write else 0].elements == 2 * prod(
+            access.shape
+        ):  # Both of each pair.
             axis = last_axis(access)
-            extents, strides = with_extent(extents, axis, 2 * extents[axis]), with_extent(strides, axis, 1)
+            extents, strides = (
+                with_extent(extents, axis, 2 * extents[axis]),
+                with_extent(strides, axis, 1),
+            )
         elif pattern == "rows":
             apart = [n > 1 for n in access.scattered.shape]
             inner = max(axis for axis, is_apart in enumerate(apart) if is_apart) + 1
@@ -239,8 +292,16 @@ class _Writer:
         )  # fmt: skip
         # A store may also load: what it will merge with, or what an atomic found there.
         is_store = step.write is None and step.access.writes
-        made = replace(made, write=region) if is_store else replace(made, reads=(region, *made.reads))
-        if access.fills and step.write and made.pipe == "MTE2" and moved.extents != access.shape and not step.on_cube:
+        made = (
+            replace(made, write=region) if is_store else replace(made, reads=(region, *made.reads))
+        )
+        if (
+            access.fills
+            and step.write
+            and made.pipe == "MTE2"
+            and moved.extents != access.shape
+            and not step.on_cube
+        ):
             yield from self._fill(made, step)
             made = replace(made, in_place=True)
         yield from self._issued(made)
@@ -257,13 +318,19 @@ def _with_scalar_work_joined(body: list[Instruction | Loop]) -> Body:
     joined: list[Instruction | Loop] = []
     open_at: dict[int, int] = {}  # By core: where its latest such instruction stands.
     for item in body:
-        is_plain = isinstance(item, Instruction) and item.name in ("scalar", "branch") and not item.reads
+        is_plain = (
+            isinstance(item, Instruction) and item.name in ("scalar", "branch") and not item.reads
+        )
         if isinstance(item, Loop):
             open_at.clear()
         elif not is_plain:
             open_at.pop(item.helper, None)
-        elif item.helper in open_at and isinstance(old := joined[open_at[item.helper]], Instruction):
-            joined[open_at[item.helper]] = replace(old, work=old.work + item.work, source=item.source)
+        elif item.helper in open_at and isinstance(
+            old := joined[open_at[item.helper]], Instruction
+        ):
+            joined[open_at[item.helper]] = replace(
+                old, work=old.work + item.work, source=item.source
+            )
             continue
         else:
             open_at[item.helper] = len(joined)

@@ -115,7 +115,9 @@ def _foreign_types(code: Code, device: Device) -> Iterator[Finding]:
     for statement in low:
         if (dtype := statement.results[0].dtype) not in device.cube.macs_per_cycle:
             message = f"{device.product} has no {dtype}. Use fp16 or bf16, or run it on a 950."
-            yield statement.line.holding(Finding("dtype", "error", "compiler", message, KERNEL_RULE))
+            yield statement.line.holding(
+                Finding("dtype", "error", "compiler", message, KERNEL_RULE)
+            )
             return
 
 

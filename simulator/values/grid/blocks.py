@@ -114,12 +114,16 @@ def _window(statement: Statement, block: Array, offsets: Sequence[Array]) -> tup
     sizes, steps = statement.detail
     axes = list(zip(offsets, sizes, steps, block.shape[1:], strict=True))
     if all(len(x) == 1 for x in offsets) and all(steps):
-        index = [slice(at := x.item(), at + (size - 1) * step + 1, step) for x, size, step, _ in axes]
+        index = [
+            slice(at := x.item(), at + (size - 1) * step + 1, step) for x, size, step, _ in axes
+        ]
         if all(x.start >= 0 and x.stop <= n for x, n in zip(index, block.shape[1:], strict=True)):
             return slice(None), *index
     spread = (
         _within(ranked(first, len(sizes)) + along * step, extent, "this slice")
-        for along, (first, _, step, extent) in zip(np.indices(sizes, sparse=True), axes, strict=True)
+        for along, (first, _, step, extent) in zip(
+            np.indices(sizes, sparse=True), axes, strict=True
+        )
     )
     return ranked(np.arange(len(block)), len(sizes)), *spread
 
@@ -132,7 +136,9 @@ def insert_slice(
     statement: Statement, block: Array, part: Array, *offsets: Array, in_place: bool = False
 ) -> Array:
     lanes = max(map(len, (block, part, *offsets)))
-    result = block if in_place and len(block) == lanes else full(block, block.shape[1:], lanes).copy()
+    result = (
+        block if in_place and len(block) == lanes else full(block, block.shape[1:], lanes).copy()
+    )
     result[_window(statement, result, offsets)] = ranked(part, result.ndim - 1)
     return result
 
@@ -177,10 +183,15 @@ def fold_with(statement: Statement, operands: Sequence[Array], combine: Combine)
     if statement.op == "reduce":
         while (count := len(rows[0])) > 1:
             pairs = combined([x[: count - 1 : 2] for x in rows], [x[1::2] for x in rows])
-            rows = [np.concatenate([x, old[count // 2 * 2 :]]) for x, old in zip(pairs, rows, strict=True)]
+            rows = [
+                np.concatenate([x, old[count // 2 * 2 :]])
+                for x, old in zip(pairs, rows, strict=True)
+            ]
         return [x[0] for x in rows]
     rows = [x.copy() for x in rows]
     for n in range(1, len(rows[0])):  # In order, as the chip's scalar unit does it.
-        for row, new in zip(rows, combined([x[n - 1] for x in rows], [x[n] for x in rows]), strict=True):
+        for row, new in zip(
+            rows, combined([x[n - 1] for x in rows], [x[n] for x in rows]), strict=True
+        ):
             row[n] = new
     return [np.moveaxis(x[:: -1 if reverse else 1], 0, axis + 1) for x in rows]

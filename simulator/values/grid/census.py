@@ -79,7 +79,9 @@ class Steering:
                 break
             roots += more
         self.writes = any(x.writes for x in kept)
-        self.written = {p for x in self.accesses.values() if x.writes for p in self.pointers[x.number]}
+        self.written = {
+            p for x in self.accesses.values() if x.writes for p in self.pointers[x.number]
+        }
         # It takes an address from a number, so it may reach any tensor.
         self.follows_addresses = not all(self.pointers.values())
 
@@ -122,7 +124,11 @@ class _Taker(Executor):
     def entered(self, statement: Statement, number: int, lanes: Lanes) -> None:
         assert lanes.parent is not None
         parents = lanes.parent.known(_VISIT)
-        self.note((statement.number, number), lanes, parents if lanes.picked is None else parents[lanes.picked])
+        self.note(
+            (statement.number, number),
+            lanes,
+            parents if lanes.picked is None else parents[lanes.picked],
+        )
 
     def note(self, scope: tuple[int, int], lanes: Lanes, parents: Array) -> None:
         log = self.logs[scope]
@@ -134,8 +140,12 @@ class _Taker(Executor):
     def repeat(self, statement: Statement, lanes: Lanes) -> list[Held]:
         if statement.results or self.steering.writes:
             return super().repeat(statement, lanes)
-        start, step, trips = (np.broadcast_to(x, lanes.count) for x in self.bounds(statement, lanes))
-        picked, numbers, weights = _sampled(trips, max(_LEAST_SAMPLES, self.most_lanes // lanes.count))
+        start, step, trips = (
+            np.broadcast_to(x, lanes.count) for x in self.bounds(statement, lanes)
+        )
+        picked, numbers, weights = _sampled(
+            trips, max(_LEAST_SAMPLES, self.most_lanes // lanes.count)
+        )
         if len(picked):
             (scope,), inner = statement.scopes, lanes.some(picked)
             index = scope.parameters[0]
@@ -211,7 +221,9 @@ def take_census(steering: Steering, operands: Operands) -> Census:
     transfers, footprints = {}, dict[tuple[int, bool], Footprint]()
     for number, pieces in taker.boxes.items():
         statement = steering.accesses[number]
-        own, programs, *columns = (np.concatenate(x) for x in zip(*((v, p, *b) for v, p, b in pieces), strict=True))
+        own, programs, *columns = (
+            np.concatenate(x) for x in zip(*((v, p, *b) for v, p, b in pieces), strict=True)
+        )
         if len(own):
             boxes = Boxes(*columns)
             transfers[number] = found = _placed(taker, statement, own, programs, boxes)

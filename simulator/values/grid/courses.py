@@ -80,7 +80,10 @@ class _Sorter:
         work, shares = self._work[key][members], self._visits[key].weights[members] / weight
         width = max(np.ptp(work) / (most - 0.001), _ALIKE_WITHIN * work.max())
         bins = ((work - work.min()) / width).astype(int)
-        classes = sorted((np.flatnonzero(bins == n) for n in range(most) if (bins == n).any()), key=lambda x: x[0])
+        classes = sorted(
+            (np.flatnonzero(bins == n) for n in range(most) if (bins == n).any()),
+            key=lambda x: x[0],
+        )
         found, total = [], 0.0
         for own in classes:
             share, mean = shares[own].sum(), np.average(work[own], weights=shares[own])

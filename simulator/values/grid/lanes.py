@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
 from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
 from functools import lru_cache, partial
 from typing import NamedTuple
 
@@ -36,7 +36,9 @@ Held = Array | Unknown
 class Lanes:
     """Programs at one place in the code, with their values. They are `picked` from a parent's."""
 
-    def __init__(self, count: int, parent: Lanes | None = None, picked: Array | None = None) -> None:
+    def __init__(
+        self, count: int, parent: Lanes | None = None, picked: Array | None = None
+    ) -> None:
         self.count, self.parent, self.picked = count, parent, picked
         self.held: dict[Value, Held] = {}
         self.may_overwrite: Collection[Statement] = ()  # Their first operand has no other user.
@@ -195,11 +197,15 @@ def _refilled(scope: Scope) -> frozenset[Statement]:
     Copying the whole block for each would take time in the square of its rows.
     """
     uses = Counter(x for s in scope.walk() for x in s.operands)
-    uses.update(x for own in (scope, *(own for s in scope.walk() for own in s.scopes)) for x in own.results)
+    uses.update(
+        x for own in (scope, *(own for s in scope.walk() for own in s.scopes)) for x in own.results
+    )
     carried = set(zip(scope.parameters[1:], scope.results, strict=True))
     slices = (x for x in scope.statements if x.op == "insert_slice")
     pairs = ((x, (x.operands[0], x.results[0])) for x in slices)
-    return frozenset(x for x, pair in pairs if pair in carried and uses[pair[0]] == uses[pair[1]] == 1)
+    return frozenset(
+        x for x, pair in pairs if pair in carried and uses[pair[0]] == uses[pair[1]] == 1
+    )
 
 
 def _merged(

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 from ascendsim.ops.ir.directives import Scope
 from ascendsim.ops.ir.finding import Finding
-from ascendsim.ops.stacks.pypto.compiler.refusals import By, refusal, refuse, report
 from ascendsim.ops.ir.sites import user_line
+from ascendsim.ops.stacks.pypto.compiler.refusals import By, refusal, refuse, report
 
 
 @dataclass(eq=False, slots=True)

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import sys
 from contextvars import ContextVar
 from enum import Enum
-from types import FrameType
 
 from ascendsim.configs.errors import InputError, SimError
 from ascendsim.ops.ir.finding import Basis, Finding

@@ -152,7 +152,7 @@ class Addresses:
             source = maker.operands[0]
             axes = kept_axes(source.shape, mask.shape)
             inner = None if axes is None else self._box(source, source.shape)
-            return inner and axes and self._spread(inner, axes, whole) or None
+            return (inner and axes and self._spread(inner, axes, whole)) or None
         if maker.op not in ("lt", "le", "ge", "eq") or maker.operands[1].shape:
             return None
         counter = self._counter(maker.operands[0])

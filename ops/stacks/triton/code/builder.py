@@ -105,7 +105,9 @@ class CodeBuilder:
             if key in scope.known:
                 return scope.known[key].results[0]
         depth, least = len(self._open) - 1, max([0, *[self._depths[x] for x in operands]])
-        is_constant = op == "constant" or (op == "broadcast" and self.constant_of(operands[0]) is not None)
+        is_constant = op == "constant" or (
+            op == "broadcast" and self.constant_of(operands[0]) is not None
+        )
         while depth > least and (is_constant or (self._open[depth].is_loop and not stays)):
             depth -= 1
         made = self.emit(op, operands, [Value(dtype, shape)], detail, depth=depth)

@@ -99,7 +99,9 @@ def with_sums_joined(scope: Scope) -> Scope:
             for product, total in (x.operands[::-1], x.operands) if x.op == "add" else ():
                 if product in dots and uses[product] == 1 and product.shape == total.shape:
                     dot = dots[product]
-                    x = replace(dot, number=x.number, operands=(*dot.operands, total), results=x.results)
+                    x = replace(
+                        dot, number=x.number, operands=(*dot.operands, total), results=x.results
+                    )
                     break
             statements.append(replace(x, scopes=tuple(map(joined, x.scopes))) if x.scopes else x)
         return replace(inner, statements=tuple(statements))
@@ -107,9 +109,7 @@ def with_sums_joined(scope: Scope) -> Scope:
     return without_dead_code(joined(scope)) if any(x.op == "dot" for x in scope.walk()) else scope
 
 
-def spread(
-    code: Code, marks: Mapping[Value, Mark], through_memory: bool
-) -> dict[Value, set[Mark]]:
+def spread(code: Code, marks: Mapping[Value, Mark], through_memory: bool) -> dict[Value, set[Mark]]:
     """For each value, the marks of those that it is computed from. `through_memory` also passes
     those of an address on to what is loaded from it."""
     users: dict[Value, list[Value]] = defaultdict(list)

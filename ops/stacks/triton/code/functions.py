@@ -129,7 +129,9 @@ FUNCTIONS: dict[str, Function] = {
     "erfinv": _library("erfinv", "dup*3 mul*55 muls*18 adds*53 div*11 maxs*8 add*8 exp*4", 9),
     "gamma": _library("gamma", _GAMMA, 14),
     "lgamma": _library("gammaln", _GAMMA, 15),
-    "cyl_bessel_i0": Function(partial(_special, "i0"), "abs adds*24 mul*53 add*51 exp sqrt div*2 sel", 9),
+    "cyl_bessel_i0": Function(
+        partial(_special, "i0"), "abs adds*24 mul*53 add*51 exp sqrt div*2 sel", 9
+    ),
     "pow": _library(_power, "shift cmps*7 cvt*3 abs*2 div muls*2 add ln mul*2 exp sel*4", 7),
     "hypot": _library(np.hypot, "mul*2 add sqrt"),
     "copysign": _library(np.copysign, "abs muls div dup*2 cmp*3 sel", 3),

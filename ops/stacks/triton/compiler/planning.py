@@ -6,8 +6,9 @@ dies there. Multibuffer doubles what a transfer touches inside a `for` loop, if 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from random import Random
 from typing import NamedTuple
 
 from ascendsim.configs.model import Device
@@ -17,6 +18,8 @@ from ascendsim.ops.stacks.triton.compiler.machine import CARRY, Buffer, Nest, St
 from ascendsim.ops.stacks.triton.compiler.sizes import Layout
 
 MEMORIES = ("UB", "L1", "L0C")
+# The compiler plans up to 20 times, and only which operand a result takes differs among them.
+_ATTEMPTS, _WORTH_RETRYING = 8, 1.3
 _RANKS = {"MTE2": 0, "MTE3": 0, SCALAR: 2}
 
 
@@ -95,7 +98,7 @@ class _Lives:
 
 def _last_reads(steps: Sequence[Step]) -> dict[tuple[Buffer, int], bool]:
     """Whether each read is the last before the buffer is carried into anew."""
-    found, is_dead = {}, dict[Buffer, bool]()
+    found, is_dead = dict[tuple[Buffer, int], bool](), dict[Buffer, bool]()
     for now in reversed(range(len(steps))):
         step = steps[now]
         if step.name == CARRY and step.write:
@@ -107,7 +110,11 @@ def _last_reads(steps: Sequence[Step]) -> dict[tuple[Buffer, int], bool]:
 
 
 class _Merger:
-    def __init__(self, lives: _Lives, layout: Layout, doubled: Sequence[str]) -> None:
+    def __init__(
+        self, lives: _Lives, layout: Layout, doubled: Sequence[str], random: Random | None
+    ) -> None:
+        """With `random`, a result takes any of the operands that die, and not the first."""
+        self._random, self.had_a_choice = random, False
         self._lives, self.places, self.in_place = lives, dict[Buffer, Place](), set[Step]()
         for buffer, first in lives.first.items():
             last = lives.last[buffer]
@@ -139,7 +146,11 @@ class _Merger:
         assert step.write is not None
         result = self.places[step.write]
         carried = [x for x in step.reads if self._before_a_carry[x, now]]
-        for buffer in (*carried, *(x for x in step.reads if self._lives.last[x] == now)):
+        dying = [x for x in step.reads if self._lives.last[x] == now]
+        self.had_a_choice |= len(dying) > 1
+        if self._random:
+            self._random.shuffle(dying)
+        for buffer in (*carried, *dying):
             place = self.places[buffer]
             is_alike = buffer.elements == step.write.elements and buffer.memory == "UB"
             # A doubled load and a doubled store would wait for one another in one place.
@@ -155,7 +166,9 @@ class _Merger:
         if source is target:
             self.in_place.add(step)
         elif lives.last[read] == now and not any(
-            self.places[x] is target for other in lives.steps[source.first + 1 : now] for x in other.reads
+            self.places[x] is target
+            for other in lives.steps[source.first + 1 : now]
+            for x in other.reads
         ):
             self._join(target, source, step)
 
@@ -179,17 +192,11 @@ def _placed(places: Sequence[Place]) -> int:
     return max(end for _, end, _ in taken)
 
 
-_ORDERS: tuple[Callable[[Place], object], ...] = (
-    lambda x: (x.rank, x.first),
-    lambda x: x.first,
-    lambda x: (-x.size_bytes, x.first),
-    lambda x: (x.first - x.last, -x.size_bytes),
-)
-
-
 def _usage(places: list[Place], steps: Sequence[Step], capacity_bytes: int) -> Usage:
     sizes = [x.size_bytes * (1 + bool(x.pipes)) for x in places]
-    changes: list[tuple[float, int, int]] = [(x.first, 0, n) for x, n in zip(places, sizes, strict=True)]
+    changes: list[tuple[float, int, int]] = [
+        (x.first, 0, n) for x, n in zip(places, sizes, strict=True)
+    ]
     changes += [(x.last, 1, -n) for x, n in zip(places, sizes, strict=True)]
     peak = alive = at = 0
     for now, _, change in sorted(changes):
@@ -201,11 +208,7 @@ def _usage(places: list[Place], steps: Sequence[Step], capacity_bytes: int) -> U
             place.addresses = [top + n * place.size_bytes for n in range(1 + bool(place.pipes))]
             top = place.addresses[-1] + place.size_bytes
     else:
-        required = first_fit = _placed(sorted(places, key=_ORDERS[0]))  # type: ignore[arg-type]
-        for order in _ORDERS[1:int(__import__("os").environ.get("O",9))]:
-            if peak <= capacity_bytes < required:
-                required = _placed(sorted(places, key=order))  # type: ignore[arg-type]
-        required = required if required <= capacity_bytes else first_fit
+        required = _placed(sorted(places, key=lambda x: (x.rank, x.first)))
     live = tuple(x for x in places if x.first <= at <= x.last and x.size_bytes)
     return Usage(capacity_bytes, peak, required, steps[at], live)
 
@@ -214,11 +217,16 @@ def plan_memory(
     steps: Steps, layout: Layout, device: Device, doubled: Sequence[str], is_looped: bool
 ) -> MemoryPlan:
     """`doubled` are the memories that get multibuffer. `is_looped`: a loop is around it all."""
-    lives = _Lives(steps, is_looped)
-    merger, usage = _Merger(lives, layout, doubled), {}
+    lives, plans = _Lives(steps, is_looped), []
     room = capacities(device) | {"UB": device.memory.ub_usable_bytes}
-    distinct = list(dict.fromkeys(merger.places.values()))
-    for memory in MEMORIES:
-        if places := [x for x in distinct if x.memory == memory]:
-            usage[memory] = _usage(places, lives.steps, room[memory])
-    return MemoryPlan(merger.places, usage, frozenset(merger.in_place))
+    for attempt in range(_ATTEMPTS):
+        merger, usage = _Merger(lives, layout, doubled, Random(attempt) if attempt else None), {}
+        distinct = list(dict.fromkeys(merger.places.values()))
+        for memory in MEMORIES:
+            if places := [x for x in distinct if x.memory == memory]:
+                usage[memory] = _usage(places, lives.steps, room[memory])
+        plans.append(MemoryPlan(merger.places, usage, frozenset(merger.in_place)))
+        is_near = all(x.peak_bytes <= _WORTH_RETRYING * x.capacity_bytes for x in usage.values())
+        if plans[-1].fits or not (merger.had_a_choice and is_near):
+            break
+    return plans[-1] if plans[-1].fits else plans[0]

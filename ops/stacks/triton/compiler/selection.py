@@ -47,7 +47,9 @@ _FOLLOWED_BY_ELEMENT = frozenset(
     "arange".split()
 )
 _UNDER_A_LOCK = ("and", "or", "xor", "compare_exchange")  # No transfer does these on its way.
-_OWN_FUNCTION = "A reduce or scan with its own function is a scalar loop. Use tl.sum, tl.max or tl.cumsum."
+_OWN_FUNCTION = (
+    "A reduce or scan with its own function is a scalar loop. Use tl.sum, tl.max or tl.cumsum."
+)
 _NO_HISTOGRAM = "The vector unit has no histogram. Compare with each bin, and sum."
 
 
@@ -134,7 +136,12 @@ class _Selector:
             writer.emit("scalar", SCALAR, operands, None, work=(ScalarWork(OPERATION_NS),))
 
     def _of_blocks(self, statement: Statement, result: Value) -> Held:
-        writer, op, operands, detail = self._writer, statement.op, statement.operands, statement.detail
+        writer, op, operands, detail = (
+            self._writer,
+            statement.op,
+            statement.operands,
+            statement.detail,
+        )
         dtype, shape = result.dtype, result.shape
         if op == "broadcast":
             self._filled[result] = writer.spread(self._lazy(operands[0]), shape)
@@ -182,7 +189,7 @@ class _Selector:
             if maker and maker.op == "div" and self._code.constant(maker.operands[0]) == 1:
                 op, operands = "div", (a, maker.operands[1])
                 break
-        is_int = operands[0].dtype.kind in "iu" and operands[0].dtype.bits <= 32
+        is_int = operands[0].dtype.kind in "iu" and operands[0].dtype.bits == 32
         if op == "ne" and is_int and self._code.constant(operands[1]) == 0:
             return writer.is_not_zero(self._lazy(operands[0]))
         if op == "pow" and self._code.constant(operands[1]) == 2:
@@ -231,12 +238,12 @@ class _Selector:
         for old in statement.results:
             self._in_ub[old] = self._transfers.load(statement, indices, None, None)
         if access.combine in _UNDER_A_LOCK:
-            old = self._transfers.load(statement, indices, None, None)
+            found = self._transfers.load(statement, indices, None, None)
             if access.expected:
-                is_equal = writer.apply("eq", [old, self._lazy(access.expected)], DType.BOOL)
-                data = writer.apply("select", [is_equal, data, old], access.dtype)
+                is_equal = writer.apply("eq", [found, self._lazy(access.expected)], DType.BOOL)
+                data = writer.apply("select", [is_equal, data, found], access.dtype)
             else:
-                data = writer.apply(access.combine, [old, data], access.dtype)
+                data = writer.apply(access.combine, [found, data], access.dtype)
         self._transfers.store(statement, data, indices, mask)
 
     def _through_gm(self, source: Buffer, like: Value, memory: str) -> Buffer:
@@ -259,14 +266,22 @@ class _Selector:
 
     def _is_zero(self, value: Value) -> bool:
         maker = self._code.makers.get(value)
-        return bool(maker and maker.op == "broadcast" and self._code.constant(maker.operands[0]) == 0)
+        return bool(
+            maker and maker.op == "broadcast" and self._code.constant(maker.operands[0]) == 0
+        )
 
     def _dot(self, statement: Statement) -> None:
         writer, (a, b, *start), (result,) = self._writer, statement.operands, statement.results
         start = [x for x in start if not self._is_zero(x)]
         sums = self._in_l0c.get(start[0]) if start and self._uses[start[0]] == 1 else None
         target = sums or writer.buffer(DType.FP32, result.shape, "L0C")
-        rate = "hf32" if statement.detail == "hf32" else "int8" if a.dtype.bits == 8 and a.dtype.kind != "f" else a.dtype
+        rate = (
+            "hf32"
+            if statement.detail == "hf32"
+            else "int8"
+            if a.dtype.bits == 8 and a.dtype.kind != "f"
+            else a.dtype
+        )
         work = CubeWork(rate, a.dtype, prod(a.shape[:-1]), a.shape[-1], b.shape[-1])
         operands = [Held.of(self._in_l1[self._untransposed(x)]) for x in (a, b)]
         writer.emit("dot", "CUBE", operands, target, work=(work,), updates=bool(sums), on_cube=True)
@@ -303,7 +318,9 @@ class _Selector:
             can_stay = parameters and (self._is_zero(first) or first in self._in_l0c)
             if can_stay and self._only_sums(parameters[0], inflows[1]):
                 home = self._in_l0c.get(first) or writer.buffer(DType.FP32, result.shape, "L0C")
-                writer.emit("start block", "CUBE", (), home, updates=first in self._in_l0c, on_cube=True)
+                writer.emit(
+                    "start block", "CUBE", (), home, updates=first in self._in_l0c, on_cube=True
+                )
                 self._in_l0c |= dict.fromkeys((*parameters, result), home)
             else:
                 home = writer.buffer(result.dtype, result.shape)

@@ -58,7 +58,9 @@ class Layout:
         if buffer.memory in ("L1", "L0C"):
             rows, depth = self._device.cube.fractal_rows, fractal(dtype, self._device)
             depth = rows if buffer.memory == "L0C" else block // dtype.size_bytes
-            size = dtype.bytes_of(prod(shape[:-2]) * round_up(shape[-2], rows) * round_up(shape[-1], depth))
+            size = dtype.bytes_of(
+                prod(shape[:-2]) * round_up(shape[-2], rows) * round_up(shape[-1], depth)
+            )
             return round_up(size, _L0C_ALIGNMENT_BYTES if buffer.memory == "L0C" else block)
         if buffer in self.in_registers:
             return 0

@@ -64,7 +64,10 @@ def _stored_in_pairs(code: Code) -> dict[Statement, Statement]:
         stores = (x for x in scope.statements if x.op == "store" and not x.detail.mask)
         halves = [x for x in stores if _step(x.detail, code) == 2 * x.detail.dtype.size_bytes]
         for first, second in zip(halves[::2], halves[1::2], strict=False):
-            if (first.detail.shape, first.detail.strides) == (second.detail.shape, second.detail.strides):
+            if (first.detail.shape, first.detail.strides) == (
+                second.detail.shape,
+                second.detail.strides,
+            ):
                 pairs |= {first: second, second: first}
     return pairs
 
@@ -80,13 +83,26 @@ class TransferWriter:
         self._code, self._writer = code, writer
         self._pairs, self._first_of_pair = _stored_in_pairs(code), dict[Statement, Held]()
 
-    def _moved(self, statement: Statement, pipe: str, reads: Sequence[Held], write: Buffer | None, **how: object) -> None:
+    def _moved(
+        self,
+        statement: Statement,
+        pipe: str,
+        reads: Sequence[Held],
+        write: Buffer | None,
+        **how: object,
+    ) -> None:
         access = statement.detail
         is_flat = pipe == SCALAR or _is_one_run(access, self._code)
-        self._writer.emit(statement.op, pipe, reads, write, access=statement, is_flat=is_flat, **how)
+        self._writer.emit(
+            statement.op, pipe, reads, write, access=statement, is_flat=is_flat, **how
+        )
 
     def load(
-        self, statement: Statement, indices: Sequence[Held], mask: Held | None, other: Held | None,
+        self,
+        statement: Statement,
+        indices: Sequence[Held],
+        mask: Held | None,
+        other: Held | None,
         for_cube: bool = False,
     ) -> Held:
         """`indices` are the blocks from which the scalar unit works scattered addresses out."""
@@ -108,7 +124,9 @@ class TransferWriter:
             )  # fmt: skip
         found = Held.of(block)
         if step and not (writer.in_registers or for_cube):
-            found = writer.compute("deinterleave", "gather", [found._replace(shape=())], dtype, shape, False)
+            found = writer.compute(
+                "deinterleave", "gather", [found._replace(shape=())], dtype, shape, False
+            )
         if mask:
             return writer.apply("select", [mask, found, other or Held(None, dtype)], dtype)
         return found

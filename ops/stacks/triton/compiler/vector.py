@@ -47,7 +47,9 @@ class VectorWriter:
         made = Buffer("UB", DType.UINT8, (size_bytes,), self.line, "scratch", is_scratch=True)
         return (made,) * bool(size_bytes)
 
-    def emit(self, name: str, pipe: str, reads: Sequence[Held], write: Buffer | None, **how: Any) -> None:
+    def emit(
+        self, name: str, pipe: str, reads: Sequence[Held], write: Buffer | None, **how: Any
+    ) -> None:
         buffers = tuple(x.buffer for x in reads if x.buffer)
         self.steps.append(Step(name, pipe, buffers, write, self.line, **how))
 
@@ -180,8 +182,8 @@ class VectorWriter:
         if dtype is _BOOL:
             return self.compute("select", "and*3 not", [mask, *choices], dtype, shape, False)
         scratch = self.scratch(2 * self.device.memory.block_bytes)
-        if dtype.bits == 64:
-            choices, scratch = [self.spread(x, shape) for x in choices], self.scratch(6 * shape[-1])
+        if dtype.bits == 64 and all(x.shape == shape for x in choices):
+            scratch = self.scratch(6 * shape[-1])  # Its mask is widened to int32 and fp16.
         return self.compute("select", "sel", [mask, *choices], dtype, shape, False, scratch=scratch)
 
     def _of_int64(self, op: str, operands: Sequence[Held], dtype: DType, shape: Shape) -> Held:
@@ -201,8 +203,7 @@ class VectorWriter:
 
     def is_not_zero(self, x: Held) -> Held:
         """Integers are tested as floats, which have a comparison with a scalar."""
-        wide = self.cast(x, _FP32 if x.dtype.bits == 32 else _FP16)
-        return self.compute("ne", "cmps", [wide], _BOOL, x.shape)
+        return self.compute("ne", "cmps", [self.cast(x, _FP32)], _BOOL, x.shape)
 
     def _ignoring_nans(self, operands: Sequence[Held], shape: Shape) -> Held:
         a, b = (x if prod(x.shape) == 1 else self.spread(x, shape) for x in operands)
@@ -216,7 +217,11 @@ class VectorWriter:
         dtype = x.dtype
         if dtype.bits == 64:
             return self.by_element(function, [x], dtype, shape, INT64_WORK, False)
-        if dtype.bits < 32 and (dtype.kind == "f" or dtype.bits == 8) and function not in _BITWISE:
+        if dtype is _BOOL:
+            x, function = self.cast(x, _FP16), "maximum"
+        elif (
+            dtype.bits < 32 and (dtype.kind == "f" or dtype.bits == 8) and function not in _BITWISE
+        ):
             exact = function not in ("add", "mul") and dtype is not DType.BF16
             x = self.cast(x, _FP16 if exact else _FP32)
         size_bytes, width = x.dtype.bytes_of(prod(x.shape)), self.device.vector.width_bytes
@@ -236,7 +241,7 @@ class VectorWriter:
             work=(Folding(function, x.dtype, x.shape, axis),),
             scratch=self.scratch(0 if self.in_registers else scratch_bytes),
         )  # fmt: skip
-        return self.cast(found, dtype)
+        return found._replace(dtype=dtype) if dtype is _BOOL else self.cast(found, dtype)
 
     def arg_reduce(self, x: Held, axis: int, shape: Shape) -> Held:
         """Floats are searched twice: for the best, and for a NaN."""
@@ -283,7 +288,9 @@ class VectorWriter:
         scratch = self.scratch(_SORT_BLOCKS * _FP32.bytes_of(round_up(x.shape[axis], 32)))
         found = self.compute("sort", "sort", [wide], wide.dtype, x.shape, False, scratch=scratch)
         for buffer in filter(None, (wide.buffer, found.buffer)):  # It sorts 32 at a time.
-            buffer.least_bytes = wide.dtype.bytes_of(prod(x.shape) // x.shape[axis] * round_up(x.shape[axis], 32))
+            buffer.least_bytes = wide.dtype.bytes_of(
+                prod(x.shape) // x.shape[axis] * round_up(x.shape[axis], 32)
+            )
         return self.cast(found, x.dtype)
 
 
