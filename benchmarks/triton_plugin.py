@@ -20,7 +20,7 @@ from unittest.mock import MagicMock
 
 from ascendsim import triton
 from ascendsim.triton import launcher
-from ascendsim.triton.standalone import write_standalone
+from ascendsim.triton.standalone import standalone
 
 
 def register_op(op_name, op_func, **ignored):
@@ -39,7 +39,8 @@ REAL = {
     "tl": triton.language, "triton": triton, "HAS_TRITON": True, "cdiv": triton.cdiv,
     "next_power_of_2": triton.next_power_of_2, "PAD_SLOT_ID": -1, "init_logger": logging.getLogger,
     "current_platform": MagicMock(device_type="npu"),
-    "direct_register_custom_op": register_op, "__version__": "0.26.0", "tldevice": triton.MODULES["triton.language.extra.libdevice"],
+    "direct_register_custom_op": register_op, "__version__": "0.26.0",
+    "tldevice": triton.MODULES["triton.language.extra.libdevice"],
 }  # fmt: skip
 ABSENT = ("vllm", "torch_npu.op_plugin", "torch_npu._inductor", "vllm_ascend.compilation")
 
@@ -102,7 +103,8 @@ def keep_kernels(folder):
             (place := Path(folder, f"{kernel.name[:40]}-{digest[:8]}")).mkdir(
                 parents=True, exist_ok=True
             )
-            write_standalone(launch, place)
+            for name, text in standalone(launch).items():
+                (place / name).write_text(text)
             options = {x: launch.named[x] for x in ["multibuffer"] if x in launch.named}
             (place / "options.json").write_text(json.dumps(options))
         goes_on(launch, kernel)

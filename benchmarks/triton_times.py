@@ -56,9 +56,8 @@ def score(title, times_us):
         for a, b in permutations(range(len(ROWS)), 2)
         if SWEEPS[a] == SWEEPS[b] and MEASURED_US[a] > 1.1 * MEASURED_US[b]
     ]
-    print(
-        f"{title}: median {np.median(errors):.1%}, worst {errors.max():.1%}, {sum(right)} of {len(right)} pairs in order"
-    )
+    pairs = f"{sum(right)} of {len(right)} pairs in order"
+    print(f"{title}: median {np.median(errors):.1%}, worst {errors.max():.1%}, {pairs}")
 
 
 held_out, whole = np.zeros(len(ROWS)), fitted(slice(None))
@@ -66,9 +65,8 @@ for sweep in dict.fromkeys(SWEEPS):
     own = np.array(SWEEPS) == sweep
     held_out[own] = predicted_us(fitted(~own))[own]
 for sweep, row, time_us in zip(SWEEPS, ROWS, held_out, strict=True):
-    print(
-        f"{sweep} tile {row.workload.tile} grid {row.workload.options.grid}: {time_us:.2f} us for {row.measured_us}"
-    )
+    setting = f"tile {row.workload.tile} grid {row.workload.options.grid}"
+    print(f"{sweep} {setting}: {time_us:.2f} us for {row.measured_us}")
 score("Each sweep left out", held_out)
 score("Unfitted", predicted_us(START))
 score("Fitted to all", predicted_us(whole))

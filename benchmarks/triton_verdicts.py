@@ -149,18 +149,14 @@ def main(kernels, python, oracle_file):
                         if real["required_bits"]
                         else real["planned_bytes"]
                     )
-                    print(
-                        f"{folder.name} {sizes}: {kind} with {bytes_}; ours {built and need(built):.2f}"
-                        if built
-                        else f"{folder.name}: refused"
-                    )
+                    own = f"ours {need(built):.2f}" if built else "Refused by us"
+                    print(f"{folder.name} {sizes}: {kind} with {bytes_}; {own}")
             kept.write_text(json.dumps(answers))
     caught, missed = tally["overflows", True], tally["overflows", False]
     alarms, fitting = tally["fits", False], tally["fits", False] + tally["fits", True]
     print(f"Overflows caught: {caught} of {caught + missed}. False alarms: {alarms} of {fitting}.")
-    print(
-        f"Refused for other causes: {tally['other', True] + tally['other', False]}, by us too: {tally['other', True]}."
-    )
+    too = tally["other", True]
+    print(f"Refused for other causes: {too + tally['other', False]}, by us too: {too}.")
 
 
 if __name__ == "__main__":

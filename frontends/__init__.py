@@ -1,7 +1,8 @@
 """ascendsim: a cycle and memory simulator for Huawei Ascend NPUs.
 
-These names, with `ascendsim.paddle` and `ascendsim.pypto`, are the public interface. They load on
-first use, because pytest imports this package for its plugin on every run. PYTEST_DONT_REWRITE
+These names, with `ascendsim.paddle`, `ascendsim.pypto` and `ascendsim.triton`, are the public
+interface. They load on first use, because pytest imports this package for its plugin on every run.
+PYTEST_DONT_REWRITE
 """
 
 from importlib import import_module

@@ -1,6 +1,6 @@
-"""`pytest --ascendsim DEVICE` runs PyPTO and Triton tests unmodified. Without the option it does nothing.
+"""`pytest --ascendsim DEVICE` runs PyPTO and Triton tests unmodified.
 
-pytest loads this on every run, so the simulator is imported only once it is asked for.
+pytest loads this on every run, so nothing is done or imported until the option is given.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ _ROWS_SHOWN = 40
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    text = "Run PyPTO and Triton kernels on a simulated NPU: a2, a3, 950pr, 950dt, a SKU or a device file."
+    text = "Run kernels on a simulated NPU: a2, a3, 950pr, 950dt, a SKU or a device file."
     parser.getgroup("ascendsim").addoption("--ascendsim", metavar="DEVICE", help=text)
 
 

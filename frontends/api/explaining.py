@@ -49,5 +49,6 @@ class Explainer:
         return timeline_of(self._timing, self.device, most_slices)
 
     def swimlane(self, most_slices: int) -> Timeline | None:
-        has_lines = any(kernel.lines for kernel in self.trace.kernels)
+        # A Triton launch has no tasks: its blocks are on the timeline.
+        has_lines = any(x.lines and x.options.runtime != "triton" for x in self.trace.kernels)
         return swimlane_of(self._timing, self.device, most_slices) if has_lines else None

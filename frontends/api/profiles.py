@@ -40,6 +40,7 @@ class Gate:
     launches: list[tuple[Kernel, Retrace]] | None = None  # If a list, each is kept for tuning.
     editors: dict[type, Editor] = field(default_factory=dict)  # Of the languages among those.
     params: Params = field(default_factory=dict)  # What the tuner was asked to search.
+    asks_compiler: bool = False  # The real one, about each Triton kernel.
 
 
 @dataclass

@@ -69,8 +69,8 @@ def subject_of(
         return OpCall(given, operands, keywords, for_check)
     if "torch" not in sys.modules:
         raise InputError(
-            f"{excerpt(given)} is no op's name. Decorate a kernel with @pypto.frontend.jit, or "
-            "for a torch function, import torch."
+            f"{excerpt(given)} is no op's name. Decorate a kernel with @pypto.frontend.jit or "
+            "@triton.jit, or for a torch function, import torch."
         )
     from ascendsim.torch.recorder import record
 

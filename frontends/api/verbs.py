@@ -23,7 +23,7 @@ from ascendsim.configs.loader import (
     with_figures,
 )
 from ascendsim.configs.model import Device
-from ascendsim.ops.ir.options import parse_count
+from ascendsim.ops.ir.options import parse_count, parse_flag
 from ascendsim.ops.ir.sites import Params
 from ascendsim.ops.ir.subject import Bindable, Need, Subject
 from ascendsim.reports.results.comparison import Comparison, Sweep
@@ -57,10 +57,19 @@ def simulate(
 
 
 def check(
-    op: Given, *operands: Any, device: DeviceLike = DEFAULT_DEVICE, **keywords: Any
+    op: Given,
+    *operands: Any,
+    device: DeviceLike = DEFAULT_DEVICE,
+    compiler: bool = False,
+    **keywords: Any,
 ) -> Verdict:
-    """Every finding on a call and its tile, and a tile that passes. Takes what `simulate` takes."""
+    """Every finding on a call and its tile, and a tile that passes. Takes what `simulate` takes.
+
+    With `compiler`, the real compiler is asked about a Triton kernel too.
+    """
     subject, chosen = subject_of(op, operands, keywords, for_check=True), load_device(device)
+    if parse_flag("compiler", compiler):
+        subject = subject.asking_compiler()
     trace = subject.trace(chosen, None, Need.VERDICT_ALONE).with_kernels(with_tile)
     return verdict_of(trace, judged(trace, chosen), chosen)
 

@@ -112,6 +112,7 @@ class Typed:
             "executor",
             "budget_s",
             "params",
+            "compiler",
         }:
             raise InputError(f"{name} is not one of the op's keywords. Give it once, as an option.")
         return operands, keywords | flags
@@ -181,16 +182,22 @@ def run(
 
 
 @with_call
-def check(typed: Typed, device: DeviceName = DEFAULT_DEVICE) -> None:
+def check(
+    typed: Typed,
+    device: DeviceName = DEFAULT_DEVICE,
+    compiler: Annotated[
+        bool, Option("--compiler", help="Ask Triton-Ascend's real compiler too.")
+    ] = False,
+) -> None:
     """Validate a TileShape, a kernel or a script's launches: every finding at once, with mends."""
     output = typed.output([device, typed.op])
     if typed.is_script:
         options = replace(typed, words=None).call()[1]
-        verdict = check_script(Path(typed.op), typed.words or (), device, options)
+        verdict = check_script(Path(typed.op), typed.words or (), device, options, compiler)
     else:
         operands, keywords = typed.call()
         with typed.subject() as subject:
-            verdict = verbs.check(subject, *operands, device=device, **keywords)
+            verdict = verbs.check(subject, *operands, device=device, compiler=compiler, **keywords)
     output.send(verdict)
     raise Exit(0 if verdict.ok else 1)
 

@@ -1,4 +1,4 @@
-"""The command that runs a user's PyPTO script."""
+"""The command that runs a user's PyPTO or Triton script."""
 
 from __future__ import annotations
 
@@ -45,19 +45,21 @@ def _retimed(results: list[Result], device: Device) -> list[Result] | None:
 
 
 def kernel(
-    script: Annotated[Path, Argument(help="A PyPTO script. What follows it is the script's.")],
+    script: Annotated[
+        Path, Argument(help="A PyPTO or Triton script. What follows it is the script's.")
+    ],
     arguments: Annotated[
         list[str] | None, Argument(metavar="[ITS ARGUMENTS]", show_default=False)
     ] = None,
     device: DeviceNames = None,
     runtime: Annotated[
-        str, Option(help="pypto, or static for no casts and no dispatch.")
+        str, Option(help="For PyPTO kernels: pypto, or static for no casts and no dispatch.")
     ] = "pypto",
     cache: Annotated[
         str | None, Option(help="cold (the default), warm, in-model or in-loop.")
     ] = None,
     exact: Annotated[bool, Option("--exact", help="Run every instruction on every core.")] = False,
-    force: Annotated[bool, Option("--force", help="Set PyPTO's rules aside.")] = False,
+    force: Annotated[bool, Option("--force", help="Set the compiler's rules aside.")] = False,
     strict: Annotated[bool, Option("--strict", help="Exit 1 on any error or warning.")] = False,
     no_values: Annotated[
         bool, Option("--no-values", help="Compute an npu tensor only if the script reads it.")
@@ -66,7 +68,7 @@ def kernel(
     report: ReportFile = None,
     trace: TraceFile = None,
 ) -> None:
-    """Run a PyPTO script unmodified: right values, every TileShape checked, and a timeline."""
+    """Run a PyPTO or Triton script unmodified: right values, every launch checked and timed."""
     names, output = split_devices(device) or [DEFAULT_DEVICE], Output(as_json, report, trace)
     output.check([script, *names, *(arguments or ())])
     options: dict[str, Any] = {"runtime": runtime, "cache": cache, "exact": exact, "force": force}

@@ -20,12 +20,12 @@ from ascendsim.api.deferred import deferred
 from ascendsim.api.path import verdict_of
 from ascendsim.api.profiles import Gate, Retrace, current_profile, profile, rules_in_force
 from ascendsim.api.site_tuner import SiteTuner
-from ascendsim.configs.errors import InputError, SimError, unknown
+from ascendsim.configs.errors import InputError, SimError, need, unknown
 from ascendsim.configs.model import Device
 from ascendsim.ops.ir.sites import Choices, Params
 from ascendsim.ops.ir.subject import Bindable, Editors, Need, Subject
 from ascendsim.ops.ir.trace import Kernel, Launch, Trace
-from ascendsim.ops.rules.judgement import together
+from ascendsim.ops.rules.judgement import PYPTO, together
 from ascendsim.reports.results.kernel_tuning import KernelTuning
 from ascendsim.reports.results.result import RuleError, Verdict
 from ascendsim.reports.views.text import remark
@@ -132,14 +132,16 @@ def refuse_if_tests(script: Path) -> None:
 
 
 def _pass_through(
-    script: Path, arguments: Sequence[str], params: Params | None
+    script: Path, arguments: Sequence[str], params: Params | None, asks_compiler: bool = False
 ) -> tuple[Gate, tuple[str, ...]]:
     """Runs a script without timing it. Gives what it launched, and a note if it ended early.
 
     With `params`, even empty ones, the launches are kept for tuning.
     """
     kept: Any = None if params is None else []
-    gate = current_profile().gate = Gate(only_checks=True, launches=kept, params=params or {})
+    gate = current_profile().gate = Gate(
+        only_checks=True, launches=kept, params=params or {}, asks_compiler=asks_compiler
+    )
     with redirect_stdout(sys.stderr):
         failed = run_script(script, arguments)
     if all(judgement.ok for judgement in gate.judgements):
@@ -154,16 +156,27 @@ def _pass_through(
 
 
 def check_script(
-    script: Path, arguments: Sequence[str], device: str, options: Mapping[str, Any]
+    script: Path,
+    arguments: Sequence[str],
+    device: str,
+    options: Mapping[str, Any],
+    asks_compiler: bool = False,
 ) -> Verdict:
     """One verdict on all its launches. What it prints goes to stderr."""
     with profile(device, values=False, **options):
-        gate, notes = _pass_through(script, arguments, None)
+        gate, notes = _pass_through(script, arguments, None, asks_compiler)
         rules = rules_in_force()
     count, judgement = len(gate.judgements), together(gate.judgements)
     call = f"{script.name}: {count:,} launch{'es' * (count > 1)}"
     judgement = replace(judgement, notes=judgement.notes + notes)
-    return verdict_of(Trace(script.name, call, rules.options, ()), judgement, rules.device)
+    has_triton = judgement.compiler != PYPTO
+    need(has_triton or not asks_compiler, f"{script} has no Triton kernel. Leave --compiler out.")
+    shown = (
+        replace(rules.options, runtime="triton")
+        if has_triton and PYPTO not in judgement.compiler
+        else rules.options
+    )
+    return verdict_of(Trace(script.name, call, shown, ()), judgement, rules.device)
 
 
 class _Script(Subject):
@@ -188,7 +201,9 @@ class _Script(Subject):
         for key, (own, retrace) in self._distinct.items():
             kernel = own if choices is None else retrace(choices, need)
             launches += [Launch(kernel, kernel.name)] * self._times[key]
-        return Trace(self._name, self._name, rules_in_force().options, tuple(launches))
+        runtimes, options = {x.kernel.options.runtime for x in launches}, rules_in_force().options
+        options = replace(options, runtime=runtimes.pop()) if len(runtimes) == 1 else options
+        return Trace(self._name, self._name, options, tuple(launches))
 
 
 def _likeness(kernel: Kernel) -> Hashable:

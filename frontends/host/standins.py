@@ -56,7 +56,8 @@ def _npu() -> ModuleType:
         utils=SimpleNamespace(set_device=_returning(None)),
         device_count=_returning(1), config=SimpleNamespace(), get_soc_version=_soc_version,
         get_device_name=lambda *ignored: f"Ascend{consulted_device().name}",
-        Stream=streams.Stream, Event=streams.Event, ExternalEvent=streams.Event, NPUGraph=streams.NPUGraph, graph=streams.graph,
+        Stream=streams.Stream, Event=streams.Event, ExternalEvent=streams.Event,
+        NPUGraph=streams.NPUGraph, graph=streams.graph,
         is_current_stream_capturing=streams.is_current_stream_capturing,
     )  # fmt: skip
 

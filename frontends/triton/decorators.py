@@ -110,7 +110,8 @@ class JITFunction(KernelInterface):
     def params(self) -> list[SimpleNamespace]:
         return [
             SimpleNamespace(
-                num=n, name=x.name, default=x.default, is_constexpr=x.name in self.source.constexprs,
+                num=n, name=x.name, default=x.default,
+                is_constexpr=x.name in self.source.constexprs,
                 do_not_specialize=x.name in self.unspecialised,
             )
             for n, x in enumerate(self.source.signature.parameters.values())
@@ -154,7 +155,8 @@ class Config:
 
     def __init__(
         self, kwargs: Named, num_warps: int | None = None, num_stages: int | None = None,
-        num_ctas: int | None = None, pre_hook: Callable[[Named], None] | None = None, **options: Any,
+        num_ctas: int | None = None, pre_hook: Callable[[Named], None] | None = None,
+        **options: Any,
     ) -> None:  # fmt: skip
         self.kwargs, self.pre_hook, self._options = kwargs, pre_hook, options
         self.num_warps, self.num_stages, self.num_ctas = (

@@ -76,11 +76,9 @@ class Evaluator:
 
     def value(self, node: ast.expr) -> Any:
         method = getattr(self, f"_of_{type(node).__name__.lower()}", None)
-        need(
-            method,
-            f"Triton has no {type(node).__name__} expression: {ast.unparse(node) if not method else ''}",
-        )
-        return unwrapped(method(node))  # type: ignore[misc]
+        if method is None:
+            raise InputError(f"Triton has no {type(node).__name__} expression: {ast.unparse(node)}")
+        return unwrapped(method(node))
 
     def _of_constant(self, node: ast.Constant) -> Any:
         return node.value
@@ -181,7 +179,11 @@ class Evaluator:
         )
 
     def _of_call(self, node: ast.Call) -> Any:
-        function, arguments, keywords = self.value(node.func), self._items(node.args), {}
+        function, arguments, keywords = (
+            self.value(node.func),
+            self._items(node.args),
+            dict[str, Any](),
+        )
         for keyword in node.keywords:
             given = self.value(keyword.value)
             keywords |= {keyword.arg: given} if keyword.arg else given

@@ -134,6 +134,8 @@ def _launch(bound: BoundLaunch) -> None:
     with accounted_for():
         if opened.gate and opened.gate.launches is not None:
             bound = bound.searching(opened.gate.params, is_one_of_many=True)
+        if opened.gate and opened.gate.asks_compiler:
+            bound = bound.asking_compiler()
         launch = bound.settled(opened.device)
         for hook in launch.named.get("pre_hooks", ()):
             hook(dict(launch.named))

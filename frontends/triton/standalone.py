@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -32,8 +31,8 @@ def _module(**members):
     return made
 
 
-def _library(name):
-    return next(getattr(x, name) for x in (_libdevice, tl, tl.math) if hasattr(x, name))
+def _found(name, *homes):
+    return next((getattr(x, name) for x in (*homes, tl.math) if hasattr(x, name)), None)
 
 """
 
@@ -46,8 +45,8 @@ def _paths(tree: ast.AST) -> Iterator[list[str]]:
 
 
 class _Writer:
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._modules = folder, dict[Source, str]()
+    def __init__(self) -> None:
+        self.files, self._modules = dict[str, str](), dict[Source, str]()
 
     def text_of(self, value: Any, paths: list[list[str]]) -> str | None:
         """An expression for it. Of a module, only what `paths` reach is kept."""
@@ -70,9 +69,10 @@ class _Writer:
         if isinstance(value, ModuleType):
             found = self._members(paths, lambda name: getattr(value, name))
             return f"_module({', '.join(f'{name}={text}' for name, text in found.items())})"
-        for home, known in (("tl", vars(language)), ("", math.IN_LIBDEVICE)):
+        for known in (vars(language), math.IN_LIBDEVICE):
             for name in (name for name, x in known.items() if x is value):
-                return f"tl.{name}" if home and name not in math.IN_TL else f"_library({name!r})"
+                is_math = name in math.IN_TL or known is math.IN_LIBDEVICE
+                return f"_found({name!r}, {'_libdevice, tl' if is_math else 'tl, _libdevice'})"
         return None
 
     def _members(self, paths: list[list[str]], look_up: Any) -> dict[str, str]:
@@ -99,8 +99,8 @@ class _Writer:
                 f"{x}{': tl.constexpr' * _is_marked(source, x)} = {text}"
                 for x, text in self._members(paths, source.outer).items()
             ]
-            text = "\n".join([_PREAMBLE, *lines, "@_jit", ast.unparse(function), ""])
-            (self._folder / f"{name}.py").write_text(text, "utf-8")
+            parts = [_PREAMBLE, *lines, "@_jit", ast.unparse(function), ""]
+            self.files[f"{name}.py"] = "\n".join(parts)
         return self._modules[source]
 
 
@@ -115,13 +115,13 @@ def _type_text(given: dtype) -> str:
     return given.name.replace("uint", "u").replace("int", "i")
 
 
-def write_standalone(launch: Settled, folder: Path) -> None:
-    """`launch.py` in the folder then has `kernel`, its `signature` and its `constants`."""
-    writer, given = _Writer(folder), launch.arguments.compiled_as
+def standalone(launch: Settled) -> dict[str, str]:
+    """The text of each file. `launch.py` has `kernel`, its `signature` and its `constants`."""
+    writer, given = _Writer(), launch.arguments.compiled_as
     signature = {name: _type_text(x.type) for name, x in given.items() if isinstance(x, AtRunTime)}
     constants = (f"{x!r}: {writer.text_of(given[x], [])}" for x in given if x not in signature)
-    (folder / "launch.py").write_text(
+    text = (
         f"{_PREAMBLE}\nkernel = {writer.text_of(launch.jit, [])}\nsignature = {signature!r}\n"
-        f"constants = {{{', '.join(constants)}}}\n",
-        "utf-8",
+        f"constants = {{{', '.join(constants)}}}\n"
     )
+    return writer.files | {"launch.py": text}

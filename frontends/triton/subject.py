@@ -59,6 +59,7 @@ class BoundLaunch(Subject):
     _rankings: dict[int, dict[Autotuner, Any]] = field(default_factory=dict, init=False)
     _searches: dict[Hashable, Search] = field(default_factory=dict, init=False)
     is_called: bool = False  # By a script, in which an autotuner remembers its choices.
+    asks_compiler: bool = False
 
     editor = TritonEditor()
 
@@ -67,6 +68,9 @@ class BoundLaunch(Subject):
         for name in () if is_one_of_many else params.keys() - set(constexprs):
             raise unknown("constexpr", name, constexprs)
         return replace(self, params=params)
+
+    def asking_compiler(self) -> BoundLaunch:
+        return replace(self, asks_compiler=True)
 
     def frozen(self, launch: Settled) -> BoundLaunch:
         """For use after the script has gone on, and changed its tensors and variables."""
@@ -103,8 +107,8 @@ class BoundLaunch(Subject):
                 for x in ranking[0][0].kwargs
             }
             self._searches[id(device)] = Search(
-                own, partial(self.settled, device), self.caller, self.params or {}, self.named, tuned,
-                callable(self.grid), device,
+                own, partial(self.settled, device), self.caller, self.params or {}, self.named,
+                tuned, callable(self.grid), device,
             )  # fmt: skip
         return self._searches[id(device)]
 
@@ -120,6 +124,10 @@ class BoundLaunch(Subject):
         alternatives: list[Alternative] = [x for ranking in rankings for _, x in ranking]
         mends = dict(mends_of(launch, kernel, changed, device))
         kernel = replace(kernel, mends=mends, alternatives=tuple(alternatives))
+        if self.asks_compiler and kernel.code:
+            from ascendsim.triton.real_compiler import ask_compiler
+
+            kernel = replace(kernel, answer=ask_compiler(launch, device))
         if self.params is None or kernel.code is None:
             return kernel
         search = self._search(device)

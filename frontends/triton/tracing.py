@@ -21,6 +21,7 @@ from ascendsim.ops.ir.directives import Dispatch
 from ascendsim.ops.ir.finding import Finding
 from ascendsim.ops.ir.graph import Graph
 from ascendsim.ops.ir.options import Options, parse_flag
+from ascendsim.ops.ir.sites import Line
 from ascendsim.ops.ir.tensors import Shape, View, shape_text
 from ascendsim.ops.rules.rule import WRONG_RESULT
 from ascendsim.ops.stacks.triton.code.statements import Code
@@ -130,7 +131,8 @@ class Settled:
     def census(self) -> Census:
         if (blocks := int(np.prod(self.grid, dtype=object))) > MAX_PROGRAMS:
             raise InputError(
-                f"a grid of {blocks:,} programs is past the limit of {MAX_PROGRAMS:,}. Use larger blocks."
+                f"a grid of {blocks:,} programs is past the limit of {MAX_PROGRAMS:,}. "
+                "Use larger blocks."
             )
         self.up_to_date(self.steering)
         return take_census(self.compiled[1], self.operands)
@@ -144,16 +146,17 @@ class Settled:
         notes = (
             f"These options are not modelled, so they changed nothing: {passed_over}.",
         ) * bool(passed_over)
+        call = f"{name}[{grid_text(self.grid)}]({', '.join([*arguments.texts, *given])})"
         kernel = TritonKernel(
-            name=name, call=f"{name}[{grid_text(self.grid)}]({', '.join([*arguments.texts, *given])})",
-            options=self.options, dataflow=None, code=None, grid=self.grid, switches=self.switches,
-            notes=notes, cautions=notes,
+            name=name, call=call, options=self.options, dataflow=None, code=None, grid=self.grid,
+            switches=self.switches, notes=notes, cautions=notes,
         )  # fmt: skip
         try:
             code = self.compiled[0]
         except SourceError as error:
             return replace(kernel, findings=(error.finding,))
-        lines = {source.line.where: source.line} | code.lines
+        heading = Line(source.line.file, source.tree.lineno)  # It stands for the launch itself.
+        lines = {heading.where: heading} | code.lines
         return replace(kernel, code=code, dataflow=self._dataflow(), lines=lines)
 
     def _dataflow(self) -> Dataflow:

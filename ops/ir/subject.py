@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from enum import Enum, auto
 from typing import Any
 
-from ascendsim.configs.errors import need
+from ascendsim.configs.errors import InputError, need
 from ascendsim.configs.model import Device
 from ascendsim.ops.ir.sites import CUBE_TILE, VEC_TILE, Choices, Move, Params, Site, SiteValues
 from ascendsim.ops.ir.trace import Kernel, Trace
@@ -87,6 +87,10 @@ class Subject(ABC):
         """The same, ready to be tuned over its usual sites or, if any are named, over `params`."""
         need(not params, "only the constexprs of a Triton kernel can be named. Leave params out.")
         return self
+
+    def asking_compiler(self) -> Subject:
+        """The same, with the real compiler's word in its verdict."""
+        raise InputError("the real compiler is asked only about Triton kernels. Leave it out.")
 
 
 class Bindable(ABC):

@@ -186,8 +186,8 @@ class Verdict(Report):
 
     def _sections(self) -> Iterator[Section]:
         check = self._check
-        tile = check.suggestion
-        mend = paste_line(tile, check.op) if tile else "No tile can mend this."
+        tile, runtime = check.suggestion, check.options.get("runtime")
+        mend = paste_line(tile, check.op, runtime) if tile else "No tile can mend this."
         yield headline(
             check_headline(check),
             request_text(check),

@@ -106,7 +106,8 @@ class Tuning(Report):
             )
         if notes := self.best._run.notes:
             remarks["Note"] = " ".join(notes)
-        remarks["Paste"] = paste_line(self.best.tile or (1,), self.best._run.op)
+        run = self.best._run
+        remarks["Paste"] = paste_line(run.tile or (1,), run.op, run.options.get("runtime"))
         return remarks | ({"In PyPTO": self._in_pypto} if self._in_pypto else {})
 
     def __str__(self) -> str:

@@ -38,6 +38,10 @@ def run_row(run: Run) -> dict[str, object]:
         for pipe, column in columns.items():
             row[f"{column}_time(us)"] = pipes.get(pipe, 0.0)
             row[f"{column}_ratio"] = pipes.get(pipe, 0.0) / core_us if core_us else 0.0
+    if "SCALAR" in busy:  # Only Triton kernels have it as a pipe.
+        column = "aic_scalar" if on_cube else "aiv_scalar"
+        row[f"{column}_time(us)"] = busy["SCALAR"]
+        row[f"{column}_ratio"] = busy["SCALAR"] / core_us if core_us else 0.0
     return row | {
         "device": run.device,
         "tile": f"({tile_text(run.tile)})" if run.tile else "",  # A bare 64,128 reads as a number.

@@ -192,5 +192,6 @@ def check_text(check: Check) -> str:
         lines += ["", "No tile can mend this."]
     else:
         lead = "Paste" if check.suggestion == check.tile else "This fits"
-        lines += ["", field(lead, paste_line(check.suggestion, check.op))]
+        line = paste_line(check.suggestion, check.op, check.options.get("runtime"))
+        lines += ["", field(lead, line)]
     return "\n".join(lines)

@@ -181,7 +181,7 @@ class Core:
                 yield
 
     def _head_start_cycles(self) -> float:
-        """A round of blocks takes one dispatch. The cores that come first do not wait for it all."""
+        """A round of blocks takes one dispatch. The first cores do not wait for all of it."""
         steps = walk_steps(self.costed.prologue + self.costed.bodies[0])
         cycles = next(x.cost.cycles for x, _ in steps if x.instruction.pipe == DISPATCH)
         return cycles * (

@@ -6,6 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from ascendsim.configs.model import Device
+from ascendsim.ops.ir.program import DISPATCH
 from ascendsim.simulator.pipes.stage import StageTiming
 from ascendsim.simulator.schedule.timing import Timing
 
@@ -22,6 +23,9 @@ def pipe_name(helper: int, pipe: str) -> str:
 
 
 def bounding_pipe(busy: dict[str, float]) -> str:
+    """Blocks are handed out while others run, so that holds a core up only if it takes longer."""
+    if DISPATCH in busy and 2 * busy[DISPATCH] < sum(busy.values()):
+        busy = busy | {DISPATCH: 0.0}
     return max(busy, key=lambda pipe: busy[pipe] / (_NEAR_TIE if pipe in COMPUTE_PIPES else 1))
 
 
@@ -109,9 +113,13 @@ def busier_unit(timing: Timing, device: Device) -> str:
 
 
 def cycles_by_line(timed: StageTiming) -> dict[str, float]:
-    cycles = defaultdict[str, float](float)
-    for step, times in timed.costed.steps():
-        cycles[step.instruction.source] += step.cost.cycles * times
+    """Of the handing out of blocks, only what the work does not hide."""
+    cycles, handing_out = defaultdict[str, float](float), defaultdict[str, float](float)
+    for (instruction, cost, *_), times in timed.costed.steps():
+        own = handing_out if instruction.pipe == DISPATCH else cycles
+        own[instruction.source] += cost.cycles * times
+    for source, total in handing_out.items():
+        cycles[source] += max(0, total - sum(cycles.values()))
     return cycles
 
 

@@ -97,6 +97,7 @@ def under_pypto(problem: Problem, tile: Tile) -> SecondOpinion | None:
     """For a tile that was ranked under another stack, but will be pasted into a PyPTO kernel."""
     options = replace(problem.options, runtime=PyptoStack.name, exact=False)
     is_for_pypto = has_setter(problem.call.op.name) and not options.force
+    is_for_pypto &= problem.options.runtime != "triton"
     if problem.stack is stack_of(options) or not is_for_pypto:
         return None
     there = problem.under(options)

@@ -85,7 +85,10 @@ def make_block_ptr(
         *(whole_numbers([x]) for x in (block_shape, order)),
     )
     need(len(set(map(len, parts))) == 1, "a block pointer takes one of each for every axis.")
-    need(sorted(parts[-1]) == list(range(len(parts[0]))), f"{order} is no order of its axes.")
+    need(
+        sorted(whole_numbers([order])) == list(range(len(parts[0]))),
+        f"{order} is no order of its axes.",
+    )
     return BlockPointer(_pointer(base), *parts)  # type: ignore[arg-type]
 
 

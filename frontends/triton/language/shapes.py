@@ -66,8 +66,8 @@ def zeros_like(input: tensor) -> tensor:
 
 
 def broadcast_to(input: Any, *extents: Any, shape: Any = None) -> tensor:
-    input = to_tensor(input)
-    return input.holding(builder().broadcast(input.handle, whole_numbers(extents or [shape])))
+    block = to_tensor(input)
+    return block.holding(builder().broadcast(block.handle, whole_numbers(extents or [shape])))
 
 
 def broadcast(input: Any, other: Any) -> tuple[tensor, tensor]:

@@ -53,11 +53,13 @@ class dtype:
         return self.name
 
 
-_FAMILIES = {
+_FAMILIES: dict[str, str | tuple[str, ...]] = {
     "floating": ("fp", "bf"), "standard_floating": ("fp16", "fp32", "fp64", "bf"), "fp8": "fp8",
     "int": ("int", "uint"), "int_signed": "int", "int_unsigned": "uint", "ptr": "pointer",
 }  # fmt: skip
-_HELD_AS = {x.value: x for x in DType if not x.is_low_precision and x is not DType.BOOL}
+_HELD_AS: dict[str, DType] = {
+    x.value: x for x in DType if not x.is_low_precision and x is not DType.BOOL
+}
 _HELD_AS |= {"int1": DType.BOOL, "fp8e4nv": DType.FP8E4M3, "fp8e5": DType.FP8E5M2}
 DTYPES = {held: dtype(name) for name, held in _HELD_AS.items()}
 

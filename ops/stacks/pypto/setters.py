@@ -15,7 +15,10 @@ def has_setter(op: str) -> bool:
     return not (declared and declared.cube_tiled) or declared.cube_setter == "set_cube_tile_shapes"
 
 
-def paste_line(tile: Sequence[Any], op: str) -> str:
+def paste_line(tile: Sequence[Any], op: str, runtime: object = None) -> str:
+    """Under Triton's runtime there is no setter, so it is the command's flag."""
+    if runtime == "triton":
+        return f"--{'' if isinstance(tile[0], int) else 'cube-'}tile {tile_text(tile)}"
     if isinstance(tile[0], int):
         return f"pypto.set_vec_tile_shapes({', '.join(map(str, tile))})"
     if not has_setter(op):

@@ -54,6 +54,14 @@ class Census(NamedTuple):
     footprints: Mapping[tuple[int, bool], Footprint]  # By storage, and whether it is written.
 
 
+class Answer(NamedTuple):
+    """What the real compiler said."""
+
+    release: str
+    refusal: str = ""  # Empty if it compiles.
+    overflowing: str | None = None  # The memory, if that is the cause.
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class TritonKernel(Kernel):
     code: Code | None  # None if its source is refused.
@@ -61,6 +69,7 @@ class TritonKernel(Kernel):
     switches: Switches
     census: Census | None = None  # None if only its verdict is wanted.
     mends: Mapping[str, str] = field(default_factory=dict)  # By the code of a finding.
+    answer: Answer | None = None  # If the real compiler was asked.
 
     @property
     def blocks(self) -> int:

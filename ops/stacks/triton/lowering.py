@@ -58,13 +58,10 @@ def lower_launch(kernel: TritonKernel, device: Device) -> Program:
 
 class _Writer:
     def __init__(self, kernel: TritonKernel, device: Device) -> None:
-        assert kernel.code is not None and kernel.census is not None, "it was traced to be timed"
-        self._kernel, self._device, self._code, self._census = (
-            kernel,
-            device,
-            kernel.code,
-            kernel.census,
-        )
+        assert kernel.code is not None
+        assert kernel.census is not None, "it was traced to be timed"
+        self._kernel, self._device = kernel, device
+        self._code, self._census = kernel.code, kernel.census
         self._steps, self._layout, self._plan, _ = compiled(kernel.code, kernel.switches, device)
         # The vector cores that help a cube core. In a kernel with no dot, the core itself.
         self._peers = range(1, self._layout.peers + 1) if kernel.code.uses_cube else range(1)
@@ -115,10 +112,13 @@ class _Writer:
             self._neighbours[place] = [
                 x
                 for x in self._places
-                if x is not place and x.memory == place.memory
-                and any(a < b + x.size_bytes and b < a + place.size_bytes for a in place.addresses for b in x.addresses)
+                if x is not place
+                and x.memory == place.memory
                 and len(x.addresses) == 1
-            ]  # fmt: skip
+                and any(
+                    -place.size_bytes < a - x.addresses[0] < x.size_bytes for a in place.addresses
+                )
+            ]
         return self._neighbours[place]
 
     def _body(self, steps: Steps, course: Course) -> Body:
@@ -150,9 +150,10 @@ class _Writer:
             waits += [
                 Flag(self._of_place(x, helper), "free") for x in (place, *self._sharing(place))
             ]
+        work = tuple(x for own in step.work for x in self._work(own, step, helper))
         made = Instruction(
             step.name, step.pipe, reads, write, waits=tuple(waits), helper=helper,
-            source=step.line.where, work=tuple(x for own in step.work for x in self._work(own, step, helper)),
+            source=step.line.where, work=work,
             in_place=step.updates or step.name == CARRY or step in self._plan.in_place,
         )  # fmt: skip
         if step.name == "dot":
@@ -286,10 +287,9 @@ class _Writer:
             rows, extents, strides = prod(extents[:inner]), extents[inner:], strides[inner:]
         elif pattern == "strided" and strides[last_axis(access)] != 1:
             extents, strides = (prod(extents),), (max(2, strides[last_axis(access)]),)
-        region = Region(
-            View(extents, access.dtype, "ND", moved.storage, _of_long_axes(strides, extents), moved.alignment_bytes // size_bytes),
-            extents, footprint=self._footprint(moved.storage, step.access.writes),
-        )  # fmt: skip
+        strides, offset = _of_long_axes(strides, extents), moved.alignment_bytes // size_bytes
+        view = View(extents, access.dtype, "ND", moved.storage, strides, offset)
+        region = Region(view, extents, footprint=self._footprint(moved.storage, step.access.writes))
         # A store may also load: what it will merge with, or what an atomic found there.
         is_store = step.write is None and step.access.writes
         made = (

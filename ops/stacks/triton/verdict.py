@@ -19,7 +19,7 @@ from ascendsim.ops.stacks.triton.code.statements import Code
 from ascendsim.ops.stacks.triton.compiler.compiled import Compiled, compiled
 from ascendsim.ops.stacks.triton.compiler.machine import Step, walk
 from ascendsim.ops.stacks.triton.compiler.planning import Place, Usage
-from ascendsim.ops.stacks.triton.launch import MAX_BLOCKS, TritonKernel
+from ascendsim.ops.stacks.triton.launch import MAX_BLOCKS, Answer, TritonKernel
 
 COMPILER = "ascendnpu-ir 1.2.0"
 OVERFLOWS = {"UB": "ub_overflow", "L1": "l1_overflow", "L0C": "l0c_overflow"}
@@ -54,7 +54,8 @@ def _overflow(memory: str, usage: Usage, built: Compiled) -> Finding:
     parts = []
     for place in sorted(usage.live, key=lambda x: -x.size_bytes)[:_BUFFERS_NAMED]:
         buffer = place.buffers[0]
-        kind = "" if buffer.is_scratch else f"{shape_text(buffer.shape)} {buffer.dtype}, "
+        shape = shape_text(buffer.shape or (1,))
+        kind = "" if buffer.is_scratch else f"{shape} {buffer.dtype}, "
         is_spread = memory == "UB" and built.layout.is_spread(buffer)
         padding = ", at 32 B an element since its last axis has a stride" * is_spread
         slots = "2 x " * (len(place.addresses) > 1)
@@ -137,6 +138,21 @@ def _findings(kernel: TritonKernel, built: Compiled, device: Device) -> Iterator
     yield from _scalar_work(built, device)
 
 
+def _overruled(findings: list[Finding], answer: Answer) -> tuple[list[Finding], str]:
+    """The real compiler outranks our model of it. The note tells whether they agree."""
+    # The grid is refused at the launch, which the compiler never sees.
+    ours = [x for x in findings if x.basis == "compiler" and x.code != "grid"]
+    if not answer.refusal:
+        codes = ", ".join(x.code for x in ours)
+        note = f"compiles it, though the simulator expected {codes}" if ours else "compiles it too"
+        return [x for x in findings if x not in ours], note
+    code = OVERFLOWS.get(answer.overflowing or "", "compiler_refusal")
+    if any(x.code == code for x in ours):
+        return findings, f"refuses it too: {answer.refusal}"
+    refusal = Finding(code, "error", "compiler", f"{answer.release}: {answer.refusal}", KERNEL_RULE)
+    return [*findings, refusal], "refuses it, for a cause that the simulator did not foresee"
+
+
 def judge_launch(kernel: TritonKernel, device: Device) -> Judgement:
     findings, footprint = list(kernel.findings), {}
     if kernel.code is not None:
@@ -146,12 +162,16 @@ def judge_launch(kernel: TritonKernel, device: Device) -> Judgement:
             mend = kernel.mends.get(x.code)
             findings.append(replace(x, message=f"{x.message} {mend}") if mend else x)
         footprint = {name: (x.capacity_bytes, _terms(x)) for name, x in built.plan.usage.items()}
+    notes = (_INDICATIVE,) * (device.verdicts == "borrowed")
+    if kernel.answer:
+        findings, said = _overruled(findings, kernel.answer)
+        notes += (f"The real compiler was asked about {kernel.name}, and {said}.",)
     findings.sort(key=lambda finding: finding.level)
     # `force` waives the compiler's limits, but nothing runs that has no meaning.
     is_meaningless = kernel.code is None or any(x.rule == WRONG_RESULT for x in findings)
     is_refused = is_meaningless if kernel.options.force else refuses(findings, kernel.options)
-    notes = (_INDICATIVE,) * (device.verdicts == "borrowed")
     return Judgement(
         ok=not is_refused, compiles=compiles(findings), findings=tuple(findings),
-        footprint=footprint, notes=(*kernel.cautions, *notes), compiler=COMPILER,
+        footprint=footprint, notes=(*kernel.cautions, *notes),
+        compiler=kernel.answer.release if kernel.answer else COMPILER,
     )  # fmt: skip

@@ -8,6 +8,7 @@ from math import log10
 from typing import Any
 
 from ascendsim.configs.units import duration, size
+from ascendsim.ops.ir.program import DISPATCH, SCALAR
 from ascendsim.reports.summary.records import MemoryUse, Run
 from ascendsim.reports.views.chrome_trace import core_name, lane_name
 from ascendsim.reports.views.terminal import BREAKDOWN_NAMES
@@ -105,7 +106,7 @@ def pipes(run: Run) -> Figure:
 
 
 def _pipe_colour(pipe: str) -> str:
-    return COLOURS[PIPES.index(pipe) if pipe in PIPES else 0]
+    return dict(zip((*PIPES, DISPATCH, SCALAR), COLOURS, strict=True)).get(pipe, COLOURS[0])
 
 
 def timeline(line: Timeline, time_us: float) -> Figure:

@@ -67,7 +67,8 @@ def _scan(statement: Statement, values: Array) -> Array:
     fold, wide = statement.detail, _wide(values)
     reducer: Any = FUNCTIONS[fold.function].compute
     turned = (fold.axis + 1,) * fold.reverse
-    return np.flip(reducer.accumulate(np.flip(wide, turned), fold.axis + 1, wide.dtype), turned)
+    found: Array = reducer.accumulate(np.flip(wide, turned), fold.axis + 1, wide.dtype)
+    return np.flip(found, turned)
 
 
 def _arg_reduce(statement: Statement, values: Array) -> Array:

@@ -81,7 +81,7 @@ class Executor(Runner):
         if op == "store":
             self.memory.store(detail, lanes, self.looks_for_races)
         elif op == "assert" and not (holds := lanes.known(statement.operands[0])).all():
-            lane = holds.reshape(len(holds), -1).all(1).argmin()
+            lane = int(holds.reshape(len(holds), -1).all(1).argmin())
             program = self.memory.program(lanes.known(self.PROGRAM)[lane])
             raise InputError(f"An assertion fails in program {program}. {detail}".strip())
         elif op == "print" and self.prints:

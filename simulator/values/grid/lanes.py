@@ -52,8 +52,9 @@ class Lanes:
 
     def own(self, values: Held) -> Held:
         """Of something that the parent holds."""
-        is_shared = self.picked is None or isinstance(values, Unknown) or len(values) == 1
-        return values if is_shared else values[self.picked]  # type: ignore[index]
+        if self.picked is None or isinstance(values, Unknown) or len(values) == 1:
+            return values
+        return values[self.picked]
 
     def some(self, picked: Array | None) -> Lanes:
         return Lanes(self.count if picked is None else len(picked), self, picked)
