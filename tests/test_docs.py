@@ -74,7 +74,7 @@ def test_the_programs_in_the_docs_of_a_release_still_run(release, tmp_path):
             (tmp_path / "chip.toml").write_text(text)
             assert sim.device(tmp_path / "chip.toml").name == "chip"
     for script in (tmp_path / "examples").glob("*.py"):
-        is_kernel = script.stem.endswith("_kernel")
+        is_kernel = script.stem.endswith("_kernel") or script.stem.startswith("triton_")
         run(("ascendsim", "kernel", script) if is_kernel else script.read_text(), tmp_path)
 
 
@@ -82,7 +82,7 @@ def test_the_programs_in_the_docs_of_a_release_still_run(release, tmp_path):
     "script", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.name
 )
 def test_an_example(script):
-    if script.stem.endswith("_kernel"):
+    if script.stem.endswith("_kernel") or script.stem.startswith("triton_"):
         done = command("kernel", script)
     else:
         done = subprocess.run([sys.executable, script], capture_output=True, text=True)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
-from ascendsim.configs.errors import need
+from ascendsim.configs.errors import InputError, need
 from ascendsim.ops.ir.finding import Finding
 from ascendsim.ops.ir.sites import Line
 from ascendsim.ops.rules.rule import KERNEL_RULE

@@ -78,12 +78,10 @@ class _Sorter:
     ) -> list[Course]:
         """Of some visits of a scope, whose parent stands for `weight`."""
         work, shares = self._work[key][members], self._visits[key].weights[members] / weight
-        width = max(np.ptp(work) / (most - 0.001), _ALIKE_WITHIN * work.max())
-        bins = ((work - work.min()) / width).astype(int)
-        classes = sorted(
-            (np.flatnonzero(bins == n) for n in range(most) if (bins == n).any()),
-            key=lambda x: x[0],
-        )
+        bins = ((work - work.min()) / (_ALIKE_WITHIN * work.max())).astype(int)
+        if len(np.unique(bins)) > most:
+            bins = ((work - work.min()) / np.ptp(work) * (most - 0.001)).astype(int)
+        classes = sorted((np.flatnonzero(bins == n) for n in np.unique(bins)), key=lambda x: x[0])
         found, total = [], 0.0
         for own in classes:
             share, mean = shares[own].sum(), np.average(work[own], weights=shares[own])
