@@ -62,6 +62,7 @@ class Step:
     scratch: tuple[Buffer, ...] = ()
     access: Statement | None = None  # If it goes to global memory.
     may_reuse: bool = False  # Its result may take the place of an operand that it reads last.
+    aliases: bool = False  # A branch hands its operand on where it lies.
     updates: bool = False  # `write` has been written before, and keeps part of that.
     is_flat: bool = True  # It takes a dense block as one long row, so its rows need no padding.
     spreads: bool = False  # Its block is strided in GM, and takes 32 bytes an element in UB.
@@ -70,7 +71,7 @@ class Step:
 
     @property
     def buffers(self) -> tuple[Buffer, ...]:
-        return *self.reads, *self.scratch, *filter(None, [self.write])
+        return *self.reads, *filter(None, [self.write]), *self.scratch
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -100,6 +101,7 @@ class Held(NamedTuple):
     buffer: Buffer | None  # None for a scalar in a register.
     dtype: DType
     shape: Shape = ()
+    origin: Value | None = None  # Which scalar it is, so that blocks filled with it are shared.
 
     @staticmethod
     def of(buffer: Buffer) -> Held:
@@ -107,7 +109,7 @@ class Held(NamedTuple):
 
     @staticmethod
     def scalar(value: Value) -> Held:
-        return Held(None, value.dtype)
+        return Held(None, value.dtype, origin=value)
 
 
 def without_unused(steps: Steps) -> Steps:

@@ -7,7 +7,6 @@ dies there. Multibuffer doubles what a transfer touches inside a `for` loop, if 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from random import Random
 from typing import NamedTuple
 
@@ -15,29 +14,22 @@ from ascendsim.configs.model import Device
 from ascendsim.ops.ir.cube import capacities
 from ascendsim.ops.ir.program import SCALAR
 from ascendsim.ops.stacks.triton.compiler.machine import CARRY, Buffer, Nest, Step, Steps
+from ascendsim.ops.stacks.triton.compiler.placement import (
+    BY_ELEMENT,
+    OTHERS,
+    TRANSFERRED,
+    Place,
+    first_fit,
+    searched,
+    side_by_side,
+)
 from ascendsim.ops.stacks.triton.compiler.sizes import Layout
+
+__all__ = ["MemoryPlan", "Place", "Usage", "plan_memory"]
 
 MEMORIES = ("UB", "L1", "L0C")
 # The compiler plans up to 20 times, and only which operand a result takes differs among them.
 _ATTEMPTS, _WORTH_RETRYING = 8, 1.3
-_RANKS = {"MTE2": 0, "MTE3": 0, SCALAR: 2}
-
-
-@dataclass(eq=False)
-class Place:
-    """Bytes that one buffer after another lies in."""
-
-    buffers: list[Buffer]
-    size_bytes: int
-    first: int  # The step at which it comes to life.
-    last: float
-    pipes: set[str] = field(default_factory=set)  # The transfers that touch it inside a loop.
-    rank: int = 1  # Those that a transfer touches are placed first, and the scalar unit's last.
-    addresses: list[int] = field(default_factory=list)  # Of each slot.
-
-    @property
-    def memory(self) -> str:
-        return self.buffers[0].memory
 
 
 class Usage(NamedTuple):
@@ -72,7 +64,25 @@ class _Lives:
         self.first: dict[Buffer, int] = {}
         self.last: dict[Buffer, float] = {}
         self.looped: set[Step] = set()
+        self.loops: dict[Buffer, Nest] = {}  # The innermost in which it is made.
+        self.ranks: dict[Buffer, int] = {}
+        self.homes_a_branch: set[Step] = set()  # Its operand is where the branch's result lies.
         self._follow(steps, is_looped)
+        self._keep_arms()
+
+    def starts_a_loop(self, carry: Step, now: int) -> bool:
+        return not carry.aliases and carry.write is not None and self.first[carry.write] == now
+
+    def _keep_arms(self) -> None:
+        """A branch copies nothing, so the blocks of both arms live as long as its result."""
+        homed: set[Buffer] = set()
+        for now, step in reversed(list(enumerate(self.steps))):
+            if step.aliases and step.write:
+                (read,) = step.reads
+                if self.last[read] == now and step.write not in homed:
+                    homed.add(step.write)
+                    self.homes_a_branch.add(step)
+                self.last[read] = max(self.last[read], self.last[step.write])
 
     def _follow(self, steps: Steps, is_looped: bool) -> None:
         for step in steps:
@@ -85,28 +95,21 @@ class _Lives:
             for buffer in step.buffers:
                 self.first.setdefault(buffer, now)
                 self.last[buffer] = now
+                if step.pipe in ("MTE2", "MTE3") and buffer.shape:
+                    self.ranks[buffer] = TRANSFERRED
+                elif step.pipe == SCALAR or not buffer.shape:
+                    self.ranks.setdefault(buffer, BY_ELEMENT)
 
     def _follow_nest(self, nest: Nest, is_looped: bool) -> None:
         begin, op = len(self.steps), nest.statement.op
         for scope in nest.scopes:
             self._follow(scope, op == "for" or (is_looped and op == "if"))
         inside = self.steps[begin:] if op != "if" else []
-        for buffer in {x for step in inside for x in step.buffers if self.first[x] < begin}:
-            # It is read again in the next iteration, so it outlives the last step of this one.
-            self.last[buffer] = len(self.steps) - 0.5
-
-
-def _last_reads(steps: Sequence[Step]) -> dict[tuple[Buffer, int], bool]:
-    """Whether each read is the last before the buffer is carried into anew."""
-    found, is_dead = dict[tuple[Buffer, int], bool](), dict[Buffer, bool]()
-    for now in reversed(range(len(steps))):
-        step = steps[now]
-        if step.name == CARRY and step.write:
-            is_dead[step.write] = True
-        for buffer in step.reads:
-            found.setdefault((buffer, now), is_dead.get(buffer, False))
-            is_dead[buffer] = False
-    return found
+        for buffer in {x for step in inside for x in step.buffers}:
+            if self.first[buffer] >= begin:
+                self.loops.setdefault(buffer, nest)
+            else:  # It is read again in the next iteration, so it outlives this one's last step.
+                self.last[buffer] = len(self.steps) - 0.5
 
 
 class _Merger:
@@ -114,50 +117,68 @@ class _Merger:
         self, lives: _Lives, layout: Layout, doubled: Sequence[str], random: Random | None
     ) -> None:
         """With `random`, a result takes any of the operands that die, and not the first."""
-        self._random, self.had_a_choice = random, False
+        self._random, self.had_a_choice, self._layout = random, False, layout
         self._lives, self.places, self.in_place = lives, dict[Buffer, Place](), set[Step]()
         for buffer, first in lives.first.items():
-            last = lives.last[buffer]
-            self.places[buffer] = Place([buffer], layout.size_bytes(buffer), first, last)
+            size_bytes, rank = layout.size_bytes(buffer), lives.ranks.get(buffer, OTHERS)
+            last, loop = lives.last[buffer], lives.loops.get(buffer)
+            self.places[buffer] = Place([buffer], size_bytes, first, last, rank, {rank}, loop)
         for step in lives.looped:
             for buffer in step.buffers if step.pipe in ("MTE2", "MTE3") else ():
                 if buffer.memory in doubled and (step.pipe == "MTE3" or buffer is step.write):
                     self.places[buffer].pipes.add(step.pipe)
-        for step in reversed(lives.steps):
-            for buffer in step.buffers if step.pipe in _RANKS else ():
-                self.places[buffer].rank = _RANKS[step.pipe]
-        self._before_a_carry = _last_reads(lives.steps)
+        self._pinned: set[Place] = set()  # What a loop updates in place is shared with no other.
+        carries = [(x, now) for now, x in enumerate(lives.steps) if x.name == CARRY]
+        for step, now in sorted(carries, key=lambda x: lives.starts_a_loop(*x)):
+            self._carry(step, now)
         for now, step in enumerate(lives.steps):
-            if step.name == CARRY:
-                self._carry(step, now)
+            if step.name == "concatenate":
+                self._load_into_result(step, now)
             elif step.may_reuse:
                 self._reuse(step, now)
 
-    def _join(self, kept: Place, joining: Place, step: Step) -> None:
-        kept.buffers += joining.buffers
-        kept.first, kept.last = min(kept.first, joining.first), max(kept.last, joining.last)
-        kept.size_bytes = max(kept.size_bytes, joining.size_bytes)
-        kept.pipes |= joining.pipes
-        kept.rank = joining.rank if kept.rank == 1 else kept.rank
-        self.places |= dict.fromkeys(joining.buffers, kept)
+    def _join(self, earlier: Place, later: Place, step: Step) -> None:
+        earlier.buffers += later.buffers
+        earlier.first, earlier.last = min(earlier.first, later.first), max(earlier.last, later.last)
+        earlier.size_bytes = max(earlier.size_bytes, later.size_bytes)
+        earlier.pipes |= later.pipes
+        earlier.ranks |= later.ranks
+        earlier.loop = earlier.loop if earlier.loop is later.loop else None
+        earlier.rank = earlier.rank if later.rank == OTHERS else later.rank
+        self._pinned.update([earlier] * (later in self._pinned))
+        self.places |= dict.fromkeys(later.buffers, earlier)
         self.in_place.add(step)
+
+    def _can_take(self, step: Step, operand: Buffer) -> bool:
+        assert step.write is not None
+        layout, result = self._layout, step.write
+        places = self.places[operand], self.places[result]
+        if operand.elements != result.elements or self._pinned.intersection(places):
+            return False
+        if step.name == "cast" and operand.dtype.bits != result.dtype.bits:
+            is_narrowed = operand.dtype.bits > result.dtype.bits
+            if not (is_narrowed and layout.is_dense(operand) and layout.is_dense(result)):
+                return False
+        # A doubled load and a doubled store would wait for one another in one place.
+        stalls = len(places[0].pipes | places[1].pipes) > 1
+        return layout.size_bytes(operand) >= layout.size_bytes(result) > 0 and not stalls
 
     def _reuse(self, step: Step, now: int) -> None:
         assert step.write is not None
-        result = self.places[step.write]
-        carried = [x for x in step.reads if self._before_a_carry[x, now]]
-        dying = [x for x in step.reads if self._lives.last[x] == now]
-        self.had_a_choice |= len(dying) > 1
-        if self._random:
-            self._random.shuffle(dying)
-        for buffer in (*carried, *dying):
-            place = self.places[buffer]
-            is_alike = buffer.elements == step.write.elements and buffer.memory == "UB"
-            # A doubled load and a doubled store would wait for one another in one place.
-            stalls = len(place.pipes | result.pipes) > 1
-            if is_alike and place.size_bytes >= result.size_bytes > 0 and not stalls:
-                self._join(place, result, step)
-                return
+        dying = [x for x in dict.fromkeys(step.reads) if self._lives.last[x] == now]
+        if found := [x for x in dying if self._can_take(step, x)]:
+            self.had_a_choice |= len(found) > 1
+            taken = self._random.choice(found) if self._random else found[0]
+            self._join(self.places[taken], self.places[step.write], step)
+
+    def _load_into_result(self, step: Step, now: int) -> None:
+        assert step.write is not None
+        lives = self._lives
+        if all(
+            lives.steps[lives.first[x]].pipe == "MTE2" and lives.last[x] == now for x in step.reads
+        ):
+            for part in dict.fromkeys(step.reads):
+                self._join(self.places[part], self.places[step.write], step)
 
     def _carry(self, step: Step, now: int) -> None:
         assert step.write is not None
@@ -165,35 +186,21 @@ class _Merger:
         source, target = self.places[read], self.places[step.write]
         if source is target:
             self.in_place.add(step)
+        elif step.aliases:
+            if step in lives.homes_a_branch:
+                self._join(source, target, step)
         elif lives.last[read] == now and not any(
             self.places[x] is target
             for other in lives.steps[source.first + 1 : now]
             for x in other.reads
         ):
-            self._join(target, source, step)
-
-
-def _placed(places: Sequence[Place]) -> int:
-    """Each slot goes to the lowest address that is free for its whole life. Gives the top."""
-    taken: list[tuple[int, int, Place]] = []
-    for place in places:
-        place.addresses = []
-        for _ in range(1 + bool(place.pipes)):
-            address = 0
-            for start, end, _ in sorted(
-                (x for x in taken if x[2].first <= place.last and place.first <= x[2].last),
-                key=lambda x: x[0],
-            ):
-                if start >= address + place.size_bytes:
-                    break
-                address = max(address, end)
-            place.addresses.append(address)
-            taken.append((address, address + place.size_bytes, place))
-    return max(end for _, end, _ in taken)
+            is_update = lives.steps[lives.first[read]].name == "insert_slice"  # No new buffer.
+            self._pinned.update([target] * (not (is_update or lives.starts_a_loop(step, now))))
+            self._join(source, target, step)
 
 
 def _usage(places: list[Place], steps: Sequence[Step], capacity_bytes: int) -> Usage:
-    sizes = [x.size_bytes * (1 + bool(x.pipes)) for x in places]
+    sizes = [x.size_bytes * x.slots for x in places]
     changes: list[tuple[float, int, int]] = [
         (x.first, 0, n) for x, n in zip(places, sizes, strict=True)
     ]
@@ -202,13 +209,9 @@ def _usage(places: list[Place], steps: Sequence[Step], capacity_bytes: int) -> U
     for now, _, change in sorted(changes):
         alive += change
         peak, at = (alive, int(now)) if alive > peak else (peak, at)
-    if (required := sum(sizes)) <= capacity_bytes:  # Then nothing is reused.
-        top = 0
-        for place in places:
-            place.addresses = [top + n * place.size_bytes for n in range(1 + bool(place.pipes))]
-            top = place.addresses[-1] + place.size_bytes
-    else:
-        required = _placed(sorted(places, key=lambda x: (x.rank, x.first)))
+    required = side_by_side(places) if sum(sizes) <= capacity_bytes else first_fit(places)
+    if peak <= capacity_bytes < required:
+        required = searched(places, capacity_bytes) or required
     live = tuple(x for x in places if x.first <= at <= x.last and x.size_bytes)
     return Usage(capacity_bytes, peak, required, steps[at], live)
 

@@ -8,12 +8,10 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from math import prod
 
 from ascendsim.configs.dtypes import DType
 from ascendsim.configs.model import Device
-from ascendsim.ops.ir.program import SCALAR, CubeWork, ScalarWork
-from ascendsim.ops.ir.sites import Line
+from ascendsim.ops.ir.program import SCALAR, ScalarWork
 from ascendsim.ops.stacks.triton.code.functions import ELEMENTWISE, FUNCTIONS
 from ascendsim.ops.stacks.triton.code.statements import (
     CONTROL,
@@ -24,6 +22,8 @@ from ascendsim.ops.stacks.triton.code.statements import (
     carried_by,
     steering_of,
 )
+from ascendsim.ops.stacks.triton.compiler import reductions
+from ascendsim.ops.stacks.triton.compiler.cube import CubeWriter
 from ascendsim.ops.stacks.triton.compiler.machine import (
     CARRY,
     Buffer,
@@ -33,7 +33,7 @@ from ascendsim.ops.stacks.triton.compiler.machine import (
     Steps,
     without_unused,
 )
-from ascendsim.ops.stacks.triton.compiler.transfers import TransferWriter, pattern_of
+from ascendsim.ops.stacks.triton.compiler.transfers import TransferWriter
 from ascendsim.ops.stacks.triton.compiler.vector import VectorWriter
 
 OPERATION_NS = "scalar.operation_ns"
@@ -43,8 +43,8 @@ _ON_THE_SCALAR_UNIT = frozenset(
 )
 # The scalar loop of a scattered access does these itself, an element at a time.
 _FOLLOWED_BY_ELEMENT = frozenset(
-    "add sub mul div quotient remainder maximum minimum fmax fmin floor cast broadcast reshape "
-    "arange".split()
+    "add sub mul div quotient remainder maximum minimum fmax fmin floor broadcast reshape "
+    "arange and or lt le gt ge eq ne ceil".split()
 )
 _UNDER_A_LOCK = ("and", "or", "xor", "compare_exchange")  # No transfer does these on its way.
 _OWN_FUNCTION = (
@@ -54,27 +54,19 @@ _NO_HISTOGRAM = "The vector unit has no histogram. Compare with each bin, and su
 
 
 def select_instructions(code: Code, device: Device) -> Steps:
-    return without_unused(_Selector(code, device).steps_of(code.scope))
+    writer = VectorWriter(device)
+    body = _Selector(code, writer).steps_of(code.scope, None)
+    return without_unused([*writer.steps, *body])
 
 
 class _Selector:
-    def __init__(self, code: Code, device: Device) -> None:
-        self._code, self._writer = code, VectorWriter(device, Line("", 0))
-        self._transfers = TransferWriter(code, self._writer)
-        self._in_ub: dict[Value, Held] = {}
-        # A loop's first value is made where it stands, and so outlives any loop around that one.
-        self._filled: dict[Value, Held] = {}
-        self._in_l1: dict[Value, Buffer] = {}
-        self._in_l0c: dict[Value, Buffer] = {}
+    def __init__(self, code: Code, writer: VectorWriter) -> None:
+        self._code, self._writer = code, writer
         self._uses = Counter(x for s in code.statements for x in s.operands)
         self._uses.update(x for s in code.statements for own in s.scopes for x in own.results)
-        dots = (x for x in code.statements if x.op == "dot")
-        self._multiplied = {self._untransposed(x) for dot in dots for x in dot.operands[:2]}
-
-    def _untransposed(self, value: Value) -> Value:
-        """The cube transposes an operand on its way to L0."""
-        maker = self._code.makers.get(value)
-        return maker.operands[0] if maker and maker.op == "permute" else value
+        self._transfers = TransferWriter(code, writer)
+        self._cube = CubeWriter(code, writer, self._uses)
+        self._in_ub: dict[Value, Held] = {}
 
     def _lazy(self, value: Value) -> Held:
         """What was broadcast is held at the size that it had before."""
@@ -83,28 +75,39 @@ class _Selector:
     def _block(self, value: Value) -> Held:
         return self._writer.spread(self._lazy(value), value.shape)
 
-    def steps_of(self, scope: Scope, ending: Sequence[tuple[Value, Buffer]] = ()) -> Steps:
-        """`ending` are the values that it hands on, and where to."""
-        writer, outer = self._writer, self._writer.steps
-        writer.steps = []
-        for parameter in scope.parameters:
-            self._offer_to_cube(parameter)
-        for statement in scope.statements:
-            writer.line = statement.line
-            writer.name = next((x.name for x in statement.results), "") or statement.op
-            self._write(statement)
-            for result in statement.results:
-                self._offer_to_cube(result)
-        for value, target in ending:
-            self._carry(value, target)
-        steps, writer.steps = writer.steps, outer
+    def steps_of(
+        self, scope: Scope, owner: Statement | None, ending: Sequence[tuple[Value, Buffer]] = ()
+    ) -> Steps:
+        """`ending` are the blocks that it hands on, and where to."""
+        writer, is_branch = self._writer, owner is not None and owner.op == "if"
+        with writer.scope(is_loop=owner is not None and not is_branch) as steps:
+            for parameter in scope.parameters:
+                writer.defines(self._lazy(parameter))
+                self._cube.offer(parameter, self._block)
+            for statement in scope.statements:
+                writer.line = statement.line
+                writer.name = next((x.name for x in statement.results), "") or statement.op
+                self._write(statement)
+                for result in statement.results:
+                    if statement.op in CONTROL or (
+                        result not in self._in_ub and statement.op != "constant"
+                    ):
+                        writer.defines(self._lazy(result))
+                    self._cube.offer(result, self._block)
+            self._fetch(scope.results)
+            for value, target in ending:
+                self._carry(value, target, is_branch)
         return steps
 
-    def _carry(self, value: Value, target: Buffer) -> None:
+    def _fetch(self, values: Sequence[Value]) -> None:
+        """The scalars among them that vector work has left in UB go to registers."""
+        if found := [self._in_ub[x] for x in values if not x.shape and x in self._in_ub]:
+            self._writer.emit("scalar", SCALAR, found, None, work=(ScalarWork(OPERATION_NS),))
+
+    def _carry(self, value: Value, target: Buffer, aliases: bool = False) -> None:
         if target.memory == "UB":
-            work = (Mix("copy", target.dtype, target.shape),)
-            source = self._filled.get(value) or self._block(value)
-            self._writer.emit(CARRY, "VECTOR", [source], target, work=work)
+            work, source = (Mix("copy", target.dtype, target.shape),), self._block(value)
+            self._writer.emit(CARRY, "VECTOR", [source], target, work=work, aliases=aliases)
 
     def _write(self, statement: Statement) -> None:
         op, results = statement.op, statement.results
@@ -115,7 +118,7 @@ class _Selector:
         elif statement.writes:
             self._store(statement)
         elif op == "dot":
-            self._dot(statement)
+            self._in_ub[results[0]] = self._cube.dot(statement, self._lazy)
         elif op in ("print", "assert"):
             self._writer.emit(op, SCALAR, list(map(self._lazy, statement.operands)), None)
         elif op in ("barrier", "constant"):
@@ -144,7 +147,7 @@ class _Selector:
         )
         dtype, shape = result.dtype, result.shape
         if op == "broadcast":
-            self._filled[result] = writer.spread(self._lazy(operands[0]), shape)
+            writer.spread(self._lazy(operands[0]), shape)  # If it is wanted, it is made here.
             return self._lazy(operands[0])
         if op in ELEMENTWISE:
             return self._elementwise(statement)
@@ -157,20 +160,20 @@ class _Selector:
             why = _OWN_FUNCTION if statement.scopes else _NO_HISTOGRAM
             return writer.by_element(op, blocks, dtype, shape, why, False)
         if op == "permute":
-            return writer.transpose(blocks[0], shape)
+            return reductions.transpose(writer, blocks[0], shape)
         if op == "reduce":
-            return writer.reduce(detail.function, blocks[0], detail.axis, shape)
+            return reductions.reduce(writer, detail.function, blocks[0], detail.axis, shape)
         if op == "arg_reduce":
-            return writer.arg_reduce(blocks[0], detail.axis, shape)
+            return reductions.arg_reduce(writer, blocks[0], detail.axis, shape)
         if op == "scan":
-            return writer.scan(detail.function, blocks[0], detail.axis)
+            return reductions.scan(writer, detail.function, blocks[0], detail.axis)
         if op == "sort":
-            return writer.sort(blocks[0], detail[0])
+            return reductions.sort(writer, blocks[0], detail[0])
         if op == "insert_slice":
             work = (Mix("copy", dtype, operands[1].shape),)
             return writer.compute(op, "", blocks, dtype, shape, work=work, is_flat=False)
         if op == "join":
-            return writer.interleave(blocks, shape)
+            return reductions.interleave(writer, blocks, shape)
         scratch = writer.scratch(DType.INT32.bytes_of(shape[-1]) * (op == "gather"))
         mix = "copy" if op == "concatenate" else "gather"
         return writer.compute(op, mix, blocks, dtype, shape, False, scratch=scratch)
@@ -181,29 +184,35 @@ class _Selector:
         if op == "bitcast":
             return self._lazy(operands[0])._replace(dtype=result.dtype)
         if op == "cast":
-            if operands[0] in self._in_l0c and result.dtype.kind == "f":  # The fixpipe converts.
-                self._in_l0c[result] = self._in_l0c[operands[0]]
+            self._cube.cast(operands[0], result)
             return writer.cast(self._lazy(operands[0]), result.dtype)
         for a, b in (operands, operands[::-1]) if op == "mul" else ():
             maker = self._code.makers.get(b)  # a * (1 / c) becomes a / c.
             if maker and maker.op == "div" and self._code.constant(maker.operands[0]) == 1:
                 op, operands = "div", (a, maker.operands[1])
                 break
-        is_int = operands[0].dtype.kind in "iu" and operands[0].dtype.bits == 32
-        if op == "ne" and is_int and self._code.constant(operands[1]) == 0:
+        known = [self._code.constant(x) for x in operands]
+        is_int = operands[0].dtype.kind in "iu"
+        if op == "ne" and is_int and known[1] == 0 and not writer.in_registers:
             return writer.is_not_zero(self._lazy(operands[0]))
-        if op == "pow" and self._code.constant(operands[1]) == 2:
-            op, operands = "mul", operands[:1] * 2
+        if op == "add" and 0 in known:  # Triton keeps x + 0.0, and the compiler drops it.
+            return self._lazy(operands[1 - known.index(0)])
+        if op == "pow" and known[1] in (2, 3):
+            power = base = self._lazy(operands[0])
+            for _ in range(int(known[1]) - 1):
+                power = writer.apply("mul", [base, power], result.dtype)
+            return power
         return writer.apply(op, list(map(self._lazy, operands)), result.dtype)
 
-    def _indices(self, scattered: Value | None) -> list[Held]:
-        found, pending, seen = [], [scattered] if scattered else [], set()
+    def _by_element(self, *values: Value | None) -> list[Held]:
+        """The blocks from which a scalar loop works their elements out."""
+        found, pending, seen = [], [x for x in values if x], set()
         while pending:
-            if (value := pending.pop()) in seen or not value.shape:
+            if (value := pending.pop()) in seen:
                 continue
             seen.add(value)
             maker = self._code.makers.get(value)
-            if maker and maker.op in _FOLLOWED_BY_ELEMENT:
+            if value.shape and maker and _is_followed_by_element(maker):
                 pending += maker.operands
             else:
                 found.append(self._lazy(value))
@@ -211,122 +220,69 @@ class _Selector:
 
     def _load(self, statement: Statement) -> None:
         access, writer, (result,) = statement.detail, self._writer, statement.results
+        self._fetch(access.geometry)
         if not access.shape:
             work = (ScalarWork("scalar.gm_read_ns"),)
             writer.emit("load", SCALAR, (), None, work=work, access=statement)
             return
         mask, other = (x and self._lazy(x) for x in (access.mask, access.data))
         self._in_ub[result] = self._transfers.load(
-            statement, self._indices(access.scattered), mask, other, result in self._multiplied
+            statement, self._indices(statement), mask, other, self._cube.multiplies(result)
         )
-        if result in self._multiplied and self._is_plain(statement):
-            block = self._in_l1[result] = writer.buffer(access.dtype, access.shape, "L1")
-            writer.emit("load", "MTE2", (), block, access=statement, on_cube=True)
+        self._cube.load(statement)
 
-    def _is_plain(self, statement: Statement) -> bool:
-        """Whether the cube's own pipes can move it."""
-        access = statement.detail
-        return pattern_of(access, self._code) == "dense" and not access.mask
+    def _indices(self, statement: Statement) -> list[Held]:
+        return [x for x in self._by_element(statement.detail.scattered) if x.buffer]
 
     def _store(self, statement: Statement) -> None:
-        access, writer = statement.detail, self._writer
-        if (sums := self._in_l0c.get(access.data)) and self._is_plain(statement):
-            writer.emit("store", "FIXP", [Held.of(sums)], None, access=statement, on_cube=True)
+        access, writer, transfers = statement.detail, self._writer, self._transfers
+        self._fetch(access.geometry)
+        if self._cube.stores(statement):
             return
-        indices, mask = self._indices(access.scattered), access.mask and self._lazy(access.mask)
-        data = self._lazy(access.data)
+        indices, data = self._indices(statement), self._lazy(access.data)
         for old in statement.results:
-            self._in_ub[old] = self._transfers.load(statement, indices, None, None)
+            self._in_ub[old] = transfers.load(statement, indices, None, None)
+        if transfers.is_scatter(access):
+            others = self._by_element(access.data, access.mask, access.expected)
+            transfers.scatter(statement, [*others, *indices])
+            return
         if access.combine in _UNDER_A_LOCK:
-            found = self._transfers.load(statement, indices, None, None)
+            found = transfers.load(statement, indices, None, None)
             if access.expected:
                 is_equal = writer.apply("eq", [found, self._lazy(access.expected)], DType.BOOL)
                 data = writer.apply("select", [is_equal, data, found], access.dtype)
             else:
                 data = writer.apply(access.combine, [found, data], access.dtype)
-        self._transfers.store(statement, data, indices, mask)
+        transfers.store(statement, data, indices, access.mask and self._lazy(access.mask))
 
-    def _through_gm(self, source: Buffer, like: Value, memory: str) -> Buffer:
-        """Between a cube core and its vector cores."""
-        writer, from_cube = self._writer, source.memory == "L0C"
-        held, target = Held.of(source), writer.buffer(like.dtype, like.shape, memory)
-        pipe = "FIXP" if from_cube else "MTE3"
-        if not writer.device.transfer.path(source.memory, memory):
-            between = writer.buffer(like.dtype, like.shape, "WORKSPACE")
-            writer.emit(f"{source.memory} to GM", pipe, [held], between, on_cube=from_cube)
-            held, pipe, from_cube = Held.of(between), "MTE2", memory == "L1"
-        writer.emit(f"to {memory}", pipe, [held], target, on_cube=from_cube)
-        return target
-
-    def _offer_to_cube(self, value: Value) -> None:
-        if value in self._multiplied and value not in self._in_l1:
-            source = self._in_l0c.get(value) or self._block(value).buffer
-            assert source is not None
-            self._in_l1[value] = self._through_gm(source, value, "L1")
-
-    def _is_zero(self, value: Value) -> bool:
-        maker = self._code.makers.get(value)
-        return bool(
-            maker and maker.op == "broadcast" and self._code.constant(maker.operands[0]) == 0
+    def _is_overwritten(self, loop: Statement, parameter: Value, handed_on: Value) -> bool:
+        """Whether the loop inserts every slice of a block, so that its first value is not kept."""
+        maker, bounds = (
+            self._code.makers.get(handed_on),
+            list(map(self._code.constant, steering_of(loop))),
         )
-
-    def _dot(self, statement: Statement) -> None:
-        writer, (a, b, *start), (result,) = self._writer, statement.operands, statement.results
-        start = [x for x in start if not self._is_zero(x)]
-        sums = self._in_l0c.get(start[0]) if start and self._uses[start[0]] == 1 else None
-        target = sums or writer.buffer(DType.FP32, result.shape, "L0C")
-        rate = (
-            "hf32"
-            if statement.detail == "hf32"
-            else "int8"
-            if a.dtype.bits == 8 and a.dtype.kind != "f"
-            else a.dtype
-        )
-        work = CubeWork(rate, a.dtype, prod(a.shape[:-1]), a.shape[-1], b.shape[-1])
-        operands = [Held.of(self._in_l1[self._untransposed(x)]) for x in (a, b)]
-        writer.emit("dot", "CUBE", operands, target, work=(work,), updates=bool(sums), on_cube=True)
-        product = Held.of(self._through_gm(target, result, "UB"))
-        if start and not sums:
-            self._in_ub[result] = writer.apply("add", [product, self._lazy(start[0])], result.dtype)
-        else:
-            self._in_l0c[result], self._in_ub[result] = target, product
-
-    def _only_sums(self, parameter: Value, handed_on: Value) -> bool:
-        """Whether a loop does nothing to what it carries but add dots to it."""
-        while handed_on is not parameter:
-            maker = self._code.makers.get(handed_on)
-            if maker is None or self._uses[handed_on] != 1:
-                return False
-            if maker.op == "dot" and len(maker.operands) == 3:
-                handed_on = maker.operands[2]
-            elif maker.op == "for":
-                _, (inner,), (first, last) = carried_by(maker)[maker.results.index(handed_on)]
-                if not self._only_sums(inner, last):
-                    return False
-                handed_on = first
-            else:
-                return False
-        return self._uses[parameter] == 1
+        if loop.op != "for" or None in bounds or not maker or maker.op != "insert_slice":
+            return False
+        whole, part = maker.operands[:2]
+        is_covered = len(range(*bounds)) * part.elements == whole.elements
+        return is_covered and whole is parameter and self._uses[whole] == self._uses[handed_on] == 1
 
     def _control(self, statement: Statement) -> None:
         writer, homes = self._writer, dict[Value, Buffer]()
         for result, parameters, inflows in carried_by(statement):
             if not result.shape:
+                self._fetch(inflows[: len(parameters)])
                 continue
             writer.name = result.name or "a carried block"
-            first = inflows[0]
-            can_stay = parameters and (self._is_zero(first) or first in self._in_l0c)
-            if can_stay and self._only_sums(parameters[0], inflows[1]):
-                home = self._in_l0c.get(first) or writer.buffer(DType.FP32, result.shape, "L0C")
-                writer.emit(
-                    "start block", "CUBE", (), home, updates=first in self._in_l0c, on_cube=True
-                )
-                self._in_l0c |= dict.fromkeys((*parameters, result), home)
-            else:
+            home = self._cube.accumulator(result, parameters[0], inflows) if parameters else None
+            if home is None:
                 home = writer.buffer(result.dtype, result.shape)
                 self._in_ub |= dict.fromkeys((*parameters, result), Held.of(home))
-                if parameters:
+                if parameters and self._is_overwritten(statement, parameters[0], inflows[1]):
+                    self._in_ub[first := Value(home.dtype, home.shape)] = Held(None, home.dtype)
                     self._carry(first, home)
+                elif parameters:
+                    self._carry(inflows[0], home)
             homes[result] = home
         steering = [self._lazy(x) for x in steering_of(statement) if x in self._in_ub]
         writer.emit("branch", SCALAR, steering, None, work=(ScalarWork(OPERATION_NS),))
@@ -334,10 +290,18 @@ class _Selector:
         for n, scope in enumerate(statement.scopes):
             is_test = statement.op == "while" and n == 0
             pairs = () if is_test else zip(scope.results, statement.results, strict=True)
-            scopes.append(self.steps_of(scope, [(x, homes[to]) for x, to in pairs if to in homes]))
+            ending = [(x, homes[to]) for x, to in pairs if to in homes]
+            scopes.append(self.steps_of(scope, statement, ending))
         writer.steps.append(Nest(statement, tuple(scopes)))
         writer.line = statement.line
         for result, home in homes.items():
             if home.memory == "L0C":
                 writer.name = home.name
-                self._in_ub[result] = Held.of(self._through_gm(home, result, "UB"))
+                self._in_ub[result] = Held.of(self._cube.through_gm(home, result, "UB"))
+
+
+def _is_followed_by_element(maker: Statement) -> bool:
+    if maker.op != "cast":
+        return maker.op in _FOLLOWED_BY_ELEMENT
+    source, target = maker.operands[0].dtype, maker.results[0].dtype
+    return "f" in (source.kind, target.kind) or (source.kind == "i" and source.bits <= target.bits)

@@ -53,6 +53,12 @@ class Layout:
     def is_spread(self, buffer: Buffer) -> bool:
         return self._leader(buffer) in self._spread
 
+    def is_dense(self, buffer: Buffer) -> bool:
+        """Whether it has no gaps, so that an instruction can take it as one row."""
+        shape = self.share(buffer.shape)
+        whole = round_up(buffer.dtype.bytes_of(prod(shape)), self._device.memory.block_bytes)
+        return self.size_bytes(buffer) <= whole
+
     def size_bytes(self, buffer: Buffer) -> int:
         shape, dtype, block = buffer.shape, buffer.dtype, self._device.memory.block_bytes
         if buffer.memory in ("L1", "L0C"):

@@ -11,15 +11,17 @@ from ascendsim.ops.ir.program import SCALAR, ScalarWork
 from ascendsim.ops.ir.tensors import with_extent
 from ascendsim.ops.stacks.triton.code.statements import Access, Code, Statement
 from ascendsim.ops.stacks.triton.compiler.machine import Buffer, Held
-from ascendsim.ops.stacks.triton.compiler.vector import ELEMENT_NS, VectorWriter
+from ascendsim.ops.stacks.triton.compiler.reductions import interleave
+from ascendsim.ops.stacks.triton.compiler.vector import VectorWriter
+from ascendsim.ops.stacks.triton.compiler.writer import ELEMENT_NS
 
 # One transfer; one with a stride on its last axis; one for each row; or a loop over the elements.
 Pattern = Literal["dense", "strided", "rows", "elements"]
 
 _ROW_ALIGNMENT_BYTES = 32  # The adapter moves irregular rows whole only if they are multiples.
 _IRREGULAR = (
-    "Its addresses along the last axis are not evenly spaced, or its rows no multiple of 32 bytes. Load whole rows, and pick from "
-    "them with tl.gather."
+    "Its addresses along the last axis are not evenly spaced, or its rows no multiple of 32 bytes. "
+    "Load whole rows, and pick from them with tl.gather."
 )
 _SCATTERED = "Its addresses along the last axis are not evenly spaced. Store whole rows."
 _STRIDED = "Its last axis has a stride, so each element is a transfer's row. Load or store the \
@@ -59,7 +61,7 @@ def _is_one_run(access: Access, code: Code) -> bool:
 
 def _stored_in_pairs(code: Code) -> dict[Statement, Statement]:
     """Two stores in a row, of the even and the odd elements of a block. Each with the other."""
-    pairs = {}
+    pairs: dict[Statement, Statement] = {}
     for scope in (code.scope, *(own for x in code.statements for own in x.scopes)):
         stores = (x for x in scope.statements if x.op == "store" and not x.detail.mask)
         halves = [x for x in stores if _step(x.detail, code) == 2 * x.detail.dtype.size_bytes]
@@ -131,23 +133,27 @@ class TransferWriter:
             return writer.apply("select", [mask, found, other or Held(None, dtype)], dtype)
         return found
 
+    def is_scatter(self, access: Access) -> bool:
+        return (
+            bool(access.mask and access.scattered) or pattern_of(access, self._code) == "elements"
+        )
+
+    def scatter(self, statement: Statement, reads: Sequence[Held]) -> None:
+        """The scalar unit works each element's address, mask and value out of `reads`."""
+        work = (ScalarWork("scalar.gm_write_ns", prod(statement.detail.shape)),)
+        self._moved(statement, SCALAR, reads, None, work=work, turns_scalar=_SCATTERED)
+
     def store(
         self, statement: Statement, data: Held, indices: Sequence[Held], mask: Held | None
     ) -> None:
         access, writer = statement.detail, self._writer
         pattern, shape = pattern_of(access, self._code), access.shape
-        pattern = "elements" if mask and access.scattered else pattern
         data = writer.spread(data, shape)
         if access.dtype is DType.BOOL:
             data = writer.cast(data, DType.INT8)
-        if pattern == "elements":
-            work = (ScalarWork("scalar.gm_write_ns", prod(shape)),)
-            reads = [data, *indices]  # It works its mask out by element too.
-            self._moved(statement, SCALAR, reads, None, work=work, turns_scalar=_SCATTERED)
-            return
         if statement in self._pairs and not mask:  # The two are interleaved, and stored as one.
             if first := self._first_of_pair.pop(self._pairs[statement], None):
-                both = writer.interleave([first, data], (*shape, 2))
+                both = interleave(writer, [first, data], (*shape, 2))
                 self._moved(statement, "MTE3", [both], None)
             else:
                 self._first_of_pair[statement] = data
