@@ -84,9 +84,9 @@ sys.modules.update(triton.MODULES)
 for name, launch in launches().items():
     ours, theirs = least_seconds(name, launch, sim.check), compiler_seconds(name, launch)
     print(f"Verdict on {name}: {1e3 * ours:.0f} ms, {theirs / ours:.1f}x the compiler (5 wanted)")
-jobs = json.dumps([(name, file_of(name), *x) for name, x in launches(4).items()])
+jobs = json.dumps([(name, file_of(name), *x) for name, x in launches().items()])
 peer = json.loads(subprocess.check_output([PYTHON, HERE / "peers" / "time_triton.py", jobs]))
-for name, launch in launches(4).items():
+for name, launch in launches().items():
     ours = least_seconds(name, launch, sim.simulate, with_values=True)
     print(f"Values of {name}: {ours:.2f} s, {peer[name] / ours:.1f}x the interpreter (10 wanted)")
 for name in launches():

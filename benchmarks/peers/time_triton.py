@@ -12,11 +12,13 @@ import time
 os.environ["TRITON_INTERPRET"] = "1"
 
 import torch
+import triton
+
+triton.autotune = lambda **ignored: lambda kernel: kernel  # The real one needs a chip.
 
 seconds = {}
 for name, file, shapes, dtype, grid, numbers, constants in json.loads(sys.argv[1]):
     kernel = runpy.run_path(file)[name]
-    kernel = kernel.fn if hasattr(kernel, "configs") else kernel
     tensors = [torch.randn(shape).to(getattr(torch, dtype)) for shape in shapes]
     start = time.perf_counter()
     kernel[tuple(grid)](*tensors, *numbers, **constants)
