@@ -24,9 +24,6 @@ class CubeWriter:
             for operand in dict.fromkeys(map(self._untransposed, dot.operands[:2])):
                 self._dots.setdefault(operand, []).append(dot)
 
-    def multiplies(self, value: Value) -> bool:
-        return value in self._dots
-
     def _untransposed(self, value: Value) -> Value:
         """The cube transposes an operand on its way to L0."""
         maker = self._code.makers.get(value)
@@ -45,7 +42,7 @@ class CubeWriter:
 
     def load(self, statement: Statement) -> None:
         access, (result,) = statement.detail, statement.results
-        if self.multiplies(result) and self._is_plain(statement):
+        if result in self._dots and self._is_plain(statement):
             block = self._writer.buffer(access.dtype, access.shape, "L1")
             self._writer.emit("load", "MTE2", (), block, access=statement, on_cube=True)
             self._in_l1 |= {(result, dot): block for dot in self._dots[result]}

@@ -60,9 +60,11 @@ class Step:
     line: Line
     work: tuple[Work, ...] = ()
     scratch: tuple[Buffer, ...] = ()
+    scratch_share: float = 0  # If its scratch is a part of its operand, padding included.
     access: Statement | None = None  # If it goes to global memory.
     may_reuse: bool = False  # Its result may take the place of an operand that it reads last.
     aliases: bool = False  # A branch hands its operand on where it lies.
+    alike: tuple[Buffer, ...] = ()  # Operands of another shape whose rows lie as its result's do.
     updates: bool = False  # `write` has been written before, and keeps part of that.
     is_flat: bool = True  # It takes a dense block as one long row, so its rows need no padding.
     spreads: bool = False  # Its block is strided in GM, and takes 32 bytes an element in UB.

@@ -29,7 +29,7 @@ __all__ = ["MemoryPlan", "Place", "Usage", "plan_memory"]
 
 MEMORIES = ("UB", "L1", "L0C")
 # The compiler plans up to 20 times, and only which operand a result takes differs among them.
-_ATTEMPTS, _WORTH_RETRYING = 8, 1.3
+_ATTEMPTS, _WORTH_RETRYING = 20, 1.3
 
 
 class Usage(NamedTuple):
@@ -104,12 +104,11 @@ class _Lives:
         begin, op = len(self.steps), nest.statement.op
         for scope in nest.scopes:
             self._follow(scope, op == "for" or (is_looped and op == "if"))
-        inside = self.steps[begin:] if op != "if" else []
-        for buffer in {x for step in inside for x in step.buffers}:
-            if self.first[buffer] >= begin:
-                self.loops.setdefault(buffer, nest)
-            else:  # It is read again in the next iteration, so it outlives this one's last step.
+        for buffer in {x for step in self.steps[begin:] for x in step.buffers}:
+            if self.first[buffer] < begin:  # It is freed only in the scope that made it.
                 self.last[buffer] = len(self.steps) - 0.5
+            elif op != "if":
+                self.loops.setdefault(buffer, nest)
 
 
 class _Merger:

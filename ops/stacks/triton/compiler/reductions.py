@@ -8,7 +8,7 @@ from math import prod
 from ascendsim.configs.dtypes import DType
 from ascendsim.configs.model import Device
 from ascendsim.ops.ir.tensors import Shape, round_up
-from ascendsim.ops.stacks.triton.compiler.machine import Folding, Held
+from ascendsim.ops.stacks.triton.compiler.machine import Folding, Held, Mix
 from ascendsim.ops.stacks.triton.compiler.vector import INT64_WORK, VectorWriter
 
 _FP32, _FP16, _INT32, _BOOL = DType.FP32, DType.FP16, DType.INT32, DType.BOOL
@@ -17,21 +17,46 @@ _INTEGER_INDEX = "The vector unit finds no index among integers. Cast the data t
 _SCAN_OF_ROWS = "A scan along the last axis has no instruction. Transpose, and scan along axis 0."
 
 
-def reduce(writer: VectorWriter, function: str, x: Held, axis: int, shape: Shape) -> Held:
+def reduce(
+    writer: VectorWriter, function: str, x: Held, axis: int, shape: Shape, is_merged: bool = False
+) -> Held:
+    """`is_merged`: the axis stands for several, which the compiler reduces one after another."""
+    if x.shape[axis] == 1:
+        return x._replace(shape=shape)
     dtype, is_bitwise = x.dtype, function in ("and", "or", "xor")
     if dtype.bits == 64:
+        x = _partly_reduced(writer, x) if is_merged else x
         return writer.by_element(function, [x], dtype, shape, INT64_WORK, False)
     if dtype is _BOOL:
         x, function = writer.cast(x, _FP16), "maximum"
     elif dtype.bits < 32 and (dtype.kind == "f" or dtype.bits == 8) and not is_bitwise:
         exact = function not in ("add", "mul") and dtype is not DType.BF16
         x = writer.cast(x, _FP16 if exact else _FP32)
+    x = _partly_reduced(writer, x) if is_merged else x
     scratch_bytes = 0 if writer.in_registers else _scratch_bytes(function, x, axis, writer.device)
+    is_down_columns = prod(x.shape[axis + 1 :]) > 1
+    is_paired = not is_down_columns and _is_paired(x, axis, writer.device)
     found = writer.compute(
-        function, "", [x], x.dtype, shape, False, is_flat=False,
+        function, "", [x], x.dtype, shape, False, is_flat=is_paired,
+        scratch_share=0.5 if is_paired else int(is_down_columns),
         work=(Folding(function, x.dtype, x.shape, axis),), scratch=writer.scratch(scratch_bytes),
     )  # fmt: skip
     return found._replace(dtype=dtype) if dtype is _BOOL else writer.cast(found, dtype)
+
+
+def _partly_reduced(writer: VectorWriter, x: Held) -> Held:
+    """What the first axis leaves takes as much room as the whole. The next step has the work."""
+    if writer.in_registers:
+        return x
+    scratch = writer.scratch(x.dtype.bytes_of(prod(x.shape)) * (x.dtype.bits < 64))
+    work = (Mix("copy", x.dtype, (1,)),)
+    return writer.compute("reduce", "", [x], x.dtype, x.shape, False, work=work, scratch=scratch)
+
+
+def _is_paired(x: Held, axis: int, device: Device) -> bool:
+    """Short rows of floats are folded pair by pair, and need no padding for it."""
+    is_short = x.dtype.bytes_of(x.shape[axis]) < device.memory.block_bytes
+    return x.dtype.kind == "f" and is_short and x.shape[axis] % 2 == 0
 
 
 def _scratch_bytes(function: str, x: Held, axis: int, device: Device) -> int:
@@ -44,7 +69,7 @@ def _scratch_bytes(function: str, x: Held, axis: int, device: Device) -> int:
         copies = 1 + (function == "xor")
         return rows * (copies * width + block) if row_bytes > width else (1 + copies) * size_bytes
     if row_bytes <= width:
-        return size_bytes // 2 * (row_bytes < block and x.shape[axis] % 2 == 0)
+        return size_bytes // 2 * _is_paired(x, axis, device)
     if row_bytes <= 2 * width or (rows == 1 and function != "add"):
         return rows * width
     return size_bytes // 2

@@ -8,10 +8,12 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from math import prod
 
 from ascendsim.configs.dtypes import DType
 from ascendsim.configs.model import Device
 from ascendsim.ops.ir.program import SCALAR, ScalarWork
+from ascendsim.ops.ir.sites import Line
 from ascendsim.ops.stacks.triton.code.functions import ELEMENTWISE, FUNCTIONS
 from ascendsim.ops.stacks.triton.code.statements import (
     CONTROL,
@@ -20,9 +22,8 @@ from ascendsim.ops.stacks.triton.code.statements import (
     Statement,
     Value,
     carried_by,
-    steering_of,
 )
-from ascendsim.ops.stacks.triton.compiler import reductions
+from ascendsim.ops.stacks.triton.compiler import reductions, rewrites
 from ascendsim.ops.stacks.triton.compiler.cube import CubeWriter
 from ascendsim.ops.stacks.triton.compiler.machine import (
     CARRY,
@@ -40,11 +41,6 @@ OPERATION_NS = "scalar.operation_ns"
 _ON_THE_SCALAR_UNIT = frozenset(
     "add sub mul quotient remainder and or xor not shift_left shift_right umulhi maximum minimum "
     "select lt le gt ge eq ne abs cast bitcast".split()
-)
-# The scalar loop of a scattered access does these itself, an element at a time.
-_FOLLOWED_BY_ELEMENT = frozenset(
-    "add sub mul div quotient remainder maximum minimum fmax fmin floor broadcast reshape "
-    "arange and or lt le gt ge eq ne ceil".split()
 )
 _UNDER_A_LOCK = ("and", "or", "xor", "compare_exchange")  # No transfer does these on its way.
 _OWN_FUNCTION = (
@@ -67,6 +63,8 @@ class _Selector:
         self._transfers = TransferWriter(code, writer)
         self._cube = CubeWriter(code, writer, self._uses)
         self._in_ub: dict[Value, Held] = {}
+        self._for_addresses: dict[Value, Held] = {}  # Indices that are data too are loaded twice.
+        self._searched: dict[tuple[Value, int, Line], Held] = {}  # An argmax finds the value too.
 
     def _lazy(self, value: Value) -> Held:
         """What was broadcast is held at the size that it had before."""
@@ -89,20 +87,18 @@ class _Selector:
                 writer.name = next((x.name for x in statement.results), "") or statement.op
                 self._write(statement)
                 for result in statement.results:
-                    if statement.op in CONTROL or (
-                        result not in self._in_ub and statement.op != "constant"
-                    ):
-                        writer.defines(self._lazy(result))
-                    self._cube.offer(result, self._block)
-            self._fetch(scope.results)
+                    self._define(result, statement)
             for value, target in ending:
                 self._carry(value, target, is_branch)
         return steps
 
-    def _fetch(self, values: Sequence[Value]) -> None:
-        """The scalars among them that vector work has left in UB go to registers."""
-        if found := [self._in_ub[x] for x in values if not x.shape and x in self._in_ub]:
-            self._writer.emit("scalar", SCALAR, found, None, work=(ScalarWork(OPERATION_NS),))
+    def _define(self, result: Value, statement: Statement) -> None:
+        if not result.shape and (found := self._in_ub.pop(result, None)):
+            # A scalar that vector work has left in UB goes to a register at once.
+            self._writer.emit("scalar", SCALAR, [found], None, work=(ScalarWork(OPERATION_NS),))
+        if statement.op in CONTROL or not (result.shape or statement.op == "constant"):
+            self._writer.defines(self._lazy(result))
+        self._cube.offer(result, self._block)
 
     def _carry(self, value: Value, target: Buffer, aliases: bool = False) -> None:
         if target.memory == "UB":
@@ -162,9 +158,10 @@ class _Selector:
         if op == "permute":
             return reductions.transpose(writer, blocks[0], shape)
         if op == "reduce":
-            return reductions.reduce(writer, detail.function, blocks[0], detail.axis, shape)
+            return self._reduce(statement)
         if op == "arg_reduce":
-            return reductions.arg_reduce(writer, blocks[0], detail.axis, shape)
+            found = reductions.arg_reduce(writer, blocks[0], detail.axis, shape)
+            return self._searched.setdefault((operands[0], detail.axis, statement.line), found)
         if op == "scan":
             return reductions.scan(writer, detail.function, blocks[0], detail.axis)
         if op == "sort":
@@ -186,60 +183,46 @@ class _Selector:
         if op == "cast":
             self._cube.cast(operands[0], result)
             return writer.cast(self._lazy(operands[0]), result.dtype)
-        for a, b in (operands, operands[::-1]) if op == "mul" else ():
-            maker = self._code.makers.get(b)  # a * (1 / c) becomes a / c.
-            if maker and maker.op == "div" and self._code.constant(maker.operands[0]) == 1:
-                op, operands = "div", (a, maker.operands[1])
-                break
-        known = [self._code.constant(x) for x in operands]
-        is_int = operands[0].dtype.kind in "iu"
-        if op == "ne" and is_int and known[1] == 0 and not writer.in_registers:
-            return writer.is_not_zero(self._lazy(operands[0]))
-        if op == "add" and 0 in known:  # Triton keeps x + 0.0, and the compiler drops it.
-            return self._lazy(operands[1 - known.index(0)])
-        if op == "pow" and known[1] in (2, 3):
-            power = base = self._lazy(operands[0])
-            for _ in range(int(known[1]) - 1):
-                power = writer.apply("mul", [base, power], result.dtype)
-            return power
-        return writer.apply(op, list(map(self._lazy, operands)), result.dtype)
+        special = rewrites.simplified(self._code, statement, writer, self._lazy)
+        return special or writer.apply(op, list(map(self._lazy, operands)), result.dtype)
 
-    def _by_element(self, *values: Value | None) -> list[Held]:
-        """The blocks from which a scalar loop works their elements out."""
-        found, pending, seen = [], [x for x in values if x], set()
-        while pending:
-            if (value := pending.pop()) in seen:
-                continue
-            seen.add(value)
-            maker = self._code.makers.get(value)
-            if value.shape and maker and _is_followed_by_element(maker):
-                pending += maker.operands
-            else:
-                found.append(self._lazy(value))
-        return found
+    def _reduce(self, statement: Statement) -> Held:
+        (operand,), (result,), fold = statement.operands, statement.results, statement.detail
+        if found := self._searched.get((operand, fold.axis, statement.line)):
+            return found._replace(dtype=result.dtype)
+        merged = rewrites.merged_reduction(self._code, statement, self._uses)
+        block, axis = self._block(merged or operand), fold.axis
+        if merged not in (None, operand):
+            folded = prod(block.shape) // result.elements
+            block, axis = block._replace(shape=(*result.shape, folded)), len(result.shape)
+        return reductions.reduce(
+            self._writer, fold.function, block, axis, result.shape, bool(merged)
+        )
 
     def _load(self, statement: Statement) -> None:
         access, writer, (result,) = statement.detail, self._writer, statement.results
-        self._fetch(access.geometry)
         if not access.shape:
             work = (ScalarWork("scalar.gm_read_ns"),)
             writer.emit("load", SCALAR, (), None, work=work, access=statement)
             return
         mask, other = (x and self._lazy(x) for x in (access.mask, access.data))
+        if access.dtype.kind in "iu" and not (mask or access.scattered):
+            self._for_addresses[result] = self._transfers.load(statement, (), None, None)
         self._in_ub[result] = self._transfers.load(
-            statement, self._indices(statement), mask, other, self._cube.multiplies(result)
+            statement, self._by_element(access.scattered), mask, other
         )
         self._cube.load(statement)
 
-    def _indices(self, statement: Statement) -> list[Held]:
-        return [x for x in self._by_element(statement.detail.scattered) if x.buffer]
+    def _by_element(self, *values: Value | None) -> list[Held]:
+        sources = rewrites.sources_by_element(self._code, *values)
+        found = (self._for_addresses.get(x) or self._lazy(x) for x in sources)
+        return [x for x in found if x.buffer]
 
     def _store(self, statement: Statement) -> None:
         access, writer, transfers = statement.detail, self._writer, self._transfers
-        self._fetch(access.geometry)
         if self._cube.stores(statement):
             return
-        indices, data = self._indices(statement), self._lazy(access.data)
+        indices, data = self._by_element(access.scattered), self._lazy(access.data)
         for old in statement.results:
             self._in_ub[old] = transfers.load(statement, indices, None, None)
         if transfers.is_scatter(access):
@@ -255,37 +238,25 @@ class _Selector:
                 data = writer.apply(access.combine, [found, data], access.dtype)
         transfers.store(statement, data, indices, access.mask and self._lazy(access.mask))
 
-    def _is_overwritten(self, loop: Statement, parameter: Value, handed_on: Value) -> bool:
-        """Whether the loop inserts every slice of a block, so that its first value is not kept."""
-        maker, bounds = (
-            self._code.makers.get(handed_on),
-            list(map(self._code.constant, steering_of(loop))),
-        )
-        if loop.op != "for" or None in bounds or not maker or maker.op != "insert_slice":
-            return False
-        whole, part = maker.operands[:2]
-        is_covered = len(range(*bounds)) * part.elements == whole.elements
-        return is_covered and whole is parameter and self._uses[whole] == self._uses[handed_on] == 1
-
     def _control(self, statement: Statement) -> None:
         writer, homes = self._writer, dict[Value, Buffer]()
         for result, parameters, inflows in carried_by(statement):
             if not result.shape:
-                self._fetch(inflows[: len(parameters)])
                 continue
             writer.name = result.name or "a carried block"
             home = self._cube.accumulator(result, parameters[0], inflows) if parameters else None
             if home is None:
                 home = writer.buffer(result.dtype, result.shape)
                 self._in_ub |= dict.fromkeys((*parameters, result), Held.of(home))
-                if parameters and self._is_overwritten(statement, parameters[0], inflows[1]):
+                if parameters and rewrites.is_overwritten(
+                    self._code, statement, parameters[0], inflows[1], self._uses
+                ):
                     self._in_ub[first := Value(home.dtype, home.shape)] = Held(None, home.dtype)
                     self._carry(first, home)
                 elif parameters:
                     self._carry(inflows[0], home)
             homes[result] = home
-        steering = [self._lazy(x) for x in steering_of(statement) if x in self._in_ub]
-        writer.emit("branch", SCALAR, steering, None, work=(ScalarWork(OPERATION_NS),))
+        writer.emit("branch", SCALAR, (), None, work=(ScalarWork(OPERATION_NS),))
         scopes = []
         for n, scope in enumerate(statement.scopes):
             is_test = statement.op == "while" and n == 0
@@ -298,10 +269,3 @@ class _Selector:
             if home.memory == "L0C":
                 writer.name = home.name
                 self._in_ub[result] = Held.of(self._cube.through_gm(home, result, "UB"))
-
-
-def _is_followed_by_element(maker: Statement) -> bool:
-    if maker.op != "cast":
-        return maker.op in _FOLLOWED_BY_ELEMENT
-    source, target = maker.operands[0].dtype, maker.results[0].dtype
-    return "f" in (source.kind, target.kind) or (source.kind == "i" and source.bits <= target.bits)

@@ -21,7 +21,7 @@ class Layout:
         self._device, self.peers, steps = device, peers, list(steps)
         self._leaders: dict[Buffer, Buffer] = {}
         self._rows = {x.shape[0] for s in steps for x in s.buffers if len(x.shape) > 1}
-        self._widened: dict[Buffer, int] = {}  # The scratch of blocks that are spread.
+        self._widened: dict[Buffer, int] = {}  # Scratch that is padded as its operand is.
         self.in_registers: set[Buffer] = set()
         if device.vector.operands_in == "registers":
             self._padded = self._spread = set[Buffer]()
@@ -30,14 +30,18 @@ class Layout:
         for step in steps:  # Blocks that one instruction takes element by element lie alike.
             if step.write and step.name not in ("deinterleave", "transpose"):
                 for other in (*step.reads, *step.scratch):
-                    if other.shape == step.write.shape and other.memory == step.write.memory:
+                    is_alike = _long(other.shape) == _long(step.write.shape) or other in step.alike
+                    if is_alike and other.memory == step.write.memory:
                         self._leaders[self._leader(other)] = self._leader(step.write)
         self._padded = {self._leader(x) for s in steps if not s.is_flat for x in s.buffers}
         moved = (s.write or s.reads[0] for s in steps if s.spreads)
         self._spread = set(map(self._leader, moved))
-        for step in (x for x in steps if x.scratch and x.reads and self.is_spread(x.reads[0])):
-            if any(isinstance(work, Folding) for work in step.work):  # It sums a column, in effect.
-                self._widened[step.scratch[0]] = self._in_ub_bytes(step.reads[0])
+        for step in (x for x in steps if x.scratch and x.reads):
+            # A row that is spread is summed as a column.
+            is_folding = any(isinstance(work, Folding) for work in step.work)
+            if share := 1 if is_folding and self.is_spread(step.reads[0]) else step.scratch_share:
+                size_bytes = int(share * self._in_ub_bytes(step.reads[0]))
+                self._widened[step.scratch[0]] = round_up(size_bytes, device.memory.block_bytes)
 
     def _leader(self, buffer: Buffer) -> Buffer:
         while (above := self._leaders.get(buffer, buffer)) is not buffer:
@@ -85,6 +89,10 @@ class Layout:
         if self._leader(buffer) in self._padded and (bits > 1 or columns % 8):
             return prod(shape) // columns * round_up(ceil_div(columns * bits, 8), block)
         return round_up(ceil_div(prod(shape) * bits, 8), block)
+
+
+def _long(shape: Shape) -> Shape:
+    return tuple(extent for extent in shape if extent > 1)
 
 
 def _never_stored(steps: list[Step]) -> set[Buffer]:

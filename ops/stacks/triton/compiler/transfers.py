@@ -59,6 +59,11 @@ def _is_one_run(access: Access, code: Code) -> bool:
     return True
 
 
+def has_whole_rows(access: Access, code: Code) -> bool:
+    axis = last_axis(access)
+    return bool(code.constant(access.box.highs[axis]) == access.shape[axis])
+
+
 def _stored_in_pairs(code: Code) -> dict[Statement, Statement]:
     """Two stores in a row, of the even and the odd elements of a block. Each with the other."""
     pairs: dict[Statement, Statement] = {}
@@ -105,27 +110,32 @@ class TransferWriter:
         indices: Sequence[Held],
         mask: Held | None,
         other: Held | None,
-        for_cube: bool = False,
     ) -> Held:
         """`indices` are the blocks from which the scalar unit works scattered addresses out."""
         access, writer = statement.detail, self._writer
         dtype, shape, pattern = access.dtype, access.shape, pattern_of(access, self._code)
         step = _step(access, self._code)
+        # In a kernel with a dot, the adapter turns such a block round instead of spreading it.
+        is_turned = self._code.uses_cube and len(shape) > 1
+        if pattern == "elements" and not (mask or has_whole_rows(access, self._code)):
+            counted = writer.compute("arange", "dup adds", (), DType.INT32, shape)
+            mask = writer.apply("lt", [counted, Held(None, DType.INT32)], DType.BOOL)
         block = writer.buffer(dtype, shape)
         if pattern == "elements":  # An address that is computed lies near the last, and is cached.
             work = ScalarWork("scalar.gm_read_ns" if indices else ELEMENT_NS, prod(shape))
             self._moved(statement, SCALAR, indices, block, work=(work,), turns_scalar=_IRREGULAR)
-        elif step == 2 * dtype.size_bytes:  # Both of each pair are loaded, and then parted.
+        elif step == 2 * dtype.size_bytes and has_whole_rows(access, self._code):
+            # Both of each pair are loaded, and then parted.
             block.shape = with_extent(shape, last_axis(access), 2 * shape[last_axis(access)])
             self._moved(statement, "MTE2", (), block)
         else:
             is_strided = pattern == "strided"
             self._moved(
-                statement, "MTE2", indices, block, spreads=is_strided and not for_cube,
+                statement, "MTE2", indices, block, spreads=is_strided and not is_turned,
                 turns_scalar=_STRIDED * is_strided,
             )  # fmt: skip
         found = Held.of(block)
-        if step and not (writer.in_registers or for_cube):
+        if step and not (writer.in_registers or is_turned):
             found = writer.compute(
                 "deinterleave", "gather", [found._replace(shape=())], dtype, shape, False
             )
@@ -141,14 +151,18 @@ class TransferWriter:
     def scatter(self, statement: Statement, reads: Sequence[Held]) -> None:
         """The scalar unit works each element's address, mask and value out of `reads`."""
         work = (ScalarWork("scalar.gm_write_ns", prod(statement.detail.shape)),)
-        self._moved(statement, SCALAR, reads, None, work=work, turns_scalar=_SCATTERED)
+        staged = self._writer.scratch(self._writer.device.memory.block_bytes)  # One element.
+        self._moved(
+            statement, SCALAR, reads, None, work=work, scratch=staged, turns_scalar=_SCATTERED
+        )
 
     def store(
         self, statement: Statement, data: Held, indices: Sequence[Held], mask: Held | None
     ) -> None:
         access, writer = statement.detail, self._writer
         pattern, shape = pattern_of(access, self._code), access.shape
-        data = writer.spread(data, shape)
+        if data.buffer or not mask or statement.op != "store":  # A select takes a scalar.
+            data = writer.spread(data, shape)
         if access.dtype is DType.BOOL:
             data = writer.cast(data, DType.INT8)
         if statement in self._pairs and not mask:  # The two are interleaved, and stored as one.

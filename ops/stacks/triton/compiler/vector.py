@@ -20,13 +20,13 @@ from ascendsim.ops.stacks.triton.compiler.writer import StepWriter
 
 _FP32, _FP16, _INT32, _BOOL = DType.FP32, DType.FP16, DType.INT32, DType.BOOL
 _WITH_A_SCALAR = {"add": "adds", "mul": "muls", "max": "maxs"}
-# These take a row or a column in place of a block. For the others it is broadcast first.
+# These broadcast an operand along one axis. For the others it is broadcast first.
 _BROADCAST_INLINE = ("add", "sub", "mul", "div", "maximum", "minimum", "and", "or")
 _BITWISE = ("and", "or", "xor", "not")
 _SHIFTS = ("shift_left", "shift_right")
-_COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 # These begin by overwriting their operand, or a copy if it is read again.
-_CONSUMING = ("log2", "rsqrt", "sin", "cos", "tan", "atan", "tanh", "erf")
+_CONSUMING = ("log2", "rsqrt", "cos", "tan", "atan", "tanh", "erf")
 INT64_WORK = "The vector unit has no int64 arithmetic. Cast the data to int32 or float32."
 _INT16_COMPARISON = "The vector unit compares no int16. Cast the data to int32 or float32."
 _INT_REMAINDER = "The vector unit has no integer %. Write a - a // b * b."
@@ -60,8 +60,8 @@ class VectorWriter(StepWriter):
             wide = self.spread(self.cast(x, _FP16), shape)
             return self.compute("compare", "cmps not", [wide], _BOOL, shape)
         return self.compute(
-            "broadcast", "row_expand", [x], x.dtype, shape, in_place=False, is_flat=False,
-            scratch=self._for_columns([x], shape),
+            "broadcast", "row_expand", [x], x.dtype, shape, in_place=False,
+            is_flat=x.shape[-1] == 1, scratch=self._for_columns([x], shape), alike=_rows_among([x]),
         )  # fmt: skip
 
     def _for_columns(self, operands: Sequence[Held], shape: Shape) -> tuple[Buffer, ...]:
@@ -85,7 +85,8 @@ class VectorWriter(StepWriter):
     def _converted(self, x: Held, dtype: DType) -> Held:
         if x.dtype is _BOOL:
             first = dtype if dtype.bits in (16, 32) else _FP16 if dtype.bits < 16 else _FP32
-            found = self.compute("cast", "dup sel", [x], first, x.shape, False)
+            scratch = self.scratch(3 * self.device.memory.block_bytes)
+            found = self.compute("cast", "dup sel", [x], first, x.shape, False, scratch=scratch)
             if dtype.bits == 8:
                 return self.compute("cast", "cvt", [found], dtype, x.shape)
             return self.cast(found, dtype)
@@ -93,6 +94,7 @@ class VectorWriter(StepWriter):
         if target.kind == "i" and target.bits < (source.bits if source.kind == "i" else 32):
             # The low bytes are picked out of whole int32, so that the value wraps.
             x = x if source.kind == "i" else self.cast(self.cast(x, _FP32), _INT32)
+            x = self.cast(x, _INT32) if x.dtype.bits == 64 and target.bits < 32 else x
             scratch = self.scratch(2 * x.dtype.bytes_of(prod(x.shape)) * (target.bits == 8))
             return self.compute("cast", "gather", [x], dtype, x.shape, False, scratch=scratch)
         for _, step in pairwise(cast_route(self.device, source, target) or (source, target)):
@@ -104,9 +106,10 @@ class VectorWriter(StepWriter):
         if dtype is DType.BF16 or (dtype is _FP16 and not FUNCTIONS[op].takes_fp16):
             return dtype if op == "select" else _FP32
         if dtype.bits == 8 and dtype is not _BOOL and op not in _BITWISE:
-            exact = op in (*_COMPARISONS, "select", "maximum", "minimum", "abs")
+            exact = op in (*COMPARISONS, "select", "maximum", "minimum", "abs")
             return DType.INT16 if op in _SHIFTS else _FP16 if exact else _FP32
-        return _FP32 if op == "quotient" and dtype.bits < 64 else dtype
+        is_divided = dtype.bits < {"quotient": 64, "remainder": 32}.get(op, 0)
+        return _FP32 if is_divided else dtype
 
     def apply(self, op: str, operands: Sequence[Held], dtype: DType) -> Held:
         shape, own = broadcast([x.shape for x in operands]) or (), operands[-1].dtype
@@ -116,7 +119,7 @@ class VectorWriter(StepWriter):
             return self._in_lanes(op, operands, dtype, lanes)
         if op == "select":
             return self.select(operands, shape)
-        if op in _COMPARISONS:
+        if op in COMPARISONS:
             return self._compare(op, operands, shape)
         if op in ("fmax", "fmin"):
             return self._ignoring_nans(operands, shape)
@@ -163,6 +166,7 @@ class VectorWriter(StepWriter):
             return x
         if prod(x.shape) > 1:
             is_inline = op in _BROADCAST_INLINE and x.dtype is not _BOOL and x.dtype.bits < 64
+            is_inline &= sum(a != b for a, b in zip(x.shape, shape, strict=True)) < 2
             return x if is_inline else self.spread(x, shape)
         if op in _BITWISE or (op == "div" and is_first):  # The compiler itself fills a block.
             return self._spread_here(x, shape)
@@ -176,11 +180,13 @@ class VectorWriter(StepWriter):
         blocks = [x for x in operands if prod(x.shape) > 1]
         in_place = op in _CONSUMING or not function.scratch
         scratch = self._for_columns(blocks, shape)
+        if op == "div" and len(blocks) == 1:  # No instruction divides by a scalar.
+            scratch += self.scratch(self.device.memory.block_bytes)
         for _ in range(function.scratch - (not in_place)):
             scratch += (self.buffer(operands[0].dtype, shape),)
         return self.compute(
             op, mix, operands, dtype, shape, in_place, scratch=scratch,
-            is_flat=all(x.shape == shape for x in blocks),
+            is_flat=all(x.shape == shape for x in blocks), alike=_rows_among(blocks),
         )  # fmt: skip
 
     def _remainder(self, operands: Sequence[Held], shape: Shape) -> Held:
@@ -193,10 +199,10 @@ class VectorWriter(StepWriter):
         divisors = self.spread(b, shape)  # They are tested for zero afterwards.
         why = INT64_WORK if dtype.bits == 64 else _INT_REMAINDER
         found = self.by_element("remainder", self._whole(operands, shape), dtype, shape, why)
-        if dtype.bits == 32:
-            is_zero = self.compute("eq", "cmps", [divisors], _BOOL, shape)
-        else:
+        if dtype.bits == 64:
             is_zero = self._compare_by_element("remainder", [divisors], shape)
+        else:
+            is_zero = self.compute("eq", "cmps", [divisors], _BOOL, shape)
         return self.select([is_zero, found, Held(None, dtype)], shape)
 
     def select(self, operands: Sequence[Held], shape: Shape) -> Held:
@@ -209,6 +215,11 @@ class VectorWriter(StepWriter):
         return self.compute(
             "select", "sel", [mask, *choices], dtype, shape, not scratch, scratch=scratch
         )
+
+    def select_by_bytes(self, operands: Sequence[Held], shape: Shape) -> Held:
+        """Between two int64 blocks. The mask is widened to int32 and fp16."""
+        blocks, scratch = [self.spread(x, shape) for x in operands], self.scratch(6 * prod(shape))
+        return self.compute("select", "sel", blocks, blocks[1].dtype, shape, False, scratch=scratch)
 
     def _compare(self, op: str, operands: Sequence[Held], shape: Shape) -> Held:
         a, b = operands
@@ -243,3 +254,7 @@ class VectorWriter(StepWriter):
         a, b = operands
         found = self._plain("maximum", operands, a.dtype, shape)
         return self.select([b_is_nan, a, self.select([a_is_nan, b, found], shape)], shape)
+
+
+def _rows_among(blocks: Sequence[Held]) -> tuple[Buffer, ...]:
+    return tuple(x.buffer for x in blocks if x.buffer and x.shape[-1] > 1)
