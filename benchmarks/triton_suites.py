@@ -2,8 +2,8 @@
 
     python benchmarks/triton_suites.py CHECKOUT FOLDER [--cases N] [--keep KERNELS]
 
-It needs torch, einops and pytest. FOLDER lies in the checkout. A file with no tests is run as a
-script, and counts as one function. A function passes if each of its cases does. One that passes
+It needs torch, einops and pytest. FOLDER lies in the checkout. With --scripts, each file is run as
+a script, and counts as one function. A function passes if each of its cases does. One that passes
 counts only if it reached a kernel, while one that fails always counts. For vllm-ascend, set
 VLLM_CHECKOUT to vLLM's source. --keep saves the kernels for triton_verdicts.py.
 """
@@ -11,7 +11,6 @@ VLLM_CHECKOUT to vLLM's source. --keep saves the kernels for triton_verdicts.py.
 import argparse
 import json
 import os
-import re
 import signal
 import sys
 import tempfile
@@ -27,18 +26,16 @@ from ascendsim.api.profiles import profile
 from ascendsim.host.scripts import run_script
 from ascendsim.triton.launcher import Launcher
 
-CASE_SECONDS = 120
-
 
 def out_of_time(*ignored):
-    pytest.fail(f"no answer in {CASE_SECONDS} s")
+    pytest.fail("out of time")
 
 
 class Recorder:
     """A pytest plugin. It keeps `cases` of each function, evenly spread, and their outcomes."""
 
-    def __init__(self, cases):
-        self.cases, self.launches, self.rows = cases, 0, []
+    def __init__(self, cases, seconds):
+        self.cases, self.seconds, self.launches, self.rows = cases, seconds, 0, []
 
     def pytest_collection_modifyitems(self, items):
         by_function = defaultdict(list)
@@ -48,7 +45,7 @@ class Recorder:
 
     def pytest_runtest_setup(self):
         self.launches = 0
-        signal.alarm(CASE_SECONDS)
+        signal.setitimer(signal.ITIMER_PROF, self.seconds)
 
     def pytest_runtest_logreport(self, report):
         if report.failed or (report.when == "call" and report.passed and self.launches):
@@ -66,25 +63,25 @@ class Recorder:
 
 def run_file(job):
     """In a process of its own, since tests set torch's default device and leave it so."""
-    file, device, cases = job
-    recorder, bound = Recorder(cases), Launcher._bound
+    file, given = job
+    device, recorder, bound = given.device, Recorder(given.cases, given.seconds), Launcher._bound
 
     def counted(*arguments):
         recorder.launches += 1
         return bound(*arguments)
 
     Launcher._bound = counted
-    signal.signal(signal.SIGALRM, out_of_time)
+    signal.signal(signal.SIGPROF, out_of_time)
     with tempfile.TemporaryFile("w+") as log:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(log.fileno(), stream.fileno())
-        if re.search(r"^(def test|class Test)", file.read_text(), re.MULTILINE):
+        if not given.scripts:
             options = ["--noconftest", "-p", "no:cacheprovider", "--import-mode=importlib"]
             sys.path.insert(0, str(file.parent))
             pytest.main([str(file), "--ascendsim", device, *options], [triton_plugin, recorder])
-            signal.alarm(0)
+            signal.setitimer(signal.ITIMER_PROF, 0)
             return recorder.rows
-        signal.alarm(CASE_SECONDS)
+        signal.setitimer(signal.ITIMER_PROF, given.seconds)
         try:
             with profile(device):
                 failed = run_script(file, [])
@@ -104,7 +101,9 @@ def main():
     parser.add_argument("--files", default="*.py")
     parser.add_argument("--device", default="a2")
     parser.add_argument("--cases", type=int, default=sys.maxsize, help="Of each function, at most.")
+    parser.add_argument("--seconds", type=int, default=60, help="Of CPU time, for each case.")
     parser.add_argument("--jobs", type=int, default=2)
+    parser.add_argument("--scripts", action="store_true")
     parser.add_argument("--keep", type=Path)
     given = parser.parse_args()
     if given.keep:
@@ -115,7 +114,7 @@ def main():
     files = sorted(x for x in Path(given.folder).rglob(given.files) if x.stem != "conftest")
     causes = {}
     with Pool(given.jobs, maxtasksperchild=1) as pool:
-        for rows in pool.imap(run_file, [(x, given.device, given.cases) for x in files]):
+        for rows in pool.imap(run_file, [(x, given) for x in files]):
             for function, cause in rows:
                 if cause and not causes.get(function):
                     print(function.rpartition("/")[2], json.dumps(cause[:500]), flush=True)

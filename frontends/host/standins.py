@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from importlib import import_module
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
 from types import ModuleType, SimpleNamespace
@@ -101,6 +102,8 @@ def stand_ins() -> Iterator[None]:
         if find_spec("torch") is not None:
             from ascendsim.host.npu import goldens, tensors
 
+            # torch remembers the answer. It must not count on ours, which goes away again.
+            import_module("torch.utils._triton").has_triton_package()
             stack.enter_context(tensors.npu_tensors(npu))
             vars(torch_npu).update(
                 {name: op for name, op in vars(goldens).items() if name.startswith("npu_")},

@@ -22,6 +22,7 @@ from ascendsim.triton.decorators import (
 )
 from ascendsim.triton.failures import CompilationError, NotModelledError
 from ascendsim.triton.language import directives, math
+from ascendsim.triton.launcher import CompiledKernel
 
 __version__ = "3.2.0"
 __all__ = [
@@ -67,17 +68,22 @@ _TUNERS = {
 _ERRORS = dict.fromkeys(
     ("CompilationError", "MLIRCompilationError", "OutOfResources"), CompilationError
 )
+# torch imports these wherever it finds a Triton.
+_COMPILER = {
+    "AttrsDescriptor": SimpleNamespace,
+    "CompiledKernel": CompiledKernel,
+    "triton_key": lambda: __version__,
+}
 # Each spelling under which projects import these. A package comes before its modules.
 _MEMBERS: dict[str, dict[str, Any]] = {
     "language.core": _CORE, "language.standard": _CORE, "language.extra": {},
     "language.extra.libdevice": _LIBDEVICE, "language.extra.ascend": {},
     "language.extra.ascend.libdevice": _LIBDEVICE, "language.extra.cann": {},
     "language.extra.cann.libdevice": _LIBDEVICE, "language.extra.cann.extension": _EXTENSION,
-    "runtime": _TUNERS | _ERRORS, "runtime.jit": _TUNERS, "runtime.autotuner": _TUNERS,
+    "runtime": _TUNERS | _ERRORS, "runtime.jit": _TUNERS, "runtime.autotuner": _TUNERS | _ERRORS,
     "runtime.errors": _ERRORS, "runtime.driver": {"active": _host.active},
     "runtime.libentry": {"libentry": _host.libentry},
-    "compiler": _ERRORS, "compiler.errors": _ERRORS,
-    "compiler.compiler": {"AttrsDescriptor": SimpleNamespace},
+    "compiler": _ERRORS | _COMPILER, "compiler.errors": _ERRORS, "compiler.compiler": _COMPILER,
     "backends": {}, "backends.compiler": {"GPUTarget": _host.GPUTarget},
     "backends.ascend": {}, "backends.ascend.runtime": {},
     "testing": dict.fromkeys(("do_bench", "do_bench_npu"), _host.do_bench),

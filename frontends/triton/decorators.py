@@ -14,6 +14,8 @@ from typing import Any, Protocol
 from ascendsim.configs.errors import InputError
 from ascendsim.ops.ir.subject import Bindable, Subject
 from ascendsim.ops.stacks.triton.code.statements import Code
+from ascendsim.ops.stacks.triton.launch import TritonKernel
+from ascendsim.reports.results.result import Result
 from ascendsim.simulator.values.grid.census import Steering
 from ascendsim.triton.arguments import Arguments
 from ascendsim.triton.launcher import Launcher
@@ -91,6 +93,7 @@ class JITFunction(KernelInterface):
             x if isinstance(x, str) else self.arg_names[x] for x in do_not_specialize or ()
         }
         self.warned: set[str] = set()
+        self.timed: dict[Hashable, tuple[TritonKernel, Result]] = {}  # The latest last.
         self._compiled: dict[Hashable, tuple[Code, Steering]] = {}
 
     @property

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
@@ -13,6 +13,7 @@ from ascendsim.api.deferred import deferred
 from ascendsim.api.path import judged, run, verdict_of
 from ascendsim.api.profiles import Gate, Profile, current_profile, record
 from ascendsim.configs.errors import InputError, SimError, excerpt
+from ascendsim.configs.model import Device
 from ascendsim.ops.ir.binding import OPTION_NAMES
 from ascendsim.ops.ir.options import Options, parse_options
 from ascendsim.ops.ir.program import Array
@@ -23,6 +24,7 @@ from ascendsim.ops.ir.trace import Trace
 from ascendsim.ops.rules.judgement import Judgement
 from ascendsim.ops.rules.rule import WRONG_RESULT
 from ascendsim.ops.stacks.triton.launch import TritonKernel
+from ascendsim.reports.results.result import Result
 from ascendsim.triton.arguments import ShapeOnly
 from ascendsim.triton.failures import CompilationError
 from ascendsim.triton.subject import BoundLaunch
@@ -30,6 +32,8 @@ from ascendsim.triton.tracing import Settled, compute, with_fault
 
 if TYPE_CHECKING:
     from ascendsim.triton.decorators import KernelInterface
+
+_MOST_REMEMBERED = 64  # Timed launches of one function. Scripts repeat a launch to measure it.
 
 
 def _options(given: Mapping[str, Any]) -> Options:
@@ -140,13 +144,34 @@ def _launch(bound: BoundLaunch) -> None:
         for hook in launch.named.get("pre_hooks", ()):
             hook(dict(launch.named))
         only_checks = bool(opened.gate and opened.gate.only_checks)
-        kernel = bound.kernel(launch, opened.device, is_timed=not only_checks)
+        key = None if only_checks else _likeness(launch, opened.device)
+        kernel, result = launch.jit.timed.pop(key, None) or (
+            bound.kernel(launch, opened.device, is_timed=not only_checks),
+            None,
+        )
         opened.consulted |= bool(kernel.mends or kernel.alternatives)
         _need_values(launch, kernel)
         if opened.gate and only_checks:
             _check(bound, launch, kernel, opened.gate)
         else:
-            _time(launch, kernel, opened)
+            result = _time(launch, kernel, opened, result)
+            if key is not None:
+                launch.jit.timed[key] = kernel, result
+            if len(launch.jit.timed) > _MOST_REMEMBERED:
+                del launch.jit.timed[next(iter(launch.jit.timed))]
+
+
+def _likeness(launch: Settled, device: Device) -> Hashable | None:
+    """Equal for launches that take the same time. None if a tensor's values decide that."""
+    kernel, arguments = launch.bare(), launch.arguments
+    if kernel.code is None or launch.steering or launch.compiled[1].follows_addresses:
+        return None
+    return (
+        kernel.code, kernel.call, kernel.notes, kernel.switches, kernel.options,
+        id(device),  # The result that is kept holds the device, so no other can get its id.
+        *(x.tobytes() for x in arguments.values),
+        *((x.size_bytes, x.data is None) for x in arguments.storages),
+    )  # fmt: skip
 
 
 def _need_values(launch: Settled, kernel: TritonKernel) -> None:
@@ -186,17 +211,18 @@ def _check(bound: BoundLaunch, launch: Settled, kernel: TritonKernel, gate: Gate
         raise gate.stopped_by
 
 
-def _time(launch: Settled, kernel: TritonKernel, opened: Profile) -> None:
+def _time(launch: Settled, kernel: TritonKernel, opened: Profile, known: Result | None) -> Result:
     judgement = _insist(kernel, opened)
     for finding in (x for x in judgement.findings if x.basis == "compiler"):
         say_once("warning", finding, launch.jit.warned)
-    result = run(Trace.of(kernel), judgement, opened.device)
+    result = known or run(Trace.of(kernel), judgement, opened.device)
     try:
         if launch.arguments.has_values:
             _values(launch, kernel, may_wait=not (opened.values or kernel.options.exact))
     except SimError as error:
         _insist(with_fault(kernel, error), opened)
     record(result)
+    return result
 
 
 def _values(launch: Settled, kernel: TritonKernel, may_wait: bool) -> None:

@@ -85,10 +85,10 @@ class _Reader(Evaluator):
         if isinstance(target, ast.Tuple | ast.List):
             items = list(value)
             need(
-                len(items) == len(target.elts),
+                len(items) >= len(target.elts),  # Triton drops any that are left over.
                 f"{len(items)} values go to {len(target.elts)} names.",
             )
-            for inner, item in zip(target.elts, items, strict=True):
+            for inner, item in zip(target.elts, items, strict=False):
                 self._bind(inner, item)
         elif isinstance(target, ast.Name):
             value = Several(value) if isinstance(value, tuple) and value else value

@@ -27,7 +27,6 @@ from ascendsim.ops.ir.program import (
     MoveWork,
     Operand,
     Program,
-    Region,
     ScalarWork,
     Stage,
     TileClass,
@@ -35,14 +34,15 @@ from ascendsim.ops.ir.program import (
 )
 from ascendsim.ops.ir.recipes import parse_mix
 from ascendsim.ops.ir.reduction import reduction_work
-from ascendsim.ops.ir.tensors import Shape, View, ceil_div, dense_strides, with_extent
+from ascendsim.ops.ir.tensors import ceil_div, with_extent
 from ascendsim.ops.stacks.triton.blocks import as_blocks
 from ascendsim.ops.stacks.triton.compiler import machine
 from ascendsim.ops.stacks.triton.compiler.compiled import compiled
 from ascendsim.ops.stacks.triton.compiler.machine import CARRY, Folding, Mix, Nest, Step, Steps
 from ascendsim.ops.stacks.triton.compiler.planning import Place
-from ascendsim.ops.stacks.triton.compiler.transfers import last_axis, pattern_of
+from ascendsim.ops.stacks.triton.compiler.transfers import pattern_of
 from ascendsim.ops.stacks.triton.launch import Course, Moved, TritonKernel
+from ascendsim.ops.stacks.triton.regions import footprint_view, region_of
 from ascendsim.ops.stacks.triton.verdict import place_name
 
 _REDUCERS = {"mul": np.multiply, "add": np.add}  # Any other costs what a maximum does.
@@ -250,67 +250,34 @@ class _Writer:
         yield from issue
         yield from [Loop(0, 0, 0, pieces, (*moves, piece))] if pieces > 1 else (*moves, piece)
 
-    def _footprint(self, storage: int, writes: bool) -> View:
-        found, grid = self._census.footprints[storage, writes], self._kernel.grid
-        size_bytes = min(found.moved_bytes, found.end_byte - found.first_byte)
-        counts = tuple(n if axis in found.axes else 1 for axis, n in enumerate(grid))
-        counts = counts if prod(counts) <= size_bytes else (1,) * len(grid)
-        shape = (*counts, max(1, round(size_bytes / prod(counts))))
-        return View(shape, DType.UINT8, "ND", storage, dense_strides(shape))
-
     def _transfer(
         self, made: Instruction, step: Step, moved: Moved
     ) -> Iterator[Instruction | Loop]:
         assert step.access is not None
-        access, extents, rows = step.access.detail, moved.extents or (1,), 1
-        size_bytes, pattern = access.dtype.size_bytes, pattern_of(access, self._code)
-        strides = tuple(abs(x) // size_bytes for x in moved.strides_bytes) or (1,)
+        access, writes, extents = step.access.detail, step.access.writes, moved.extents
+        pattern = pattern_of(access, self._code)
         if made.pipe == SCALAR:  # Its loop ends where its mask does.
             share = prod(extents) / prod(access.shape)
-            work = (
-                x._replace(times=x.times * share) for x in made.work if isinstance(x, ScalarWork)
-            )
-            made, pattern = replace(made, work=tuple(work)), "elements"
+            own = (x for x in made.work if isinstance(x, ScalarWork))
+            made = replace(made, work=tuple(x._replace(times=x.times * share) for x in own))
+            pattern = "elements"
         if made.helper and access.shape and self._layout.share(access.shape) != access.shape:
             extents = with_extent(extents, 0, ceil_div(extents[0], self._layout.peers))
-        if step.buffers and step.buffers[-1 if step.write else 0].elements == 2 * prod(
-            access.shape
-        ):  # Both of each pair.
-            axis = last_axis(access)
-            extents, strides = (
-                with_extent(extents, axis, 2 * extents[axis]),
-                with_extent(strides, axis, 1),
-            )
-        elif pattern == "rows":
-            apart = [n > 1 for n in access.scattered.shape]
-            inner = max(axis for axis, is_apart in enumerate(apart) if is_apart) + 1
-            rows, extents, strides = prod(extents[:inner]), extents[inner:], strides[inner:]
-        elif pattern == "strided" and strides[last_axis(access)] != 1:
-            extents, strides = (prod(extents),), (max(2, strides[last_axis(access)]),)
-        strides, offset = _of_long_axes(strides, extents), moved.alignment_bytes // size_bytes
-        view = View(extents, access.dtype, "ND", moved.storage, strides, offset)
-        region = Region(view, extents, footprint=self._footprint(moved.storage, step.access.writes))
+        whole = self._census.footprints[moved.storage, writes]
+        footprint = footprint_view(whole, moved.storage, self._kernel.grid)
+        region, transfers = region_of(step, moved._replace(extents=extents), pattern, footprint)
         # A store may also load: what it will merge with, or what an atomic found there.
-        is_store = step.write is None and step.access.writes
-        made = (
-            replace(made, write=region) if is_store else replace(made, reads=(region, *made.reads))
-        )
-        if (
-            access.fills
-            and step.write
-            and made.pipe == "MTE2"
-            and moved.extents != access.shape
-            and not step.on_cube
-        ):
+        if writes and step.write is None:
+            made = replace(made, write=region)
+        else:
+            made = replace(made, reads=(region, *made.reads))
+        into_ub = step.write and made.pipe == "MTE2" and not step.on_cube
+        if into_ub and access.fills and moved.extents != access.shape:
             yield from self._fill(made, step)
             made = replace(made, in_place=True)
         yield from self._issued(made)
-        if rows > 1:
-            yield Loop(0, 0, 0, rows - 1, tuple(self._issued(replace(made, in_place=True))))
-
-
-def _of_long_axes(strides: Shape, extents: Shape) -> Shape:
-    return tuple(0 if n == 1 else step for step, n in zip(strides, extents, strict=True))
+        if transfers > 1:
+            yield Loop(0, 0, 0, transfers - 1, tuple(self._issued(replace(made, in_place=True))))
 
 
 def _with_scalar_work_joined(body: list[Instruction | Loop]) -> Body:

@@ -56,3 +56,10 @@ def test_meta_tensors_are_timed_as_specs_are():
     mixed = sim.simulate(kernel, meta, torch.ones_like(out), out)
     assert mixed.time_us == sim.simulate(kernel, *[sim.spec((64, 512), "bf16")] * 3).time_us
     assert (mixed.output, out.any()) == (None, False)
+
+
+def test_torch_still_loads_its_compiler_beside_the_stand_in_for_triton(tmp_path):
+    script = tmp_path / "uses_inductor.py"
+    script.write_text("import torch._inductor.runtime.triton_compat\nprint('loaded')\n")
+    done = command("kernel", script)
+    assert (done.returncode, done.stdout.splitlines()[0]) == (0, "loaded")

@@ -90,6 +90,23 @@ def test_lengths_in_the_data_decide_the_time():
         sim.simulate(walk[(3,)], X, sim.spec(3, "int32"))
 
 
+def test_a_script_gets_each_launch_its_own_time_however_often_it_repeats():
+    calls = [
+        (n, block, device)
+        for n in (N, N // 2)
+        for block in (4096, 8192)
+        for device in ("a2", "950pr")
+    ]
+    chips = {name: sim.device(name) for name in ("a2", "950pr")}
+    for n, block, device in calls * 2:
+        with sim.profile(chips[device]) as opened:
+            stored.add[(1024,)](X, X, X, n, block)
+        assert (
+            opened.time_us
+            == sim.simulate(stored.add[(1024,)], X, X, X, n, block, device=device).time_us
+        )
+
+
 def test_an_op_as_a_triton_kernel_costs_about_what_its_source_does():
     source = sim.simulate(stored.add[(N // 4096,)], X, sim.spec(N, "fp32"), X, N, BLOCK=4096)
     op = sim.simulate("add", X, X, tile=(4096,), runtime="triton")
