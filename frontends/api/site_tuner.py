@@ -137,7 +137,15 @@ class SiteTuner:
                 progress,
             )
             search.run(start, budget_s - (monotonic() - began))
+            while self._subject.editor.needs_proof and not self._is_proven(search.best):
+                search.reject_best()
         return self._report(search, own)
+
+    def _is_proven(self, choices: Choices) -> bool:
+        try:
+            return not choices or bool(self._subject.trace(self._device, choices, Need.VERDICT))
+        except InputError:
+            return False
 
     def _report(self, search: Descent, own: Sequence[Result | Verdict]) -> KernelTuning:
         editor = self._subject.editor
@@ -161,7 +169,7 @@ class SiteTuner:
         diffs = editor.patch(changed, self._sites)
         said = [notes.get(search.ending), fixed * bool(self._fixed), editor.caveat * bool(changed)]
         if changed and not diffs and editor.kinds:
-            said.append("No line was found that a patch could change, so set these by hand.")
+            said.append("No line was found that a patch could safely change, so set these by hand.")
         kernels = list(self._trace.kernels)
         return KernelTuning(
             list(own), best, list(self._trace.kernels.values()), changes,

@@ -162,7 +162,11 @@ def sweep(
         raise InputError(f'over is a name, such as "N" or "ub_bytes", not {excerpt(over)}.')
     chosen = named_devices(keywords.pop("device", devices))
     _check_executor(executor)
-    if isinstance(op, Bindable) and over in op.parameters and over not in keywords:
+    if (
+        isinstance(op, Bindable)
+        and over in list(op.parameters)[len(operands) :]
+        and over not in keywords
+    ):
         keywords[over] = lambda value: value
     sized, points = any(map(_varies, (op, *operands, *keywords.values()))), dict[float, Any]()
     for given in values if isinstance(values, Iterable) else [values]:

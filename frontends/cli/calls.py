@@ -260,7 +260,10 @@ def tune(
                     **keywords,
                 )
     if patch is not None and not found.patch:
-        remark(f"There is nothing to change in the source, so {patch} was not written.")
+        cause = (
+            "No patch can make these changes" if found._changes else "There is nothing to change"
+        )
+        remark(f"{cause} in the source, so {patch} was not written.")
     elif patch is not None:
         _need_within_reach(found._files)
         output.check_again(patch)

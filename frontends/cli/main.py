@@ -122,7 +122,8 @@ def main() -> None:
     try:
         _run()
     except SimError as error:
-        remark(f"error: {error}")
+        for line in f"error: {error}".split("\n", bool(error.place)):
+            remark(line)
         sys.exit(2)
     except MemoryError:
         remark("error: out of memory. Give SHAPE:DTYPE operands to get the timing without values.")

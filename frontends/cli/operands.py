@@ -175,7 +175,8 @@ def parse_operands(words: Sequence[str], letter: str = "") -> tuple[list[Any], d
             raise InputError(f"unknown option {excerpt(word)}. --help lists them.")
         match = None if os.path.isfile(word) else _KEYWORD.fullmatch(word)
         if match is None:
-            operands.append(_operand(word, letter))
+            is_a_word = word.lower() in _WORDS and not is_file(word)
+            operands.append(_WORDS[word.lower()] if is_a_word else _operand(word, letter))
         elif match[1] in keywords:
             raise InputError(f"{match[1]} is given twice. Keep one.")
         else:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from ascendsim.configs.errors import InputError
 from ascendsim.configs.model import Device
+from ascendsim.ops.ir.finding import Finding
 from ascendsim.ops.ir.trace import Alternative
 from ascendsim.ops.stacks.triton.verdict import judge_launch
 from ascendsim.simulator.schedule.launches import cycles_alone
@@ -18,6 +19,14 @@ if TYPE_CHECKING:
     from ascendsim.triton.decorators import Autotuner, Config
 
 Ranking = list[tuple["Config", Alternative]]  # The fastest first, and those that are refused last.
+
+
+WRITES_LESS = "writes_less"
+FIXED_GRID = Finding(
+    WRITES_LESS, "warning", "advice",
+    "On this fixed grid some configs leave part of the result unwritten. They were passed over, "
+    "but the chip's autotuner may pick one. Make the grid a function of the config.",
+)  # fmt: skip
 
 
 def _key(tuner: Autotuner, named: Mapping[str, Any], device: Device) -> Hashable:
@@ -39,9 +48,27 @@ def _tried(config: Config, launch: Settled, device: Device) -> Alternative:
     return Alternative(str(config), cycles_alone(kernel, device) / device.clock_mhz)
 
 
+def _written_bytes(launch: Settled) -> float:
+    return sum(x.moved_bytes for (_, writes), x in launch.census.footprints.items() if writes)
+
+
+def _without_partial(found: Ranking, launches: list[Settled]) -> Ranking:
+    """A config that does only part of the work would win. Atomics write more for smaller blocks."""
+    timed = {n: x for n, x in enumerate(launches) if found[n][1].time_us is not None}
+    if any(s.op == "atomic" for x in timed.values() for s in x.compiled[0].statements):
+        return found
+    least = 0.98 * max(map(_written_bytes, timed.values()), default=0)  # The census only samples.
+    return [
+        (config, Alternative(str(config), None, WRITES_LESS))
+        if n in timed and _written_bytes(timed[n]) < least
+        else (config, tried)
+        for n, (config, tried) in enumerate(found)
+    ]
+
+
 def ranked(
     tuner: Autotuner, named: dict[str, Any], under: Callable[[Config], Settled], device: Device,
-    afresh: bool,
+    afresh: bool, has_fixed_grid: bool,
 ) -> Ranking:  # fmt: skip
     key = _key(tuner, named, device)
     if afresh or key not in tuner.cache:
@@ -57,7 +84,9 @@ def ranked(
                 and named[name] is not tuner.source.signature.parameters[name].default
             ):
                 raise InputError(f"autotune sets {name}, so the launch must not. Leave it out.")
-        found = [(config, _tried(config, under(config), device)) for config in configs]
+        launches = list(map(under, configs))
+        found = [(x, _tried(x, own, device)) for x, own in zip(configs, launches, strict=True)]
+        found = _without_partial(found, launches) if has_fixed_grid else found
         found.sort(key=lambda pair: pair[1].time_us or inf)
         if afresh:
             return found

@@ -21,6 +21,7 @@ class Passing(NamedTuple):
 
     position: int  # Among the kernel's parameters.
     axis: int | None  # Of a fixed grid, which has to shrink as the constexpr grows.
+    was_run: bool  # If not, the launch at its line may have other sizes than those that were tuned.
 
 
 class _Launch(NamedTuple):
@@ -44,6 +45,10 @@ def _launch_at(line: Line) -> _Launch | None:
     found = (x for _, x in _launches(line.file))
     around = [x for x in found if x.call.lineno <= line.number <= (x.call.end_lineno or 0)]
     return min(around, key=lambda x: (line.number - x.call.lineno, x.call.col_offset), default=None)
+
+
+def is_a_launch(caller: Line | None) -> bool:
+    return bool(caller and _launch_at(caller))
 
 
 def launch_line(caller: Line | None, source: Source) -> Line:
@@ -102,6 +107,13 @@ def _launch_edits(line: Line, changes: dict[Site, Any], own: SiteValues) -> list
     edits, before = _argument_edits(launch, changes)
     if changes and not edits:
         return []
+    for site in (x for x in changes if x.detail and not x.detail.was_run):
+        # A block that shrinks may no longer hold that launch's rows.
+        written_as = getattr(before.get(site), "value", None)
+        if {written_as} != own[site] or not (
+            type(written_as) is int and changes[site] > written_as
+        ):
+            return []
     edits = [_after_a_comma(file, launch.call, x) for x in edits]
     written = _only_value(file, launch.grid, launch.call) or launch.grid
     if grid is not None:
@@ -161,6 +173,7 @@ def _config_edits(line: Line, changes: Mapping[Site, Any], own: SiteValues) -> l
 
 class TritonEditor(Editor):
     kinds = stated_kinds = (CONSTEXPR, GRID, OPTION, CONFIG)
+    needs_proof = True
     caveat = "The result was checked for these sizes only. Other sizes may need a mask."
 
     def text(self, site: Site, value: Any) -> str:

@@ -1,7 +1,7 @@
 """Whether a launch with other constexprs or another grid still gives the same result.
 
 It must reach the same bytes and write as many. And on random data, its first and last programs
-must store what the original's do.
+must store what the original's do. A proof runs every program, on the caller's own data too.
 """
 
 from __future__ import annotations
@@ -22,6 +22,7 @@ from ascendsim.simulator.values.grid.memory import Memory, Storage
 from ascendsim.triton.tracing import Settled
 
 _PROGRAMS_AT_EACH_END = 2
+_MOST_BYTES_PROVEN = 1 << 28  # That a launch moves. Past this, it is only sampled.
 _PATTERN_ELEMENTS = 100_003  # A prime, so that no block or row repeats another.
 _SAMPLING_ERROR = 0.01  # Of the census, in the bytes that long loops move.
 # Sums in another order differ by rounding. These are shares of the largest result, by its bytes.
@@ -42,7 +43,8 @@ def _random(storage: Storage, seed: int) -> Storage:
 
 
 class Reference:
-    def __init__(self, own: Settled) -> None:
+    def __init__(self, own: Settled, is_whole: bool = False, on_own_data: bool = False) -> None:
+        self._is_whole, self._on_own_data = is_whole, on_own_data
         self._own, self._known = own, dict[Hashable, bool]()
         # With atomics a result is whole only after every program.
         self._is_summed = any(x.op == "atomic" for x in own.compiled[0].statements)
@@ -52,16 +54,19 @@ class Reference:
         """The caller's own floats might be all zero, and so hide a difference."""
         return [
             x
-            if x.data is not None and (x.dtype.kind != "f" or n in self._own.steering)
+            if x.data is not None
+            and (self._on_own_data or x.dtype.kind != "f" or n in self._own.steering)
             else _random(x, n)
             for n, x in enumerate(self._own.arguments.storages)
         ]
 
     def _run(self, launch: Settled) -> Memory:
-        launch.up_to_date(n for n, x in enumerate(self._storages) if x.dtype.kind != "f")
+        launch.up_to_date(
+            n for n, x in enumerate(self._storages) if self._on_own_data or x.dtype.kind != "f"
+        )
         operands = replace(launch.operands, storages=self._storages).on_copies(launch.written)
         programs = np.arange(prod(launch.grid))
-        if not self._is_summed:
+        if not (self._is_summed or self._is_whole):
             programs = np.union1d(
                 programs[:_PROGRAMS_AT_EACH_END], programs[-_PROGRAMS_AT_EACH_END:]
             )
@@ -99,6 +104,8 @@ class Reference:
             self._results(x, storage) for x in (self._expected, found)
         )
         both = done & also_done
+        if self._is_whole and (done != also_done).any():
+            return False
         if not both.any():
             return not (done.any() and also_done.any())
         if found.storages[storage].dtype.kind != "f":
@@ -107,7 +114,7 @@ class Reference:
         want, got = (x[both].astype(np.float32) for x in (want, got))
         scale = np.abs(want[np.isfinite(want)]).max(initial=0)
         # A result that is NaN everywhere shows nothing.
-        return bool(scale or not np.isnan(want).all()) and np.allclose(
+        return bool(self._on_own_data or scale or not np.isnan(want).all()) and np.allclose(
             got, want, 0, tolerance * scale, True
         )
 
@@ -127,3 +134,11 @@ class Reference:
                 matches = False
             self._known[code, launch.grid] = matches
         return self._known[code, launch.grid]
+
+
+def proofs_of(own: Settled) -> list[Reference]:
+    """Where data steers a kernel, any program may be the one that differs."""
+    moved_bytes = sum(x.moved_bytes for x in own.census.footprints.values())
+    is_whole = bool(own.steering) or moved_bytes <= _MOST_BYTES_PROVEN
+    on_own_data = [Reference(own, is_whole, on_own_data=True)] * own.arguments.has_values
+    return [Reference(own, is_whole), *on_own_data]

@@ -190,4 +190,15 @@ class Evaluator:
         self.at(node)
         if isinstance(getattr(function, "source", None), Source):
             return compilation().call(function, *arguments, **keywords)
+        if any(isinstance(x, tensor) for x in (*arguments, *keywords.values())):
+            _refuse_host_code(function, ast.unparse(node.func))
         return function(*arguments, **keywords)
+
+
+def _refuse_host_code(function: Any, name: str) -> None:
+    home = (getattr(function, "__module__", None) or type(function).__module__).partition(".")[0]
+    need(
+        home in ("ascendsim", "builtins", "functools", "_operator"),
+        f"{name} is no Triton function, so it cannot take a value of the kernel. Use one of tl, or "
+        "decorate your own with @triton.jit.",
+    )

@@ -12,8 +12,16 @@ from ascendsim.configs.errors import InputError, SimError, need
 from ascendsim.configs.model import Device
 from ascendsim.ops.ir.sites import Line, Move, Params, Site
 from ascendsim.ops.ir.tensors import Shape, ceil_div, with_extent
-from ascendsim.triton.editor import CONFIG, CONSTEXPR, GRID, OPTION, Passing, launch_line
-from ascendsim.triton.equivalence import Reference
+from ascendsim.triton.editor import (
+    CONFIG,
+    CONSTEXPR,
+    GRID,
+    OPTION,
+    Passing,
+    is_a_launch,
+    launch_line,
+)
+from ascendsim.triton.equivalence import Reference, proofs_of
 from ascendsim.triton.mends import sizes_of
 from ascendsim.triton.tracing import Settled
 
@@ -53,6 +61,10 @@ class Search:
     def _reference(self) -> Reference:
         return Reference(self.own)
 
+    @cached_property
+    def _proofs(self) -> list[Reference]:
+        return proofs_of(self.own)
+
     def _probe(self, name: str, size: int) -> tuple[bool, int | None]:
         """Whether it sets the shape of a block or of the grid, and the grid's axis that must
         follow it."""
@@ -75,6 +87,7 @@ class Search:
 
     def _constexprs(self, line: Line) -> Iterator[Site]:
         source, sizes = self.own.jit.source, sizes_of(self.own)
+        was_run = is_a_launch(self.caller)
         by_default = not (self.params or self.autotuned)
         for position, name in enumerate(source.signature.parameters):
             is_asked = name in self.params and name in source.constexprs
@@ -88,7 +101,11 @@ class Search:
                 if is_asked or is_a_size:  # One that a heuristic sets has no place in the launch.
                     where = line if name in self.passed else source.line
                     yield Site(
-                        CONSTEXPR, where, name, trials=trials, detail=Passing(position, axis)
+                        CONSTEXPR,
+                        where,
+                        name,
+                        trials=trials,
+                        detail=Passing(position, axis, was_run),
                     )
 
     @cached_property
@@ -115,9 +132,22 @@ class Search:
         }
 
     def move(self, sizes: Mapping[str, Any]) -> Move:
-        return {site.key: sizes[site.argument] for site in self.sites if site.argument in sizes}
+        """To these sizes, if they keep the result."""
+        found = {site.key: sizes[site.argument] for site in self.sites if site.argument in sizes}
+        with suppress(SimError):
+            return found if self.under(found, is_proven=True) else {}
+        return {}
 
-    def under(self, choices: Mapping[str, Any]) -> Settled:
+    def move_to_fewer_programs(self) -> Move:
+        """The least growth of one constexpr that brings the grid within its limit."""
+        for site in (x for x in self.sites if x.kind == CONSTEXPR):
+            for size in sorted(x for x in site.trials if type(x) is int):
+                with suppress(SimError):
+                    if not self.under({site.key: size}).bare().is_past_the_grid_limit:
+                        return self.move({site.argument: size})
+        return {}
+
+    def under(self, choices: Mapping[str, Any], is_proven: bool = False) -> Settled:
         """Raises InputError if the launch would then give another result."""
         settings, grid = dict[str, Any](), self.own.grid
         for site in (x for x in self.sites if x.key in choices):
@@ -126,7 +156,8 @@ class Search:
                 need(type(new) is int and new > 0, f"{site.argument} is a size, and not {new!r}.")
                 grid = _scaled(grid, site.detail.axis, self.own.named[site.argument], new)
         launch = self.changed(({GRID: grid} if grid != self.own.grid else {}) | settings)
-        is_same = not settings or self._reference.is_matched_by(launch, self.device)
+        references = [self._reference, *self._proofs] if is_proven else [self._reference]
+        is_same = not settings or all(x.is_matched_by(launch, self.device) for x in references)
         need(is_same, "with these settings the kernel gives another result.")
         return launch
 

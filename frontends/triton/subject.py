@@ -17,12 +17,12 @@ from ascendsim.configs.errors import SimError, unknown
 from ascendsim.configs.model import Device
 from ascendsim.ops.ir.finding import has_error
 from ascendsim.ops.ir.options import Options
-from ascendsim.ops.ir.sites import Choices, Line, Params
+from ascendsim.ops.ir.sites import Choices, Line, Move, Params
 from ascendsim.ops.ir.subject import Need, Subject
 from ascendsim.ops.ir.trace import Alternative, Trace
 from ascendsim.ops.stacks.triton.launch import TritonKernel
 from ascendsim.triton.arguments import ShapeOnly
-from ascendsim.triton.autotuning import ranked
+from ascendsim.triton.autotuning import FIXED_GRID, WRITES_LESS, ranked
 from ascendsim.triton.editor import GRID, TritonEditor
 from ascendsim.triton.mends import fitting_sizes, mends_of
 from ascendsim.triton.sites import Search, setting_of
@@ -67,7 +67,13 @@ class BoundLaunch(Subject):
         constexprs = self.function.source.constexprs
         for name in () if is_one_of_many else params.keys() - set(constexprs):
             raise unknown("constexpr", name, constexprs)
-        return replace(self, params=params)
+        # A constexpr whose values are listed needs no value of its own.
+        listed = {x: own[0] for x, own in params.items() if own and self._is_unset(x)}
+        return replace(self, params=params, named=self.named | listed)
+
+    def _is_unset(self, name: str) -> bool:
+        is_plain = self.function is self.function.jit
+        return is_plain and name in self.function.source.constexprs and name not in self.named
 
     def asking_compiler(self) -> BoundLaunch:
         return replace(self, asks_compiler=True)
@@ -88,7 +94,9 @@ class BoundLaunch(Subject):
 
         rankings = self._rankings.setdefault(id(device), {})
         if tuner not in rankings:
-            rankings[tuner] = ranked(tuner, named, under, device, afresh=not self.is_called)
+            rankings[tuner] = ranked(
+                tuner, named, under, device, not self.is_called, not callable(self.grid)
+            )
         best: Config = rankings[tuner][0][0]
         return best
 
@@ -124,6 +132,9 @@ class BoundLaunch(Subject):
         alternatives: list[Alternative] = [x for ranking in rankings for _, x in ranking]
         mends = dict(mends_of(launch, kernel, changed, device))
         kernel = replace(kernel, mends=mends, alternatives=tuple(alternatives))
+        if any(x.refusal == WRITES_LESS for x in alternatives):
+            heading = next(iter(kernel.lines.values()))
+            kernel = replace(kernel, findings=(*kernel.findings, heading.holding(FIXED_GRID)))
         if self.asks_compiler and kernel.code:
             from ascendsim.triton.real_compiler import ask_compiler
 
@@ -131,15 +142,22 @@ class BoundLaunch(Subject):
         if self.params is None or kernel.code is None:
             return kernel
         search = self._search(device)
-        start = fitting_sizes(launch, changed, device) if "ub_overflow" in mends else {}
-        return replace(kernel, sites=search.sites_under(launch), first_move=search.move(start))
+        start: Move = {}
+        if "ub_overflow" in mends:
+            start = search.move(fitting_sizes(launch, changed, device))
+        elif kernel.is_past_the_grid_limit:
+            start = search.move_to_fewer_programs()
+        return replace(kernel, sites=search.sites_under(launch), first_move=start)
 
     def trace(self, device: Device, choices: Choices | None, need: Need) -> Trace:
         if choices is None and self.given is not None:
             choices = Choices(self.given)
             launch = self.settled(device, {setting_of(key): x for key, x in choices.items()})
         else:
-            launch = self._search(device).under(choices) if choices else self.settled(device)
+            is_proven = need is not Need.TRIAL
+            launch = (
+                self._search(device).under(choices, is_proven) if choices else self.settled(device)
+            )
         if need is Need.TRIAL:
             kernel = launch.kernel()
         else:

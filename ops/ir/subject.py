@@ -28,6 +28,8 @@ class Editor:
     kinds: Collection[str] = ()  # Of the sites that are its own.
     stated_kinds: Collection[str] = (VEC_TILE, CUBE_TILE)  # A result lists these, changed or not.
     caveat = ""  # On any change.
+    # Its choices may change the result. A trial only samples that, and a verdict's trace proves it.
+    needs_proof = False
 
     def may_change(self, site: Site, values: set[Any], kernels: Collection[Kernel]) -> bool:
         return True
@@ -51,6 +53,7 @@ class Editors(Editor):
     def __init__(self, editors: Collection[Editor]) -> None:
         self._by_kind = {kind: editor for editor in editors for kind in editor.kinds}
         self._editors, self.caveat = editors, " ".join(x.caveat for x in editors).strip()
+        self.needs_proof = any(x.needs_proof for x in editors)
         self.stated_kinds = [kind for editor in editors for kind in editor.stated_kinds]
 
     def may_change(self, site: Site, values: set[Any], kernels: Collection[Kernel]) -> bool:

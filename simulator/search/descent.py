@@ -120,6 +120,11 @@ class Descent:
         except KeyboardInterrupt:
             self.ending, self._budget_s = "interrupted", inf
 
+    def reject_best(self) -> None:
+        self.times[frozenset(self.best.items())] = inf
+        key, time = min(self.times.items(), key=lambda item: item[1])
+        self.best = Choices(dict(key) if time < inf else {})
+
     def without(self, key: str) -> Choices:
         return Choices({other: x for other, x in self.best.items() if other != key})
 

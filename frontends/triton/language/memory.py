@@ -107,6 +107,8 @@ def _access(pointer: Any, mask: Any, data: Any, writes: bool = True) -> tuple[Ac
     assert isinstance(pointer.dtype, pointer_type)
     element = pointer.dtype.element_ty
     held = DType.INT8 if element.is_int1() else element.held_as
+    if isinstance(mask, tensor) and not (mask.dtype.is_int1() or mask.was_bool):
+        warn_of_release(f"a mask of {mask.dtype}. Compare it, as in mask != 0.")
     mask = None if mask is None else truth(mask).handle
     data = None if data is None else as_value(truth(data) if element.is_int1() else data, held)
     others = [x.shape for x in (mask, data) if x]

@@ -25,7 +25,11 @@ class TritonPlan(Plan):
         stages, by_atomics = program.stages, tuple[Stage, ...]()
         if stages and stages[-1] is self._combining:
             stages, by_atomics = stages[:-1], stages[-1:]
-        return replace(program, stages=tuple(map(self._launched, stages)), by_atomics=by_atomics)
+        notes = program.notes
+        if not self.options.grid and any(x.tiles > MAX_BLOCKS for x in stages):
+            notes += (f"A grid takes at most {MAX_BLOCKS:,} tiles, so one program a core loops.",)
+        stages = tuple(map(self._launched, stages))
+        return replace(program, stages=stages, by_atomics=by_atomics, notes=notes)
 
     def _chunk(self, fused: Fused, tile: Shape) -> Shape | None:
         """Programs share a reduced axis only if there is one result, or the grid is larger."""

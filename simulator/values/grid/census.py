@@ -89,6 +89,15 @@ class Steering:
     def axes(self) -> dict[Value, set[int]]:
         return grid_axes_behind(self.code)
 
+    def is_an_update(self, store: Statement) -> bool:
+        """Whether it stores a sum or a product of what was loaded from the same place."""
+        access, maker = store.detail, self.code.makers.get(store.detail.data)
+        while maker and maker.op in ("cast", "broadcast", "reshape"):
+            maker = self.code.makers.get(maker.operands[0])
+        terms = maker.operands if maker and maker.op in ("add", "sub", "mul") else ()
+        loads = (x.detail for x in map(self.code.makers.get, terms) if x and x.op == "load")
+        return any((x.base, x.strides) == (access.base, access.strides) for x in loads)
+
     def axes_of(self, values: Collection[Value | None]) -> frozenset[int]:
         return frozenset(axis for x in values if x for axis in self.axes[x])
 
@@ -259,7 +268,7 @@ def _placed(
             error = out_of_bounds(storages[numbers[row]], offset, access, verb, program)
             error.source = statement.line.where
             raise error
-        if statement.op == "store" and any(x.data is None for x in storages):
+        if statement.op == "store":
             _refuse_a_race(taker, statement, programs, boxes.starts, numbers)
     return Transfers(
         visits, numbers, boxes.extents, boxes.strides, firsts.clip(0, sizes), ends.clip(0, sizes)
@@ -269,9 +278,16 @@ def _placed(
 def _refuse_a_race(
     taker: _Taker, statement: Statement, programs: Array, starts: Array, numbers: Array
 ) -> None:
-    """Without values: programs whose data follows an axis of the grid, and whose address not."""
+    """Programs that share an address, and store there something made from what they found there.
+
+    Without values, also those whose data follows an axis of the grid that their address does not.
+    """
     steering, access = taker.steering, statement.detail
-    axes = steering.axes_of([access.data]) - steering.axes_of([access.base, *access.strides])
+    has_values = all(x.data is not None for x in taker.memory.storages)
+    axes = frozenset() if has_values else steering.axes_of([access.data])
+    if steering.is_an_update(statement):
+        axes = frozenset(range(len(taker.grid)))
+    axes -= steering.axes_of([access.base, *access.strides])
     if not axes or any(x.op in ("barrier", "atomic") for x in steering.code.statements):
         return
     order = np.argsort(starts, kind="stable")

@@ -82,10 +82,13 @@ def out_of_bounds(
     storage: Storage, offset_bytes: int, access: Access, verb: str, program: Shape
 ) -> WrongAccessError:
     size = access.dtype.size_bytes
+    mend = "Mask the access, or check the grid and the strides."
+    if offset_bytes < 0 and storage.size_bytes // size > 1 << 31:
+        mend = "An int32 offset has wrapped round. Work it out in int64, with .to(tl.int64)."
     return WrongAccessError(
         "out_of_bounds",
         f"Program {program} {verb} element {offset_bytes // size:,} of {storage.name}, which has "
-        f"{storage.size_bytes // size:,}. Mask the access, or check the grid and the strides.",
+        f"{storage.size_bytes // size:,}. {mend}",
     )
 
 

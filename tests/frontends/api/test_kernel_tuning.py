@@ -196,7 +196,7 @@ for _ in range(3):
 
 def test_what_is_lost_without_a_change_counts_every_launch(tmp_path):
     (script := tmp_path / "s.py").write_text(NESTED)
-    report = tune_script(script, (), "a2", {}, 2, None).to_dict()
+    report = tune_script(script, (), "a2", {}, {}, 2, None).to_dict()
     x = sim.spec((256, 256), "fp32")
     assert report["changes"]
     with named_kernel(f"{script}::k") as kernel:
@@ -210,7 +210,7 @@ def test_what_is_lost_without_a_change_counts_every_launch(tmp_path):
 def test_a_launch_that_cannot_be_traced_again_is_refused(tmp_path):
     (script := tmp_path / "s.py").write_text(NESTED + "scales.clear()\n")
     with pytest.raises(sim.InputError, match="changes after its launch"):
-        tune_script(script, (), "a2", {}, 1, None)
+        tune_script(script, (), "a2", {}, {}, 1, None)
 
 
 def test_no_trial_is_refused_unrolls_an_outer_loop_or_uncaches_an_output(tmp_path, monkeypatch):
@@ -227,7 +227,7 @@ def test_no_trial_is_refused_unrolls_an_outer_loop_or_uncaches_an_output(tmp_pat
 
     monkeypatch.setattr(Descent, "run", run)
     (script := tmp_path / "s.py").write_text(NESTED)
-    tune_script(script, (), "a2", {}, 1, None)
+    tune_script(script, (), "a2", {}, {}, 1, None)
     assert times[8, 256] < times[8, 7] == float("inf")
 
 

@@ -204,7 +204,7 @@ def test_check_and_tune_leave_the_files_and_make_the_launches_that_kernel_does(s
 
     (launches, time_us), files = outcome("kernel", under_kernel)
     verdict, checked = outcome("check", lambda x: check_script(x, (), "a2", {}))
-    tuning, tuned = outcome("tune", lambda x: tune_script(x, (), "a2", {}, 0.001, None))
+    tuning, tuned = outcome("tune", lambda x: tune_script(x, (), "a2", {}, {}, 0.001, None))
     assert checked == tuned == files
     assert verdict.to_dict()["call"].startswith(f"s.py: {launches} launch")
     assert sum(tuning._counts) == launches

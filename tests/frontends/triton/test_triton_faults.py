@@ -59,6 +59,32 @@ def test_programs_that_race_on_a_store():
     assert sim.check(shifted[(4,)], x, out, 0, 0).ok, "equal values leave no doubt"
 
 
+def test_programs_that_add_to_one_place_without_an_atomic_race_whatever_they_add():
+    @triton.jit
+    def add_one(total):
+        tl.store(total, tl.load(total) + 1)
+
+    assert only_error(sim.check(add_one[(2,)], np.zeros(1, np.float32))).code == "race"
+    assert sim.check(add_one[(1,)], np.zeros(1, np.float32)).ok
+
+
+@pytest.mark.parametrize("function", [np.exp, lambda x: x + 1])
+def test_a_function_of_the_host_cannot_take_a_block(function):
+    @triton.jit
+    def kernel(x):
+        tl.store(x, function(tl.load(x)))
+
+    assert "no Triton function" in only_error(sim.check(kernel[(1,)], sim.spec(1, "fp32"))).message
+
+
+def test_a_mask_of_integers_does_not_compile():
+    @triton.jit
+    def kernel(x):
+        tl.store(x + tl.arange(0, 8), 1.0, mask=tl.arange(0, 8) % 2)
+
+    assert not sim.check(kernel[(1,)], sim.spec(8, "fp32")).compiles
+
+
 def test_an_unsupported_call_fails_by_name_at_its_line():
     @triton.jit
     def kernel(out):

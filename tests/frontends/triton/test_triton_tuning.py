@@ -71,6 +71,48 @@ def test_tune_leaves_a_constexpr_that_changes_the_result():
     assert "WINDOW=64" in found.best.to_dict()["call"]
 
 
+def test_tune_keeps_a_block_as_long_as_the_longest_row_in_the_data():
+    @triton.jit
+    def ragged(x, lengths, out, BLOCK: tl.constexpr):
+        at, row = tl.arange(0, BLOCK), tl.program_id(0)
+        tl.store(out + row, tl.sum(tl.load(x + row * 4096 + at, at < tl.load(lengths + row), 0)))
+
+    lengths = np.where(np.arange(64) == 31, 4000, 50).astype(np.int32)
+    found = sim.tune(ragged[(64,)], X, lengths, sim.spec(64, "fp32"), BLOCK=4096)
+    assert "BLOCK=4096" in found.best.to_dict()["call"]
+
+
+def test_tune_keeps_a_block_size_that_matters_only_on_the_callers_data():
+    @triton.jit
+    def clear(x, out, BLOCK: tl.constexpr):
+        at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        block = tl.load(x + at)
+        tl.store(out + at, tl.where(tl.max(block) > 1000, 0.0, block))
+
+    x = np.where(np.arange(N) == N // 2, 2000, 1).astype(np.float32)
+    found = sim.tune(clear[(N // 128,)], x, np.zeros_like(x), BLOCK=128, params={"BLOCK": [4096]})
+    assert "BLOCK=128" in found.best.to_dict()["call"]
+
+
+def test_tune_mends_a_grid_that_is_too_large():
+    found = sim.tune(stored.add[(N // 2,)], X, X, X, N, BLOCK=2, params={"BLOCK": [2048]})
+    assert found.best.to_dict()["call"].startswith(f"add[{N // 2048}]")
+
+
+def test_a_config_that_a_fixed_grid_leaves_short_does_not_win():
+    result = sim.simulate(autotuned(512, 4096)[(N // 4096,)], X, X, X, N)
+    assert "BLOCK=4096" in result.to_dict()["call"]
+    assert [x["code"] for x in result.to_dict()["findings"]] == ["writes_less"]
+
+
+def test_a_launch_that_was_not_run_is_never_patched_to_smaller_blocks():
+    x = sim.spec((4096, 100), "fp32")
+    call = example("softmax")[(4096,)], x, x, 4096, 100, 1, 1024
+    assert "ROWS=16" in sim.tune(*call, params={"ROWS": [16]}).patch
+    shrunk = sim.tune(*call, params={"ROWS": [32], "BLOCK": [128]})
+    assert ("BLOCK=128" in shrunk.best.to_dict()["call"], shrunk.patch) == (True, "")
+
+
 def test_the_patch_of_a_script_applies_keeps_its_values_and_gains_what_was_said(tmp_path):
     text = (ROOT / "examples" / "triton_softmax.py").read_text().replace("4096, 1000", "500, 100")
     (tmp_path / "s.py").write_text(text.replace("BLOCK=1024", "BLOCK=128"))
