@@ -26,7 +26,7 @@ def reduce(
     dtype, is_bitwise = x.dtype, function in ("and", "or", "xor")
     if dtype.bits == 64:
         x = _partly_reduced(writer, x) if is_merged else x
-        return writer.by_element(function, [x], dtype, shape, INT64_WORK, False)
+        return writer.by_element("reduction", [x], dtype, shape, INT64_WORK, False)
     if dtype is _BOOL:
         x, function = writer.cast(x, _FP16), "maximum"
     elif dtype.bits < 32 and (dtype.kind == "f" or dtype.bits == 8) and not is_bitwise:
@@ -93,7 +93,7 @@ def scan(writer: VectorWriter, function: str, x: Held, axis: int) -> Held:
     if dtype.bits < 32 and (dtype.kind == "f" or dtype.bits == 8) and not writer.in_registers:
         x = writer.cast(x, _FP32)
     if prod(shape[axis + 1 :]) == 1 or dtype.bits == 64:
-        found = writer.by_element(function, [x], x.dtype, shape, _SCAN_OF_ROWS, False)
+        found = writer.by_element("scan", [x], x.dtype, shape, _SCAN_OF_ROWS, False)
     else:
         work = (Folding(function, x.dtype, shape, axis),)
         found = writer.compute(function, "", [x], x.dtype, shape, False, work=work, is_flat=False)
