@@ -29,15 +29,24 @@ def register_op(op_name, op_func, **ignored):
     setattr(torch.ops.vllm, op_name, op_func)
 
 
+def padded(rows, pad, dtype, **ignored):
+    import torch
+
+    width = max(map(len, rows), default=0)
+    return torch.tensor([[*x, *[pad] * (width - len(x))] for x in rows], dtype=dtype)
+
+
 # The tests take their expected values from these, which are read from VLLM_CHECKOUT.
 REFERENCES = (
     "vllm.v1.sample.ops.topk_topp_sampler", "vllm.v1.sample.ops.penalties",
     "vllm.model_executor.layers.rotary_embedding.mrope", "vllm.v1.outputs",
+    "vllm.model_executor.layers.utils", "vllm._custom_ops",
 )  # fmt: skip
 # What vllm-ascend's kernels and their wrappers really use of vLLM. The rest is only imported.
 REAL = {
     "tl": triton.language, "triton": triton, "HAS_TRITON": True, "cdiv": triton.cdiv,
     "next_power_of_2": triton.next_power_of_2, "PAD_SLOT_ID": -1, "init_logger": logging.getLogger,
+    "num_compute_units": lambda *ignored: 48, "PIN_MEMORY": False, "make_tensor_with_pad": padded,
     "current_platform": MagicMock(device_type="npu"),
     "direct_register_custom_op": register_op, "__version__": "0.26.0",
     "tldevice": triton.MODULES["triton.language.extra.libdevice"],
@@ -116,6 +125,7 @@ def pytest_configure(config):
     random.seed(0)  # Some tests draw their cases, and each worker must draw the same.
     if Path("vllm_ascend").is_dir():
         sys.meta_path.insert(0, Finder())
+        sys.path.append(os.getcwd())
         sys.modules["vllm_ascend._build_info"] = info = ModuleType("_build_info")
         info.__device_type__ = "A2"
         # The project's own conftest and start-up do these.

@@ -5,7 +5,7 @@
 It needs torch, einops and pytest. FOLDER lies in the checkout. With --scripts, each file is run as
 a script, and counts as one function. A function passes if each of its cases does. One that passes
 counts only if it reached a kernel, while one that fails always counts. For vllm-ascend, set
-VLLM_CHECKOUT to vLLM's source. --keep saves the kernels for triton_verdicts.py.
+VLLM_CHECKOUT to the source of vLLM 0.26.0. --keep saves the kernels for triton_verdicts.py.
 """
 
 import argparse

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 import simpy
 
 from ascendsim.configs.errors import SimError
 from ascendsim.configs.model import Device
+from ascendsim.ops.ir.program import DISPATCH
 from ascendsim.simulator.pipes.core import Chip, Core, Event
 from ascendsim.simulator.pipes.costs import server_rates
 from ascendsim.simulator.pipes.fabric import Fabric
 from ascendsim.simulator.pipes.folding import Folder
-from ascendsim.simulator.pipes.steps import Costed, deal
+from ascendsim.simulator.pipes.steps import Costed, deal, walk_steps
+
+_SAMPLED_ROUNDS = 3
+_LEAST_SAMPLED_INSTRUCTIONS = 100_000  # A shorter grid is quick to run whole.
 
 
 class Folding(Enum):
@@ -40,7 +44,52 @@ def instruction_count(stages: list[Costed]) -> int:
     return sum(times for costed in stages for _, times in costed.steps())
 
 
+def _sample_of(costed: Costed) -> Costed | None:
+    """A few rounds of a long grid, with its classes in the same shares.
+
+    Cores that are on different classes never reach a steady state together, so no loop folds.
+    """
+    stage = costed.stage
+    share = _SAMPLED_ROUNDS * stage.cores / max(1, stage.tiles)
+    if not stage.opens_each_tile or len(stage.classes) < 5 or share > 0.5:
+        return None
+    if instruction_count([costed]) < _LEAST_SAMPLED_INSTRUCTIONS:
+        return None
+    counts = (max(1, round(share * x.tiles)) for x in stage.classes)
+    classes = tuple(replace(x, counts=(n,)) for x, n in zip(stage.classes, counts, strict=True))
+    return replace(costed, stage=replace(stage, classes=classes))
+
+
+def _scaled(sample: StageTiming, whole: Costed) -> StageTiming:
+    """The wait for the first block, and the uneven end, come only once."""
+
+    def cycles_by_pipe(costed: Costed) -> list[float]:
+        found = [0.0] * len(costed.pipes)
+        for step, times in costed.steps():
+            found[step.pipe] += step.cost.cycles * times
+        return found
+
+    part, all_of = cycles_by_pipe(sample.costed), cycles_by_pipe(whole)
+    steps = (x for x, _ in walk_steps(whole.bodies[0]) if x.instruction.pipe == DISPATCH)
+    waited = next(steps).cost.cycles / 2
+    more = (sample.mean_finish_cycles - waited) * (sum(all_of) / sum(part) - 1)
+    busy = tuple(x * a / (b or 1) for x, a, b in zip(sample.busy_cycles, all_of, part, strict=True))
+    return StageTiming(whole, sample.cycles + more, sample.mean_finish_cycles + more, busy, ())
+
+
 def run_stage(
+    costed: Costed,
+    device: Device,
+    folding: Folding,
+    record: bool = False,
+    tile_done: Callable[[], None] | None = None,
+) -> StageTiming:
+    if folding is Folding.CORES_AND_LOOPS and not record and (sample := _sample_of(costed)):
+        return _scaled(_run(sample, device, folding), costed)
+    return _run(costed, device, folding, record, tile_done)
+
+
+def _run(
     costed: Costed,
     device: Device,
     folding: Folding,

@@ -117,7 +117,7 @@ class Addresses:
         if maker.op == "arange":
             return _Counter(self._number(maker.detail), 0)
         blocks = [x for x in maker.operands if x.shape]
-        if maker.op not in ("add", "sub", "cast", "reshape", "broadcast") or len(blocks) != 1:
+        if maker.op not in ("add", "cast", "reshape", "broadcast") or len(blocks) != 1:
             return None
         if (inner := self._counter(blocks[0])) is None:
             return None
@@ -131,8 +131,6 @@ class Addresses:
         if maker.op == "broadcast":
             return inner if blocks[0].shape[inner.axis] == value.shape[inner.axis] else None
         (scalar,) = (x for x in maker.operands if not x.shape)
-        if maker.op == "sub" and builder.constant_of(maker.operands[1]) is None:
-            return None
         return inner._replace(
             first=builder.apply(maker.op, inner.first, builder.cast(scalar, _WIDE))
         )

@@ -77,6 +77,21 @@ def test_a_folded_grid_takes_as_long_as_one_that_runs_every_instruction():
     assert sim.simulate(*call).time_us == pytest.approx(exact, rel=0.03)
 
 
+def test_a_long_uneven_grid_is_timed_from_a_few_rounds_within_five_percent(monkeypatch):
+    @triton.jit
+    def ragged(x, lengths, out):
+        row, total = tl.program_id(0), tl.zeros([1024], tl.float32)
+        for start in range(0, tl.load(lengths + row), 1024):
+            total += tl.load(x + row * 16384 + start + tl.arange(0, 1024))
+        tl.store(out + row, tl.sum(total))
+
+    lengths = random_array(0, 3000, "int32", 0, 16384)
+    call = ragged[(3000,)], sim.spec(3000 * 16384, "fp32"), lengths, X
+    sampled = sim.simulate(*call).time_us
+    monkeypatch.setattr("ascendsim.simulator.pipes.stage._LEAST_SAMPLED_INSTRUCTIONS", 1 << 60)
+    assert 0 < abs(sampled / sim.simulate(*call).time_us - 1) < 0.05
+
+
 def test_lengths_in_the_data_decide_the_time():
     @triton.jit
     def walk(x, lengths):
