@@ -47,6 +47,7 @@ REAL = {
     "tl": triton.language, "triton": triton, "HAS_TRITON": True, "cdiv": triton.cdiv,
     "next_power_of_2": triton.next_power_of_2, "PAD_SLOT_ID": -1, "init_logger": logging.getLogger,
     "num_compute_units": lambda *ignored: 48, "PIN_MEMORY": False, "make_tensor_with_pad": padded,
+    "PLACEHOLDER_TOKEN_ID": -1, "GREEDY_TEMPERATURE": 0, "MAX_SPEC_LEN": 128,
     "current_platform": MagicMock(device_type="npu"),
     "direct_register_custom_op": register_op, "__version__": "0.26.0",
     "tldevice": triton.MODULES["triton.language.extra.libdevice"],

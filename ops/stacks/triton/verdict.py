@@ -47,6 +47,8 @@ def _terms(usage: Usage) -> list[Term]:
     terms = [Term(place_name(x), n, x.buffers[0].shape) for n, x in sized[:_BUFFERS_NAMED]]
     if rest := sized[_BUFFERS_NAMED:]:
         terms.append(Term(f"{len(rest)} more", sum(n for n, _ in rest)))
+    if usage.overflows and (lost := usage.required_bytes - sum(n for n, _ in sized)) > 0:
+        terms.append(Term("gaps, and room for other buffers", lost))
     return terms
 
 
