@@ -17,7 +17,12 @@ import numpy as np
 
 from ascendsim.configs.dtypes import DType
 from ascendsim.ops.ir.program import Array
-from ascendsim.ops.stacks.triton.code.flow import grid_axes_behind, needed_for, pointers_behind
+from ascendsim.ops.stacks.triton.code.flow import (
+    grid_axes_behind,
+    guards_of,
+    needed_for,
+    pointers_behind,
+)
 from ascendsim.ops.stacks.triton.code.statements import (
     ACCESSES,
     CONTROL,
@@ -63,6 +68,7 @@ class Steering:
     def __init__(self, code: Code) -> None:
         self.code, self.pointers = code, pointers_behind(code)
         self.accesses = {x.number: x for x in code.statements if x.op in ACCESSES}
+        self.guards = guards_of(code)
         whole = _with_visits(code.scope)
         roots = [x for x in whole.walk() if x.op == "visit" or x.op in CONTROL]
         while True:  # What the kernel stores and then steers by must be stored here too.
@@ -259,7 +265,7 @@ def _placed(
     firsts, ends = (x - origins for x in boxes.reach(access.dtype.size_bytes))
     if access.scattered or statement.number in taker.unplaced or not is_inside.all():
         firsts, ends = np.zeros_like(sizes), sizes
-    elif not access.mask:
+    elif not (access.mask or statement.number in taker.steering.guards):
         if (beyond := (firsts < 0) | (ends > sizes)).any():
             row = beyond.argmax()
             offset = firsts[row] if firsts[row] < 0 else ends[row] - access.dtype.size_bytes

@@ -8,14 +8,16 @@ from math import prod
 
 import numpy as np
 
+from ascendsim.configs.dtypes import DType
 from ascendsim.configs.errors import InputError
 from ascendsim.ops.ir.program import Array
 from ascendsim.ops.ir.tensors import Shape
-from ascendsim.ops.stacks.triton.code.statements import Code, Scope, Statement
+from ascendsim.ops.stacks.triton.code.flow import guards_of
+from ascendsim.ops.stacks.triton.code.statements import Code, Scope, Statement, Value
 from ascendsim.simulator.progress import Progress
 from ascendsim.simulator.values.grid.blocks import full
-from ascendsim.simulator.values.grid.lanes import Held, Lanes, Runner, in_batches
-from ascendsim.simulator.values.grid.memory import Memory, Storage
+from ascendsim.simulator.values.grid.lanes import Held, Lanes, Runner, Unknown, in_batches
+from ascendsim.simulator.values.grid.memory import Memory, Storage, WrongAccessError
 
 _BATCH_ELEMENTS = 1 << 19  # In the largest block of all lanes together, so that it stays cached.
 
@@ -68,14 +70,31 @@ class Executor(Runner):
         self.looks_for_races = not takes_locks(code.scope) and not any(
             x.op == "barrier" for x in code.statements
         )
-        self.prints = True
+        self.prints, self._guards = True, guards_of(code)
         self._used = {x for s in code.statements for x in s.operands}
         self._used |= {x for s in code.statements for own in s.scopes for x in own.results}
+
+    def _load(self, statement: Statement, lanes: Lanes) -> Held:
+        access = statement.detail
+        try:
+            return self.memory.load(access, lanes)
+        except WrongAccessError:
+            if statement.number not in self._guards:
+                raise
+        condition, when = self._guards[statement.number]
+        if isinstance(holds := lanes[condition], Unknown):
+            return holds
+        seen = full(holds == when, access.shape)
+        mask = Value(DType.BOOL, access.shape)
+        lanes.held[mask] = (
+            seen & full(lanes.known(access.mask), access.shape) if access.mask else seen
+        )
+        return self.memory.load(replace(access, mask=mask), lanes)
 
     def effect(self, statement: Statement, lanes: Lanes) -> Held | None:
         op, detail = statement.op, statement.detail
         if op == "load":
-            return self.memory.load(detail, lanes)
+            return self._load(statement, lanes)
         if op == "atomic":
             return self.memory.atomic(detail, lanes, statement.results[0] in self._used)
         if op == "store":

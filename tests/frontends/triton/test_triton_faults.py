@@ -48,6 +48,19 @@ def test_an_index_from_data_that_strays():
         stored.gather_elements[(1,)](x, np.array([0, 1, 8, 2], np.int32), out, 4, BLOCK=4)
 
 
+@pytest.mark.parametrize("size", [1, 4])
+def test_a_stray_read_counts_only_if_its_where_takes_it(size):
+    @triton.jit
+    def previous(ends, out, SKIPPED: tl.constexpr, N: tl.constexpr):
+        at = tl.program_id(0) * N + tl.arange(0, N)
+        tl.store(out + at, tl.where(at == SKIPPED, -5, tl.load(ends + at - 1, at < 8)))
+
+    ends, out = np.arange(10, 18, dtype=np.int32), np.zeros(8, np.int32)
+    previous[(8 // size,)](ends, out, 0, size)
+    assert out.tolist() == [-5, *range(10, 17)]
+    assert only_error(sim.check(previous[(8 // size,)], ends, out, 1, size)).code == "out_of_bounds"
+
+
 def test_programs_that_race_on_a_store():
     x, out = np.arange(256, dtype=np.float32), np.zeros(256, np.float32)
     assert (

@@ -147,3 +147,23 @@ def grid_axes_behind(code: Code) -> dict[Value, set[int]]:
     """For each value, the axes of the grid along which it may differ between programs."""
     ids = {x.results[0]: x.detail for x in code.statements if x.op == "program_id"}
     return spread(code, ids, through_memory=True)
+
+
+def guards_of(code: Code) -> dict[int, tuple[Value, bool]]:
+    """By the number of each load that only a `where` reads: its condition, and when it is taken.
+
+    Kernels write `where(i == 0, 0, load(p + i - 1))`, and what strays there is never seen.
+    """
+    uses = Counter(x for s in code.statements for x in s.operands)
+    uses.update(x for s in code.statements for own in s.scopes for x in own.results)
+    guards = {}
+    for scope in (code.scope, *(own for s in code.statements for own in s.scopes)):
+        places = {x: n for n, s in enumerate(scope.statements) for x in s.results}
+        for select in (x for x in scope.statements if x.op == "select"):
+            condition, *choices = select.operands
+            for choice, when in zip(choices, (True, False), strict=True):
+                is_alone = uses[choice] == 1 and choice.shape == select.results[0].shape
+                comes_later = places.get(choice, -1) > places.get(condition, -1)
+                if is_alone and comes_later and (maker := code.makers[choice]).op == "load":
+                    guards[maker.number] = condition, when
+    return guards
