@@ -85,8 +85,9 @@ def test_a_long_uneven_grid_is_timed_from_a_few_rounds_within_five_percent(monke
             total += tl.load(x + row * 16384 + start + tl.arange(0, 1024))
         tl.store(out + row, tl.sum(total))
 
-    lengths = random_array(0, 3000, "int32", 0, 16384)
-    call = ragged[(3000,)], sim.spec(3000 * 16384, "fp32"), lengths, X
+    lengths = random_array(0, 960, "int32", 0, 16384)
+    call = ragged[(960,)], sim.spec(960 * 16384, "fp32"), lengths, X
+    monkeypatch.setattr("ascendsim.simulator.pipes.stage._LEAST_SAMPLED_INSTRUCTIONS", 0)
     sampled = sim.simulate(*call).time_us
     monkeypatch.setattr("ascendsim.simulator.pipes.stage._LEAST_SAMPLED_INSTRUCTIONS", 1 << 60)
     assert 0 < abs(sampled / sim.simulate(*call).time_us - 1) < 0.05
