@@ -38,6 +38,7 @@ def run(program, folder):
 
 
 @pytest.mark.parametrize("path", PAGES, ids=lambda page: page.name)
+@pytest.mark.docs
 def test_a_page(path, tmp_path):
     page = path.read_text("utf-8")
     for folder in ("examples", "tests"):
@@ -60,7 +61,7 @@ def test_a_page(path, tmp_path):
 
 
 @pytest.mark.parametrize("release", ["e315822", "56503dc"])
-@pytest.mark.released
+@pytest.mark.docs
 def test_the_programs_in_the_docs_of_a_release_still_run(release, tmp_path):
     archive = subprocess.run(["git", "archive", release], capture_output=True, cwd=ROOT)
     if archive.returncode:
@@ -81,6 +82,7 @@ def test_the_programs_in_the_docs_of_a_release_still_run(release, tmp_path):
 @pytest.mark.parametrize(
     "script", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.name
 )
+@pytest.mark.docs
 def test_an_example(script):
     if script.stem.endswith("_kernel") or script.stem.startswith("triton_"):
         done = command("kernel", script)
