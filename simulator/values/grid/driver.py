@@ -71,8 +71,7 @@ class Executor(Runner):
             x.op == "barrier" for x in code.statements
         )
         self.prints, self._guards = True, guards_of(code)
-        self._used = {x for s in code.statements for x in s.operands}
-        self._used |= {x for s in code.statements for own in s.scopes for x in own.results}
+        self._used = code.scope.uses
 
     def _load(self, statement: Statement, lanes: Lanes) -> Held:
         access = statement.detail

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from functools import lru_cache, partial
 from typing import NamedTuple
@@ -197,10 +196,7 @@ def _refilled(scope: Scope) -> frozenset[Statement]:
 
     Copying the whole block for each would take time in the square of its rows.
     """
-    uses = Counter(x for s in scope.walk() for x in s.operands)
-    uses.update(
-        x for own in (scope, *(own for s in scope.walk() for own in s.scopes)) for x in own.results
-    )
+    uses = scope.uses
     carried = set(zip(scope.parameters[1:], scope.results, strict=True))
     slices = (x for x in scope.statements if x.op == "insert_slice")
     pairs = ((x, (x.operands[0], x.results[0])) for x in slices)

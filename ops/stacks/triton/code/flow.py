@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import replace
 from typing import TypeVar
@@ -89,8 +89,7 @@ def without_dead_code(scope: Scope) -> Scope:
 
 def with_sums_joined(scope: Scope) -> Scope:
     """`total + dot(a, b)` becomes `dot(a, b, total)`, so that the sum can stay on the cube."""
-    uses = Counter(x for s in scope.walk() for x in s.operands)
-    uses.update(x for s in scope.walk() for own in s.scopes for x in own.results)
+    uses = scope.uses
 
     def joined(inner: Scope) -> Scope:
         dots = {x.results[0]: x for x in inner.statements if x.op == "dot" and len(x.operands) == 2}
@@ -154,10 +153,8 @@ def guards_of(code: Code) -> dict[int, tuple[Value, bool]]:
 
     Kernels write `where(i == 0, 0, load(p + i - 1))`, and what strays there is never seen.
     """
-    uses = Counter(x for s in code.statements for x in s.operands)
-    uses.update(x for s in code.statements for own in s.scopes for x in own.results)
-    guards = {}
-    for scope in (code.scope, *(own for s in code.statements for own in s.scopes)):
+    uses, guards = code.scope.uses, {}
+    for scope in code.scope.with_inner():
         places = {x: n for n, s in enumerate(scope.statements) for x in s.results}
         for select in (x for x in scope.statements if x.op == "select"):
             condition, *choices = select.operands

@@ -6,6 +6,7 @@ blocks of its rank that may have extent 1 where it has more.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -52,7 +53,7 @@ class Statement:
         return self.op in ("store", "atomic")
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(frozen=True, eq=False)
 class Scope:
     parameters: tuple[Value, ...]
     statements: tuple[Statement, ...]
@@ -63,6 +64,16 @@ class Scope:
             yield statement
             for scope in statement.scopes:
                 yield from scope.walk()
+
+    def with_inner(self) -> tuple[Scope, ...]:
+        return self, *(own for x in self.walk() for own in x.scopes)
+
+    @cached_property
+    def uses(self) -> Counter[Value]:
+        """How often each value is an operand or is handed on, at any depth."""
+        found = Counter(x for s in self.walk() for x in s.operands)
+        found.update(x for own in self.with_inner() for x in own.results)
+        return found
 
 
 class Box(NamedTuple):

@@ -6,7 +6,6 @@ and those that nothing reads are dropped afterwards.
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence
 from math import prod
 
@@ -58,8 +57,7 @@ def select_instructions(code: Code, device: Device) -> Steps:
 class _Selector:
     def __init__(self, code: Code, writer: VectorWriter) -> None:
         self._code, self._writer = code, writer
-        self._uses = Counter(x for s in code.statements for x in s.operands)
-        self._uses.update(x for s in code.statements for own in s.scopes for x in own.results)
+        self._uses = code.scope.uses
         self._transfers = TransferWriter(code, writer)
         self._cube = CubeWriter(code, writer, self._uses)
         self._in_ub: dict[Value, Held] = {}

@@ -67,7 +67,7 @@ def has_whole_rows(access: Access, code: Code) -> bool:
 def _stored_in_pairs(code: Code) -> dict[Statement, Statement]:
     """Two stores in a row, of the even and the odd elements of a block. Each with the other."""
     pairs: dict[Statement, Statement] = {}
-    for scope in (code.scope, *(own for x in code.statements for own in x.scopes)):
+    for scope in code.scope.with_inner():
         stores = (x for x in scope.statements if x.op == "store" and not x.detail.mask)
         halves = [x for x in stores if _step(x.detail, code) == 2 * x.detail.dtype.size_bytes]
         for first, second in zip(halves[::2], halves[1::2], strict=False):
