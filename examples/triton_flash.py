@@ -1,4 +1,7 @@
-"""Causal flash attention in Triton. Run it with: ascendsim kernel examples/triton_flash.py"""
+"""Causal flash attention in Triton. Run it with: ascendsim kernel examples/triton_flash.py
+
+The kernel is adapted from the one in tests/data/triton/kernels.py.
+"""
 
 import numpy as np
 import triton

@@ -1,4 +1,7 @@
-"""An autotuned matmul in Triton. Run it with: ascendsim kernel examples/triton_matmul.py"""
+"""An autotuned matmul in Triton. Run it with: ascendsim kernel examples/triton_matmul.py
+
+The kernel is adapted from the one in tests/data/triton/kernels.py.
+"""
 
 import numpy as np
 import triton
