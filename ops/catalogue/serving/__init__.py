@@ -1,0 +1,1 @@
+"""The fused operators that a server launches for a model's layers."""
