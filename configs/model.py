@@ -57,6 +57,7 @@ class Memory(Frozen):
     scale_table_bytes: Bytes
     l2_bytes: Bytes
     hbm_bytes: Bytes
+    driver_bytes: Annotated[int, Field(ge=0)]  # Of HBM: what no process is offered.
     block_bytes: Annotated[int, Field(ge=8, le=512)]  # Rows in UB and L1 are padded to this.
 
     @property
@@ -244,6 +245,16 @@ class Triton(Frozen):
     defaults: Literal["overlapping", "plain"]  # Whether it multibuffers and shares vector work.
 
 
+class Host(Frozen):
+    """The CPU that issues a die's launches, one after another."""
+
+    launch_us: Amount  # To hand one kernel to the runtime.
+    call_us: Amount  # What a torch call costs before its first launch.
+    triton_call_us: Amount  # The same for a Triton kernel, whose launcher is Python.
+    replay_us: Amount  # To submit a captured graph, however many kernels it has.
+    server_step_us: Amount  # The die waits so long while a server prepares each step.
+
+
 class Library(Frozen):
     """How the vendor's own kernels, which `replay` stands in for, are written."""
 
@@ -298,6 +309,7 @@ class Device(Frozen):
     scalar: Scalar
     triton: Triton
     library: Library
+    host: Host
     accuracy: dict[str, ErrorRange] = Field(default={}, repr=False)  # By op family, or runtime.
     provenance: dict[str, Provenance] = Field(repr=False)  # By dotted key.
 

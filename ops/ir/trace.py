@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from functools import cached_property
 from typing import ClassVar, NamedTuple
 
@@ -91,6 +92,16 @@ class Stored(NamedTuple):
     is_dense: bool = True
 
 
+class Issue(Enum):
+    """How the host starts a launch."""
+
+    CALL = auto()  # As the first kernel of a torch call.
+    FURTHER = auto()  # As a later kernel of the same call.
+    TRITON = auto()
+    REPLAY = auto()  # As the first kernel of a captured graph.
+    CAPTURED = auto()  # As a later kernel of that graph, at no cost.
+
+
 class Launch(NamedTuple):
     """`reads` and `writes` follow the inputs and outputs of the kernel's graph, with None for one
     that is no tensor of the caller's. Tensors that the graph leaves out come after those."""
@@ -101,6 +112,7 @@ class Launch(NamedTuple):
     writes: tuple[Stored | None, ...] = ()
     layer: str = ""
     is_missing: bool = False  # Its op is not modelled, so the kernel is a copy of as many bytes.
+    issue: Issue = Issue.CALL
 
 
 @dataclass
