@@ -21,7 +21,7 @@ class Explainer:
     def __init__(self, timed: Timed, advises: bool) -> None:
         self.trace, self.device = replace(timed.trace, arrays=None), timed.device
         self._advises = advises
-        self._known = None if timed.trace.options.exact else timed.whole
+        self._known = None if timed.trace.options.exact or timed.trace.order else timed.whole
 
     def __getstate__(self) -> dict[str, Any]:
         """Timing it again is quicker than sending its timing to another process."""
@@ -29,7 +29,7 @@ class Explainer:
 
     @property
     def _timing(self) -> Timing:
-        self._known = self._known or timed(self.trace.folded(), self.device).whole
+        self._known = self._known or timed(self.trace.folded().once(), self.device).whole
         return self._known
 
     def explained(self, run: Run) -> Run:

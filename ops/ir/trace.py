@@ -7,10 +7,11 @@ model is many such launches, whose operands lie in shared storages.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import cached_property
+from itertools import chain
 from typing import ClassVar, NamedTuple
 
 from ascendsim.ops.ir.dataflow import Dataflow
@@ -113,6 +114,8 @@ class Launch(NamedTuple):
     layer: str = ""
     is_missing: bool = False  # Its op is not modelled, so the kernel is a copy of as many bytes.
     issue: Issue = Issue.CALL
+    part: int = 0  # See `Trace.order`.
+    times: int = 1  # It runs so many times in a row.
 
 
 @dataclass
@@ -145,6 +148,10 @@ class Trace:
     findings: tuple[Finding, ...] = ()  # On the whole, and not on one kernel.
     notes: tuple[str, ...] = ()
     fuses: bool = False  # Launches may be joined, as a graph compiler would join them.
+    # The parts as they run, where the launches of one layer stand for those of many. If this is
+    # empty, each launch runs once.
+    order: tuple[int, ...] = ()
+    is_served: bool = False  # The die waits while a server prepares the step.
 
     @staticmethod
     def of(kernel: Kernel, arrays: Mapping[str, Array] | None = None) -> Trace:
@@ -154,7 +161,28 @@ class Trace:
     @cached_property
     def kernels(self) -> Counter[Kernel]:
         """Each kernel with how often it is launched, in the order of their first launches."""
-        return Counter(launch.kernel for launch in self.launches)
+        counted = Counter[Kernel]()
+        for launch, count in zip(self.launches, self.counts, strict=True):
+            counted[launch.kernel] += count
+        return counted
+
+    @cached_property
+    def counts(self) -> list[int]:
+        """How often each launch runs."""
+        runs = Counter(self.order or (0,))
+        return [launch.times * runs[launch.part] for launch in self.launches]
+
+    def sequence(self) -> Iterator[int]:
+        """The places of the launches, in the order in which they run."""
+        places: dict[int, list[int]] = {}
+        for place, launch in enumerate(self.launches):
+            places.setdefault(launch.part, []).append(place)
+        return chain.from_iterable(places.get(part, ()) for part in self.order or (0,))
+
+    def once(self) -> Trace:
+        """The same, with each launch run once."""
+        launches = tuple(x._replace(part=0, times=1) for x in self.launches)
+        return replace(self, launches=launches, order=())
 
     @property
     def alone(self) -> Kernel | None:

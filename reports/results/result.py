@@ -59,6 +59,7 @@ class Result(Report):
         self.device: str = run.device
         self.time_us: float = run.time_us
         self.aicore_us: float = run.aicore_us
+        self.step_us: float | None = run.step_us
         self.pipes: dict[str, PipeUse] = run.pipes
         self.memory: dict[str, MemoryUse] = run.memory
         self.traffic: Traffic = run.traffic

@@ -137,6 +137,9 @@ class Listing:
 class Run(Request):
     time_us: float
     aicore_us: float  # From the first task's start to the last one's end.
+    # Of a model: its time on the wall, and for how long the host is busy with launching it.
+    step_us: float | None = None
+    host_us: float | None = None
     cycles: int
     bound: str
     verdict: str

@@ -26,6 +26,7 @@ from ascendsim.reports.summary.records import (
 from ascendsim.reports.summary.shares import shares_of
 from ascendsim.simulator.measured.trust import Trust
 from ascendsim.simulator.schedule.launches import Timed
+from ascendsim.simulator.schedule.step import step_time
 from ascendsim.simulator.schedule.timing import Timing
 from ascendsim.simulator.schedule.totals import (
     COMPUTE_PIPES,
@@ -170,4 +171,5 @@ def summarise(timed: Timed, totals: Totals, trust: Trust, judgement: Judgement) 
         critical_path=critical_path(timing, lines, device) if lines and not is_one_task else (),
         choices=None if choices is None else dict(choices),
         **({} if trace.alone else shares_of(timed)),
+        **(vars(step_time(timed)) if trace.storages else {}),
     )

@@ -6,7 +6,7 @@ Launches run one after another. Where they share storages, L2 carries over from 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from itertools import chain, repeat
@@ -42,11 +42,12 @@ class Timed:
 
     @cached_property
     def whole(self) -> Timing:
-        return in_sequence(self.timings)
+        return in_sequence(self.timings, self.trace.counts)
 
 
 # The search that chose a kernel's tile has timed it alone already.
 searched: WeakKeyDictionary[Kernel, Timing] = WeakKeyDictionary()
+_in_states: WeakKeyDictionary[Kernel, dict[Hashable, Timing]] = WeakKeyDictionary()
 
 
 def timed(trace: Trace, device: Device, progress: Progress | None = None) -> Timed:
@@ -102,12 +103,16 @@ def _linked(trace: Trace, programs: Programs, device: Device) -> dict[int, Timin
     states = l2_states(dataflow, [programs[x][0] for x in kernels], device, trace.options)
     for kernel, block, (met, which) in zip(kernels, dataflow.blocks, states, strict=True):
         program = programs[kernel][0]
+        # An op's kernel is made for one die, and may serve many traces.
+        known = _in_states.setdefault(kernel, {}) if kernel.is_an_op else {}
         for number, carried in enumerate(met):
-            rounds = cost_program(program, device, kernel.options, carried)
-            under = cache(partial(time_program, program, rounds, device))
+            rounds = cache(partial(cost_program, program, device, kernel.options, carried))
+            state = tuple(tuple(sorted(shares.items())) for shares in carried)
             for instance in block.order[which == number].tolist():
                 options = with_code_state(kernel.options, ages_bytes[instance], device)
-                found[places[instance]] = under(options)
+                if (key := (state, options.cache)) not in known:
+                    known[key] = time_program(program, rounds(), device, options)
+                found[places[instance]] = known[key]
     return found
 
 
@@ -151,22 +156,26 @@ def _as_dataflow(launches: Sequence[Launch], storages: Storages) -> Dataflow:
     )  # fmt: skip
 
 
-def in_sequence(launches: Sequence[Timing]) -> Timing:
-    """Many launches as one timing."""
-    if len(launches) == 1:
+def in_sequence(launches: Sequence[Timing], counts: Sequence[int] = ()) -> Timing:
+    """Many launches as one timing. Each runs once, or as often as `counts` says."""
+    counted = list(zip(launches, counts or [1] * len(launches), strict=True))
+    if len(launches) == 1 == counted[0][1]:
         return launches[0]
     uses, delays, cores = Counter[Any](), Counter[Any](), Counter[str]()
     batches: list[Batch] = []
-    for launch in launches:
-        uses.update(launch.uses)
-        delays.update(launch.delays.cycles)
+    for launch, count in counted:
+        uses.update({stage: n * count for stage, n in launch.uses.items()})
+        delays.update({key: x * count for key, x in launch.delays.cycles.items()})
         cores |= Counter(launch.cores)
         first = batches[-1].first + batches[-1].instances if batches else 0
         for x in launch.batches:
             lead_cycles = 0 if x.first else launch.startup_cycles
-            batches.append(replace(x, first=first + x.first, lead_cycles=lead_cycles))
+            weight = x.weight * count
+            batches.append(
+                replace(x, first=first + x.first, weight=weight, lead_cycles=lead_cycles)
+            )
     clocks = {
-        name: sum(getattr(launch, name) for launch in launches)
+        name: sum(getattr(launch, name) * count for launch, count in counted)
         for name in ("startup_cycles", "handover_cycles", "aicore_cycles", "cycles")
     }
     cause = max(launches, key=lambda launch: launch.handover_cycles).delays.cause

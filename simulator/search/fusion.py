@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, partial
-from typing import cast
+from typing import Any, cast
 
 from ascendsim.configs.errors import InputError
 from ascendsim.configs.model import Device
@@ -50,6 +50,8 @@ def _joins(group: Sequence[Launch], launch: Launch) -> bool:
     call = _call(launch)
     if not (call and call.op.family in _FUSED_FAMILIES and _call(group[0])):
         return False
+    if (launch.part, launch.times) != (group[0].part, group[0].times):
+        return False
     made = {x.storage: x for before in group for x in _results(before) if x}
     met = [x for x in launch.reads + launch.writes if x and x.storage in made]
     whole = all(x.is_dense and made[x.storage] == x for x in met)
@@ -91,7 +93,8 @@ class _Fuser:
         kernel = self._kernel(kernels, tuple(sources), tuple(kept.values()))
         names = list(dict.fromkeys(launch.name for launch in group))
         name = "+".join(names[:3]) + "+..." * (len(names) > 3)
-        return Launch(kernel, name, tuple(reads), tuple(kept), group[0].layer) if kernel else None
+        fields: dict[str, Any] = {"name": name, "reads": tuple(reads), "writes": tuple(kept)}
+        return group[0]._replace(kernel=kernel, **fields) if kernel else None
 
     def _fused_kernel(
         self,

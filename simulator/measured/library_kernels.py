@@ -1,0 +1,34 @@
+"""The kernel that the vendor's library launches for a workload inside a model."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+
+from ascendsim.configs.model import Device
+from ascendsim.ops.ir.options import Options
+from ascendsim.ops.stacks.problem import OpKernel
+from ascendsim.simulator.measured.workload import Workload
+
+_KERNELS_KEPT = 4096
+
+
+@dataclass(frozen=True)
+class Die:
+    """Equal for products that differ only in name, as A2 and A3 do."""
+
+    figures: str
+    roomy: Device = field(compare=False)  # What does not fit HBM is timed as if it did.
+
+    @staticmethod
+    def of(device: Device) -> Die:
+        figures = device.model_dump_json(exclude={"name", "product", "provenance", "accuracy"})
+        memory = device.memory.model_copy(update={"hbm_bytes": sys.maxsize})
+        return Die(figures, device.model_copy(update={"memory": memory}))
+
+
+@lru_cache(_KERNELS_KEPT)
+def library_kernel(workload: Workload, die: Die, cache: str = "in-model") -> OpKernel:
+    """Equal calls get one kernel, so that it is lowered once, and timed once in each state of L2."""
+    return replace(workload, options=Options(cache=cache, force=True)).kernel(die.roomy)
