@@ -143,6 +143,10 @@ __all__ = [
 _NOT_IN_PYPTO = """
     add_rms_norm gelu layer_norm logical_or mean silu square swiglu
     add_rms_norm_dynamic_quant dynamic_quant group_norm rope attention grouped_matmul
+    qk_norm_rope causal_conv1d delta_gates l2_norm gated_rms_norm hc_pre hc_post
+    recurrent_gated_delta_rule chunk_gated_delta_rule
+    moe_gating moe_permute moe_permute_quant moe_unpermute grouped_swiglu_quant swiglu_quant
+    static_quant rms_norm_quant cache_tokens norm_rope_cache geglu
 """.split()
 _NOT_MODELLED = """
     ConvParams ConvTile nop distributed shmem_load shmem_store verify Function get_last_function

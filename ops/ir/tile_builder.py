@@ -245,6 +245,11 @@ class TileBuilder:
         """The work of `mix` on every element."""
         return (VectorWork(parse_mix(mix), dtype, *_plane(shape), ub_accesses=2),)
 
+    def stretching(self, shape: Shape) -> tuple[VectorWork, ...]:
+        """The work of spreading a column over `shape`. Register loads stretch for free."""
+        in_ub = self.device.vector.operands_in == "ub"
+        return self.each("row_expand", shape) if in_ub else ()
+
     def along_rows(self, reducer: np.ufunc, shape: Shape) -> tuple[VectorWork, ...]:
         return reduction_work(reducer, DType.FP32, _plane(shape), (1,), self.device)
 

@@ -15,6 +15,7 @@ from ascendsim.ops.ir.graph import Graph, Node
 from ascendsim.ops.ir.options import CubeTile, Options, Tile
 from ascendsim.ops.ir.program import Program, Stage
 from ascendsim.ops.ir.tensors import Shape, Spec, View, ceil_div, dense_strides
+from ascendsim.ops.ir.vector_algorithm import VectorAlgorithm, VectorJob
 from ascendsim.ops.lowering.candidates import cut_into, default_tile, halved
 from ascendsim.ops.lowering.cube import CubeWriter
 from ascendsim.ops.lowering.cube_candidates import cube_candidates
@@ -110,8 +111,11 @@ class Plan:
 
     @property
     def pipeline(self) -> Pipeline | None:
-        """The vector work that the caller's tile is for. A call that only makes a view has none."""
-        return self._pipeline(self.main) if self.groups else None
+        """The vector work that the caller's tile is for. A call that only makes a view has none,
+        and nor has one that writes its own stage."""
+        if not self.groups or self.graph.nodes[self.main.start].call.op.algorithm:
+            return None
+        return self._pipeline(self.main)
 
     @cached_property
     def product(self) -> Product:
@@ -171,7 +175,9 @@ class Plan:
         for group in self.groups:
             node, told = self.graph.nodes[group.start], len(draft.notes)
             chosen = tile if node.tile is None and group == self.main else node.tile
-            if node.call.op.algorithm:
+            if isinstance(node.call.op.algorithm, VectorAlgorithm):
+                self._lower_vector_algorithm(node, chosen, draft)
+            elif node.call.op.algorithm:
                 self._lower_algorithm(node, chosen, draft)
             elif node.call.op.unit == "cube":
                 self._lower_cube(group, chosen if isinstance(chosen, CubeTile) else None, draft)
@@ -198,6 +204,7 @@ class Plan:
             if (
                 node.call.op.unit != "cube"
                 or node.call.op.algorithm
+                or nodes[0].call.op.algorithm
                 or nodes[0].call.op.unit == "cube"
             ):
                 continue
@@ -224,6 +231,13 @@ class Plan:
         draft.stages += algorithm.write(
             Job(node, tile, self.device, cores, self.options.buffers, draft.allocate)
         )
+
+    def _lower_vector_algorithm(self, node: Node, tile: Tile | None, draft: Draft) -> None:
+        algorithm, cores = node.call.op.algorithm, self.vector_cores
+        if tile is None or isinstance(tile, CubeTile):
+            tile = algorithm.default_tile(node, self.device, cores)
+        job = VectorJob.of(node, tile, self.device, cores, self.options.buffers)
+        draft.stages.append(algorithm.write(job))
 
     def _lower_cube(self, group: range, tile: CubeTile | None, draft: Draft) -> None:
         product, device = Product.of(self.graph.nodes[group.start]), self.device

@@ -11,8 +11,9 @@ from ascendsim.ops.ir.algorithm import Job
 from ascendsim.ops.ir.cube import ACCUMULATOR_BYTES, capacities, fractal
 from ascendsim.ops.ir.graph import Builder, Node
 from ascendsim.ops.ir.op import Call, Term
-from ascendsim.ops.ir.options import CubeTile
+from ascendsim.ops.ir.options import CubeTile, Tile
 from ascendsim.ops.ir.tensors import round_up
+from ascendsim.ops.ir.vector_algorithm import VectorJob
 from ascendsim.ops.rules.rule import COMPILER, HARDWARE, RuleSet
 
 
@@ -99,12 +100,15 @@ ALGORITHM_RULES = RuleSet[Held]("The tile of attention, conv, and grouped or wei
 
 
 def algorithm_footprint(
-    node: Node, tile: CubeTile, device: Device
+    node: Node, tile: Tile, device: Device
 ) -> dict[str, tuple[int, list[Term]]]:
     """With no buffer that could be spared."""
     room, found = capacities(device) | {"UB": device.memory.ub_usable_bytes}, {}
-    job = Job(node, tile, device, device.cube_cores, 1, Builder().allocate)
-    stage = next(iter(node.call.op.algorithm.write(job)))
+    write = node.call.op.algorithm.write
+    if isinstance(tile, CubeTile):
+        stage = next(iter(write(Job(node, tile, device, device.cube_cores, 1, Builder().allocate))))
+    else:
+        stage = write(VectorJob.of(node, tile, device, device.vector_cores, 1))
     for memory, capacity_bytes in room.items():
         held = (x for x in stage.buffers if x.memory == memory and x.helper < 2)
         found[memory] = (

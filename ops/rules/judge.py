@@ -35,7 +35,7 @@ class Judge:
         self.call, self.device = call, device
         self.geometry: Geometry | None = None
         self._meaningless: list[Finding] = []
-        self._footprints: dict[CubeTile, Held] = {}
+        self._footprints: dict[Tile, Held] = {}
         try:
             self.geometry = call.op.geometry(call)
         except MeaninglessCallError as error:
@@ -67,10 +67,11 @@ class Judge:
     @cached_property
     def written(self) -> Node | None:
         """The node whose stages an algorithm writes, as attention's, if there is one."""
-        sound = self.on_cube and self._nodes and not has_error(self.call_findings)
+        may_be = self.on_cube or self.call.op.algorithm
+        sound = may_be and self._nodes and not has_error(self.call_findings)
         return next((x for x in self.graph.nodes if x.call.op.algorithm), None) if sound else None
 
-    def _held(self, tile: CubeTile) -> Held:
+    def _held(self, tile: Tile) -> Held:
         assert self.written is not None
         if tile not in self._footprints:
             self._footprints[tile] = algorithm_footprint(self.written, tile, self.device)
@@ -112,6 +113,8 @@ class Judge:
                 yield from ALGORITHM_RULES.apply(self._held(tile))
         elif tile is not None:
             yield from EXTENT_RULES.apply(tile)
+            if self.written and not self.on_cube and min(tile, default=0) > 0:
+                yield from ALGORITHM_RULES.apply(self._held(tile))
 
     def compiler_footprint(self, tile: Tile | None) -> Held:
         """What the stack's compiler would hold in each memory."""

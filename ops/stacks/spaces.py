@@ -17,6 +17,7 @@ from ascendsim.ops.lowering.cube_layout import layout_of
 from ascendsim.ops.rules.suggestion import nearest_cube_tile, nearest_tile
 from ascendsim.ops.stacks.algorithm_space import AlgorithmSpace
 from ascendsim.ops.stacks.problem import Problem
+from ascendsim.ops.stacks.vector_algorithm_space import VectorAlgorithmSpace
 
 ENUMERATED_TILES = 2500  # A space of no more tiles than this is searched whole.
 _GRID_TILES = 4000
@@ -51,7 +52,7 @@ class TileSpace(Protocol):
 
 def space_of(problem: Problem) -> TileSpace:
     if problem.rules.written:
-        return AlgorithmSpace(problem)
+        return AlgorithmSpace(problem) if problem.rules.on_cube else VectorAlgorithmSpace(problem)
     return CubeSpace(problem) if problem.rules.on_cube else VectorSpace(problem)
 
 

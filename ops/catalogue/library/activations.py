@@ -31,7 +31,7 @@ def _hard_gate(graph: Builder, x: View) -> View:
     return graph("clip", graph("add", graph("mul", x, 1 / 6), 0.5), 0.0, 1.0)
 
 
-def _softplus(graph: Builder, x: View) -> View:
+def wide_softplus(graph: Builder, x: View) -> View:
     """In a form that cannot overflow."""
     tail = graph("exp", graph("mul", graph("abs", x), -1.0))
     return graph("add", graph("relu", x), graph("log", graph("add", tail, 1.0)))
@@ -50,13 +50,13 @@ def hard_swish(graph: Builder, x: View) -> View:
 
 @library_op("elementwise")
 def softplus(graph: Builder, x: View) -> View:
-    return graph.cast(_softplus(graph, widened(graph, x)), x.dtype)
+    return graph.cast(wide_softplus(graph, widened(graph, x)), x.dtype)
 
 
 @library_op("elementwise")
 def mish(graph: Builder, x: View) -> View:
     wide = widened(graph, x)
-    return graph.cast(graph("mul", wide, graph("tanh", _softplus(graph, wide))), x.dtype)
+    return graph.cast(graph("mul", wide, graph("tanh", wide_softplus(graph, wide))), x.dtype)
 
 
 @library_op("elementwise", "dim keeps_gelu")

@@ -66,7 +66,7 @@ class PyptoJudge(Judge):
                 yield from VECTOR_RULES.apply(at_node, founding)
 
     def _vector_tiles(self, tile: Shape) -> Iterator[VectorTileOn]:
-        for call, geometry in self._nodes:
+        for call, geometry in () if self.written else self._nodes:
             space = geometry.space or (1,)
             if len(tile) >= len(space):
                 yield VectorTileOn(call, space, geometry.reduced, tile[: len(space)], self.device)
@@ -76,6 +76,8 @@ class PyptoJudge(Judge):
             return cube_footprint(at)
         if isinstance(tile, CubeTile):
             return self._held(tile) if self.written and min(map(min, tile)) > 0 else {}
+        if self.written and not self.on_cube:
+            return {"UB": self._held(tile)["UB"]} if tile and min(tile) > 0 else {}
         held = list(map(hungriest, self._vector_tiles(tile))) if tile and min(tile) > 0 else []
         room_bytes = self.device.memory.ub_usable_bytes
         return {"UB": (room_bytes, max(held, key=total_bytes))} if held else {}
@@ -87,7 +89,7 @@ class PyptoJudge(Judge):
                 return None
             batch, *sizes = self._sizes
             tiles = prod(batch) * prod(map(ceil_div, sizes, (pair[0] for pair in tile)))
-        elif self.geometry is None:
+        elif self.geometry is None or self.written:
             return None
         else:
             tiles = prod(map(ceil_div, self.geometry.space, tile))
