@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from ascendsim.configs.errors import InputError, SimError
     from ascendsim.configs.loader import load_device as device
     from ascendsim.configs.model import Device
+    from ascendsim.models.verbs import model
     from ascendsim.ops.ir.op import op_names
     from ascendsim.ops.ir.tensors import spec
     from ascendsim.reports.results.loading import load_report
@@ -30,6 +31,7 @@ __all__ = [
     "compare",
     "device",
     "load_report",
+    "model",
     "op_names",
     "profile",
     "simulate",
@@ -43,6 +45,7 @@ _HOMES = {
     "configs.errors": "InputError SimError",
     "configs.loader": "device",
     "configs.model": "Device",
+    "models.verbs": "model",
     "ops.ir.op": "op_names",
     "ops.ir.tensors": "spec",
     "api.profiles": "profile",

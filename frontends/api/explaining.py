@@ -10,6 +10,7 @@ from ascendsim.ops.stacks.problem import OpKernel
 from ascendsim.reports.summary.lines import listing_of
 from ascendsim.reports.summary.records import Run
 from ascendsim.simulator.schedule.launches import Timed, timed
+from ascendsim.simulator.schedule.step_tracks import step_timeline
 from ascendsim.simulator.schedule.timing import Timing
 from ascendsim.simulator.schedule.tracks import Timeline, swimlane_of, timeline_of
 from ascendsim.simulator.search.next_step import next_step
@@ -47,6 +48,9 @@ class Explainer:
 
     def timeline(self, most_slices: int) -> Timeline:
         return timeline_of(self._timing, self.device, most_slices)
+
+    def step_timeline(self, most_launches: int) -> Timeline:
+        return step_timeline(timed(self.trace, self.device), most_launches)
 
     def swimlane(self, most_slices: int) -> Timeline | None:
         # A Triton launch has no tasks: its blocks are on the timeline.

@@ -2,23 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from ascendsim.api.verbs import compare
 from ascendsim.cli.calls import DeviceNames, split_devices
-from ascendsim.cli.output import Json, Output, ReportFile
-from ascendsim.configs.errors import InputError, unknown
-from ascendsim.configs.extras import require
-from ascendsim.configs.loader import named_devices
-from ascendsim.ops.ir.options import parse_count
-from ascendsim.reports.results.model_comparison import DEFAULT_CONTEXT, ModelComparison
-
-_WEIGHTS = ("bf16", "int8", "fp8")
-MAX_TOKENS = 1 << 26
+from ascendsim.cli.output import Json, Output, ReportFile, TraceFile
+from ascendsim.models import verbs
+from ascendsim.models.asked import DEFAULT_CONTEXT
 
 
 def model(
@@ -36,28 +28,34 @@ def model(
     tokens: Annotated[
         int | None, Option(help="New tokens of each: 1 decodes (the default), more prefill.")
     ] = None,
-    weights: Annotated[str, Option(help="bf16, int8 or fp8.")] = "bf16",
+    engine: Annotated[
+        str, Option(help="server launches what vllm-ascend does, transformers what that does.")
+    ] = "server",
+    launch: Annotated[
+        str | None, Option(help="graph (a server's default) or eager (that of transformers).")
+    ] = None,
+    weights: Annotated[
+        str | None,
+        Option(help="bf16, fp16, fp32, int8, fp8, int4 or fp4. Else as the config says."),
+    ] = None,
+    kv: Annotated[
+        str | None, Option(help="The cache's type: bf16, int8 or fp8. Else as the config says.")
+    ] = None,
+    draft: Annotated[int, Option(help="Tokens that a draft layer guesses in each step.")] = 0,
+    accepted: Annotated[float | None, Option(help="How many of those pass, on average.")] = None,
     fused: Annotated[bool, Option("--fused", help="Fuse as a graph compiler would.")] = False,
     device: DeviceNames = None,
     as_json: Json = False,
     report: ReportFile = None,
+    trace: TraceFile = None,
 ) -> None:
     """Compare the products on one step of a Hugging Face model, from its config alone."""
-    output, names = Output(as_json, report), split_devices(device)
+    output, names = Output(as_json, report, trace), split_devices(device)
     output.check([config, Path(config, "config.json"), *(names or ())])
-    for name, count in (("--batch", batch), ("--context", context), ("--tokens", tokens)):
-        parse_count(name, 1 if count is None else count)
-    if batch * (context or tokens or DEFAULT_CONTEXT) > MAX_TOKENS:
-        raise InputError(f"batch x context is at most {MAX_TOKENS:,}. Take a smaller batch.")
-    if (weights := weights.lower()) not in _WEIGHTS:
-        raise unknown("type of weights", weights, _WEIGHTS)
-    devices = named_devices(names)
-    require("torch", "transformers")
-    from ascendsim.models.step import record_step
-
-    recording, step = record_step(config, batch, context, tokens, weights)
-    compared = compare(replace(recording, fuses=fused), devices=names)
-    rooms = {name: x.memory.hbm_bytes for name, x in devices.items()}
-    output.send(ModelComparison.of(compared, step, rooms))
-    if not compared.results:
+    found = verbs.model(
+        config, batch=batch, context=context, tokens=tokens, engine=engine, launch=launch,
+        weights=weights, kv=kv, draft=draft, accepted=accepted, fused=fused, devices=names,
+    )  # fmt: skip
+    output.send(found)
+    if not found.results:
         raise Exit(1)

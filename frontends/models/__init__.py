@@ -1,5 +1,1 @@
-"""Hugging Face models, built from their configs. Importing this needs torch."""
-
-from ascendsim.configs.extras import require
-
-require("torch")
+"""One step of a Hugging Face model, from its config alone."""

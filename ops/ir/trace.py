@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from enum import Enum, auto
+from enum import Enum
 from functools import cached_property
 from itertools import chain
 from typing import ClassVar, NamedTuple
@@ -94,13 +94,13 @@ class Stored(NamedTuple):
 
 
 class Issue(Enum):
-    """How the host starts a launch."""
+    """How the host starts a launch, and what a trace calls that."""
 
-    CALL = auto()  # As the first kernel of a torch call.
-    FURTHER = auto()  # As a later kernel of the same call.
-    TRITON = auto()
-    REPLAY = auto()  # As the first kernel of a captured graph.
-    CAPTURED = auto()  # As a later kernel of that graph, at no cost.
+    CALL = "call {}"  # As the first kernel of a torch call.
+    FURTHER = "launch {}"  # As a later kernel of the same call.
+    TRITON = "call {} in Triton"
+    REPLAY = "replay a graph"  # As its first kernel.
+    CAPTURED = ""  # As a later kernel of that graph, at no cost.
 
 
 class Launch(NamedTuple):

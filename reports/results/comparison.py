@@ -11,7 +11,6 @@ from ascendsim.ops.ir.options import tile_text
 from ascendsim.reports.results.report import Report
 from ascendsim.reports.results.result import Result, Verdict
 from ascendsim.reports.results.side_by_side import side_by_side_sections, side_by_side_text
-from ascendsim.reports.summary.records import Run
 from ascendsim.reports.views.html import charts
 from ascendsim.reports.views.html.page import Section, headline
 from ascendsim.reports.views.spreadsheet import Rows, run_rows
@@ -37,17 +36,19 @@ class Comparison(Report):
         self._call, self._notes = call, notes
         self.results, self.refused = results, refused
 
+    def _time_us(self, name: str) -> float:
+        return self.results[name].time_us
+
     def _leaders(self) -> list[str]:
         """The fastest, and those that the model cannot tell from it."""
-        least = min((result.time_us for result in self.results.values()), default=0)
-        return [name for name, r in self.results.items() if r.time_us <= least * (1 + TIED_WITHIN)]
+        least = min(map(self._time_us, self.results), default=0)
+        return [name for name in self.results if self._time_us(name) <= least * (1 + TIED_WITHIN)]
 
     def _headline(self) -> str:
         if not self.results:
             return "Every device refuses this call"
-        leaders = [self.results[name] for name in self._leaders()]
-        names = " and ".join(device_text(result._run) for result in leaders)
-        return f"Fastest: {names}, {duration(min(result.time_us for result in leaders))}"
+        names = " and ".join(device_text(self.results[name]._run) for name in self._leaders())
+        return f"Fastest: {names}, {duration(min(map(self._time_us, self.results)))}"
 
     def _table(self) -> Table:
         runs = [result._run for result in self.results.values()]
@@ -71,7 +72,7 @@ class Comparison(Report):
         lines = [printable(self._headline()), printable(self._call), ""]
         if self.results:
             lines += [table(*self._table()), ""]
-        lines += [f"{text}\n" for text in side_by_side_text(self.results)]
+        lines += [f"{text}\n" for text in self._details_text()]
         for verdict in self.refused.values():
             lines.append(
                 field("Refused", f"{device_text(verdict._check)}: {refusal_text(verdict)}")
@@ -84,12 +85,16 @@ class Comparison(Report):
             for v in self.refused.values()
         )
         yield headline(self._headline(), self._call, *refusals, *(("Note", n) for n in self._notes))
-        if runs := {name: result._run for name, result in self.results.items()}:
-            yield Section("Side by side", figure=charts.breakdown(runs), table=self._table())
-            yield from side_by_side_sections(self.results)
-            yield from self._rooflines(runs)
+        if self.results:
+            yield from self._details()
 
-    def _rooflines(self, runs: dict[str, Run]) -> Iterator[Section]:
+    def _details_text(self) -> list[str]:
+        return side_by_side_text(self.results)
+
+    def _details(self) -> Iterator[Section]:
+        runs = {name: result._run for name, result in self.results.items()}
+        yield Section("Side by side", figure=charts.breakdown(runs), table=self._table())
+        yield from side_by_side_sections(self.results)
         yield Section("Roofline", "Each device against its own peaks.", charts.roofline(runs))
 
     def _fields(self) -> dict[str, Any]:

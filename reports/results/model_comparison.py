@@ -2,65 +2,28 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Annotated, Any, Self
-
-from pydantic import Field
+from typing import Any, Self
 
 from ascendsim.configs.units import duration, size
-from ascendsim.ops.ir.tensors import ceil_div
 from ascendsim.reports.results.comparison import Comparison
 from ascendsim.reports.results.report import adapter, dump
-from ascendsim.reports.summary.records import Run
+from ascendsim.reports.results.side_by_side import side_by_side_sections, side_by_side_text
+from ascendsim.reports.summary.model import MEMORY_PARTS, Fit, Memory, Step
+from ascendsim.reports.views.html import model_charts
 from ascendsim.reports.views.html.page import Section
 from ascendsim.reports.views.spreadsheet import Rows
+from ascendsim.reports.views.step_trace import MAX_STEP_LAUNCHES, save_steps
 from ascendsim.reports.views.terminal import device_text
-from ascendsim.reports.views.text import Table
+from ascendsim.reports.views.text import Table, table
 from ascendsim.simulator.measured.trust import MODEL_TRUST
 
-DEFAULT_CONTEXT = 512
-_SCOPE = (
-    "This is device time on one die, as if all fitted. The host, serving, parallel layouts and "
-    "collectives are not in it, and activations are not counted in the memory."
-)
 _TRUST = f"The times are {MODEL_TRUST.basis}, none on a 950."
 
 
-@dataclass(frozen=True)
-class Step:
-    model: str
-    kind: str  # decode, prefill, encode or images.
-    batch: int
-    context: int  # The new tokens among it.
-    tokens: int  # New ones, for each sequence.
-    weights: str
-    parameters: int
-    weight_bytes: int
-    kv_cache_bytes: int
-
-    def _work(self) -> str:
-        if not self.context:
-            return f"{self.batch:,} image{'s' * (self.batch > 1)}"
-        context = f" in a context of {self.context:,}" * (self.context > self.tokens)
-        return f"{self.kind} of {self.batch:,} x {self.tokens:,} tokens{context}"
-
-    def __str__(self) -> str:
-        cache = f", and {size(self.kv_cache_bytes)} of KV cache" * bool(self.kv_cache_bytes)
-        held = f"{size(self.weight_bytes)} of {self.weights} weights{cache}"
-        return f"{self.model}: {self._work()}; {held}"
-
-
-@dataclass(frozen=True)
-class Fit:
-    tokens_per_s: float  # Or images.
-    fits: bool
-    dies: Annotated[int, Field(ge=1)]  # That would hold the weights and the cache.
-    hbm_bytes: int
-
-
 class ModelComparison(Comparison):
-    """`products` has, for each of `results`, its throughput and whether the model fits."""
+    """`products` has, for each of `results`, its step, its memory and whether that fits."""
 
     kind = "model"
 
@@ -69,40 +32,75 @@ class ModelComparison(Comparison):
         self.step, self.products = step, products
 
     @classmethod
-    def of(cls, compared: Comparison, step: Step, hbm_bytes: dict[str, int]) -> Self:
-        products = {}
-        for name, result in compared.results.items():
-            dies = max(1, ceil_div(step.weight_bytes + step.kv_cache_bytes, hbm_bytes[name]))
-            rate = step.batch * step.tokens / result.time_us * 1e6
-            products[name] = Fit(rate, dies == 1, dies, hbm_bytes[name])
-        # The table says what does not fit.
-        sizes = {
-            x.message
-            for r in compared.results.values()
-            for x in r._run.findings
-            if x.code == "size"
-        }
-        compared._notes = [_SCOPE, _TRUST, *(x for x in compared._notes if x not in sizes)]
+    def of(
+        cls, compared: Comparison, step: Step, products: dict[str, Fit], notes: list[str]
+    ) -> Self:
+        if not all(fit.fits for fit in products.values()):
+            notes = ["Where it does not fit, it is timed on one die as if it did.", *notes]
+        compared._notes = [*notes, _TRUST, *compared._notes]
         return cls(compared, step, products)
 
+    def _time_us(self, name: str) -> float:
+        return self.products[name].step_us or self.results[name].time_us
+
     def _table(self) -> Table:
-        least = min((result.time_us for result in self.results.values()), default=0)
+        least = min(map(self._time_us, self.results), default=0)
         rows: list[tuple[str, ...]] = []
         for name, result in self.results.items():
             fit, run = self.products[name], result._run
             room = f"yes, in {size(fit.hbm_bytes)}"
             rows.append((
-                device_text(run), duration(run.time_us), f"{run.time_us / least:.2f}x",
+                device_text(run), duration(self._time_us(name)),
+                f"{self._time_us(name) / least:.2f}x",
                 f"{fit.tokens_per_s:{',.0f' if fit.tokens_per_s >= 100 else '.3g'}}",
-                run.bound, f"{run.roofline.memory_share:.0%}",
+                duration(run.time_us), duration(run.host_us) if run.host_us else "-",
+                "host" if fit.bound == "host" else f"device ({run.bound})",
+                f"{run.roofline.memory_share:.0%}",
                 room if fit.fits else f"no: {fit.dies:,} dies of {size(fit.hbm_bytes)}",
             ))  # fmt: skip
         rate = "Tokens/s" if self.step.context else "Images/s"
-        return ("Device", "Step", "Ratio", rate, "Bound", "HBM", "Fits"), rows, "lrrrlrl"
+        header = "Device", "Step", "Ratio", rate, "Kernels", "Host", "Bound", "HBM", "Fits"
+        return header, rows, "lrrrrrlrl"
 
-    def _rooflines(self, runs: dict[str, Run]) -> Iterator[Section]:
-        """A whole model has no one place on a roofline."""
-        return iter(())
+    def _memories(self) -> dict[str, tuple[Memory, int]]:
+        """With the size of HBM. Products that agree in both share an entry."""
+        names: dict[tuple[Memory, int], list[str]] = {}
+        for name, fit in self.products.items():
+            if fit.memory:
+                names.setdefault((fit.memory, fit.hbm_bytes), []).append(name)
+        return {", ".join(alike): key for key, alike in names.items()}
+
+    def _memory_table(self) -> Table:
+        columns = self._memories()
+        rows: list[tuple[str, ...]] = [
+            (title, *(size(getattr(memory, key)) for memory, _ in columns.values()))
+            for key, title in MEMORY_PARTS.items()
+            if any(getattr(memory, key) for memory, _ in columns.values())
+        ]
+        rows.append(("in all", *(size(memory.total_bytes) for memory, _ in columns.values())))
+        rows.append(("one die has", *(size(room) for _, room in columns.values())))
+        return ("Memory", *columns), rows, f"l{'r' * len(columns)}"
+
+    def _details_text(self) -> list[str]:
+        memory = [table(*self._memory_table())] if self._memories() else []
+        return [*memory, *side_by_side_text(self.results)]
+
+    def _details(self) -> Iterator[Section]:
+        yield Section("Side by side", table=self._table())
+        runs = {name: result._run for name, result in self.results.items()}
+        yield Section("Time by block", figure=model_charts.time_by_block(runs))
+        if memories := self._memories():
+            caption = "The black mark is what one die has."
+            chart = model_charts.memory_by_part(memories)
+            yield Section("Memory by part", caption, chart, self._memory_table())
+        yield from side_by_side_sections(self.results)
+
+    def save_trace(self, path: str | os.PathLike[str]) -> list[str]:
+        """Writes a Chrome trace with a process for each product. Gives what it left out."""
+        steps = {
+            device_text(x._run): x._step_timeline(MAX_STEP_LAUNCHES) for x in self.results.values()
+        }
+        return save_steps(steps, path)
 
     def _fields(self) -> dict[str, Any]:
         products = {name: dump(fit) for name, fit in self.products.items()}
@@ -116,6 +114,10 @@ class ModelComparison(Comparison):
         )
 
     def _rows(self) -> Rows:
-        fits = {self.results[name].device: dump(fit) for name, fit in self.products.items()}
+        fits = {}
+        for name, fit in self.products.items():
+            own = dump(fit)
+            own["step_bound"] = own.pop("bound")
+            fits[self.results[name].device] = (own.pop("memory") or {}) | own
         rows = super()._rows()
         return [x | fits[str(x["device"])] if "Task Duration(us)" in x else x for x in rows]

@@ -44,6 +44,7 @@ class Explains(Protocol):
     def explained(self, run: Run) -> Run: ...
     def timeline(self, most_slices: int) -> Timeline: ...
     def swimlane(self, most_slices: int) -> Timeline | None: ...
+    def step_timeline(self, most_launches: int) -> Timeline: ...
 
 
 class Result(Report):
@@ -88,6 +89,11 @@ class Result(Report):
         if self._explainer is not None:
             return self._explainer.timeline(most_slices)
         return self._run.timeline or Timeline((), (), "This report holds no timeline.")
+
+    def _step_timeline(self, most_launches: int) -> Timeline:
+        if self._explainer is not None:
+            return self._explainer.step_timeline(most_launches)
+        return Timeline((), (), "A report that was loaded holds no timeline of its step.")
 
     def save_trace(self, path: str | os.PathLike[str]) -> list[str]:
         """Writes a Chrome trace, for Perfetto or MindStudio Insight. Gives what it left out."""

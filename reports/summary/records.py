@@ -163,6 +163,10 @@ class Run(Request):
     swimlane: Timeline | None = None  # A slice for each task.
     listing: tuple[Listing, ...] = ()
 
+    @property
+    def step_bound(self) -> str:
+        return "host" if (self.host_us or 0) > self.time_us else "device"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Check(Request):

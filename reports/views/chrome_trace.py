@@ -31,7 +31,7 @@ def lane_name(track: Track) -> str:
     return f"{'AIC' if track.unit == 'cube' else 'AIV'}_{track.core}"
 
 
-def _span(origin_us: float, start_us: float, duration_us: float) -> dict[str, float]:
+def span(origin_us: float, start_us: float, duration_us: float) -> dict[str, float]:
     """In whole nanoseconds. Perfetto rounds a start and a duration apart, so that slices which
     abut would overlap; here both ends are rounded, and then subtracted."""
     start_ps = round(origin_us * 1e6) + round(start_us * 1e6)
@@ -52,7 +52,7 @@ def _slices(
                 if offset < cores:
                     label = timeline.labels[number]
                     args = {"tile": label.tile, "code": label.source or run.call}
-                    event = {"name": label.name, "ph": "X"} | _span(start_us, ts, dur)
+                    event = {"name": label.name, "ph": "X"} | span(start_us, ts, dur)
                     yield core_name(track, offset), track.pipe, event | {"args": args}
 
 
@@ -63,9 +63,7 @@ def _task_events(lanes: Timeline, start_us: float, pid: int) -> Iterator[dict[st
         for number, ts, dur in zip(track.label, track.start_us, track.duration_us, strict=True):
             source = lanes.labels[number].name
             yield (
-                at
-                | {"name": source, "ph": "X", "args": {"code": source}}
-                | _span(start_us, ts, dur)
+                at | {"name": source, "ph": "X", "args": {"code": source}} | span(start_us, ts, dur)
             )
 
 
@@ -113,13 +111,19 @@ def save_trace(
         names.append(at | {"name": "process_sort_index", "args": {"sort_index": -1}})
         names += {x["tid"]: x for x in tasks if x["ph"] == "M"}.values()
         events += (x for x in tasks if x["ph"] == "X")
+    return write_trace(names + events, left_out, path)
+
+
+def write_trace(
+    events: list[dict[str, Any]], left_out: list[str], path: str | os.PathLike[str]
+) -> list[str]:
     left_out = list(dict.fromkeys(left_out))
     trace = {
         "displayTimeUnit": "ns",
         "profilingType": "op",
         "schemaVersion": 1,
         "otherData": {"left_out": " ".join(left_out)},
-        "traceEvents": names + events,
+        "traceEvents": events,
     }
     with replacing(file_path(path)) as file:
         file.write(json.dumps(trace, separators=(",", ":")).encode())

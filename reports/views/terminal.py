@@ -115,16 +115,33 @@ def time_parts(run: Run) -> dict[str, float]:
 def run_facts(run: Run) -> dict[str, str]:
     cores, traffic, roofline = run.cores, run.traffic, run.roofline
     tasks = [f"{count:,} on {unit} cores" for unit, count in (cores.tasks or {}).items() if count]
+    return (
+        {
+            "Cycles": f"{run.cycles:,}",
+            "Traffic": f"{size(traffic.gm_read_bytes)} read, {size(traffic.gm_write_bytes)} written; "
+            f"{size(traffic.hbm_bytes)} of it crosses HBM",
+            "Of peak": f"HBM {traffic.hbm_gb_s:,.0f} of {traffic.hbm_peak_gb_s:,.0f} GB/s "
+            f"({roofline.memory_share:.0%}), compute {roofline.compute_share:.0%}",
+            "Tiles": f"{cores.tiles:,} on {cores.used} of {cores.available} {cores.unit} cores, "
+            f"at most {cores.most_tiles_per_core:,} per core"
+            + (
+                f", each in about {cores.steps_per_tile:,} steps"
+                if cores.steps_per_tile > 1
+                else ""
+            ),
+        }
+        | ({"Tasks": ", ".join(tasks)} if tasks else {})
+        | _step_fact(run)
+    )
+
+
+def _step_fact(run: Run) -> dict[str, str]:
+    if run.step_us is None or run.host_us is None:
+        return {}
+    launching = f"the host launches for {duration(run.host_us)}"
     return {
-        "Cycles": f"{run.cycles:,}",
-        "Traffic": f"{size(traffic.gm_read_bytes)} read, {size(traffic.gm_write_bytes)} written; "
-        f"{size(traffic.hbm_bytes)} of it crosses HBM",
-        "Of peak": f"HBM {traffic.hbm_gb_s:,.0f} of {traffic.hbm_peak_gb_s:,.0f} GB/s "
-        f"({roofline.memory_share:.0%}), compute {roofline.compute_share:.0%}",
-        "Tiles": f"{cores.tiles:,} on {cores.used} of {cores.available} {cores.unit} cores, "
-        f"at most {cores.most_tiles_per_core:,} per core"
-        + (f", each in about {cores.steps_per_tile:,} steps" if cores.steps_per_tile > 1 else ""),
-    } | ({"Tasks": ", ".join(tasks)} if tasks else {})
+        "Step": f"{duration(run.step_us)} on the wall, bound by the {run.step_bound}; {launching}"
+    }
 
 
 def run_text(run: Run) -> str:

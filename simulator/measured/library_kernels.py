@@ -30,5 +30,5 @@ class Die:
 
 @lru_cache(_KERNELS_KEPT)
 def library_kernel(workload: Workload, die: Die, cache: str = "in-model") -> OpKernel:
-    """Equal calls get one kernel, so that it is lowered once, and timed once in each state of L2."""
+    """Equal calls get one kernel, which is lowered once, and timed once in each state of L2."""
     return replace(workload, options=Options(cache=cache, force=True)).kernel(die.roomy)

@@ -31,7 +31,7 @@ def escape(text: object) -> str:
     return _escape(printable(text), quote=False)
 
 
-def _figure(
+def figure(
     data: list[dict[str, Any]], height: int, x: dict[str, Any], y: dict[str, Any], **layout: Any
 ) -> Figure:
     def axis(given: dict[str, Any]) -> dict[str, Any]:
@@ -55,7 +55,7 @@ def _figure(
     return {"data": data, "layout": frame | layout}
 
 
-def _bars(
+def bars(
     name: str, rows: Sequence[str], lengths: Sequence[float], colour: str, **more: Any
 ) -> dict[str, Any]:
     return {
@@ -68,13 +68,13 @@ def _bars(
     } | more
 
 
-_ROWS = {"type": "category", "autorange": "reversed", "ticklabelstandoff": 8}
+ROWS = {"type": "category", "autorange": "reversed", "ticklabelstandoff": 8}
 
 
 def breakdown(runs: Mapping[str, Run]) -> Figure:
     rows = [f"{escape(name)}<br><b>{duration(run.time_us)}</b>" for name, run in runs.items()]
     data = [
-        _bars(
+        bars(
             name,
             rows,
             [getattr(run.breakdown, key) for run in runs.values()],
@@ -83,13 +83,13 @@ def breakdown(runs: Mapping[str, Run]) -> Figure:
         )
         for (key, name), colour in zip(BREAKDOWN_NAMES.items(), _PART_COLOURS, strict=True)
     ]
-    return _figure(data, 110 + 52 * len(rows), {"title": "time (us)"}, _ROWS, barmode="stack")
+    return figure(data, 110 + 52 * len(rows), {"title": "time (us)"}, ROWS, barmode="stack")
 
 
 def pipes(run: Run) -> Figure:
     used = {name: 100 * use.utilization for name, use in run.pipes.items() if use.busy_us}
     data = [
-        _bars(
+        bars(
             name,
             [escape(name)],
             [share],
@@ -100,8 +100,8 @@ def pipes(run: Run) -> Figure:
         )
         for name, share in used.items()
     ]
-    return _figure(
-        data, 300, {"title": "busy (% of the time)", "range": [0, 100]}, _ROWS, barmode="overlay"
+    return figure(
+        data, 300, {"title": "busy (% of the time)", "range": [0, 100]}, ROWS, barmode="overlay"
     )
 
 
@@ -126,7 +126,7 @@ def timeline(line: Timeline, time_us: float) -> Figure:
             "line": {"color": "white", "width": 0.6 * (len(hover) < 200)},
         }
         data.append(
-            _bars(
+            bars(
                 escape(track.pipe),
                 rows[-1:] * len(hover),
                 track.duration_us,
@@ -141,11 +141,11 @@ def timeline(line: Timeline, time_us: float) -> Figure:
         )
         named.add(track.pipe)
     x = {"title": "time (us)", "range": [0, _first_stretch_us(line, time_us)]}
-    return _figure(
+    return figure(
         data,
         120 + 24 * len(rows),
         x,
-        _ROWS | {"fixedrange": True, "dtick": 1},
+        ROWS | {"fixedrange": True, "dtick": 1},
         barmode="overlay",
         bargap=0.2,
     )
@@ -165,7 +165,7 @@ def swimlane(lanes: Timeline) -> Figure:
         marker = {"color": _LINE_COLOURS[number % len(_LINE_COLOURS)], "line": edge}
         hover = "%{y}, from %{base:.2f} us"
         data.append(
-            _bars(
+            bars(
                 escape(label.name),
                 rows,
                 lengths,
@@ -178,8 +178,8 @@ def swimlane(lanes: Timeline) -> Figure:
     every = [x for own in slices for x in own]
     x = {"title": "time (us)", "range": [min(x[1] for x in every), max(x[1] + x[2] for x in every)]}
     order = {"categoryorder": "array", "categoryarray": list(map(lane_name, tracks))}
-    y = _ROWS | order | {"tickfont": {"size": 9}, "dtick": 1, "fixedrange": True, "showgrid": False}
-    return _figure(
+    y = ROWS | order | {"tickfont": {"size": 9}, "dtick": 1, "fixedrange": True, "showgrid": False}
+    return figure(
         data, 120 + 11 * len(tracks), x, y, barmode="overlay", bargap=0.12, showlegend=True
     )
 
@@ -205,7 +205,7 @@ def buffers(memory: Mapping[str, MemoryUse]) -> Figure:
             f"{escape(name)}<br>{size(use.peak_bytes)} of {size(use.capacity_bytes)}",
             100 / use.capacity_bytes,
         )
-        data.append(_bars("", [row], [100], "#eeeeee", hoverinfo="skip"))
+        data.append(bars("", [row], [100], "#eeeeee", hoverinfo="skip"))
         top = max(top, use.peak_bytes * percent)
         for number, buffer in enumerate(use.buffers):
             count, text = len(buffer.addresses), f"{escape(buffer.name)} {size(buffer.size_bytes)}"
@@ -214,7 +214,7 @@ def buffers(memory: Mapping[str, MemoryUse]) -> Figure:
                 "line": {"color": "white", "width": 1.5},
             }
             data.append(
-                _bars(
+                bars(
                     "",
                     [row] * count,
                     [buffer.size_bytes * percent] * count,
@@ -239,11 +239,11 @@ def buffers(memory: Mapping[str, MemoryUse]) -> Figure:
         "line": {"dash": "dash", "width": 2},
     }
     x = {"title": "address (% of capacity)", "range": [0, top * 1.01]}
-    return _figure(
+    return figure(
         data,
         100 + 52 * len(used),
         x,
-        _ROWS,
+        ROWS,
         barmode="overlay",
         showlegend=False,
         shapes=[limit],
@@ -280,7 +280,7 @@ def roofline(runs: Mapping[str, Run]) -> Figure:
             }
         )
     x_axis = {"title": "arithmetic per HBM byte (1 = the ridge)", "type": "log", "dtick": 1}
-    return _figure(data, 300, x_axis, {"title": "% of compute peak", "type": "log", "dtick": 1})
+    return figure(data, 300, x_axis, {"title": "% of compute peak", "type": "log", "dtick": 1})
 
 
 def heat_map(grid: TileMap) -> Figure:
@@ -330,7 +330,7 @@ def heat_map(grid: TileMap) -> Figure:
         {"title": escape(name), "type": "category", "showgrid": False}
         for name in (grid.column_name, grid.row_name)
     )
-    return _figure([common | legal, common | illegal], 110 + 38 * len(rows), x, y)
+    return figure([common | legal, common | illegal], 110 + 38 * len(rows), x, y)
 
 
 def lines(over: str, series: Mapping[str, Mapping[float, float]]) -> Figure:
@@ -347,7 +347,7 @@ def lines(over: str, series: Mapping[str, Mapping[float, float]]) -> Figure:
     ]
     values = sorted({value for points in series.values() for value in points})
     ticks = {"tickvals": values, "tickformat": ",~g"} if len(values) <= 16 else {}
-    return _figure(
+    return figure(
         data,
         420,
         {"title": escape(over), "type": "log"} | ticks,
@@ -390,4 +390,4 @@ def predicted_against_measured(points: Iterable[tuple[str, str, float, float]]) 
     x, y = (
         {"title": f"{name} (us)", "type": "log", "dtick": 1} for name in ("measured", "predicted")
     )
-    return _figure(data, 560, x, y)
+    return figure(data, 560, x, y)

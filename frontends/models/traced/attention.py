@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextvars import ContextVar
+from itertools import chain, repeat
 from typing import Any
 
 import torch
@@ -20,10 +21,16 @@ _latents: ContextVar[Any] = ContextVar("latents", default=None)  # From a cache 
 class _InPlace:
     """Takes over a layer of a cache, as if that held all but the new tokens already."""
 
-    def __init__(self, layer: Any, context: int, tokens: int, latent_size: int | None) -> None:
+    def __init__(
+        self, layer: Any, context: int, tokens: int, latent_size: int | None, is_chunked: bool
+    ) -> None:
         self._context, self._tokens, self._latent_size = context, tokens, latent_size
         self._window = getattr(layer, "sliding_window", None)
         self._seen = min(context, (self._window or context) + tokens - 1)
+        self._held = min(self._seen, self._window or self._seen)
+        self._chunk = self._window if is_chunked else None  # Its cache is that of a window.
+        if self._chunk:
+            self._window, self._seen = None, (context - tokens) % self._chunk + tokens
         self._layer, self.size_bytes, self.is_latent = layer, 0, False
         layer.keys = layer.values = None
         layer.update = self._update
@@ -35,8 +42,8 @@ class _InPlace:
         with unrecorded():  # So that it counts as having been there.
             held = new.new_empty(batch, heads, self._seen, depth)
         held.view(batch, -1, heads, depth)[:, -tokens:] = new.transpose(1, 2)
-        self.size_bytes += held.nbytes // self._seen * min(self._seen, self._window or self._seen)
-        held.window = self._window
+        self.size_bytes += held.nbytes // self._seen * self._held
+        held.window, held.chunk_size = self._window, self._chunk
         return held
 
     def _update(self, keys: Any, values: Any, *args: Any, **keywords: Any) -> tuple[Any, Any]:
@@ -61,9 +68,10 @@ class ServedCache:
                     "Pass the module to sim.compare."
                 )
         latent_size = getattr(config, "kv_lora_rank", None)
+        kinds = chain(getattr(config, "layer_types", None) or (), repeat(""))
         self._layers = [
-            _InPlace(layer, context, tokens, latent_size)
-            for layer in own.layers
+            _InPlace(layer, context, tokens, latent_size, kind == "chunked_attention")
+            for layer, kind in zip(own.layers, kinds, strict=False)
             if isinstance(layer, DynamicLayer)
         ]
 
@@ -99,6 +107,19 @@ def _within_window(query: Any, key: Any, value: Any, window: int) -> Any:
     return late.new_empty(batch, tokens, heads, late.shape[3]).transpose(1, 2)
 
 
+def _within_chunks(query: Any, key: Any, value: Any, chunk: int) -> Any:
+    """The keys begin where a chunk does. The whole chunks among the queries are one batch."""
+    batch, heads, tokens, _ = query.shape
+    first = min(tokens, (tokens - key.shape[2]) % chunk)
+    whole, rest = divmod(tokens - first, chunk)
+    runs = (1, first, key.shape[2] - tokens + first), (whole, chunk, chunk), (1, rest, rest)
+    for count, queries, keys in filter(all, runs):
+        sized = ((query, queries), (key, keys), (value, keys))
+        q, k, v = (laid(x, batch * count, x.shape[1], n, x.shape[3]) for x, n in sized)
+        attend(q, k, v, queries > 1)
+    return query.new_empty(batch, tokens, heads, value.shape[3])
+
+
 def _attention(module: Any, query: Any, key: Any, value: Any, *args: Any, **keywords: Any) -> Any:
     causal = keywords.get("is_causal")
     causal = getattr(module, "is_causal", False) if causal is None else causal
@@ -109,6 +130,8 @@ def _attention(module: Any, query: Any, key: Any, value: Any, *args: Any, **keyw
         absorbed = query.new_empty(*query.shape[:3], latents.shape[3])
         mixed = attend(absorbed, latents, None, causal, module.kv_lora_rank).transpose(1, 2)
         return laid(mixed, *mixed.shape[:3], value.shape[3]), None
+    if (chunk := getattr(key, "chunk_size", None)) and chunk < key.shape[2]:
+        return _within_chunks(query, key, value, chunk), None
     if window and causal and window < key.shape[2]:
         return _within_window(query, key, value, window).transpose(1, 2), None
     if window and not causal and query.shape[2] > 1:  # An encoder looks to both sides.

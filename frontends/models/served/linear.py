@@ -1,0 +1,58 @@
+"""Linear layers, wide or quantised."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ascendsim.configs.dtypes import DType
+from ascendsim.models.precision import Narrow
+from ascendsim.models.served.writer import Tensor, Writer
+
+_FRACTAL = 32
+
+
+class Codes(NamedTuple):
+    """A matrix's input, quantised."""
+
+    values: Tensor
+    scales: Tensor
+
+
+def quantised(w: Writer, x: Tensor, dtype: DType) -> Codes:
+    if dtype.kind == "f":
+        return Codes(*w.launch("quant_mx", x, quant_dtype=dtype))
+    return Codes(*w.launch("dynamic_quant", x))
+
+
+def narrow_weight(w: Writer, name: str, narrow: Narrow, *shape: int) -> Tensor:
+    """Those that meet whole numbers are kept in the cube's own format, if they fill its blocks."""
+    in_blocks = narrow.inputs is DType.INT8 and not any(n % _FRACTAL for n in shape[-2:])
+    return w.weight(name, *shape, dtype=narrow.dtype, format="NZ" if in_blocks else "ND")
+
+
+def wide_linear(w: Writer, x: Tensor, name: str, columns: int, bias: bool = False) -> Tensor:
+    weight = w.weight(name, columns, x.shape[-1], dtype=x.dtype)
+    added = w.weight(f"{name} bias", columns, dtype=x.dtype) if bias else None
+    return w("matmul", x, weight, added, b_trans=True)
+
+
+def linear(w: Writer, x: Tensor, name: str, columns: int, bias: bool = False) -> Tensor:
+    """`name` is that of a checkpoint's matrix, or of the first of several that are joined."""
+    if (narrow := w.precision.of(w.name_of(name))) is None:
+        return wide_linear(w, x, name, columns, bias)
+    depth = x.shape[-1]
+    weight = narrow_weight(w, name, narrow, depth, columns)
+    scales = w.scales(name, narrow.scales(depth, columns, w.dtype))
+    added = w.weight(f"{name} bias", columns) if bias else None
+    if narrow.inputs is None:
+        return w("matmul", x, weight, added, scales)
+    codes = quantised(w, x, narrow.inputs)
+    if narrow.dtype.kind == "f":
+        return w("scaled_mm", codes.values, weight, codes.scales, scales, added, out_dtype=w.dtype)
+    return w("matmul", codes.values, weight, added, scales, codes.scales, out_dtype=w.dtype)
+
+
+def by_head(w: Writer, x: Tensor, weight: Tensor) -> Tensor:
+    """Rows of [heads x K] times a matrix [K, N] for each head."""
+    heads, depth, _ = weight.shape
+    return w("matmul", x.view(heads, x.shape[0], depth), weight).view(x.shape[0], -1)

@@ -1,0 +1,231 @@
+"""Writes down what a served step launches, and what it keeps in memory."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from math import prod
+from typing import Any, NamedTuple
+
+from ascendsim.configs.dtypes import DType
+from ascendsim.models.precision import Precision
+from ascendsim.ops.ir.binding import bind
+from ascendsim.ops.ir.op import find_op
+from ascendsim.ops.ir.options import Options
+from ascendsim.ops.ir.tensors import Shape, Spec, round_up
+from ascendsim.ops.ir.trace import Issue, Storages, Stored
+from ascendsim.simulator.measured.workload import Workload
+
+PAGE_TOKENS = 128
+MOST_CAPTURED_ROWS = 512  # A prefill of more tokens is launched eagerly.
+
+
+@dataclass(frozen=True, slots=True)
+class Tensor(Spec):
+    storage: int = 0
+
+    def view(self, *shape: int) -> Tensor:
+        """Its first elements, or with a -1 all of them, in another shape."""
+        rest = self.elements // -prod(shape) if -1 in shape else 0
+        return replace(self, shape=tuple(rest if n == -1 else n for n in shape))
+
+    @property
+    def stored(self) -> Stored:
+        return Stored(self.storage, 0, self.size_bytes)
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One run through layers."""
+
+    sequences: int
+    tokens: int  # New ones, of each sequence.
+    context: int  # The new tokens among it.
+    decodes: bool
+    rows: int  # All new tokens, padded to the size of a captured graph.
+
+    @property
+    def earlier(self) -> int:
+        return self.context - self.tokens
+
+    def by_sequence(self, x: Tensor, *row: int) -> Tensor:
+        return x.view(self.sequences, self.tokens, *row)
+
+
+def graph_rows(rows: int) -> int:
+    """vLLM captures graphs for 1, 2 and 4 tokens, then in steps of 8, and past 256 of 16."""
+    return 1 << (rows - 1).bit_length() if rows <= 8 else round_up(rows, 8 if rows <= 256 else 16)
+
+
+class Written(NamedTuple):
+    """A launch, free of any device."""
+
+    workload: Workload
+    reads: tuple[Stored, ...]
+    writes: tuple[Stored, ...]
+    layer: str
+    issue: Issue
+    part: int
+    times: int
+
+
+@lru_cache(4096)
+def _results(workload: Workload) -> tuple[Spec, ...]:
+    op = find_op(workload.op)
+    return op.geometry(bind(op, (), dict(workload.keywords))[0]).outputs
+
+
+class Writer:
+    def __init__(self, precision: Precision, captures: bool) -> None:
+        self.precision, self.dtype, self.captures = precision, precision.dtype, captures
+        self.launches, self.order, self.storages = list[Written](), list[int](), Storages()
+        self.parameters = 0
+        self.held_bytes = Counter[str]()  # Of weights, of the cache, and of its unused pages.
+        self._held: dict[Hashable, Tensor] = {}
+        self._part, self._times, self._copies = -1, 1, 1
+        self._module = self._label = self._one_label = ""
+        self._in_graph = self._has_replayed = self._is_whole_graph = False
+
+    def new_part(self) -> int:
+        """What follows runs wherever `order` names the number that this gives."""
+        self._part += 1
+        return self._part
+
+    def begin(self, sequences: int, tokens: int, context: int, decodes: bool) -> Pass:
+        """A decode replays one graph, and a short prefill a piece between each two attentions."""
+        rows = sequences * tokens
+        self._in_graph = self.captures and (decodes or rows <= MOST_CAPTURED_ROWS)
+        self._has_replayed, self._is_whole_graph = False, decodes
+        return Pass(
+            sequences, tokens, context, decodes, graph_rows(rows) if self._in_graph else rows
+        )
+
+    def end(self) -> None:
+        self._in_graph = False
+
+    @contextmanager
+    def between_graphs(self) -> Iterator[None]:
+        before = self._in_graph
+        self._in_graph &= self._is_whole_graph
+        yield
+        self._in_graph, self._has_replayed = before, self._has_replayed and self._is_whole_graph
+
+    @contextmanager
+    def module(self, name: str, label: str = "", copies: int = 1) -> Iterator[None]:
+        """Named as in a checkpoint. Its weights and cache stand for those of so many `copies`."""
+        before = self._module, self._label, self._copies
+        self._module = f"{self._module}.{name}".lstrip(".")
+        self._label = label or f"{self._label}.{name}".lstrip(".")
+        self._copies *= copies
+        yield
+        self._module, self._label, self._copies = before
+
+    @contextmanager
+    def labelled(self, label: str) -> Iterator[None]:
+        """All of it is reported under one name, whatever its modules."""
+        self._one_label = label
+        yield
+        self._one_label = ""
+
+    @contextmanager
+    def repeated(self, times: int) -> Iterator[None]:
+        self._times = times
+        yield
+        self._times = 1
+
+    def name_of(self, matrix: str) -> str:
+        return f"{self._module}.{matrix}"
+
+    def fresh(self, shape: Shape, dtype: DType | None = None, format: str = "ND") -> Tensor:
+        spec = Spec(shape, dtype or self.dtype)
+        return Tensor(shape, spec.dtype, format, self.storages.allocate(spec.size_bytes))
+
+    def given(self, shape: Shape, dtype: DType | None = None) -> Tensor:
+        """Positions, slots and the like, which the server prepares."""
+        return self._kept(("given", shape, dtype), Spec(shape, dtype or self.dtype))[0]
+
+    def _kept(self, key: Hashable, spec: Spec) -> tuple[Tensor, int]:
+        """With how many copies of it are new."""
+        is_new = key not in self._held
+        if is_new:
+            self._held[key] = self.fresh(spec.shape, spec.dtype)
+            self.storages.weights.add(self._held[key].storage)
+        storage = self._held[key].storage
+        return Tensor(spec.shape, spec.dtype, spec.format, storage), self._copies * is_new
+
+    def weight(
+        self, name: str, *shape: int, dtype: DType | None = None, format: str = "ND"
+    ) -> Tensor:
+        tensor, copies = self._kept(self.name_of(name), Spec(shape, dtype or self.dtype, format))
+        self.parameters += copies * tensor.elements
+        self.held_bytes["weights"] += copies * tensor.size_bytes
+        return tensor
+
+    def scales(self, name: str, spec: Spec) -> Tensor:
+        """They count as weights, but not as parameters."""
+        tensor, copies = self._kept(self.name_of(f"{name} scales"), spec)
+        self.held_bytes["weights"] += copies * tensor.size_bytes
+        return tensor
+
+    def state(self, name: str, shape: Shape, dtype: DType) -> Tensor:
+        """What a layer keeps for each sequence, whatever its length."""
+        tensor, copies = self._kept(self.name_of(name), Spec(shape, dtype))
+        self.held_bytes["cache"] += copies * tensor.size_bytes
+        return tensor
+
+    def cache(self, name: str, at: Pass, tokens: int, row: Shape, dtype: DType) -> Tensor:
+        """[sequences, tokens, *row], in pages."""
+        tensor, copies = self._kept(self.name_of(name), Spec((at.sequences, tokens, *row), dtype))
+        unused = Spec((at.sequences, -tokens % PAGE_TOKENS, *row), dtype)
+        self.held_bytes["cache"] += copies * tensor.size_bytes
+        self.held_bytes["unused pages"] += copies * unused.size_bytes
+        return tensor
+
+    def _issue(self, is_triton: bool) -> Issue:
+        if not self._in_graph:
+            return Issue.TRITON if is_triton else Issue.CALL
+        issue, self._has_replayed = Issue.CAPTURED if self._has_replayed else Issue.REPLAY, True
+        return issue
+
+    def launch(
+        self,
+        op: str,
+        /,
+        *operands: Tensor | float | None,
+        triton: bool = False,
+        into: tuple[Tensor | None, ...] = (),
+        **keywords: Any,
+    ) -> tuple[Tensor, ...]:
+        """The operands are in the op's order. `into` has the results that are written in place."""
+        names = find_op(op).operands
+        named = dict(zip(names, operands, strict=False)) | keywords
+        plain = tuple(
+            (name, Spec(x.shape, x.dtype, x.format) if isinstance(x, Tensor) else x)
+            for name, x in named.items()
+            if x is not None
+        )
+        workload = Workload(op, (), plain, Options())
+        results = tuple(
+            Tensor(x.shape, x.dtype, x.format, old.storage) if old else self.fresh(x.shape, x.dtype)
+            for x, old in zip(_results(workload), (*into, *[None] * 8), strict=False)
+        )
+        reads = tuple(x.stored for name in names if isinstance(x := named.get(name), Tensor))
+        self.launches.append(Written(
+            workload, reads, tuple(x.stored for x in results), self._one_label or self._label,
+            self._issue(triton), self._part, self._times,
+        ))  # fmt: skip
+        return results
+
+    def __call__(self, op: str, /, *operands: Tensor | float | None, **keywords: Any) -> Tensor:
+        return self.launch(op, *operands, **keywords)[0]
+
+    def columns(self, x: Tensor, count: int) -> Tensor:
+        """Some columns of a matrix, copied for a kernel that reads no strides."""
+        return self("window_copy", x, shape=(*x.shape[:-1], count))
+
+    def norm(self, x: Tensor, name: str, width: int | None = None) -> Tensor:
+        width = width or x.shape[-1]
+        return self("rms_norm", x.view(-1, width), self.weight(name, width)).view(*x.shape)

@@ -1,0 +1,59 @@
+"""The charts of a model's step."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+
+from ascendsim.configs.units import duration, size
+from ascendsim.reports.summary.model import MEMORY_PARTS, Memory
+from ascendsim.reports.summary.records import Run
+from ascendsim.reports.views.html.charts import COLOURS, ROWS, Figure, bars, escape, figure
+
+_GIB = 1 << 30
+_GREYS = "#999999", "#d0d0d0"
+_BLOCK_COLOURS = [COLOURS[n] for n in (0, 4, 5, 3, 1, 2, 7)]
+
+
+def time_by_block(runs: Mapping[str, Run]) -> Figure:
+    times_us = [{x.name: x.time_us for x in run.by_layer or run.by_op} for run in runs.values()]
+    totals_us = sum(map(Counter, times_us), Counter[str]())
+    shown = [name for name, _ in totals_us.most_common(len(_BLOCK_COLOURS))]
+    parts_us = {name: [own.get(name, 0) for own in times_us] for name in shown}
+    colours = dict(zip(shown, _BLOCK_COLOURS, strict=False))
+    rest_us = {
+        "other blocks": [sum(own[x] for x in own.keys() - shown) for own in times_us],
+        "waiting for the host": [(x.step_us or x.time_us) - x.time_us for x in runs.values()],
+    }
+    colours |= dict(zip(rest_us, _GREYS, strict=True))
+    rows = [
+        f"{escape(name)}<br><b>{duration(run.step_us or run.time_us)}</b>"
+        for name, run in runs.items()
+    ]
+    data = [
+        bars(
+            escape(name), rows, [us / 1e3 for us in own], colours[name], hovertemplate="%{x:.3f} ms"
+        )
+        for name, own in (parts_us | rest_us).items()
+        if any(own)
+    ]
+    return figure(data, 140 + 52 * len(rows), {"title": "time (ms)"}, ROWS, barmode="stack")
+
+
+def memory_by_part(memories: Mapping[str, tuple[Memory, int]]) -> Figure:
+    """Each comes with the size of its HBM."""
+    rows = [f"{escape(name)}<br><b>{size(x.total_bytes)}</b>" for name, (x, _) in memories.items()]
+    colours = *_BLOCK_COLOURS[: len(MEMORY_PARTS) - len(_GREYS)], *_GREYS
+    data = [
+        bars(title, rows, parts, colour, hovertemplate="%{x:.2f} GiB")
+        for (key, title), colour in zip(MEMORY_PARTS.items(), colours, strict=True)
+        if any(parts := [getattr(memory, key) / _GIB for memory, _ in memories.values()])
+    ]
+    marks = [
+        {"type": "line", "x0": room / _GIB, "x1": room / _GIB, "y0": row - 0.48, "y1": row + 0.48}
+        | {"line": {"color": "black", "width": 3}}
+        for row, (_, room) in enumerate(memories.values())
+    ]
+    most = max(max(memory.total_bytes, room) for memory, room in memories.values()) / _GIB
+    x = {"title": "memory (GiB)", "range": [0, 1.02 * most]}
+    return figure(data, 110 + 52 * len(rows), x, ROWS, barmode="stack", shapes=marks)
