@@ -66,6 +66,8 @@ class Core:
         self._slots = [[_Slot(never) for _ in buffer.addresses] for buffer in costed.stage.buffers]
         self._current = [-1] * len(self._slots)
         steps = (step for body in costed.bodies for step, _ in walk_steps(body))
+        if costed.stage.fed_by_helpers:
+            steps = (step for step in steps if step.instruction.helper)
         self._leader = next((step.pipe for step in steps if step.rates is not None), 0)
         # With no loads, a store leads, and the next tile must be under way while it drains.
         self._lookahead = 1 if costed.pipes[self._leader][1] == "MTE2" else 2

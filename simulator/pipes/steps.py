@@ -141,7 +141,8 @@ def cost_stage(stage: Stage, shares: Accesses, device: Device) -> Costed:
         return tuple(loop(x) if isinstance(x, Loop) else step(x) for x in body)
 
     def loop(item: Loop) -> StepLoop:
-        leads = any(x.pipe in ("MTE2", "MTE3") and not x.helper for x, _ in walk(item.body))
+        transfers = (x for x, _ in walk(item.body) if x.pipe in ("MTE2", "MTE3"))
+        leads = any(stage.fed_by_helpers or not x.helper for x in transfers)
         return StepLoop(item, steps(item.body), leads)
 
     each, once = (stage.opening, ()) if stage.opens_each_tile else ((), stage.opening)

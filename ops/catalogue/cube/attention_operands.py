@@ -7,22 +7,42 @@ from typing import Any, cast
 
 import numpy as np
 
+from ascendsim.configs.dtypes import DType
 from ascendsim.configs.model import Device
 from ascendsim.ops.catalogue.cube.attention_layouts import Layout
-from ascendsim.ops.ir.algorithm import picked
+from ascendsim.ops.ir.algorithm import picked, spread
 from ascendsim.ops.ir.op import Call, MeaninglessCallError, Objection
 from ascendsim.ops.ir.program import Array, Region
-from ascendsim.ops.ir.tensors import Shape, View
+from ascendsim.ops.ir.tensors import Shape, Spec, View, broadcast, ceil_div
 
 # The space. A KV head's queries are its rows, so the heads of a group share every load of K and V.
 BATCH, HEAD, ROW, KEY, DEPTH = range(5)
 # The limit in the documents of each of the library's attention kernels, and of their gradient.
 MOST_HEADS = 256
+CACHE_CODES = DType.INT8, DType.FP8E4M3
 
 
 def _need(holds: Any, message: str, code: str = "shape") -> None:
     if not holds:
         raise MeaninglessCallError(code, message)
+
+
+def check_cache(q: Spec, k: Spec, scales: dict[str, tuple[Spec | None, Shape]]) -> None:
+    """`scales` are by name, each with the shape that it should have."""
+    is_quantised = k.dtype in CACHE_CODES
+    _need(
+        q.dtype.bits == 16 or not is_quantised,
+        f"With a cache of {k.dtype}, q must be fp16 or bf16, not {q.dtype}. Cast it.", "dtype",
+    )  # fmt: skip
+    for name, (scale, shape) in scales.items():
+        if scale is None:
+            continue
+        message = f"{name} is for a cache of int8 or fp8e4m3, and this is {k.dtype}. Leave it out."
+        _need(is_quantised, message, "dtype")
+        _need(
+            scale.shape == shape and scale.dtype.kind == "f" and scale.dtype.bits >= 16,
+            f"{name} needs a float for each head and channel, {shape}, and is {scale}.",
+        )
 
 
 class Heads:
@@ -89,6 +109,45 @@ class Heads:
         self._order, self._lengths = np.argsort(-lengths, kind="stable"), lengths
         if table:
             self._check_pages(k.shape[0] * k.shape[1] // self.page_size)
+        named: dict[str, Any] = dict(zip(call.op.operands, call.arguments, strict=True))
+        self._read_window(keywords.get("window"))
+        self._read_mask(named.get("mask"), keys)
+        self._read_scales(named.get("k_scale"), named.get("v_scale"))
+
+    def _read_window(self, window: int | None) -> None:
+        _need(
+            self.causal or self.queries == 1 or not window,
+            "A window holds the keys up to each query. Give causal=True with it.", "attr",
+        )  # fmt: skip
+        self.window = window if window and window < self.keys else None
+
+    def _read_mask(self, mask: View | None, keys: int) -> None:
+        self.mask, scores = mask, (self.batch, self.query_heads, self.queries, keys)
+        if mask is None:
+            return
+        _need(
+            mask.dtype in (DType.BOOL, DType.UINT8),
+            f"mask must be bool or uint8, with True to hide a key, not {mask.dtype}. For one that "
+            "is added to the scores, pass mask < 0.", "dtype",
+        )  # fmt: skip
+        _need(
+            broadcast([mask.shape, scores]) == scores,
+            f"mask is {mask.shape}. It must broadcast to [batch, heads, queries, keys], {scores}.",
+            "broadcast",
+        )
+
+    def _read_scales(self, of_keys: View | None, of_values: View | None) -> None:
+        self.is_quantised = self.k.dtype in CACHE_CODES
+        _need(
+            not (of_values and self.values_are_keys),
+            "With value_size the values are columns of k, so k_scale scales them. Drop v_scale.",
+        )
+        wanted = {
+            "k_scale": (of_keys, (self.heads, self.depth)),
+            "v_scale": (of_values, (self.heads, self.width)),
+        }
+        check_cache(self.q, self.k, dict(wanted))
+        self.k_scale, self.v_scale = of_keys, of_keys if self.values_are_keys else of_values
 
     def _check_pages(self, pages: int) -> None:
         used = np.arange(self.table.shape[1]) * self.page_size < self._lengths[:, None]
@@ -124,6 +183,49 @@ class Heads:
         later = self.queries - 1 - row // self.group
         return self._length(batch) - later * self.causal
 
+    def span(self, rows: int) -> int:
+        """The most keys that a tile of so many rows walks along."""
+        if not self.window:
+            return self.keys
+        queries = ceil_div(rows, self.group) if rows % self.group == 0 else rows // self.group + 2
+        return int(min(self.keys, self.window + min(queries, self.queries) - 1))
+
+    def first_key(self, batch: Any, row: Any, rows: int) -> Any:
+        """Where the walk begins, for the tile of so many `rows` that has this row."""
+        if not self.window:
+            return 0
+        return np.maximum(0, self.seen(batch, row // rows * rows) - self.window)
+
+    def sees(self, rows: int, batch: Any, _: Any, row: Any, step_key: Any, *masks: Array) -> Array:
+        """Whether a row sees the key that lies so far along its tile's walk."""
+        behind = self.seen(batch, row) - self.first_key(batch, row, rows) - step_key
+        visible = (behind > 0) & (behind <= (self.window or self.keys))
+        return np.asarray(visible & (masks[0] == 0) if masks else visible)
+
+    def mask_of(self, own_rows: int, keys: int, rows: int) -> Region:
+        """Heads that share the mask share what is moved of it."""
+        assert self.mask is not None
+        mask = self.mask.padded(4)
+        (batch, heads, queries, length), strides = mask.shape, mask.strides
+
+        def index(at: Sequence[Array]) -> Any:
+            query, member = np.divmod(at[ROW], self.group)
+            key = self.first_key(at[BATCH], at[ROW], rows) + at[KEY]
+            place = self._sequence(at[BATCH]), at[HEAD] * self.group + member, query, key
+            return tuple(x % n for x, n in zip(place, mask.shape, strict=True)), True
+
+        each = self.group if heads > 1 else 1
+        moved = min(queries * each, ceil_div(own_rows * each, self.group))
+        shape = batch, heads // each, queries * each, min(length, self.span(rows)), 1
+        steps = strides[0], strides[1] * each, strides[2] or strides[1], strides[3], 0
+        return picked(mask, shape, steps, (1, 1, moved, keys, 1), index)
+
+    def scales_of(self, scales: View | None, columns: int) -> Region | None:
+        if scales is None:
+            return None
+        view = spread(scales.narrowed(1, 0, columns), 5, HEAD, DEPTH)
+        return Region(view, (1, 1, 1, 1, columns), weights=True)
+
     def rows_of(self, tensor: View, rows: int) -> Region:
         """Of q, or of what `like_queries` gives."""
 
@@ -148,15 +250,12 @@ class Heads:
             index,
         )
 
-    def keys_of(self, tensor: View, keys: int) -> Region:
-        """Of k or v. What lies past a sequence's length is not read."""
+    def keys_of(self, tensor: View, keys: int, rows: int = 1) -> Region:
+        """Of k or v, for tiles of so many `rows`. Nothing past a sequence's length is read."""
 
         def index(at: Sequence[Array]) -> Any:
-            sequence, key, exists = (
-                self._sequence(at[BATCH]),
-                at[KEY],
-                at[KEY] < self._length(at[BATCH]),
-            )
+            key = self.first_key(at[BATCH], at[ROW], rows) + at[KEY]
+            sequence, exists = self._sequence(at[BATCH]), key < self._length(at[BATCH])
             if self.table is not None:
                 page, within = np.divmod(key * exists, self.page_size)
                 sequence, key = np.divmod(
@@ -166,7 +265,7 @@ class Heads:
 
         batch, key, head, last = tensor.strides
         shape, is_cache = (
-            (self.batch, self.heads, 1, self.keys, tensor.shape[3]),
+            (self.batch, self.heads, 1, self.span(self.rows), tensor.shape[3]),
             self.queries < self.keys,
         )
         return picked(

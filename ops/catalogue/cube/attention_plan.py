@@ -13,6 +13,7 @@ import numpy as np
 from ascendsim.configs.dtypes import DType
 from ascendsim.configs.model import Device
 from ascendsim.ops.catalogue.cube.attention_operands import BATCH, KEY, ROW, Heads
+from ascendsim.ops.catalogue.cube.attention_quantised import TERMS, expands, widens
 from ascendsim.ops.ir.algorithm import Job, cube_tile, even_extent
 from ascendsim.ops.ir.op import Call
 from ascendsim.ops.ir.options import CubeTile
@@ -41,7 +42,7 @@ class Steps(NamedTuple):
     targets: Callable[[int], tuple[Region, Region | None]]
 
 
-def _parts(tiles: int, steps: int, cores: int) -> int:
+def parts_of_keys(tiles: int, steps: int, cores: int) -> int:
     """Into how many the keys are split, where there are too few rows to fill the cores."""
 
     def rough_steps(parts: int) -> int:
@@ -51,16 +52,23 @@ def _parts(tiles: int, steps: int, cores: int) -> int:
     return min(range(1, min(steps, cores) + 1), key=rough_steps) if tiles < 4 * cores else 1
 
 
+def key_unit(heads: Heads, device: Device) -> int:
+    """A step's keys are a multiple of this. Vector cores that widen them take equal shares."""
+    return (
+        device.cube.fractal_rows * (device.vector_cores // device.cube_cores) ** heads.is_quantised
+    )
+
+
 def plan(job: Job, heads: Heads) -> tuple[Shape, list[tuple[Box, Steps]], tuple[View, ...]]:
     """The stage's tile, its classes with the whole tiles first, and the partial results if any."""
     unit, memory = job.device.cube.fractal_rows, job.device.memory
-    rows, keys = min(job.tile.m[0], heads.rows), min(job.tile.n[0], round_up(heads.keys, unit))
-    steps, tiles = (
-        ceil_div(heads.keys, keys),
-        heads.batch * heads.heads * ceil_div(heads.rows, rows),
-    )
-    chunk = keys * ceil_div(steps, _parts(tiles, steps, job.cores))
-    parts = ceil_div(heads.keys, chunk)
+    rows = min(job.tile.m[0], heads.rows)
+    span = heads.span(rows)
+    keys = min(job.tile.n[0], round_up(span, unit))
+    keys = round_up(keys, key_unit(heads, job.device)) if heads.is_quantised else keys
+    steps, tiles = ceil_div(span, keys), heads.batch * heads.heads * ceil_div(heads.rows, rows)
+    chunk = keys * ceil_div(steps, parts_of_keys(tiles, steps, job.cores))
+    parts = ceil_div(span, chunk)
     shape = heads.batch, heads.heads, heads.rows, parts
     partials = tuple(
         job.allocate(Spec((*shape, n), DType.FP32)) for n in (heads.width, 1) if parts > 1
@@ -77,9 +85,10 @@ def plan(job: Job, heads: Heads) -> tuple[Shape, list[tuple[Box, Steps]], tuple[
     def counts(batch: Any, row: Any, key: Any) -> Any:
         """Steps past the last key that the tile's last row sees are skipped."""
         seen = heads.seen(batch, np.minimum(row + rows, heads.rows) - 1)
-        return -(-np.clip(seen - key, 1, chunk) // keys)
+        return -(-np.clip(seen - heads.first_key(batch, row, rows) - key, 1, chunk) // keys)
 
-    most_keys = memory.l0b_bytes // 2 // heads.q.dtype.bytes_of(round_up(heads.width, unit))
+    in_l0 = heads.k.dtype if expands(heads, job.device) else heads.q.dtype
+    most_keys = memory.l0b_bytes // 2 // in_l0.bytes_of(round_up(heads.width, unit))
     walk = partial(
         Steps, rows, keys, even_extent(keys, most_keys, unit), targets=targets,
         count_at=lambda at: int(counts(at[BATCH], at[ROW], at[KEY])),
@@ -94,7 +103,7 @@ def plan(job: Job, heads: Heads) -> tuple[Shape, list[tuple[Box, Steps]], tuple[
     axes = (
         bands(heads.batch, 1, most if heads.is_ragged else 1), stretches(heads.heads, 1),
         bands(heads.rows, rows, most if heads.causal else 1, to_a_wave),
-        stretches(heads.keys, chunk),
+        stretches(span, chunk),
         stretches(tile[4], tile[4]),
     )  # fmt: skip
     boxes, owed = list[tuple[Box, Steps]](), 0.0  # Means are rounded so that the sum stays right.
@@ -151,18 +160,21 @@ def merge_stage(job: Job, heads: Heads, results: View, logs: View) -> Stage:
 
 def tiles(call: Call, device: Device, cores: int) -> Iterator[CubeTile]:
     """The largest first. Rows count for more, since each tile of them loads all of K and V."""
-    heads, unit = Heads(call), device.cube.fractal_rows
+    heads, unit, memory = Heads(call), device.cube.fractal_rows, device.memory
+    terms, dtype = (TERMS, heads.k.dtype) if expands(heads, device) else (1, call.dtype)
     for most_rows, most_keys in sorted(
         product((128, 64, 32, 16), (1024, 512, 256, 128, 64, 32, 16)),
-        key=lambda x: -(min(x[0], heads.rows) ** 1.5) * min(x[1], heads.keys),
+        key=lambda x: -(min(x[0], heads.rows) ** 1.5) * min(x[1], heads.span(x[0])),
     ):
-        rows, keys = (
-            even_extent(heads.rows, most_rows, unit),
-            even_extent(heads.keys, most_keys, unit),
-        )
-        fits = device.memory.l0b_bytes // 2 // call.dtype.bytes_of(max(rows, keys))
+        rows = even_extent(heads.rows, most_rows, unit)
+        keys = even_extent(heads.span(rows), most_keys, key_unit(heads, device))
+        fits = memory.l0b_bytes // 2 // dtype.bytes_of(max(rows, keys))
+        # A vector core holds half of the keys that it widens, in 8 bits and in 16.
+        widened_bytes = 3 * keys // 2 * (heads.depth + heads.width * (not heads.values_are_keys))
         if (
-            4 * rows * (keys + heads.width) <= device.memory.l0c_bytes
-            and call.dtype.bytes_of(keys * heads.depth) <= device.memory.l1_bytes // 4
+            4 * round_up(terms * min(rows, heads.rows), unit) * (keys + heads.width)
+            <= memory.l0c_bytes
+            and dtype.bytes_of(keys * heads.depth) <= memory.l1_bytes // 4
+            and widened_bytes * widens(heads, device) <= memory.ub_usable_bytes // 2
         ):
             yield cube_tile(rows, even_extent(heads.depth, fits, unit), keys)

@@ -9,7 +9,8 @@ from typing import Any
 
 from ascendsim.configs.dtypes import DType
 from ascendsim.configs.errors import need
-from ascendsim.ops.ir.tensors import Spec, with_extent
+from ascendsim.ops.catalogue.cube.attention_operands import CACHE_CODES
+from ascendsim.ops.ir.tensors import Spec, broadcast, with_extent
 from ascendsim.simulator.measured.library.heads import (
     LATENT,
     Heads,
@@ -23,9 +24,10 @@ from ascendsim.simulator.measured.library.request import Request, Rules, as_tupl
 from ascendsim.simulator.measured.workload import Workload
 
 
-def _causal(request: Request, q: Spec, masked: bool) -> bool:
+def _causal(request: Request, q: Spec, k: Spec, masked: bool) -> bool:
     if q.shape[1] == 1:  # The last query sees every key either way.
         return False
+    masked &= q.shape[1] <= k.shape[1]  # A causal mask would leave the first queries no key.
     text = "its mask is causal" if masked else "it has no causal mask"
     return bool(request.assume("causal", masked, text))
 
@@ -37,6 +39,23 @@ def _has_mask(given: Operands, any_float: bool = False) -> bool:
         for x in given.extras
         if len(x.shape) > 1
     )
+
+
+def _masking(request: Request, given: Operands, heads: Heads, masked: bool) -> dict[str, Any]:
+    """A mask that is not causal is read in full."""
+    q, k, _ = heads
+    if _causal(request, q, k, masked):
+        return {"causal": True}
+    scores = q.shape[0], q.shape[2], q.shape[1], k.shape[1]
+    masks = (
+        x
+        for x in given.extras
+        if x.dtype.bits == 8
+        and x.shape[-2:] == scores[2:]
+        and broadcast([x.shape, scores]) == scores
+    )
+    mask = next(masks, None) if masked else None
+    return {"causal": False} | ({"mask": read_as(mask, mask.shape, DType.BOOL)} if mask else {})
 
 
 def _operands(request: Request, first_extra: int = 3, least_rank: int = 3) -> Operands:
@@ -55,16 +74,29 @@ def _operands(request: Request, first_extra: int = 3, least_rank: int = 3) -> Op
     return Operands(q, k, v, extras, next(rotary, None))
 
 
-def _as_computed(request: Request, given: Operands, heads: Heads) -> Heads:
-    """With any rotary parts joined on, and all in one dtype of 16 bits or more."""
+def cache_dtype(request: Request, stored: DType, computed: DType) -> DType:
+    """The nearest to that of a cache, among those that attention takes."""
+    if stored.bits > 8 or computed.bits > 16:
+        return computed
+    codes = next(x for x in CACHE_CODES if (x.kind == "f") == (stored.kind == "f"))
+    if codes is not stored:
+        request.note(f"its cache of {stored} is read as {codes}")
+    return codes
+
+
+def _as_computed(request: Request, given: Operands, heads: Heads, has_cache: bool = False) -> Heads:
+    """With any rotary parts joined on. Only a cache is left at 8 bits."""
     q, k, v = heads
     if given.rotary:
         depth = q.shape[3] + q.shape[3] * given.rotary.elements // given.q.elements
         q, k = (replace(x, shape=with_extent(x.shape, 3, depth)) for x in (q, k))
     dtype = q.dtype if q.dtype.bits > 8 else DType.FP16
-    if {q.dtype, k.dtype, v.dtype} != {dtype}:
-        request.note(f"its quantised operands are read as {dtype}")
-    return Heads(*(read_as(x, x.shape, dtype) for x in (q, k, v)))
+    stored = cache_dtype(request, k.dtype, dtype) if has_cache else dtype
+    if q.dtype is not dtype or (stored is dtype and {k.dtype, v.dtype} != {dtype}):
+        request.note(
+            f"its quantised {'operands' if stored is dtype else 'queries'} are read as {dtype}"
+        )
+    return Heads(read_as(q, q.shape, dtype), *(read_as(x, x.shape, stored) for x in (k, v)))
 
 
 def _note_dropout(request: Request, given: Operands) -> None:
@@ -74,17 +106,17 @@ def _note_dropout(request: Request, given: Operands) -> None:
 
 def _forward(request: Request) -> Workload:
     given = _operands(request)
-    q, k, v = _as_computed(request, given, by_statistics(request, given, request.outputs))
+    heads = _as_computed(request, given, by_statistics(request, given, request.outputs))
     _note_dropout(request, given)
-    causal = _causal(request, q, _has_mask(given))
-    return request.call("attention", q, k, v, causal=causal).writing(-1)  # After its statistics.
+    masking = _masking(request, given, heads, _has_mask(given))
+    return request.call("attention", *heads, **masking).writing(-1)  # After its statistics.
 
 
 def _gradient_of(request: Request, given: Operands, heads: Sequence[Spec]) -> Workload:
     q, k, v = heads
     dy = read_as(request.optional(3) or q, with_extent(q.shape, 3, v.shape[3]), q.dtype)
     log = Spec(with_extent(q.shape, 3, 1), DType.FP32)
-    causal = _causal(request, q, _has_mask(given))
+    causal = _causal(request, q, k, _has_mask(given))
     return request.call("attention_grad", q, k, v, dy, Spec(dy.shape, dy.dtype), log, causal=causal)
 
 
@@ -96,12 +128,18 @@ def _backward(request: Request) -> Workload:
 
 
 def _plain(request: Request) -> Workload:
-    q, known = request.input(0, 4), request.attributes
-    others = {name: known[name] for name in ("kv_lengths", "value_size") if name in known}
-    causal = _causal(request, q, False)
-    return request.call(
-        "attention", q, request.input(1, 4), request.optional(2), causal=causal, **others
+    """Its inputs are q, k, v and a mask, which is read as bytes whatever its dtype."""
+    q, k, mask, known = (
+        request.input(0, 4),
+        request.input(1, 4),
+        request.optional(3),
+        request.attributes,
     )
+    others = {x: known[x] for x in ("kv_lengths", "value_size", "window") if x in known}
+    if mask:
+        others["mask"] = read_as(mask, mask.shape, DType.BOOL)
+    causal = _causal(request, q, k, False)
+    return request.call("attention", q, k, request.optional(2), causal=causal, **others)
 
 
 def _plain_gradient(request: Request) -> Workload:
@@ -123,8 +161,8 @@ def _kv_lengths(request: Request, k: Spec) -> tuple[int, ...] | None:
 def _attend(
     request: Request, given: Operands, heads: Heads, masked: bool, is_paged: bool = False
 ) -> Workload:
-    q, k, v = _as_computed(request, given, heads)
-    keywords: dict[str, Any] = {"causal": _causal(request, q, masked)}
+    q, k, v = heads = _as_computed(request, given, heads, has_cache=True)
+    keywords = _masking(request, given, heads, masked)
     if is_paged or q.shape[1] < k.shape[1]:
         keywords["kv_lengths"] = _kv_lengths(request, k)
     if v.shape[3] >= LATENT < k.shape[3]:

@@ -1,0 +1,149 @@
+"""The library's two ways to attend to a cache of 8 bits.
+
+The vector cores may widen the cache on its way to L1. Where that way leads through a workspace,
+a decode step would pay more for it than it saves. There the cache goes to the cube as it is, and
+the queries and the weights are each expanded into two int8 terms.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from ascendsim.configs.dtypes import DType
+from ascendsim.configs.model import Device
+from ascendsim.ops.catalogue.common import EVERY_DTYPE
+from ascendsim.ops.catalogue.cube.attention_operands import DEPTH, HEAD, KEY, Heads
+from ascendsim.ops.catalogue.cube.attention_steps import FP32, Blocks, Flash, faded_sum
+from ascendsim.ops.ir.op import Call, Objection
+from ascendsim.ops.ir.program import Array, Constant, Operand, Region, Source
+from ascendsim.ops.ir.tensors import Shape, Spec, with_extent
+from ascendsim.ops.ir.tile_builder import TileBuilder, part
+
+TERMS = 2  # They lie along the axis of heads, of which a tile has only one.
+_LARGEST_CODE, _NEXT_TERM = 127, 254  # What the first term leaves is at most a half.
+_MOST_DECODED = 16  # Queries of a sequence, in the library's decode kernel.
+_ONE = Constant(1, FP32, FP32)
+
+
+def expands(heads: Heads, device: Device) -> bool:
+    is_decoding = heads.queries <= _MOST_DECODED
+    return heads.k.dtype is DType.INT8 and is_decoding and not device.transfer.path("UB", "L1")
+
+
+def widens(heads: Heads, device: Device) -> bool:
+    return heads.is_quantised and not expands(heads, device)
+
+
+def lacked_dtypes(call: Call, device: Device) -> Iterator[Objection]:
+    for dtype in {x.dtype for x in call.tensors} - set(EVERY_DTYPE[device.architecture]):
+        message = f"{device.product} has no {dtype}. Choose a 950, or use int8."
+        yield Objection("dtype", message, despite_force=True)
+
+
+def scales_in_ub(t: TileBuilder, name: str, scales: Region | None) -> Source:
+    return t.load(name, scales, "UB") if scales else _ONE
+
+
+def _scaled(codes: Array, scales: Array) -> Array:
+    return np.asarray(codes.astype(np.float32) * scales.astype(np.float32))
+
+
+def widen(t: TileBuilder, name: str, codes: Operand, scales: Source, dtype: DType) -> Operand:
+    directly = t.device.vector.has("mul", dtype)
+    work = t.each("cvt mul", codes.shape, dtype) if directly else "cvt*2.5 mul"
+    return t.vector(f"wide {name}", _scaled, (codes, scales), Spec(codes.shape, dtype), work)
+
+
+def through_peers(
+    t: TileBuilder, name: str, keys: int, bring: Callable[[int], Operand]
+) -> list[Operand]:
+    """Each vector core will `bring` its share of the keys into UB, a step before L1 needs them."""
+    needed_lag, pieces = t.lag, []
+    for own in t.peers(KEY, keys, t.share_of(keys)):
+        t.lag = needed_lag - 1
+        pieces.append(t.move(name, bring(own), "L1", arrives=needed_lag))
+    return pieces
+
+
+def _terms(fractions: Array) -> Array:
+    """Of numbers from -1 to 1."""
+    first = np.rint(fractions * _LARGEST_CODE)
+    second = np.rint((fractions * _LARGEST_CODE - first) * _NEXT_TERM)
+    return np.concatenate([first, second], 2 * HEAD + 1)
+
+
+def _joined(sums: Array) -> Array:
+    first, second = np.split(sums.astype(np.float32), TERMS, 2 * HEAD + 1)
+    return np.asarray((first + second / _NEXT_TERM) / _LARGEST_CODE)
+
+
+def _row_peaks(q: Array, scales: Array) -> Array:
+    return np.asarray(np.abs(_scaled(q, scales)).max(-1, keepdims=True))
+
+
+def _query_terms(q: Array, scales: Array, peaks: Array) -> Array:
+    return _terms(_scaled(q, scales) / np.where(peaks == 0, 1, peaks))
+
+
+class ExpandingFlash(Flash):
+    """The keys' scales go into the queries, and the values' scales into the result."""
+
+    _EXPANDING, _JOINING = "muls*2 add cvt*5", "cvt*2 muls add mul"
+
+    def __init__(
+        self, t: TileBuilder, blocks: Blocks, rows: int, scales: Sequence[Region | None]
+    ) -> None:
+        super().__init__(t, blocks, rows)
+        self.key_scales, self.value_scales = scales
+        self.peaks, self.terms = dict[int, Operand](), dict[int, Operand]()
+
+    def _load_queries(self, queries: Callable[[int], Region]) -> None:
+        t = self.t
+        for own in self._peers():
+            t.lag = 0  # The terms are made while the cube is still on the tile before.
+            q = t.load("Q", queries(own), "UB")
+            reads = q, scales_in_ub(t, "k scale", self.key_scales)
+            work = t.each("cvt mul abs", q.shape) + t.along_rows(np.maximum, q.shape)
+            like = Spec(with_extent(q.shape, DEPTH, 1), FP32)
+            peaks = self.peaks[t.peer] = t.vector("peaks", _row_peaks, reads, like, work)
+            like = Spec(with_extent(q.shape, HEAD, TERMS), DType.INT8)
+            work = t.each(self._EXPANDING, q.shape)
+            terms = t.vector("terms", _query_terms, (*reads, peaks), like, work)
+            self.terms[t.peer] = t.move("Q", terms, "L1", arrives=self.blocks.head_start)
+
+    def _multiply_keys(self, keys: Sequence[Operand]) -> Operand:
+        t, blocks = self.t, self.blocks
+        scores = t.sums("S", DType.INT8, (1, TERMS, self.rows, blocks.keys, 1))
+        for depth in t.loop(DEPTH, blocks.depth, blocks.depth_in_l0):
+            right = t.move("K", part(keys[0], DEPTH, depth), "L0B", summed=DEPTH)
+            for _ in self._peers():
+                left = t.move("Q", part(self.terms[t.peer], DEPTH, depth), "L0A", summed=DEPTH)
+                t.multiply(left, right, scores, DEPTH)
+        return scores
+
+    def _scores(self, sums: Operand) -> Operand:
+        reads, like = (sums, self.peaks[self.t.peer]), Spec(with_extent(sums.shape, HEAD, 1), FP32)
+        return self.t.vector(
+            "scores", lambda s, peaks: _joined(s) * peaks, reads, like, self._JOINING
+        )
+
+    def _weights(
+        self, compute: Callable[..., Array], reads: tuple[Source, ...], shape: Shape
+    ) -> Operand:
+        t, like = self.t, Spec(with_extent(shape, HEAD, TERMS), DType.INT8)
+        work = t.each(f"add exp {self._EXPANDING}", shape) + t.along_rows(np.add, shape)
+        return t.vector("P", lambda *seen: _terms(compute(*seen)), reads, like, work)
+
+    def _update(self, new: Operand) -> None:
+        def update(old: Array, state: Array, sums: Array) -> Array:
+            return faded_sum(old, state, _joined(sums))
+
+        mixed, state = self.mixed[self.t.peer], self.state[self.t.peer]
+        self.t.vector("mixed", update, (mixed, state, new), mixed.spec, f"{self._JOINING} add")
+
+    def _values(self) -> Operand:
+        mixed = super()._values()
+        reads = mixed, scales_in_ub(self.t, "v scale", self.value_scales)
+        return self.t.vector("mixed", _scaled, reads, mixed.spec, "mul")

@@ -1,0 +1,206 @@
+"""One block of rows in flash attention: the cube multiplies while its vector cores keep an online
+softmax. Where the keys come from, and which of them a row sees, is the caller's to say."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ascendsim.configs.dtypes import DType
+from ascendsim.ops.catalogue.cube.attention_operands import DEPTH, KEY, ROW
+from ascendsim.ops.ir.program import Array, Constant, Coordinate, Operand, Region, Source
+from ascendsim.ops.ir.tensors import Shape, Spec
+from ascendsim.ops.ir.tile_builder import TileBuilder, part
+
+FP32 = DType.FP32
+_ZERO = Constant(0, FP32, FP32)
+_VALUES_LAG, _UPDATE_LAG = 2, 3  # In steps: the cube has other work while a softmax is under way.
+# A row's state is its peak, the factor by which what went before now fades, and its total.
+_FIRST_STATE = np.array([np.finfo(np.float32).min, 0, 0], np.float32, ndmin=10)
+
+# Brings a step's keys or values into L1, at the builder's lag, in equal pieces along the keys.
+Fetch = Callable[[], Sequence[Operand]]
+
+
+class Walk(NamedTuple):
+    """A run of steps over one tensor of keys."""
+
+    count: int  # type: ignore[assignment]
+    count_at: Callable[[Sequence[int]], int]
+    sees: Callable[..., Array]  # Takes coordinates along the first four axes, and any marks.
+    keys: Fetch
+    values: Fetch | None = None  # None if they are the first columns of the keys.
+    # For so many rows, loads into UB what `sees` selects on: a mask, or indices.
+    marks: Callable[[int], Operand] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Blocks:
+    """What all the blocks of a stage have in common."""
+
+    dtype: DType
+    scale: float
+    rows: int  # Of a whole block.
+    keys: int  # Of a step.
+    depth: int
+    width: int  # Of the values.
+    depth_in_l0: int
+    keys_in_l0: int
+    edges: int  # The steps of a block in which only some rows see a key.
+    head_start: int = 0  # In steps, for keys or queries that pass through the vector cores.
+
+
+class Flash:
+    def __init__(self, t: TileBuilder, blocks: Blocks, rows: int) -> None:
+        self.t, self.blocks, self.rows = t, blocks, rows
+        self.state, self.mixed = dict[int, Operand](), dict[int, Operand]()
+
+    def _peers(self) -> Iterator[int]:
+        return self.t.peers(ROW, self.rows, self.t.share_of(self.blocks.rows))
+
+    def _lag(self, steps: int) -> int:
+        self.t.lag = self.blocks.head_start + steps
+        return self.t.lag
+
+    def _pieces(self, pieces: Sequence[Operand]) -> Iterator[Operand]:
+        """Each with the position at its keys."""
+        if len(pieces) == 1:
+            yield pieces[0]
+            return
+        for number, piece in enumerate(pieces):
+            with self.t.repeated(KEY, number * piece.shape[KEY], piece.shape[KEY], 1):
+                yield piece
+
+    def begin(
+        self, queries: Callable[[int], Region], sinks: Callable[[int], Region] | None = None
+    ) -> None:
+        """Both give the region for so many rows. A sink is a score that has no value."""
+        t, blocks = self.t, self.blocks
+        self._lag(0)
+        self._load_queries(queries)
+        for own in self._peers():
+            self._lag(0)
+            few, wide = Spec((1, 1, own, 1, 3), FP32), Spec((1, 1, own, 1, blocks.width), FP32)
+            # Only the steps on an edge are masked, so that is paid for once, here.
+            masking = (t.each("mask", few.shape) + t.each("sel", (own, blocks.keys))) * blocks.edges
+            first = t.load("sinks", sinks(own), "UB") if sinks else _ZERO
+            start = _state_of_sinks if sinks else _FIRST_STATE.__add__
+            self.state[t.peer] = t.vector("state", start, (first,), few, "dup", masking)
+            self._lag(_UPDATE_LAG)
+            self.mixed[t.peer] = t.vector("mixed", None, (_ZERO,), wide, "dup")
+
+    def walk(self, walk: Walk) -> None:
+        t, blocks, weights = self.t, self.blocks, {}
+        with t.repeated(KEY, 0, blocks.keys, walk.count, pipelined=True, count_at=walk.count_at):
+            self._lag(0)
+            keys = walk.keys()
+            scores = self._multiply_keys(keys)
+            for own in self._peers():
+                self._lag(0)
+                marks = [walk.marks(own)] if walk.marks else []
+                arrived = self._scores(t.move("S", part(scores, ROW, own), "UB"))
+                found = self._softmax_step(walk, arrived, marks)
+                weights[t.peer] = t.move("P", found, "L1", arrives=t.lag + _VALUES_LAG)
+
+            added = self._multiply_values(weights, walk.values() if walk.values else keys)
+            for own in self._peers():
+                update_lag = self._lag(_VALUES_LAG) + _UPDATE_LAG - _VALUES_LAG
+                self._update(t.move("O", part(added, ROW, own), "UB", arrives=update_lag))
+
+    def end(self, targets: Callable[[int], tuple[Region, Region | None]]) -> None:
+        """For so many rows: where the result goes, and if it is partial, the log of its total."""
+        t = self.t
+        for own in self._peers():
+            self._lag(_UPDATE_LAG)
+            (result, logs), reads = targets(own), (self._values(), self.state[t.peer])
+            like = Spec(reads[0].shape, result.view.dtype)
+            t.store("result", t.vector("result", _normalised, reads, like, "div cvt"), result)
+            if logs is not None:
+                like = Spec(logs.shape, FP32)
+                t.store("log", t.vector("log", _log_total, reads[1:], like, "ln add"), logs)
+
+    def _load_queries(self, queries: Callable[[int], Region]) -> None:
+        self.queries = self.t.load("Q", queries(self.rows), "L1")
+
+    def _multiply_keys(self, keys: Sequence[Operand]) -> Operand:
+        t, blocks = self.t, self.blocks
+        scores = t.sums("S", blocks.dtype, (1, 1, self.rows, blocks.keys, 1))
+        for depth in t.loop(DEPTH, blocks.depth, blocks.depth_in_l0):
+            left = t.move("Q", part(self.queries, DEPTH, depth), "L0A", summed=DEPTH)
+            for piece in self._pieces(keys):
+                right = t.move("K", part(piece, DEPTH, depth), "L0B", summed=DEPTH)
+                t.multiply(left, right, scores, DEPTH)
+        return scores
+
+    def _scores(self, sums: Operand) -> Operand:
+        return sums
+
+    def _softmax_step(self, walk: Walk, scores: Operand, marks: Sequence[Operand]) -> Operand:
+        """Brings the state up to date, and gives the weights of these keys."""
+
+        def masked(s: Array, *place: Array) -> Array:
+            return np.where(walk.sees(*place), s * np.float32(self.blocks.scale), -np.inf)
+
+        def weights(state: Array, *seen: Array) -> Array:
+            return np.asarray(np.exp(masked(*seen) - state[..., :1]))
+
+        def next_state(state: Array, *seen: Array) -> Array:
+            peak = np.maximum(state[..., :1], masked(*seen).max(-3, keepdims=True))
+            fade, added = np.exp(state[..., :1] - peak), weights(peak, *seen).sum(-3, keepdims=True)
+            return np.concatenate([peak, fade, state[..., 2:] * fade + added], -1)
+
+        t, shape, state = self.t, scores.shape, self.state[self.t.peer]
+        places = [Coordinate(axis, shape[axis]) for axis in range(DEPTH)]
+        reads: tuple[Source, ...] = state, scores, *places, *marks
+        scaling = t.each("muls", shape)
+        for mark in marks:  # It is compared into bits, on which the scores are selected.
+            scaling += t.each("cvt cmps", mark.shape, DType.FP16) + t.each("sel", shape)
+        peaks = t.along_rows(np.maximum, shape) + t.each("max add exp mul add dup*8", shape[:KEY])
+        t.vector("state", next_state, reads, state.spec, scaling, peaks)
+        return self._weights(weights, reads, shape)
+
+    def _weights(
+        self, compute: Callable[..., Array], reads: tuple[Source, ...], shape: Shape
+    ) -> Operand:
+        work = self.t.each("add exp cvt", shape) + self.t.along_rows(np.add, shape)
+        return self.t.vector("P", compute, reads, Spec(shape, self.blocks.dtype), work)
+
+    def _multiply_values(self, weights: dict[int, Operand], values: Sequence[Operand]) -> Operand:
+        t, blocks, first = self.t, self.blocks, weights[1]
+        added = t.sums("O", first.dtype, (*first.shape[:ROW], self.rows, 1, blocks.width))
+        for piece in self._pieces(values):
+            for some in t.loop(KEY, piece.shape[KEY], blocks.keys_in_l0):
+                columns = part(part(piece, DEPTH, blocks.width), KEY, some)
+                right = t.move("V", columns, "L0B", summed=KEY)
+                for _ in self._peers():
+                    left = t.move("P", part(weights[t.peer], KEY, some), "L0A", summed=KEY)
+                    t.multiply(left, right, added, KEY)
+        return added
+
+    def _update(self, new: Operand) -> None:
+        reads = self.mixed[self.t.peer], self.state[self.t.peer], new
+        self.t.vector("mixed", faded_sum, reads, new.spec, "mul add")
+
+    def _values(self) -> Operand:
+        """The weighted sum that a peer has found."""
+        return self.mixed[self.t.peer]
+
+
+def _state_of_sinks(sinks: Array) -> Array:
+    peak = np.maximum(sinks.astype(np.float32), _FIRST_STATE[..., :1])
+    return np.concatenate([peak, np.zeros_like(peak), np.exp(sinks - peak)], -1)
+
+
+def faded_sum(old: Array, state: Array, new: Array) -> Array:
+    return np.asarray(old * state[..., 1:2] + new)
+
+
+def _normalised(mixed: Array, state: Array) -> Array:
+    return np.where(state[..., 2:] == 0, 0, mixed / state[..., 2:])  # A row may see no key.
+
+
+def _log_total(state: Array) -> Array:
+    return np.asarray(state[..., :1] + np.log(state[..., 2:]))
