@@ -61,10 +61,11 @@ def part(tile: Operand, axis: int, extent: int) -> Operand:
     return replace(tile, shape=with_extent(tile.shape, axis, extent))
 
 
-def contract(axis: int, mantissa_bits: int | None, a: Array, b: Array) -> Array:
+def contract(axis: int, mantissa_bits: int | None, a: Array, b: Array, *scales: Array) -> Array:
     """Sums the products along `axis`. The other axes of `a` must come before those of `b`."""
     at, exact = 2 * axis + 1, parse_dtype(a.dtype).kind == "i"
     wide = [x.astype(np.float64) if exact else widened(x) for x in (a, b)]
+    wide = [x * by.astype(np.float32) for x, by in zip(wide, scales, strict=False)] or wide
     wide = [rounded(x, mantissa_bits) for x in wide] if mantissa_bits else wide
     left, right = (np.moveaxis(x, at, -1).reshape(-1, x.shape[at]) for x in wide)
     shape = with_extent(tuple(map(max, a.shape, b.shape)), at, 1)
@@ -100,6 +101,12 @@ class TileBuilder:
         use = self._uses.get(number := self._numbers[key])
         in_parts = use and memory in ("L1", "L0C")
         return Operand(number, dtype, shape, frame or (use.frame if use and in_parts else None))
+
+    def ledger(self, name: str, dtype: DType, shape: Shape, whole: Shape) -> Operand:
+        """The part at the current position of a workspace that is filled a part at a time."""
+        if (name, "WORKSPACE", 0) not in self._numbers:
+            self.reserve(name, "WORKSPACE", dtype.bytes_of(prod(whole)), 1)
+        return self.buffer(name, "WORKSPACE", dtype, shape, whole)
 
     def _padded_bytes(self, memory: str, dtype: DType, shape: Shape) -> int:
         planes, unit = [_plane(shape)], 1
@@ -211,14 +218,20 @@ class TileBuilder:
         return held
 
     def multiply(
-        self, a: Operand, b: Operand, sums: Operand, summed: int, hf32: bool = False
+        self,
+        a: Operand,
+        b: Operand,
+        sums: Operand,
+        summed: int,
+        hf32: bool = False,
+        scales: Sequence[Operand] = (),
     ) -> None:
-        """Adds to the part of `sums` that the two span."""
+        """Adds to the part of `sums` that the two span. `scales` are the block scales of each."""
         k, shape = a.shape[summed], with_extent(tuple(map(max, a.shape, b.shape)), summed, 1)
         rate, bits = ("hf32", self.device.cube.hf32_mantissa_bits) if hf32 else (a.dtype, None)
         work = CubeWork(rate, a.dtype, prod(a.shape) // k, k, prod(b.shape) // k)
         compute, target = partial(contract, summed, bits), replace(sums, shape=shape)
-        self.emit("mmad", "CUBE", (a, b), target, compute, (work,), np.add)
+        self.emit("mmad", "CUBE", (a, b, *scales), target, compute, (work,), np.add)
 
     def vector(
         self,

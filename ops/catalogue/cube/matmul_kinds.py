@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from ascendsim.configs.dtypes import DType
+from ascendsim.configs.dtypes import DType, dtypes
 from ascendsim.ops.catalogue.common import dtype_keyword
 from ascendsim.ops.catalogue.cube.grouped import grouped_product
 from ascendsim.ops.catalogue.cube.matmul import (
@@ -38,11 +38,13 @@ from ascendsim.ops.ir.tensors import Shape, Spec, View, broadcast, ceil_div, pad
 from ascendsim.ops.ir.valid import valid_call, views_of, with_views
 
 _FLAG = Keyword(False, parse_flag)
+_BLOCK_SCALED = dtypes("fp8e4m3 fp8e5m2 fp4_e2m1")
+_W4A8 = dtypes("fp8e4m3 fp4_e2m1"), dtypes("int8 int4")
 
 
 def _as_matmul(call: Call, *arguments: Argument) -> Call:
     keywords = {name: x for name, x in call.keywords.items() if name in MATMUL.keywords}
-    return make_call(MATMUL, *(arguments or call.arguments), **keywords)
+    return make_call(MATMUL, *(arguments or call.arguments[: len(MATMUL.operands)]), **keywords)
 
 
 def _by_group(call: Call, name: str, shape: Shape) -> Shape:
@@ -57,6 +59,33 @@ def _by_group(call: Call, name: str, shape: Shape) -> Shape:
     return laid
 
 
+def _check_block_scales(call: Call) -> None:
+    ((groups,), m, k, n), given = sizes_of(_as_matmul(call)), call.arguments[5:]
+    if not any(given):
+        return
+    if call.dtype not in _BLOCK_SCALED:
+        raise MeaninglessCallError(
+            "dtype", f"Block scales are for fp8 and fp4, not {call.dtype}. Give scale instead."
+        )
+    pairs = ceil_div(k, 2 * MX_BLOCK)
+    of_weights = (n, pairs) if call.keywords["scale_b_trans"] else (pairs, n)
+    for name, scales, shape in zip("ab", given, [(m, pairs), (groups, *of_weights)], strict=True):
+        wanted = Spec((*shape, 2), DType.FP8E8M0)
+        if not isinstance(scales, Spec) or (scales.shape, scales.dtype) != (
+            wanted.shape,
+            wanted.dtype,
+        ):
+            raise MeaninglessCallError(
+                "shape", f"scale_{name} must be {wanted}, one for each {MX_BLOCK} steps of K, not "
+                f"{scales or 'left out'}. Give scale_a and scale_b as quant_mx makes them.",
+            )  # fmt: skip
+
+
+def experts_may_mix(call: Call) -> bool:
+    """Experts of 4 bits may also take inputs of 8 bits."""
+    return may_mix(call) or tuple(x.dtype for x in call.tensors[:2]) in _W4A8
+
+
 def _grouped_geometry(call: Call) -> Geometry:
     x, w = call.tensors[:2]
     if (len(x.shape), len(w.shape)) != (2, 3):
@@ -69,17 +98,20 @@ def _grouped_geometry(call: Call) -> Geometry:
             "attr", f"group_sizes must be {w.shape[0]} numbers from 0 up that add up to x's {m:,} "
             f"rows. These {len(sizes)} add up to {sizes.sum():,}; the least is {sizes.min():,}.",
         )  # fmt: skip
-    bias, scale, token_scale = call.arguments[2:]
+    bias, scale, token_scale = call.arguments[2:5]
     for name, given in (("bias", bias), ("scale", scale)):
         if isinstance(given, Spec):
             _by_group(call, name, given.shape)
     if isinstance(token_scale, Spec) and token_scale.shape not in ((m,), (m, 1)):
         raise MeaninglessCallError("broadcast", f"The token_scale must have the shape ({m},).")
+    _check_block_scales(call)
     return Geometry((Spec((m, n), out_dtype_of(call)),), (m, n))
 
 
 def _grouped(graph: Builder, *arguments: Any, **keywords: Any) -> View:
-    call, (x, w, bias, scale, token_scale) = Call(GROUPED_MATMUL, arguments, keywords), arguments
+    call = Call(GROUPED_MATMUL, arguments, keywords)
+    x, w, bias, scale, token_scale, scale_a, scale_b = arguments
+    scale_b = scale_b.swapped(1, 2) if scale_b and keywords["scale_b_trans"] else scale_b
     bias, scale = (
         graph.reshape(given, _by_group(call, name, given.shape))
         if isinstance(given, View)
@@ -90,20 +122,23 @@ def _grouped(graph: Builder, *arguments: Any, **keywords: Any) -> View:
         y.swapped(-1, -2) if keywords[f"{name}_trans"] else y for name, y in (("a", x), ("b", w))
     )
     return grouped_product(
-        graph, x, w, bias, scale, token_scale,
+        graph, x, w, bias, scale, token_scale, scale_a, scale_b,
         group_sizes=keywords["group_sizes"], out_dtype=out_dtype_of(call), relu=keywords["relu"],
     )  # fmt: skip
 
 
+_EXTRAS = *MATMUL.optional, "scale_a", "scale_b"
 GROUPED_MATMUL = declare(Op(
-    name="grouped_matmul", family="matmul", operands=("x", "w", *MATMUL.optional),
-    optional=MATMUL.optional, scalars=("scale",), uniform=("x", "w"), mixes=may_mix, kinds="fi",
+    name="grouped_matmul", family="matmul", operands=("x", "w", *_EXTRAS), optional=_EXTRAS,
+    order=("x", "w", *MATMUL.optional, "group_sizes", "out_dtype", "a_trans", "b_trans", "relu"),
+    scalars=("scale",), uniform=("x", "w"), mixes=experts_may_mix, kinds="fi",
     geometry=_grouped_geometry, page=replace(MATMUL.page, rank=(2, 3), any_size=True),
     cube_tiled=True, expand=_grouped,
     objections=lambda call, device: dtype_objections(_as_matmul(call), device),
     keywords={
         "group_sizes": numbers_keyword(1, "[128, 0, 64]", required=True),
         "out_dtype": dtype_keyword(), "a_trans": _FLAG, "b_trans": _FLAG, "relu": _FLAG,
+        "scale_b_trans": _FLAG,
     },
 ))  # fmt: skip
 
