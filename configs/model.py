@@ -25,6 +25,7 @@ VectorInstruction = Literal[
     "dup", "copy", "cvt", "brcb", "row_expand", "gather", "transpose", "reorder", "sort", "mask",
     "row_sum", "row_max", "column",
 ]  # fmt: skip
+_KERNEL_FORMATS = ("ND", "NHWC", "NC1HWC0", "FRACTAL_Z")
 
 Cores = Annotated[int, Field(ge=1, le=1024)]
 OnChipBytes = Annotated[int, Field(ge=1024, le=1 << 28)]
@@ -255,6 +256,26 @@ class Host(Frozen):
     server_step_us: Amount  # The die waits so long while a server prepares each step.
 
 
+class AiCpu(Frozen):
+    """The Arm cores on a die, which run the library's kernels that the AI cores lack."""
+
+    cores: Cores
+    launch_ns: Amount  # What the smallest kernel takes.
+    element_ns: Amount  # On one core: for each element, or each comparison of a sort.
+
+
+class Indexing(Frozen):
+    """The library's Index and IndexPut. A run is what one index selects: all the later axes."""
+
+    axes: Literal["adjacent", "any"]  # Which indexed axes the AI cores take.
+    # With shorter runs, a tensor is transposed so that its indexed axes come first.
+    least_picked_run_elements: Annotated[int, Field(ge=0)]
+    least_put_run_elements: Annotated[int, Field(ge=0)]
+    # Within both of these, a put stays on the AI cores whatever its dtype.
+    small_put_indices: Annotated[int, Field(ge=0)]
+    small_put_run_elements: Annotated[int, Field(ge=0)]
+
+
 class Library(Frozen):
     """How the vendor's own kernels, which `replay` stands in for, are written."""
 
@@ -264,6 +285,21 @@ class Library(Frozen):
     # In a model an elementwise op gets a core for so many elements. 0: as many cores as is best.
     flat_core_elements: Annotated[int, Field(ge=0)] = 0
     broadcast_core_elements: Annotated[int, Field(ge=0)] = 0
+    # The next three are by kernel. One that is not listed takes any dtype, densely and as it lies.
+    core_dtypes: dict[str, str]  # Those that the AI cores take. The others go to the AI CPU.
+    strided_ranks: dict[str, Annotated[int, Field(ge=0)]]  # Up to this rank it reads any view.
+    formats: dict[str, str]  # Of its first inputs, and then of its result.
+    indexing: Indexing
+
+    @model_validator(mode="after")
+    def _known_names(self) -> Self:
+        for table, known in (("core_dtypes", tuple(DType)), ("formats", _KERNEL_FORMATS)):
+            for kernel, names in getattr(self, table).items():
+                if unknown := [name for name in names.split() if name not in known]:
+                    raise ValueError(
+                        f"{table}.{kernel} names {unknown[0]!r}. Choose from {', '.join(known)}"
+                    )
+        return self
 
 
 class ErrorRange(Frozen):
@@ -309,6 +345,7 @@ class Device(Frozen):
     scalar: Scalar
     triton: Triton
     library: Library
+    ai_cpu: AiCpu
     host: Host
     accuracy: dict[str, ErrorRange] = Field(default={}, repr=False)  # By op family, or runtime.
     provenance: dict[str, Provenance] = Field(repr=False)  # By dotted key.

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import cache, partial
+from collections.abc import Generator, Sequence
+from functools import cache, partial, reduce
 from typing import Any
 
 import torch
 
+from ascendsim.simulator.measured.library.optimisers import FOREACH_UNARY
+from ascendsim.simulator.measured.library.table import rules, type_key
 from ascendsim.torch import aten_layers, aten_moves
+from ascendsim.torch.routing import COPY, STAGING
 from ascendsim.torch.rows import (
     Arguments,
     Launches,
@@ -16,14 +19,26 @@ from ascendsim.torch.rows import (
     Translation,
     flat,
     laid,
+    read_as,
+    storage_id,
     tensors_in,
     with_tensors,
-    without_repeats,
 )
 
 UNINITIALISED = "empty empty_like empty_strided new_empty new_empty_strided".split()
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _FREE = "set _unsafe_view unsafe_split unsafe_split_with_sizes".split()
+# Each is one pass over its operands, though torch does not tag it as pointwise.
+_STREAMING = """
+    im2col col2im unfold_backward masked_scatter masked_select channel_shuffle complex isin
+    bucketize searchsorted cummax cummin logcumsumexp linalg_cross grid_sampler_2d grid_sampler_3d
+    grid_sampler_2d_backward grid_sampler_3d_backward max_unpool2d max_unpool3d randperm multinomial
+    poisson hardshrink_backward softshrink_backward logit_backward _prelu_kernel_backward
+    rrelu_with_noise tril_indices triu_indices repeat_interleave _unique2 unique_consecutive
+    unique_dim median nanmedian kthvalue mode upsample_bicubic2d upsample_bicubic2d_backward
+    _upsample_bicubic2d_aa _upsample_bilinear2d_aa _amp_foreach_non_finite_check_and_unscale
+    _amp_update_scale _fused_sgd index_reduce put segment_reduce
+""".split()
 # By the library's type. One that it lacks takes the nearest in its arithmetic.
 _ELEMENTWISE = {
     "sub": "rsub", "clip": "clamp hardtanh nan_to_num", "maximum": "max fmax clamp_min",
@@ -39,8 +54,9 @@ _ELEMENTWISE = {
     "log_sigmoid_backward",
 }  # fmt: skip
 _CREATIONS = {
-    "zeros": "zeros zeros_like new_zeros zero ones ones_like new_ones full full_like new_full fill "
-    "scalar_tensor eye select_backward diagonal_backward diag_embed",
+    "zeros": "zeros zeros_like new_zeros zero select_backward diagonal_backward diag_embed",
+    "OnesLike": "ones ones_like new_ones",
+    "Fill": "full full_like new_full fill scalar_tensor eye",
     "normal": "rand rand_like randn randn_like normal uniform bernoulli randint randint_like "
     "random exponential",
     "arange": "arange linspace",
@@ -57,31 +73,57 @@ _ALONG_DIM = {
     "GatherElements": "gather", "GatherV2": "index_select embedding",
     "ScatterElements": "scatter scatter_add scatter_reduce", "IndexAdd": "index_add index_copy",
 }  # fmt: skip
+_CAST_FIRST = "sum mean prod cumsum cumprod".split()  # To the dtype of their result.
+_CHANGE_A_TABLE = "ScatterElements", "IndexAdd"
+_TAKE_MIXED_FLOATS = "add", "mul"
+_MIXED_FLOATS = [{torch.float32, half} for half in (torch.float16, torch.bfloat16)]
 _FOREACH = "_foreach_"
 # What ends the library's name for it, on one list and on several.
 _FOREACH_SUFFIXES = {
     **dict.fromkeys("add sub mul div pow maximum minimum".split(), ("Scalar", "List")),
     **dict.fromkeys("addcmul addcdiv lerp".split(), ("Scalar", "Scalar")),
-    **dict.fromkeys("abs exp log neg reciprocal sigmoid sqrt norm".split(), ("", "")),
+    **dict.fromkeys([*FOREACH_UNARY, "norm", "zero", "copy"], ("", "")),
 }
+_FOREACH_RENAMED = {"clamp_min": "maximum", "clamp_max": "minimum"}
+_FOREACH_TENSORS = 48  # op-plugin gives one kernel so many, over all its lists.
 
 
-def _spans(inputs: Sequence[Any], shape: Sequence[int]) -> bool:
-    return all(
-        shape[-n] == 1 or any(x.ndim >= n and x.shape[-n] == shape[-n] for x in inputs)
-        for n in range(1, len(shape) + 1)
-    )
+def _cast(x: Any, dtype: Any) -> Generator[Any, None, Any]:
+    """Launches the cast if it needs one, and returns its result."""
+    if x.dtype == dtype or not x.is_meta:
+        return x
+    result = x.new_empty(x.shape, dtype=dtype)
+    yield STAGING, [x], [result]
+    return result
 
 
-def _elementwise(
-    kind: str, arguments: Arguments, outputs: list[Any], all_results: bool = False
-) -> Launches:
-    given, outputs = tensors_in(arguments), tensors_in(outputs)
-    inputs = list(map(without_repeats, given))
-    for place, x in enumerate(given):  # If all are expanded, some must give the result its size.
-        if not _spans(inputs, outputs[0].shape):
-            inputs[place] = x
-    yield kind, inputs, outputs if all_results else outputs[:1]
+def _working_dtype(data: Sequence[Any], result: Any) -> Any:
+    """A tensor with no axes widens no other, as in torch."""
+    dtypes = [x.dtype for x in data if x.ndim] or [x.dtype for x in data if x.is_meta]
+    return reduce(torch.promote_types, dtypes + [result.dtype] * (result.dtype != torch.bool))
+
+
+def _elementwise(kind: str, arguments: Arguments, outputs: list[Any]) -> Launches:
+    """Casts are kernels of their own, but for the few that take a half beside an fp32."""
+    inputs, result = tensors_in(arguments), tensors_in(outputs)[0]
+    first = int("condition" in arguments)
+    dtypes = {x.dtype for x in inputs[first:] if x.is_meta}
+    if dtypes <= {result.dtype} or (len(dtypes) == 1 and result.dtype == torch.bool):
+        yield kind, inputs, [result]
+        return
+    working = _working_dtype(inputs[first:], result)
+    if not (kind in _TAKE_MIXED_FLOATS and dtypes in _MIXED_FLOATS and working == torch.float32):
+        for place in range(first, len(inputs)):
+            inputs[place] = yield from _cast(inputs[place], working)
+    if result.dtype in (working, torch.bool):
+        yield kind, inputs, [result]
+    else:
+        yield kind, inputs, [wide := result.new_empty(result.shape, dtype=working)]
+        yield STAGING, [wide], [result]
+
+
+def _unknown(kind: str, arguments: Arguments, outputs: list[Any]) -> Launches:
+    yield kind, tensors_in(arguments), tensors_in(outputs)
 
 
 def _creation(kind: str, arguments: Arguments, outputs: list[Any]) -> Launches:
@@ -92,14 +134,23 @@ def _reduction(kind: str, arguments: Arguments, outputs: list[Any]) -> Launches:
     x, dim = torch.atleast_1d(arguments["self"]), arguments.get("dim")
     axes = [dim] if isinstance(dim, int) else dim or range(x.ndim)
     if all(x.shape[axis] == 1 for axis in axes):
-        yield "clone", [x], outputs[:1]
+        yield COPY, [read_as(x, *outputs[0].shape)], outputs[:1]
     else:
+        if kind in _CAST_FIRST:
+            x = yield from _cast(x, outputs[0].dtype)
         yield kind, [x], outputs[:1], {"dim": tuple(axis % x.ndim for axis in axes)}
 
 
 def _along_dim(kind: str, arguments: Arguments, outputs: list[Any]) -> Launches:
     tensors = [x for x in tensors_in(arguments) if x.numel()]
     attributes = {"dim": (arguments.get("dim") or 0) % max(1, tensors[0].ndim)}
+    if kind in _CAST_FIRST:
+        tensors = [(yield from _cast(tensors[0], outputs[0].dtype))]
+    elif kind == "Concat":
+        for place, x in enumerate(tensors):
+            tensors[place] = yield from _cast(x, outputs[0].dtype)
+    elif kind in _CHANGE_A_TABLE:
+        tensors[0] = yield from aten_moves.own_table(tensors[0], outputs[0])
     yield kind, tensors, outputs, attributes | {x: arguments[x] for x in arguments.keys() & {"k"}}
 
 
@@ -129,18 +180,24 @@ def _fused_adam(arguments: Arguments, outputs: list[Any]) -> Launches:
 
 
 def _foreach(op: str, arguments: Arguments, outputs: list[Any]) -> Launches:
-    """One launch for each dtype, if the library has the kernel, and else one for each tensor."""
+    """A launch for each few tensors of one dtype. Without such a kernel, or on views, each tensor
+    takes the plain op."""
     lists = [x for x in arguments.values() if isinstance(x, list | tuple) and tensors_in(x)]
-    if op not in _FOREACH_SUFFIXES:
+    kernel, dtypes = _FOREACH_RENAMED.get(op, op), (x.dtype for x in lists[0])
+    if kernel not in _FOREACH_SUFFIXES or not all(x.is_contiguous() for x in tensors_in(lists)):
+        single = _translation("linalg_vector_norm" if op == "norm" else op, len(lists) > 1)
         for result, *tensors in zip(outputs, *lists, strict=True):
-            single = dict(zip(("self", "src"), tensors, strict=False))
-            yield from _translation(op, False)(single, [result])
+            named = dict(zip(("self", "src", "third"), tensors, strict=False))
+            yield from (single or partial(_unknown, op))(named, [result])
         return
-    for dtype in dict.fromkeys(x.dtype for x in lists[0]):
+    in_place = storage_id(outputs[0]) == storage_id(lists[0][0])
+    read = lists[1:] if op == "copy" else lists
+    most = _FOREACH_TENSORS // (len(read) + (not in_place))
+    kind = f"Foreach{kernel}{_FOREACH_SUFFIXES[kernel][len(lists) > 1]}"
+    for dtype in dict.fromkeys(dtypes):
         places = [n for n, x in enumerate(lists[0]) if x.dtype == dtype and x.numel()]
-        inputs = [flat(tensors[n]) for tensors in lists for n in places]
-        kind = f"Foreach{op}{_FOREACH_SUFFIXES[op][len(lists) > 1]}"
-        yield kind, inputs, [outputs[n] for n in places]
+        for some in (places[start : start + most] for start in range(0, len(places), most)):
+            yield kind, [flat(x[n]) for x in read for n in some], [outputs[n] for n in some]
 
 
 def _by_name(table: dict[str, Any]) -> dict[str, Translation]:
@@ -160,13 +217,37 @@ _TRANSLATIONS = _RENAMED | _by_name({
 
 
 @cache
-def _translation(name: str, has_other: bool) -> Translation:
-    """An op that is in no table here goes to the library under its own name."""
+def _translation(name: str, has_other: bool) -> Translation | None:
+    """An elementwise op that is in no table here may be in the library under its own name."""
     if name.startswith(_FOREACH):
         return partial(_foreach, name.removeprefix(_FOREACH))
     if has_other and name in _RENAMED:  # max and min of two tensors reduce nothing.
         return _RENAMED[name]
-    return _TRANSLATIONS.get(name) or partial(_elementwise, name, all_results=True)
+    if name not in _TRANSLATIONS and type_key(name) in rules() and _is_pointwise(name):
+        return partial(_elementwise, name)
+    return _TRANSLATIONS.get(name)
+
+
+def _is_pointwise(name: str) -> bool:
+    packet = getattr(torch.ops.aten, name, None)
+    overloads = (getattr(packet, x) for x in packet.overloads()) if packet else ()
+    return any(torch.Tag.pointwise in x.tags for x in overloads)
+
+
+@cache
+def _is_free(func: Any) -> bool:
+    is_view = func.is_view or torch.Tag.inplace_view in func.tags
+    return is_view or name_of(func) in (*_FREE, *UNINITIALISED)
+
+
+@cache
+def is_timed_whole(func: Any) -> bool:
+    """By its kernels, or by its bytes if it only moves or maps elements."""
+    name = name_of(func)
+    if func.namespace != "aten":
+        return bool(func.is_view or torch.Tag.pointwise in func.tags)
+    is_known = _is_free(func) or _translation(name, False) is not None
+    return is_known or name in _STREAMING or _is_pointwise(name)
 
 
 def name_of(func: Any) -> str:
@@ -207,7 +288,7 @@ def _as_real(x: Any) -> Any:
 def rows_of(func: Any, args: Sequence[Any], kwargs: Arguments, result: Any) -> list[Row]:
     """None for a view."""
     name = name_of(func)
-    if func.is_view or torch.Tag.inplace_view in func.tags or name in (*_FREE, *UNINITIALISED):
+    if _is_free(func):
         return []
     outputs = list(result) if isinstance(result, list | tuple) else [result]
     if result is None:
@@ -218,9 +299,11 @@ def rows_of(func: Any, args: Sequence[Any], kwargs: Arguments, result: Any) -> l
     for parameter in func._schema.arguments:
         if parameter.is_out:
             del arguments[parameter.name]
-    inputs, translation = tensors_in(arguments), _translation(name, "other" in arguments)
+    inputs = tensors_in(arguments)
+    translation = _translation(name, "other" in arguments) or partial(_unknown, name)
     if any(x.is_complex() for x in inputs + tensors_in(outputs)):
-        if torch.Tag.pointwise in func.tags and name != "polar":  # Each real one meets a pair.
+        is_mapped = torch.Tag.pointwise in func.tags or name in ("copy", "_to_copy")
+        if is_mapped and name != "polar":  # Each real one meets a pair.
             arguments = with_tensors(lambda x: x if x.is_complex() else x[..., None], arguments)
         arguments, outputs = with_tensors(_as_real, (arguments, outputs))
     if inputs and not inputs[0].numel() and name != "cat" and result is not None:

@@ -14,6 +14,7 @@ from ascendsim.torch.rows import (
     Translations,
     flat,
     laid,
+    read_as,
     tensors_in,
     without_repeats,
 )
@@ -22,7 +23,10 @@ _NO_REDUCTION = 0  # torch's number for reduction="none".
 
 
 def _as_stored(matrix: Any) -> tuple[Any, bool]:
-    flipped = matrix.stride(-2) == 1 and matrix.stride(-1) != 1
+    """The cube reads a dense matrix either way round. Any other view is copied first."""
+    if matrix.ndim == 3 and not matrix.stride(0):  # One matrix for the whole batch.
+        matrix = matrix[:1]
+    flipped = not matrix.is_contiguous() and matrix.mT.is_contiguous()
     return matrix.mT if flipped else matrix, flipped
 
 
@@ -33,8 +37,9 @@ def _matmul(arguments: Arguments, outputs: list[Any]) -> Launches:
     (a, a_trans), (b, b_trans) = map(_as_stored, tensors[:2])
     if a.dtype != b.dtype and a.element_size() > 1:  # The meta device lets this pass.
         raise TypeError(f"a matmul's operands need one dtype, not {a.dtype} and {b.dtype}")
-    if b.ndim == 3 and not b.stride(0):  # One matrix for the whole batch.
+    if b.ndim == 3 and len(b) < len(outputs[0]):
         b = b[0]
+        a = a.expand(len(outputs[0]), -1, -1)
     bias = added if added is not None and added.shape == outputs[0].shape[-1:] else None
     yield "MatMul", [a, b, bias], outputs, {"a_trans": a_trans, "b_trans": b_trans}
     if added is not bias:
@@ -43,8 +48,11 @@ def _matmul(arguments: Arguments, outputs: list[Any]) -> Launches:
 
 def _vector_product(arguments: Arguments, outputs: list[Any]) -> Launches:
     *added, a, b = tensors_in(arguments)
-    a, b = torch.atleast_2d(a, b)
-    yield "MatMul", [a, b, None], [laid(outputs[0], len(a), 1)], {"a_trans": False, "b_trans": True}
+    (a, a_trans), result = (
+        _as_stored(torch.atleast_2d(a)),
+        read_as(outputs[0], outputs[0].numel(), 1),
+    )
+    yield "MatMul", [a, b[None], None], [result], {"a_trans": a_trans, "b_trans": True}
     if added:
         yield "add", [*outputs, *added], outputs
 
@@ -82,12 +90,20 @@ def _conv_window(arguments: Arguments) -> dict[str, Any]:
     }
 
 
+def _is_a_matmul(x: Any, w: Any, window: dict[str, Any]) -> bool:
+    """aclnnConvolution changes no format for a kernel as large as the image, or of one voxel."""
+    is_plain = window["groups"] == 1 == max(window["dilations"]) and not any(window["paddings"])
+    is_voxel = x.ndim == 5 and max(*w.shape[2:], *window["strides"]) == 1
+    return bool(is_plain and x.ndim > 3 and (is_voxel or x.shape[2:] == w.shape[2:]))
+
+
 def _conv(arguments: Arguments, outputs: list[Any]) -> Launches:
     x, w, bias = arguments["input"], arguments["weight"], arguments["bias"]
     if x.dtype != w.dtype:  # The meta device lets this pass.
         raise TypeError(f"a conv's input and weight need one dtype, not {x.dtype} and {w.dtype}")
     if not arguments["transposed"]:
-        yield "Conv", [x, w, bias], outputs, _conv_window(arguments)
+        window = _conv_window(arguments)
+        yield "Conv", [x, w, bias], outputs, window | {"as_matmul": _is_a_matmul(x, w, window)}
         return
     yield "ConvBackpropInput", [x, w], outputs, _conv_window(arguments)
     if bias is not None:
@@ -152,7 +168,7 @@ def _layer_norm(arguments: Arguments, outputs: list[Any]) -> Launches:
     x, weights = arguments["input"], [arguments["weight"], arguments["bias"]]
     spanned = len(arguments["normalized_shape"])
     shape = *x.shape[:-spanned], x.shape[-spanned:].numel()
-    inputs = [laid(x, *shape), *(w if w is None else flat(w) for w in weights)]
+    inputs = [read_as(x, *shape), *(w if w is None else flat(w) for w in weights)]
     yield "LayerNorm", inputs, [laid(outputs[0], *shape)]
 
 

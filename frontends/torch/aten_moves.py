@@ -2,60 +2,50 @@
 
 from __future__ import annotations
 
+from collections.abc import Generator
 from functools import partial
 from math import prod
 from typing import Any
 
 import torch
 
+from ascendsim.torch.routing import COPY, STAGING
 from ascendsim.torch.rows import (
     Arguments,
     Launches,
     Translations,
     flat,
     laid,
+    read_as,
+    storage_id,
     tensors_in,
-    without_repeats,
 )
 
 
-def _order(x: Any) -> list[int]:
-    """Of its axes in memory."""
-    strides = x.squeeze().stride()
-    return sorted(range(len(strides)), key=lambda axis: -strides[axis])
-
-
-def _copied(source: Any, result: Any) -> Launches:
-    x = without_repeats(source)
-    if not x.is_meta:  # A number from the host.
-        yield "zeros", [], [result]
-    elif x.dtype != result.dtype:
-        stretches = x.numel() < result.numel()
-        cast = result.new_empty(x.shape) if stretches else result
-        yield "cast", [x], [cast]
-        if stretches:
-            yield "BroadcastTo", [cast], [result]
-    elif x.numel() < result.numel():
-        yield "BroadcastTo", [x], [result]
-    elif x.shape != result.shape or (order := _order(x)) == (wanted := _order(result)):
-        into_window = result.nbytes < result.untyped_storage().nbytes()
-        yield ("ViewCopy", [None, x], [result]) if into_window else ("clone", [x], [result])
-    else:
-        views = (y.squeeze().permute(axes) for y, axes in ((x, order), (result, wanted)))
-        yield "Transpose", *([view] for view in views), {"perm": tuple(map(order.index, wanted))}
-
-
 def _copy(arguments: Arguments, outputs: list[Any]) -> Launches:
-    return _copied(arguments.get("src", arguments["self"]), outputs[0])
+    source, result = arguments.get("src", arguments["self"]), outputs[0]
+    if not source.is_meta:  # A number from the host.
+        yield "Fill", [], [result]
+    elif source.numel() > result.numel():  # The real parts of complex numbers.
+        yield COPY, [source[..., 0]], [result]
+    else:
+        yield COPY, [source], [result]
+
+
+def own_table(x: Any, result: Any) -> Generator[Any, None, Any]:
+    """The library's puts work in place, so one that does not starts with a copy."""
+    if storage_id(x) != storage_id(result):
+        yield STAGING, [x], [result]
+    return result
 
 
 def _repeat(arguments: Arguments, outputs: list[Any]) -> Launches:
     x, (result,) = arguments["self"], outputs
     if x.numel() == result.numel():
-        yield "clone", [x], outputs
+        yield COPY, [read_as(x, *result.shape)], outputs
     else:
         wide = laid(result, result.numel() // x.numel(), x.numel())
-        yield "BroadcastTo", [laid(x, 1, x.numel())], [wide]
+        yield "BroadcastTo", [read_as(x, 1, x.numel())], [wide]
 
 
 def _shuffle(arguments: Arguments, outputs: list[Any]) -> Launches:
@@ -66,9 +56,9 @@ def _shuffle(arguments: Arguments, outputs: list[Any]) -> Launches:
     planes = x.numel() // (rows * columns * side * side)
     deep, wide = (planes, side, side, rows, columns), (planes, rows, side, columns, side)
     if spreads:
-        yield "Transpose", [laid(x, *deep)], [laid(y, *wide)], {"perm": (0, 3, 1, 4, 2)}
+        yield "Transpose", [read_as(x, *deep)], [laid(y, *wide)], {"perm": (0, 3, 1, 4, 2)}
     else:
-        yield "Transpose", [laid(x, *wide)], [laid(y, *deep)], {"perm": (0, 2, 4, 1, 3)}
+        yield "Transpose", [read_as(x, *wide)], [laid(y, *deep)], {"perm": (0, 2, 4, 1, 3)}
 
 
 def _pad_backward(arguments: Arguments, outputs: list[Any]) -> Launches:
@@ -81,40 +71,52 @@ def _stack(arguments: Arguments, outputs: list[Any]) -> Launches:
 
 
 def _masked_fill(arguments: Arguments, outputs: list[Any]) -> Launches:
-    yield "where", [without_repeats(arguments["mask"]), arguments["self"], None], outputs
+    x = yield from own_table(arguments["self"], outputs[0])
+    yield "MaskedFill", [x, arguments["mask"]], outputs
 
 
 def _index_fill(arguments: Arguments, outputs: list[Any]) -> Launches:
     (x,), index = outputs, flat(arguments["index"])
     dim = arguments["dim"] % max(1, x.ndim)
+    yield from own_table(arguments["self"], x)
     filling = x.new_empty(*x.shape[:dim], len(index), *x.shape[dim + 1 :])
     yield "IndexAdd", [x, index, filling], outputs, {"dim": dim}
 
 
 def _indexing(arguments: Arguments, outputs: list[Any]) -> Launches:
-    """As whole rows that one list of indices picks."""
+    """As one list of indices into the middle axis of [outer, indexed, run]."""
     x, indices = arguments["self"], arguments["indices"]
     given, puts = tensors_in(indices), "values" in arguments
     if puts and any(index.dtype == torch.bool for index in given):
         yield "where", [x.new_empty(x.shape, dtype=torch.bool), x, None], outputs
         return
-    extents = iter(x.shape)
-    rows = 1
-    for index in indices:
-        spanned = index.ndim if index is not None and index.dtype == torch.bool else 1
-        extent = prod(next(extents) for _ in range(spanned))
-        rows *= 1 if index is None else extent
-    table = laid(x, rows, x.numel() // rows)
+    is_indexed = [
+        index is not None
+        for index in indices
+        for _ in range(index.ndim if index is not None and index.dtype == torch.bool else 1)
+    ]
+    axes = [axis for axis, indexed in enumerate(is_indexed) if indexed]
+    outer, rows = prod(x.shape[: axes[0]]), prod(x.shape[axis] for axis in axes)
+    run = x.numel() // (outer * rows)
     if puts:
         picks = prod(torch.broadcast_shapes(*(index.shape for index in given)))
     else:
-        picks = outputs[0].numel() // table.shape[1]
-    places = given[0] if given[0].dtype != torch.bool else x.new_empty(picks, dtype=torch.int64)
-    moved = laid(arguments.get("values", outputs[0]), picks, table.shape[1])
-    if puts:
-        yield "IndexAdd", [table, laid(places, picks), moved], [table], {"dim": 0}
-    else:
-        yield "GatherV2", [table, laid(places, picks)], [moved], {"dim": 0}
+        picks = outputs[0].numel() // (outer * run)
+    is_whole = given[0].dtype != torch.bool and given[0].numel() == picks
+    places = read_as(given[0], picks) if is_whole else x.new_empty(picks, dtype=torch.int64)
+    attributes = {"dim": 1, "axes_apart": axes[-1] - axes[0] >= len(axes)}
+    if not puts:
+        inputs = [read_as(x, outer, rows, run), None, None, places]
+        yield "Index", inputs, [read_as(outputs[0], outer, picks, run)], attributes
+        return
+    table = read_as((yield from own_table(x, outputs[0])), outer, rows, run)
+    if picks:
+        values, shape = arguments["values"], (outer, picks, run)
+        is_whole = values.is_meta and values.numel() == prod(shape)
+        moved = read_as(values, *shape) if is_whole else x.new_empty(shape)
+        if not is_whole:
+            yield "Fill", [], [moved]  # The values are stretched first.
+        yield "IndexPut", [table, moved, None, None, places], [table], attributes
 
 
 def _as_type(kind: str, arguments: Arguments, outputs: list[Any]) -> Launches:
@@ -135,7 +137,10 @@ def _resizings(rank: int) -> Translations:
 
 
 TRANSLATIONS: Translations = {
-    "clone _to_copy copy flip roll": _copy,
+    "clone _to_copy copy": _copy,
+    "flip roll": partial(_as_type, "TensorMove"),
+    "tril": partial(_as_type, "Tril"),
+    "triu": partial(_as_type, "Triu"),
     "repeat": _repeat,
     "pixel_shuffle pixel_unshuffle": _shuffle,
     "stack": _stack,

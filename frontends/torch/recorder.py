@@ -15,10 +15,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from ascendsim.configs.dtypes import parse_dtype
 from ascendsim.configs.errors import InputError, SimError
-from ascendsim.ops.ir.tensors import Spec, spec
-from ascendsim.ops.ir.trace import Stored
-from ascendsim.simulator.measured.library.table import workload_of
-from ascendsim.simulator.measured.workload import Workload
+from ascendsim.ops.ir.tensors import Spec, View, spec
+from ascendsim.ops.ir.trace import Issue, Stored
 from ascendsim.torch.aten import COMPOSITE, is_composite, name_of, rows_of
 from ascendsim.torch.following import Follower
 from ascendsim.torch.on_meta import OnMeta, callers_line, data_dependence
@@ -29,9 +27,11 @@ from ascendsim.torch.rows import (
     storage_id,
     tensors_in,
     unrecorded,
+    window_of,
     with_tensors,
     without_repeats,
 )
+from ascendsim.torch.signatures import Operand, Signature
 from ascendsim.torch.twins import Twins
 
 MAX_CALLS = 500_000
@@ -41,8 +41,25 @@ _ONE_AT_A_TIME = threading.RLock()  # torch's hooks and some flags of its modes 
 Rewrite = Callable[[Row], list[Row]]
 
 
-def _spec(tensor: Any) -> Spec | None:
-    return spec(tuple(tensor.shape), parse_dtype(tensor.dtype)) if tensor is not None else None
+def _operand(tensor: Any) -> Operand:
+    try:
+        dtype, foreign = parse_dtype(tensor.dtype), ""
+    except InputError:
+        dtype = parse_dtype(f"int{8 * tensor.element_size()}")
+        foreign = str(tensor.dtype).removeprefix("torch.")
+    x, window = window_of(tensor), None
+    if not x.is_contiguous():
+        strides = (0 if n == 1 else step for n, step in zip(x.shape, x.stride(), strict=True))
+        window = View(tuple(x.shape), dtype, strides=tuple(strides))
+    return Operand(Spec(tuple(tensor.shape), dtype), window, foreign)
+
+
+def _layout(tensor: Any) -> Hashable:
+    """All that `_operand` reads."""
+    if tensor is None or not tensor.is_meta:
+        return None
+    window = window_of(tensor)
+    return tensor.shape, tensor.dtype, window.is_contiguous() or (window.shape, window.stride())
 
 
 def _signature(given: Any) -> tuple[Any, ...]:
@@ -62,7 +79,8 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         self.follower = Follower(self.twins, self._paused)
         self._is_paused = False
         self._storages: dict[int, tuple[int, Any]] = {}  # Each is held, to keep its id its own.
-        self._workloads: dict[str, Workload | str] = {}
+        self._signatures: dict[Hashable, Signature] = {}
+        self._issue = Issue.CALL  # Of the next row.
         self._layouts: dict[Hashable, tuple[Any, ...]] = {}
 
     @contextmanager
@@ -86,7 +104,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         return self._storages[own._cdata][0]
 
     def _stored(self, tensor: Any, existed: set[int] | None = None) -> Stored:
-        tensor, each = without_repeats(tensor), tensor.element_size()
+        tensor, each = without_repeats(window_of(tensor)), tensor.element_size()
         place = self.storage(tensor, existed), tensor.storage_offset() * each
         return Stored(*place, tensor.numel() * each, tensor.is_contiguous())
 
@@ -109,8 +127,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
                         self.storage(tensor, self.recording.storages.weights)
                 for tensor in tensors_in(result):
                     self.storage(tensor)
-                for row in rows_of(func, args, keywords, result):
-                    self.note(row)
+                self.note(*rows_of(func, args, keywords, result))
         return result
 
     @staticmethod
@@ -156,21 +173,29 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         result = func(*known.of(args), **kwargs)
         return with_tensors(lambda x: self.twins.of(x, is_constant=True), result)
 
-    def note(self, given: Row) -> None:
+    def note(self, *rows: Row) -> None:
+        """Those of one call."""
+        self._issue = Issue.CALL
         with unrecorded(), torch._C.DisableTorchFunction():
-            for row in self._rewrite(given) if self._rewrite else [given]:
-                if any(x.is_meta and x.numel() for x in row.outputs):
-                    self._note(row)
+            for given in rows:
+                for row in self._rewrite(given) if self._rewrite else [given]:
+                    if any(x.is_meta and x.numel() for x in row.outputs):
+                        self._note(row)
 
     def _note(self, row: Row) -> None:
         recording = self.recording
         if len(recording.calls) >= MAX_CALLS:
             raise InputError(f"it launches over {MAX_CALLS:,} ops. Simulate one step of it.")
-        key = repr((row.type, row.attributes, [
-            None if x is None else (x.shape, x.dtype) for x in (*row.inputs, *row.outputs)
-        ]))  # fmt: skip
-        if key not in self._workloads:
-            self._workloads[key] = _workload(row)
+        key = (
+            row.type,
+            repr(row.attributes),
+            len(row.inputs),
+            *map(_layout, (*row.inputs, *row.outputs)),
+        )
+        if key not in self._signatures:
+            inputs = tuple(_operand(x) if _layout(x) else None for x in row.inputs)
+            outputs = tuple(map(_operand, row.outputs))
+            self._signatures[key] = Signature(row.type, inputs, outputs, row.attributes)
         weights = recording.storages.weights
         reads = tuple(
             self._stored(x, weights) if x is not None and x.is_meta else None for x in row.inputs
@@ -178,17 +203,9 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         in_backward = torch._C._current_graph_task_id() >= 0
         layer = "(backward)" if in_backward else self.follower.layer
         writes = tuple(map(self._stored, row.outputs))
-        recording.calls.append(LibraryCall(row.name, self._workloads[key], reads, writes, layer))
-
-
-def _workload(row: Row) -> Workload | str:
-    """Or why there is none."""
-    try:
-        inputs = [_spec(x) if x is not None and x.is_meta else None for x in row.inputs]
-        outputs = list(filter(None, map(_spec, row.outputs)))
-        return workload_of(row.type, inputs, outputs, row.attributes)
-    except InputError as error:
-        return str(error)
+        signature = self._signatures[key]
+        recording.calls.append(LibraryCall(row.name, signature, reads, writes, layer, self._issue))
+        self._issue = Issue.FURTHER
 
 
 def _as_tensor(given: Any) -> Any:
@@ -207,7 +224,7 @@ def _described(given: Any) -> str:
     if not isinstance(given, torch.Tensor):
         return repr(given) if isinstance(given, int | float) else "..."
     try:
-        return str(_spec(given))
+        return str(spec(tuple(given.shape), given.dtype))
     except InputError:
         return f"{list(given.shape)}"
 

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from heapq import nlargest
 from typing import NamedTuple
 
@@ -17,20 +16,25 @@ from ascendsim.ops.ir.finding import Finding
 from ascendsim.ops.ir.options import Options
 from ascendsim.ops.ir.sites import Choices
 from ascendsim.ops.ir.subject import Need, Subject
-from ascendsim.ops.ir.tensors import Spec, ceil_div, spec
-from ascendsim.ops.ir.trace import Launch, Storages, Stored, Trace
-from ascendsim.ops.stacks.problem import OpKernel
+from ascendsim.ops.ir.tensors import ceil_div, spec
+from ascendsim.ops.ir.trace import Issue, Kernel, Launch, Storages, Stored, Trace
+from ascendsim.ops.stacks.library.ai_cpu import CpuWork, cpu_kernel
+from ascendsim.simulator.measured.library_kernels import Die, library_kernel
 from ascendsim.simulator.measured.workload import Workload
+from ascendsim.torch.copies import Step, Work
+from ascendsim.torch.routing import route_of
+from ascendsim.torch.signatures import Signature
 
 _RULE = "model"
 
 
 class LibraryCall(NamedTuple):
     name: str
-    workload: Workload | str  # Or why there is none.
+    signature: Signature
     reads: tuple[Stored | None, ...]  # In the order of the library's inputs, and of its outputs.
     writes: tuple[Stored | None, ...]
     layer: str = ""
+    issue: Issue = Issue.CALL
 
     @property
     def moved_bytes(self) -> int:
@@ -47,59 +51,22 @@ class Recording(Subject):
     options: Options = Options(cache="in-model")  # noqa: RUF009  It is frozen.
     fuses: bool = False
     # Products with one die, as A2 and A3, share their launches.
-    _on_die: dict[str, tuple[tuple[Launch, ...], list[Finding]]] = field(default_factory=dict)
+    _on_die: dict[Die, _Routed] = field(default_factory=dict)
 
     def trace(self, device: Device, choices: Choices | None, need: Need) -> Trace:
-        die = repr(device.model_dump(exclude={"name", "product", "provenance", "accuracy"}))
-        launches, findings = tuple[Launch, ...](), self._lacking_dtypes(device)
-        if not findings:
-            launches, findings = self._on_die[die] = self._on_die.get(die) or self._launches(device)
+        routed = _Routed((), self.storages, self._lacking_dtypes(device), ())
+        if not routed.findings:
+            if (die := Die.of(device)) not in self._on_die:
+                self._on_die[die] = _Router(self, die).routed()
+            routed = self._on_die[die]
         return Trace(
-            self.name, self.call, self.options, launches, self.storages, None,
-            (*findings, *self._too_large(device)), tuple(self.notes), self.fuses,
+            self.name, self.call, self.options, routed.launches, routed.storages, None,
+            (*routed.findings, *self._too_large(device)), (*self.notes, *routed.notes), self.fuses,
         )  # fmt: skip
 
-    def _launches(self, device: Device) -> tuple[tuple[Launch, ...], list[Finding]]:
-        """An op that is not modelled is timed as a copy, and draws a warning."""
-        # What does not fit HBM draws a warning too, and is timed as if it did.
-        memory = device.memory.model_copy(update={"hbm_bytes": sys.maxsize})
-        roomy = device.model_copy(update={"memory": memory})
-        options = Options(cache=self.options.cache, force=True)
-
-        @cache
-        def kernel_of(workload: Workload | str) -> OpKernel | str:
-            if isinstance(workload, str):
-                return workload
-            try:
-                return replace(workload, options=options).kernel(roomy)
-            except InputError as error:
-                return str(error)
-
-        launches, reasons, missing_bytes = [], dict[str, str](), Counter[str]()
-        for call in self.calls:
-            kernel = kernel_of(call.workload)
-            graph = None if isinstance(kernel, str) else kernel.graph
-            if graph and isinstance(kernel, OpKernel) and isinstance(call.workload, Workload):
-                reads = _bound(call.reads, call.workload.input_places)
-                writes = _bound(call.writes, call.workload.outputs or range(len(graph.outputs)))
-                launches.append(Launch(kernel, call.name, reads, writes, call.layer))
-                continue
-            reasons.setdefault(call.name, str(kernel).rstrip("."))
-            missing_bytes[call.name] += call.moved_bytes
-            copied = spec((ceil_div(call.moved_bytes, 4),), "fp16")
-            if isinstance(copy := kernel_of(Workload("clone", (copied,), (), options)), str):
-                raise InputError(f"{call.name} cannot run on {device.name}. {kernel}")
-            launches.append(Launch(copy, call.name, call.reads, call.writes, call.layer, True))
-        return tuple(launches), [
-            _warning(
-                "missing", f"{name} is timed as a copy of its {size(missing_bytes[name])}: {why}."
-            )
-            for name, why in reasons.items()
-        ]
-
     def _lacking_dtypes(self, device: Device) -> list[Finding]:
-        workloads = (x.workload for x in self.calls if not isinstance(x.workload, str))
-        used = {x.dtype for w in workloads for x in w.operands if isinstance(x, Spec)}
+        signatures = {call.signature for call in self.calls}
+        used = {x.spec.dtype for signature in signatures for x in signature.operands}
         return [
             Finding(
                 "dtype", "error", "docs", f"{device.product} has no {x}. Use int8 or bf16.", _RULE
@@ -117,6 +84,102 @@ class Recording(Subject):
         for call in nlargest(1, self.calls, key=lambda call: call.moved_bytes):
             if call.moved_bytes > room_bytes:
                 yield _warning("op-size", f"One {call.name} moves {size(call.moved_bytes)}, {room}")
+
+
+class _Routed(NamedTuple):
+    launches: tuple[Launch, ...]
+    storages: Storages  # With the library's temporaries.
+    findings: Sequence[Finding]
+    notes: Sequence[str]
+
+
+class _Router:
+    """Turns a recording's calls into the launches of one die."""
+
+    def __init__(self, recording: Recording, die: Die) -> None:
+        self._recording, self._die = recording, die
+        self._storages = replace(recording.storages, size_bytes=[*recording.storages.size_bytes])
+        self._route_of = cache(partial(route_of, device=die.roomy))
+        self._kernel_of = cache(self._kernel)
+        self._launches: list[Launch] = []
+        self._missing: dict[str, str] = {}  # Why, by name.
+        self._missing_bytes = Counter[str]()
+        self._on_cpu: dict[tuple[str, str], None] = {}
+        self._prepared: dict[Hashable, Stored | None] = {}
+
+    def routed(self) -> _Routed:
+        for call in self._recording.calls:
+            self._add(call)
+        findings = [
+            _warning(
+                "missing", f"{name} is timed as a copy of its {size(n)}: {self._missing[name]}."
+            )
+            for name, n in self._missing_bytes.items()
+        ]
+        notes = [
+            f"{name} runs on the AI CPU, since its kernel for the AI cores does not take {reason}. "
+            "Its time there is a rough estimate."
+            for name, reason in self._on_cpu
+        ]
+        return _Routed(tuple(self._launches), self._storages, findings, notes)
+
+    def _add(self, call: LibraryCall) -> None:
+        route, issue = self._route_of(call.signature), call.issue
+        slots = [*call.reads, *call.writes, *[None] * len(route.temporary_bytes)]
+        if issue is Issue.CALL:
+            self._prepared.clear()
+        # The rows of one call, such as a conv's two gradients, share the copies of their inputs.
+        earlier = self._prepared.copy()
+        for step in route.steps:
+            reads = tuple(None if n is None else slots[n] for n in step.reads)
+            is_copy = step.name and step.writes[0] >= route.first_temporary
+            if is_copy and (step.work, reads) in earlier:
+                slots[step.writes[0]] = earlier[step.work, reads]
+                continue
+            for n in step.writes:
+                if slots[n] is None:
+                    size_bytes = route.temporary_bytes[n - route.first_temporary]
+                    slots[n] = Stored(self._storages.allocate(size_bytes), 0, size_bytes)
+            writes = tuple(slots[n] for n in step.writes)
+            if is_copy:
+                self._prepared[step.work, reads] = writes[0]
+            self._launch(call._replace(reads=reads, writes=writes, issue=issue), step)
+            issue = Issue.FURTHER
+
+    def _launch(self, call: LibraryCall, step: Step) -> None:
+        name, work, reads, writes = step.name or call.name, step.work, call.reads, call.writes
+        kernel = self._kernel_of(work)
+        is_missing = isinstance(kernel, str)
+        if isinstance(kernel, str):
+            kernel = self._copy_for(name, call, kernel.rstrip("."), is_own=not step.name)
+        elif isinstance(work, CpuWork):
+            self._on_cpu[name, work.reason] = None
+            reads = None, *reads  # It takes its operands as one run of bytes.
+        elif isinstance(work, Workload) and kernel.graph:
+            reads = _bound(reads, work.input_places)
+            writes = _bound(writes, work.outputs or range(len(kernel.graph.outputs)))
+        self._launches.append(
+            Launch(kernel, name, reads, writes, call.layer, is_missing, call.issue)
+        )
+
+    def _kernel(self, work: Work) -> Kernel | str:
+        cache_state = self._recording.options.cache
+        if isinstance(work, CpuWork):
+            return cpu_kernel(work, self._die.roomy, Options(cache=cache_state, force=True))
+        try:
+            return work if isinstance(work, str) else library_kernel(work, self._die, cache_state)
+        except InputError as error:
+            return str(error)
+
+    def _copy_for(self, name: str, call: LibraryCall, reason: str, is_own: bool) -> Kernel:
+        """An op that is not modelled is timed as a copy of its bytes, unless it multiplies."""
+        copied = spec((ceil_div(call.moved_bytes, 4),), "fp16")
+        copy = self._kernel_of(Workload("clone", (copied,), (), Options()))
+        if isinstance(copy, str) or (is_own and call.signature.is_product):
+            raise InputError(f"{name} cannot be timed on {self._die.roomy.name}: {reason}.")
+        self._missing.setdefault(name, reason)
+        self._missing_bytes[name] += call.moved_bytes
+        return copy
 
 
 def _warning(code: str, message: str) -> Finding:

@@ -65,5 +65,18 @@ def laid(x: Any, *shape: int) -> Any:
     return x.detach().as_strided(shape, strides, min(spare, x.storage_offset()))
 
 
+def read_as(x: Any, *shape: int) -> Any:
+    """All of `x`, in the shape that a kernel takes. Its strides still decide if it is copied."""
+    dense = laid(x, *shape)
+    if not (window := window_of(x)).is_contiguous():
+        dense._ascendsim_window = window
+    return dense
+
+
+def window_of(x: Any) -> Any:
+    """The tensor whose strides say where the elements of a row's operand lie."""
+    return getattr(x, "_ascendsim_window", x)
+
+
 def flat(x: Any) -> Any:
-    return laid(x, x.numel())
+    return read_as(x, x.numel())

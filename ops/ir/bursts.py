@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ascendsim.configs.model import Device
 from ascendsim.ops.ir.program import Region
-from ascendsim.ops.ir.tensors import Indexed, Shape, ceil_div
+from ascendsim.ops.ir.tensors import Indexed, Shape, View, ceil_div
 
 
 class Bursts(NamedTuple):
@@ -66,3 +66,17 @@ def bursts(region: Region, device: Device, by_rows: bool = False, from_ub: bool 
     row = axes[0][1] if axes and axes[0][0] == 1 else 1
     padded = elements // row if bytes_of(row) % device.memory.block_bytes else 0
     return Bursts(elements // run, run_bytes, straddling, padded)
+
+
+def held_bytes(view: View, device: Device) -> int:
+    """What it takes of L2, which holds whole requests however little of each is wanted."""
+    if isinstance(view, Indexed) or view.format == "NZ":
+        return view.size_bytes
+    run, request_bytes = 1, device.transfer.request_bytes
+    for stride, extent in sorted(zip(view.strides, view.shape, strict=True)):
+        if stride == run:
+            run *= extent
+        elif stride:
+            run_bytes, pitch_bytes = view.dtype.bytes_of(run), view.dtype.bytes_of(stride)
+            return view.size_bytes * max(run_bytes, min(request_bytes, pitch_bytes)) // run_bytes
+    return view.size_bytes

@@ -11,7 +11,7 @@ from ascendsim.ops.ir.binding import make_call
 from ascendsim.ops.ir.directives import Directives, Scope
 from ascendsim.ops.ir.op import Argument, Call, Op, find_op
 from ascendsim.ops.ir.options import Tile
-from ascendsim.ops.ir.tensors import Shape, Spec, View, dense_strides
+from ascendsim.ops.ir.tensors import Shape, Spec, Strided, View, dense_strides
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,7 +63,8 @@ class Builder:
     def allocate(self, spec: Spec) -> View:
         self.storage_bytes.append(spec.host_bytes)
         storage = len(self.storage_bytes) - 1
-        return View(spec.shape, spec.dtype, spec.format, storage, dense_strides(spec.shape))
+        strides = spec.strides if isinstance(spec, Strided) else dense_strides(spec.shape)
+        return View(spec.shape, spec.dtype, spec.format, storage, strides)
 
     def add(self, call: Call) -> tuple[View, ...]:
         op = call.op

@@ -103,6 +103,18 @@ class Spec:
         return f"{shape_text(self.shape)}:{self.dtype}{suffix}"
 
 
+@dataclass(frozen=True, slots=True)
+class Strided(Spec):
+    """An operand that is a window on its storage, with strides in elements."""
+
+    strides: Shape = ()
+
+    @property
+    def host_bytes(self) -> int:
+        last = sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
+        return (last + 1) * self.dtype.size_bytes
+
+
 def spec(shape: int | Sequence[int], dtype: object, format: str = "ND") -> Spec:
     """A tensor given by shape and dtype alone: it gets timing and verdicts, but no values."""
     extents = integers(shape, "a shape", "(64, 512)")

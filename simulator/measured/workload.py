@@ -15,7 +15,7 @@ from ascendsim.ops.ir.binding import bind
 from ascendsim.ops.ir.finding import has_error
 from ascendsim.ops.ir.op import Argument, find_op
 from ascendsim.ops.ir.options import CubeTile, Options
-from ascendsim.ops.ir.tensors import Shape, Spec
+from ascendsim.ops.ir.tensors import Shape, Spec, Strided, View
 from ascendsim.ops.lowering.cube_candidates import with_depth
 from ascendsim.ops.stacks.problem import OpKernel, Problem, binary_of
 from ascendsim.simulator.schedule.code import with_code_state
@@ -53,6 +53,13 @@ class Input(Spec):
     __hash__ = Spec.__hash__
 
 
+@dataclass(frozen=True, slots=True)
+class StridedInput(Strided):
+    """An input that the kernel reads where it lies."""
+
+    place: int = 0
+
+
 @dataclass(frozen=True)
 class Workload:
     """Holds nothing of the measured time, so that no prediction can read it."""
@@ -69,7 +76,17 @@ class Workload:
     def input_places(self) -> list[int | None]:
         """For each tensor of the call, which of the library kernel's inputs it is, if any."""
         call, _ = bind(find_op(self.op), self.operands, dict(self.keywords))
-        return [x.place if isinstance(x, Input) else None for x in call.tensors]
+        return [x.place if isinstance(x, Input | StridedInput) else None for x in call.tensors]
+
+    def reading(self, place: int, window: View) -> Workload | None:
+        """With the input at `place` as `window`. None if its rule needs the elements dense."""
+        operands = list(self.operands)
+        for n, x in enumerate(operands):
+            if isinstance(x, Input) and x.place == place:
+                if x.elements != window.elements or not (view := window.reshaped(x.shape)):
+                    return None
+                operands[n] = StridedInput(x.shape, x.dtype, x.format, view.strides, place)
+        return replace(self, operands=tuple(operands))
 
     def writing(self, *places: int | None) -> Workload:
         """For a kernel whose outputs stand in another order than the op's results."""

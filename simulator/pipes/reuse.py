@@ -7,6 +7,7 @@ from math import prod
 from typing import NamedTuple
 
 from ascendsim.configs.model import Device
+from ascendsim.ops.ir.bursts import held_bytes
 from ascendsim.ops.ir.options import Options
 from ascendsim.ops.ir.program import Program, Stage
 from ascendsim.ops.ir.tensors import Indexed, View
@@ -134,8 +135,9 @@ def accesses(
         cached = [view for view in written if view.storage not in program.uncached]
         held += [] if options.inplace and held else sorted(cached, key=lambda v: v.storage)
         total_bytes = max(1.0, _footprint(held, []))
-        fits = hit_share(total_bytes, device)
-        activation_bytes = _footprint(read_bytes.keys() - weights, [])
+        gap_bytes = _gap_bytes(read_bytes, program, device)
+        fits = hit_share(total_bytes + gap_bytes, device)
+        activation_bytes = _footprint(read_bytes.keys() - weights, []) + gap_bytes
         shares: Accesses = {}
         loops = _grid(stage)
         for view, moved in read_bytes.items():
@@ -162,6 +164,12 @@ def accesses(
         passed_bytes += total_bytes
         found.append(shares)
     return found
+
+
+def _gap_bytes(views: Collection[View], program: Program, device: Device) -> int:
+    """What L2 must hold beside the operands that a stage reads, if their runs are short."""
+    read = {view.storage for view in views}
+    return sum(held_bytes(x, device) - x.size_bytes for x in program.inputs if x.storage in read)
 
 
 def _window(view: View) -> tuple[int, int, int]:

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ascendsim.configs.model import Device
+from ascendsim.ops.ir.bursts import held_bytes
 from ascendsim.ops.ir.cells import History, Touch, history
 from ascendsim.ops.ir.dataflow import Dataflow, Places
 from ascendsim.ops.ir.options import Options
@@ -74,6 +75,9 @@ def _to_hbm(
     covered = np.bincount(past.rows, past.cell_bytes)
     density = np.minimum(1, np.repeat([t.view.size_bytes for t in touches], counts) / covered)
     size_bytes = past.cell_bytes * density[past.rows]
+    if dataflow.weights is not None:  # Between launches. A kernel's loop goes on to read the gaps.
+        spread = [held_bytes(t.view, device) / t.view.size_bytes for t in touches]
+        size_bytes = size_bytes * np.repeat(spread, counts)[past.rows]
     # If an instance visits a cell several times, only the first visit can miss.
     numbers = np.arange(len(past.rows))
     leads = (numbers == past.firsts) | (np.diff(past.when, prepend=0) != 0)

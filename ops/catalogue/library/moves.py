@@ -12,7 +12,7 @@ from ascendsim.ops.catalogue.move.indexed_parts import store_indexed
 from ascendsim.ops.catalogue.move.parts import copy, fill
 from ascendsim.ops.ir.graph import Builder
 from ascendsim.ops.ir.op import Call
-from ascendsim.ops.ir.tensors import Shape, Spec, View, indexed
+from ascendsim.ops.ir.tensors import Shape, Spec, Strided, View, indexed
 
 
 def zeroed(graph: Builder, shape: Shape, dtype: DType) -> View:
@@ -35,9 +35,12 @@ def window_copy(graph: Builder, x: View, shape: Shape) -> View:
     return copy(graph, x.sliced((0,) * len(shape), shape))
 
 
-@library_op("layout", general=True)
-def strided_copy(graph: Builder, x: View) -> View:
-    return copy(graph, x)
+@library_op("layout", "strides", general=True)
+def strided_copy(graph: Builder, x: View, strides: Shape | None) -> View:
+    """`strides` are those of the window that it writes."""
+    return copy(
+        graph, x, graph.allocate(Strided(x.shape, x.dtype, "ND", strides)) if strides else None
+    )
 
 
 @library_op("layout", "perm", general=True)
@@ -71,12 +74,6 @@ def resample(graph: Builder, x: View, places: View, weights: View) -> View:
     return graph("moe_unpermute", x, places, weights)
 
 
-@library_op("index", optional=("values",))
-def cache_tokens(graph: Builder, slots: View, keys: View, values: View | None) -> tuple[View, ...]:
-    """Its time does not depend on the caches' size, so they have only the rows that it writes."""
-    return tuple(put_rows(graph, slots, x, slots.elements) for x in (keys, values) if x)
-
-
 @library_op("index")
 def nll_loss(graph: Builder, x: View, target: View) -> View:
     picked = widened(graph, graph("gather", x, target.unsqueezed(1), dim=1))
@@ -94,16 +91,3 @@ def nonzero_places(graph: Builder, x: View, shape: Shape, dtype: DType) -> tuple
     """For timing only: it counts what is not zero, and writes a result of the size recorded."""
     marks = graph.cast(graph("ne", widened(graph, x), 0.0), DType.FP32)
     return zeroed(graph, shape, dtype), graph("cumsum", marks, dim=0)
-
-
-@library_op("normalisation")
-def norm_rope_cache(
-    graph: Builder, kv: View, gamma: View, cos: View, sin: View, slots: View
-) -> tuple[View, ...]:
-    """MLA's new keys: the first columns are normalised, the rest turned, and both cached."""
-    latent = gamma.elements
-    turned = graph("rope", kv.narrowed(1, latent, kv.shape[1] - latent), cos, sin, interleaved=True)
-    parts = graph("rms_norm", kv.narrowed(1, 0, latent), gamma), turned
-    return tuple(
-        graph("index_add_", graph.allocate(Spec(x.shape, x.dtype)), slots, x, dim=0) for x in parts
-    )

@@ -29,6 +29,19 @@ def _whole_numbers(request: Request) -> Spec:
     raise InputError("it has no indices")
 
 
+def _gather_in_batches(request: Request, table: Spec, indices: Spec, y: Spec) -> Workload | None:
+    """With batch_dims, the first axes are shared, and each batch has indices of its own."""
+    for shared in range(1, min(len(table.shape), len(indices.shape) + 1)):
+        for axis in range(shared, len(table.shape)):
+            before, after = table.shape[:axis], table.shape[axis + 1 :]
+            is_shared = table.shape[:shared] == indices.shape[:shared]
+            if is_shared and y.shape == (*before, *indices.shape[shared:], *after):
+                rows = shaped(table, -1, prod(after)) if after else shaped(table, -1)
+                picks = read_as(indices, (y.elements // prod(after),))
+                return request.call("index_select", rows, picks, dim=0)
+    return None
+
+
 def _gather(request: Request) -> Workload:
     table, indices, y = request.input(0, 1), shaped(request.input(1), -1), request.output
     fits = [
@@ -37,21 +50,35 @@ def _gather(request: Request) -> Workload:
         if table.elements // extent * indices.elements == y.elements
         and table.shape[:axis] == y.shape[:axis]
     ]
+    if not fits and (batched := _gather_in_batches(request, table, request.input(1), y)):
+        return batched
     need(fits, f"{indices} picks no {y.shape} from {table.shape}")
     dim = request.attributes["dim"] if request.attributes.get("dim") in fits else fits[0]
     return request.call("index_select", table, indices, dim=dim)
 
 
-def _index(request: Request) -> Workload:
-    """x, two lists of sizes, and then an index for each axis that is picked from."""
-    table, y = request.input(0, 1), request.output
-    indices = [x for x in request.inputs[3:] if x]
+def _around_indices(request: Request, first_list: int) -> tuple[Spec, list[Spec]]:
+    """The table as [outer, indexed, run], and its indices. They follow two lists, of which the
+    first has an entry for each axis up to the last indexed one."""
+    table, indices = request.input(0, 1), [x for x in request.inputs[first_list + 2 :] if x]
     need(0 < len(indices) <= len(table.shape), f"it has {len(indices)} indices for {table.shape}")
-    request.note("its indices pick along the first axes")
-    row = prod(table.shape[len(indices) :])
-    picks = read_as(indices[0], shaped(y, -1, row).shape[:1])
-    rows = shaped(table, -1, row) if row > 1 else shaped(table, -1)
-    return request.call("index_select", rows, picks, dim=0)
+    listed, last = request.optional(first_list), len(table.shape) - len(indices)
+    first = request.attributes.get("dim")
+    if not isinstance(first, int):
+        first = min(max(0, listed.elements - len(indices)), last) if listed else 0
+    need(0 <= first <= last, f"{table.shape} has no {len(indices)} axes from axis {first} on")
+    if len(indices) > 1 and first:
+        request.note("its indexed axes are adjacent")
+    run = prod(table.shape[first + len(indices) :])
+    return shaped(table, prod(table.shape[:first]), -1, run), indices
+
+
+def _index(request: Request) -> Workload:
+    table, indices = _around_indices(request, 1)
+    outer, rows, run = table.shape
+    picks = read_as(indices[0], shaped(request.output, outer, -1, run).shape[1:2])
+    shape = (outer,) * (outer > 1) + (rows,) + (run,) * (run > 1)
+    return request.call("index_select", shaped(table, *shape), picks, dim=int(outer > 1))
 
 
 def _gather_nd(request: Request) -> Workload:
@@ -84,8 +111,9 @@ def _scatter_elements(request: Request) -> Workload:
     return request.call("scatter_", x, index, request.optional(2) or 1, dim=dim)
 
 
-def _index_add(request: Request) -> Workload:
-    x, index, source = request.input(0, 1), shaped(request.input(1), -1), request.input(2, 1)
+def _index_add(index_place: int, source_place: int, request: Request) -> Workload:
+    x, source = request.input(0, 1), request.input(source_place, 1)
+    index = shaped(request.input(index_place), -1)
     inferred = max(0, changed_axis(x.shape, source.shape))
     dim = request.attributes.get("dim")
     dim = axis_in(dim if isinstance(dim, int) else inferred, x.shape)
@@ -123,14 +151,11 @@ def _put_in_sequences(request: Request) -> Workload:
 
 
 def _index_put(request: Request) -> Workload:
-    """x, the values, two lists of sizes, and then an index for each axis that is put to."""
-    table, indices = request.input(0, 1), [x for x in request.inputs[4:] if x]
-    need(0 < len(indices) <= len(table.shape), f"it has {len(indices)} indices for {table.shape}")
-    request.note("its indices pick along the first axes")
-    index = max(indices, key=lambda x: x.elements)
-    shape = index.elements, *table.shape[len(indices) :]
-    rows = read_as(request.optional(1) or table, shape, table.dtype)
-    return _put(request, table, index, rows)
+    """The values follow the table."""
+    table, indices = _around_indices(request, 2)
+    (outer, _, run), index = table.shape, max(indices, key=lambda x: x.elements)
+    rows = read_as(request.optional(1) or table, (outer * index.elements, run), table.dtype)
+    return _put(request, table, read_as(index, rows.shape[:1]), rows)
 
 
 def _cache_tokens(request: Request) -> Workload:
@@ -173,7 +198,8 @@ RULES: Rules = {
     "Index": _index,
     "GatherElements": _gather_elements,
     "ScatterElements": _scatter_elements,
-    "IndexAdd InplaceIndexAddWithSorted": _index_add,
+    "IndexAdd": partial(_index_add, 1, 2),
+    "InplaceIndexAddWithSorted": partial(_index_add, 2, 1),
     "GatherNd": _gather_nd,
     "RepeatInterleave": _repeat_interleave,
     "ScatterUpdate InplaceUpdate": partial(_put_rows, False, False),

@@ -132,7 +132,9 @@ def _cross_entropy_grad(request: Request) -> Workload:
 
 def _norm_rope_cache(request: Request) -> Workload:
     kv, gamma, cos, sin = (as_rows(of_floats(request.input(place, 1))) for place in range(4))
-    slots = shaped(request.input(4), kv.shape[0])
+    index = request.input(4)  # In the PA_BLK modes it has one number for each block of tokens.
+    need(index.elements <= kv.shape[0], f"{index} has more places than {kv} has tokens")
+    slots = read_as(index, kv.shape[:1])
     need(
         gamma.shape[0] == 1 and gamma.elements < kv.shape[1], f"{gamma} is no part of a row of {kv}"
     )

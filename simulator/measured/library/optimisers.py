@@ -11,6 +11,11 @@ from ascendsim.simulator.measured.library.elementwise import copied, mapped
 from ascendsim.simulator.measured.library.request import Request, Rule, Rules, shaped
 from ascendsim.simulator.measured.workload import Workload
 
+FOREACH_UNARY = """
+    abs acos asin atan ceil cos cosh erf erfc exp expm1 floor log log10 log1p log2 neg reciprocal
+    round sigmoid sign sin sinh sqrt tan tanh trunc
+""".split()
+
 
 def _adamw(request: Request) -> Workload:
     """The weights and both moments come first. The gradient follows, among scalars."""
@@ -86,10 +91,7 @@ RULES: Rules = {
     "ForeachLerpList": partial(_foreach, _lerp, 3),
     "ForeachZero": partial(_foreach, _zero, 1),
     "ForeachNonFiniteCheckAndUnscale": partial(_foreach, partial(mapped, "mul"), 1),
-    **{
-        f"Foreach{name}": partial(_foreach, partial(mapped, name), 1)
-        for name in "abs exp log neg reciprocal sigmoid sign sqrt tanh".split()
-    },
+    **{f"Foreach{name}": partial(_foreach, partial(mapped, name), 1) for name in FOREACH_UNARY},
     **{
         f"Foreach{name}{other}": partial(_foreach, partial(mapped, name), 1 + (other == "List"))
         for name in "add sub mul div pow maximum minimum".split()

@@ -94,7 +94,7 @@ def _after_swiglu(request: Request) -> Workload:
     """With a list of groups, it leaves out the rows past the last of them."""
     x = as_rows(request.input(0, 1))
     need(x.elements == 2 * request.output.elements, f"{request.output} is not half of {x}")
-    groups = [y for y in request.tensors[1:] if y.dtype is DType.INT64]
+    groups = [y for y in request.tensors[1:] if y.dtype in (DType.INT32, DType.INT64)]
     if groups:
         x = read_as(x, (routed_rows(request, x.shape[0], groups[0].shape[0]), x.shape[1]))
     _note_codes(request)

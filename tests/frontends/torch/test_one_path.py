@@ -84,7 +84,7 @@ def test_operands_of_one_size_are_told_apart_by_their_place():
     from ascendsim.torch.recorder import record
 
     x, mask = (torch.empty(64, 64, dtype=t, device="meta") for t in (torch.int8, torch.bool))
-    recording = record(lambda x, mask: x.masked_fill(mask, 1), (x, mask), {})
+    recording = record(lambda x, mask: x.masked_fill_(mask, 1), (x, mask), {})
     (launch,) = recording.trace(sim.device("a2"), None, Need.VERDICT).launches
     assert [str(view.dtype) for view in launch.kernel.graph.inputs] == ["bool", "int8"]
     assert [stored.storage for stored in launch.reads[:2]] == [1, 0]
