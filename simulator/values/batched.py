@@ -73,6 +73,9 @@ class _Batch:
             if loop.batchable and stage.unit == "vector"
         }
         self.sizes = self._batch_sizes()
+        self.ledgers = {  # These may be filled a part at a time.
+            n for n, x in enumerate(stage.buffers) if x.memory == "WORKSPACE" and stage.tile_by_tile
+        }
 
     def _batch_sizes(self) -> list[int]:
         """Tiles to a batch on each axis, filled from the innermost so as to keep memory order."""
@@ -162,6 +165,10 @@ class _Batch:
                 if result.shape[axis] > total.shape[axis]:
                     result = _combined(instruction.combine, result, axis)
             instruction.combine(total, result, out=total)
+        elif write.frame is not None and write.buffer in self.ledgers:
+            if write.buffer not in self.held:
+                self.held[write.buffer] = np.empty(batched_shape(write.frame), result.dtype)
+            self._read(write)[...] = result
         elif write.frame is not None and instruction.pipe in ("VECTOR", "CUBE"):
             # An accumulator: each tile of the batch needs its own.
             self.held[write.buffer] = np.empty(

@@ -88,7 +88,11 @@ class Flash:
             masking = (t.each("mask", few.shape) + t.each("sel", (own, blocks.keys))) * blocks.edges
             first = t.load("sinks", sinks(own), "UB") if sinks else _ZERO
             start = _state_of_sinks if sinks else _FIRST_STATE.__add__
-            self.state[t.peer] = t.vector("state", start, (first,), few, "dup", masking)
+            state = self.state[t.peer] = t.buffer("state", "UB", FP32, few.shape)
+            # As a second writer it gets slots of its own, and spares those that are still read.
+            t.emit(
+                "first state", "VECTOR", (first,), state, start, t.each("dup", few.shape) + masking
+            )
             self._lag(_UPDATE_LAG)
             self.mixed[t.peer] = t.vector("mixed", None, (_ZERO,), wide, "dup")
 
