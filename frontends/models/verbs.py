@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 
 from ascendsim.api.comparing import compared
@@ -22,6 +24,19 @@ from ascendsim.reports.results.model_comparison import ModelComparison
 from ascendsim.reports.summary.model import fit_of
 
 
+@contextmanager
+def _without_sweeping() -> Iterator[None]:
+    """Sweeping the objects that torch's import makes would slow a step by a quarter."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@_without_sweeping()
 def model(
     config: str | os.PathLike[str],
     *,

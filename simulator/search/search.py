@@ -38,6 +38,8 @@ class Budget(NamedTuple):
 
 QUICK = Budget(rounds=4, gain=TIED_WITHIN, simulations=4)  # For a tile that was not asked for.
 THOROUGH = Budget(rounds=6, gain=0.003, simulations=200, seeds=3, effort=9000)
+# A library tiles by rules. Climbing from the candidates would take longer, and be no nearer to it.
+BY_RULE = QUICK._replace(rounds=0)
 SECOND_OPINION = THOROUGH._replace(seeds=1, effort=2500)
 _EFFORT_OF_A_TILE = 14  # Judging it, and all else that does not grow with its instructions.
 _EFFORT_OF_A_RUN = 5  # Times that of lowering it.
@@ -176,14 +178,20 @@ def with_tile(kernel: Kernel) -> Kernel:
     asked = kernel.problem
     if refuses(asked.rules.call_findings, asked.options):
         return kernel
-    options, tile, ranked_under = asked.stack.tiling(asked.call, asked.device, asked.options)
-    problem = asked.under(options)
-    if tile is None and ranked_under and (chosen := choose_tile(problem.under(ranked_under))):
+    options, tile, ranked_under, by_rule = asked.stack.tiling(
+        asked.call, asked.device, asked.options
+    )
+    problem, budget = asked.under(options), BY_RULE if by_rule else QUICK
+    if (
+        tile is None
+        and ranked_under
+        and (chosen := choose_tile(problem.under(ranked_under), budget))
+    ):
         tile = chosen[0].tile
     if tile is not None and (tile := problem.as_written(tile)):
         return problem.kernel(tile, is_free=True)
     ranking = problem.under(replace(ranked_under or options, force=options.force))
-    if (chosen := choose_tile(ranking)) is None:
+    if (chosen := choose_tile(ranking, budget)) is None:
         return kernel
     if ranking is problem:
         return kernel_of(problem, *chosen)
