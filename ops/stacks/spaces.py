@@ -143,7 +143,10 @@ class VectorSpace:
             given = tile or (0,) * len(space)
             tile = tuple(n if n > 0 else d for n, d in zip(given, default, strict=False))
         units = problem.rules.tile_units(len(space))
-        return nearest_tile(clip(tile, space), units, problem.is_clean)
+        found = nearest_tile(clip(tile, space), units, problem.is_clean)
+        # A part of lower rank reads the tile from the front, so an outer extent is its row.
+        as_rows = (problem.rules.row_unit,) * len(space)
+        return found or nearest_tile(clip(tile, space), as_rows, problem.is_clean)
 
     def canonical(self, tile: Shape) -> Tile:
         return tuple(map(min, tile, self.space))

@@ -6,9 +6,14 @@ from dataclasses import replace
 from math import pi, sqrt
 
 from ascendsim.configs.dtypes import DType
+from ascendsim.ops.catalogue.common import axis_keyword
 from ascendsim.ops.catalogue.fused.composites import widened
-from ascendsim.ops.catalogue.library.declaring import library_op
+from ascendsim.ops.catalogue.library.declaring import library_op, listed_op
+from ascendsim.ops.catalogue.move.parts import axis_of
+from ascendsim.ops.catalogue.serving.signatures import floats, refuse
 from ascendsim.ops.ir.graph import Builder
+from ascendsim.ops.ir.op import Call, Keyword
+from ascendsim.ops.ir.options import parse_flag
 from ascendsim.ops.ir.tensors import Spec, View
 
 _GELU_CUBIC, _GELU_FACTOR = 0.044715, 2 * sqrt(2 / pi)
@@ -59,9 +64,21 @@ def mish(graph: Builder, x: View) -> View:
     return graph.cast(graph("mul", wide, graph("tanh", wide_softplus(graph, wide))), x.dtype)
 
 
-@library_op("elementwise", "dim keeps_gelu")
-def geglu(graph: Builder, x: View, dim: int, keeps_gelu: bool | None) -> tuple[View, ...]:
-    """With `keeps_gelu` it also writes the gate's activation, which its gradient reads."""
+def _check_halves(call: Call) -> None:
+    floats(call, "x")
+    axis = axis_of(call)
+    if (extent := call.tensors[0].shape[axis]) % 2:
+        refuse(f"geglu halves axis {axis}, whose extent {extent} is odd. Make it even.", "attr")
+
+
+@listed_op(
+    "elementwise", _check_halves, {"dim": axis_keyword(), "keeps_gelu": Keyword(False, parse_flag)}
+)
+def geglu(graph: Builder, x: View, dim: int, keeps_gelu: bool) -> tuple[View, ...]:
+    """The tanh form of gelu on the first half, times the second.
+
+    With `keeps_gelu` it also writes the gate's activation, which its gradient reads.
+    """
     axis, half = dim % len(x.shape), x.shape[dim] // 2
     gate, up = (widened(graph, x.narrowed(axis, start, half)) for start in (0, half))
     opened = graph("gelu", gate, approximate="tanh")

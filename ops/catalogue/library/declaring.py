@@ -8,6 +8,7 @@ from typing import Any
 
 from ascendsim.ops.catalogue.common import EVERY_DTYPE
 from ascendsim.ops.catalogue.move.parts import ANY_RANK
+from ascendsim.ops.catalogue.serving.signatures import FLOAT_PAGE, refuse
 from ascendsim.ops.ir.directives import Scope
 from ascendsim.ops.ir.graph import Builder
 from ascendsim.ops.ir.op import Call, Geometry, Keyword, Op, Page, declare
@@ -48,14 +49,35 @@ def library_op(
     def declared(expand: Expand) -> Expand:
         names = expand.__code__.co_varnames[1 : expand.__code__.co_argcount]
         operands = tuple(name for name in names if name not in every_keyword)
+        defaults: dict[str, Any] = {"geometry": _geometry_by_expanding, "listed": False}
         declare(Op(
             name=expand.__name__, family=family, operands=operands, page=page, expand=expand,
-            geometry=_geometry_by_expanding, keywords=every_keyword, listed=False,
-            **fields,
+            keywords=every_keyword, **defaults | fields,
         ))  # fmt: skip
         return expand
 
     return declared
+
+
+def listed_op(
+    family: str,
+    check: Callable[[Call], None],
+    keywords: Mapping[str, Keyword] | None = None,
+    page: Page = FLOAT_PAGE,
+    kinds: str = "f",
+    **fields: Any,
+) -> Callable[[Expand], Expand]:
+    """The same for one that users call. `check` refuses operands before its parts see them."""
+
+    def geometry(call: Call) -> Geometry:
+        if empty := next((x for x in call.tensors if 0 in x.shape), None):
+            refuse(f"The tensor {empty} is empty. Every extent must be at least 1.", "size")
+        check(call)
+        return _geometry_by_expanding(call)
+
+    return library_op(
+        family, "", page, keywords, geometry=geometry, listed=True, kinds=kinds, **fields
+    )
 
 
 def next_pass(graph: Builder) -> None:

@@ -5,25 +5,47 @@ from __future__ import annotations
 from ascendsim.configs.dtypes import DType
 from ascendsim.ops.catalogue.fused.composites import divided, widened
 from ascendsim.ops.catalogue.fused.dynamic_quant import as_scalars
-from ascendsim.ops.catalogue.library.declaring import library_op
+from ascendsim.ops.catalogue.library.declaring import ANYTHING, library_op, listed_op
 from ascendsim.ops.catalogue.library.moves import put_rows, zeroed
 from ascendsim.ops.catalogue.library.quantisers import quantised_by_row
+from ascendsim.ops.catalogue.serving.signatures import by_column, extents, floats, indices, refuse
 from ascendsim.ops.ir.binding import make_call
 from ascendsim.ops.ir.graph import Builder
-from ascendsim.ops.ir.op import find_op
+from ascendsim.ops.ir.op import Call, Keyword, find_op
+from ascendsim.ops.ir.options import parse_choice, parse_count, parse_flag
 from ascendsim.ops.ir.tensors import View
 
+_GATING = {
+    "k": Keyword(None, parse_count, required=True),
+    "score": Keyword("softmax", lambda name, x: parse_choice(name, x, ("softmax", "sigmoid"))),
+    "renormalise": Keyword(True, parse_flag),
+}
+_PERMUTING = {
+    "routed": Keyword(None, parse_count),
+    "gives": Keyword("order", lambda name, x: parse_choice(name, x, ("order", "places"))),
+}
 
-@library_op("sort", "k score", optional=("bias",))
+
+def _check_gating(call: Call) -> None:
+    floats(call, "logits")
+    experts = extents(call, logits="T E")["E"]
+    by_column(call, experts, "bias")
+    if (k := call.keywords["k"]) > experts:
+        refuse(f"k is {k:,}, and there are only {experts:,} experts. Lower it.", "attr")
+
+
+@listed_op("sort", _check_gating, _GATING, optional=("bias",))
 def moe_gating(
-    graph: Builder, logits: View, bias: View | None, k: int, score: str
+    graph: Builder, logits: View, bias: View | None, k: int, score: str, renormalise: bool
 ) -> tuple[View, View]:
-    """The weights and numbers of each token's `k` experts. `score` is softmax or sigmoid."""
+    """The weights and numbers of each token's `k` experts."""
     scores = graph(score, widened(graph, logits))
     ranked = graph("add", scores, widened(graph, bias, 2)) if bias else scores
     weights, chosen = graph.add(make_call(find_op("topk"), ranked, k=k))
     if bias:  # It steers the choice, but not the weights.
         weights = graph("gather", scores, chosen, dim=1)
+    if not renormalise:
+        return graph.cast(weights, logits.dtype), chosen
     total = graph("sum", weights, dim=-1, keepdim=True)
     # The source of MoeGatingTopK waits for the scalar unit three times a token, and the last
     # time for this sum.
@@ -33,23 +55,52 @@ def moe_gating(
     return graph.cast(shares, logits.dtype), chosen
 
 
-@library_op("index", "routed")
-def moe_permute(graph: Builder, x: View, chosen: View, routed: int) -> tuple[View, View]:
-    """The first `routed` copies of tokens in the order of their experts, and that order."""
-    numbers = widened(graph, graph.reshape(chosen, (chosen.elements,)))
-    order = graph("argsort", numbers)
-    tokens = graph("floor_div", order.narrowed(0, 0, routed), chosen.elements // x.shape[0])
-    return graph("index_select", x, tokens, dim=0), order
+def _check_permute(call: Call) -> None:
+    indices(call, "chosen")
+    n = extents(call, x="T hidden", chosen="T k")
+    if (routed := call.keywords["routed"] or 0) > (copies := n["T"] * n["k"]):
+        refuse(
+            f"routed is {routed:,}, and the tokens have only {copies:,} copies. Lower it.", "attr"
+        )
 
 
-@library_op("index", "routed")
-def moe_permute_quant(graph: Builder, x: View, chosen: View, routed: int) -> tuple[View, ...]:
+@listed_op("index", _check_permute, _PERMUTING, ANYTHING, "fiub")
+def moe_permute(
+    graph: Builder, x: View, chosen: View, routed: int | None, gives: str
+) -> tuple[View, View]:
+    """The first `routed` copies of tokens in the order of their experts. With them come the number
+    of each row's copy, or else the row of each copy, which `moe_unpermute` takes."""
+    copies = chosen.elements
+    order = graph("argsort", widened(graph, graph.reshape(chosen, (copies,))))
+    tokens = graph("floor_div", order.narrowed(0, 0, routed or copies), chosen.shape[1])
+    rows = graph("index_select", x, tokens, dim=0)
+    if gives == "order":
+        return rows, order
+    numbers = graph.cast(graph("arange", end=copies), order.dtype)
+    return rows, graph.reshape(put_rows(graph, order, numbers.unsqueezed(1), copies), chosen.shape)
+
+
+def _check_permute_quant(call: Call) -> None:
+    floats(call, "x")
+    _check_permute(call)
+
+
+@listed_op("index", _check_permute_quant, _PERMUTING)
+def moe_permute_quant(
+    graph: Builder, x: View, chosen: View, routed: int | None, gives: str
+) -> tuple[View, ...]:
     """The copies in int8, their scales, and the order."""
-    rows, order = moe_permute(graph, x, chosen, routed)
+    rows, order = moe_permute(graph, x, chosen, routed, gives)
     return *quantised_by_row(graph, rows), order
 
 
-@library_op("index")
+def _check_unpermute(call: Call) -> None:
+    floats(call, "rows", "weights")
+    indices(call, "places")
+    extents(call, rows="copies hidden", places="T k", weights="T k")
+
+
+@listed_op("index", _check_unpermute)
 def moe_unpermute(graph: Builder, rows: View, places: View, weights: View) -> View:
     """Each token's weighted sum. `places` and `weights` are [tokens, k]."""
     picked = widened(graph, graph("index_select", rows, places, dim=0))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NoReturn
 
+from ascendsim.configs.dtypes import DType
 from ascendsim.configs.errors import InputError, excerpt
 from ascendsim.configs.model import Device
 from ascendsim.ops.catalogue.common import FLOATS, parse_real
@@ -43,16 +44,42 @@ def extents(call: Call, known: dict[str, int] | None = None, /, **axes: str) -> 
     return found
 
 
+def floats(call: Call, *names: str) -> None:
+    for name in names:
+        if (tensor := operand(call, name)) and not is_plain_float(tensor):
+            refuse(_not_a_float(call, name, tensor), "dtype")
+
+
+def indices(call: Call, *names: str) -> None:
+    for name in names:
+        if (tensor := operand(call, name)) and tensor.dtype not in (DType.INT32, DType.INT64):
+            message = f"{call.op.name}'s {name} must be int32 or int64, not {tensor.dtype}."
+            refuse(f"{message} Cast it.", "dtype")
+
+
+def by_column(call: Call, columns: int, *names: str, or_one: bool = False) -> None:
+    """Each has a float for each column, as [N] or [1, N]; or with `or_one`, one for all."""
+    floats(call, *names)
+    allowed = [shape for n in (columns, *[1] * or_one) for shape in ((n,), (1, n))]
+    for name in names:
+        if (tensor := operand(call, name)) and tensor.shape not in allowed:
+            message = f"{call.op.name} takes {name} as ({columns},), not {tensor.shape}."
+            refuse(f"{message} Give one for each column.", "broadcast")
+
+
+def _not_a_float(call: Call, name: str, tensor: Spec) -> str:
+    return f"{call.op.name}'s {name} must be fp16, bf16 or fp32, not {tensor.dtype}. Cast it."
+
+
 def all_floats(call: Call, device: Device) -> Iterator[Objection]:
     for name in call.op.operands:
         tensor = operand(call, name)
         if tensor and name not in call.op.uniform and not is_plain_float(tensor):
-            message = f"{call.op.name}'s {name} must be fp16, bf16 or fp32, not {tensor.dtype}."
-            yield Objection("dtype", f"{message} Cast it.", despite_force=True)
+            yield Objection("dtype", _not_a_float(call, name, tensor), despite_force=True)
 
 
 def is_plain_float(tensor: Spec) -> bool:
-    return tensor.dtype in FLOATS["2201"]
+    return tensor.dtype.kind == "f" and not tensor.dtype.is_low_precision
 
 
 def _parse_epsilon(name: str, given: object) -> float:

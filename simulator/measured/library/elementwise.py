@@ -191,6 +191,7 @@ RULES: Rules = {
         name: partial(mapped, name)
         for name, op in REGISTRY.items()
         if op.listed and op.family == "elementwise" and not name.endswith("_")
+        if not op.page.any_size  # A server's kernels have op types of their own.
     },
     **{names: partial(mapped, name) for name, names in _ALIASES.items()},
     "clone TensorMove Identity Assign": copied,
