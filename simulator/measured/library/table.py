@@ -17,6 +17,7 @@ from ascendsim.simulator.measured.library import (
     elementwise,
     experts,
     grouped,
+    hybrids,
     indexing,
     matmuls,
     moves,
@@ -31,7 +32,7 @@ from ascendsim.simulator.measured.workload import Input, Workload
 
 _FAMILIES = (
     elementwise, reductions, norms, quantisers, matmuls, grouped, attention, convolution, resizes,
-    moves, indexing, experts, optimisers,
+    moves, indexing, experts, optimisers, hybrids,
 )  # fmt: skip
 _TAKE_NZ = frozenset([*matmuls.RULES.values(), *grouped.RULES.values()])
 # These read the second axis as channels.
