@@ -25,7 +25,7 @@ from ascendsim.torch.rows import (
     with_tensors,
 )
 
-UNINITIALISED = "empty empty_like empty_strided new_empty new_empty_strided".split()
+UNINITIALISED = "empty empty_like empty_strided empty_permuted new_empty new_empty_strided".split()
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _FREE = "set _unsafe_view unsafe_split unsafe_split_with_sizes".split()
 # Each is one pass over its operands, though torch does not tag it as pointwise.
@@ -37,7 +37,15 @@ _STREAMING = """
     rrelu_with_noise tril_indices triu_indices repeat_interleave _unique2 unique_consecutive
     unique_dim median nanmedian kthvalue mode upsample_bicubic2d upsample_bicubic2d_backward
     _upsample_bicubic2d_aa _upsample_bilinear2d_aa _amp_foreach_non_finite_check_and_unscale
-    _amp_update_scale _fused_sgd index_reduce put segment_reduce
+    _amp_update_scale _fused_sgd _fused_adagrad index_reduce put segment_reduce _unique histogram
+    unique_dim_consecutive nonzero_static _logcumsumexp _masked_softmax _masked_softmax_backward
+    _masked_scale _add_relu _weight_norm_interface_backward binomial _standard_gamma
+    _standard_gamma_grad _sample_dirichlet _dirichlet_grad batch_norm_stats batch_norm_elemt
+    batch_norm_backward_reduce batch_norm_backward_elemt batch_norm_gather_stats_with_counts
+    fractional_max_pool2d fractional_max_pool3d fractional_max_pool2d_backward
+    fractional_max_pool3d_backward _upsample_bicubic2d_aa_backward _upsample_bilinear2d_aa_backward
+    multi_margin_loss_backward multilabel_margin_loss_backward _thnn_fused_lstm_cell
+    _thnn_fused_gru_cell _embedding_bag_per_sample_weights_backward
 """.split()
 # By the library's type. One that it lacks takes the nearest in its arithmetic.
 _ELEMENTWISE = {
@@ -54,7 +62,8 @@ _ELEMENTWISE = {
     "log_sigmoid_backward",
 }  # fmt: skip
 _CREATIONS = {
-    "zeros": "zeros zeros_like new_zeros zero select_backward diagonal_backward diag_embed",
+    "zeros": "zeros zeros_like new_zeros zero select_backward diagonal_backward diag_embed "
+    "_efficientzerotensor",
     "OnesLike": "ones ones_like new_ones",
     "Fill": "full full_like new_full fill scalar_tensor eye",
     "normal": "rand rand_like randn randn_like normal uniform bernoulli randint randint_like "
@@ -211,7 +220,7 @@ _TRANSLATIONS = _RENAMED | _by_name({
     **{names: partial(_along_dim, kind) for kind, names in _ALONG_DIM.items()},
     **aten_layers.TRANSLATIONS,
     **aten_moves.TRANSLATIONS,
-    "histc bincount": _histogram, "aminmax": _both_extremes, "polar": _polar,
+    "histc bincount": _histogram, "aminmax _aminmax": _both_extremes, "polar": _polar,
     "glu glu_backward": _gated, "_fused_adam _fused_adamw": _fused_adam,
 })  # fmt: skip
 
@@ -244,8 +253,12 @@ def _is_free(func: Any) -> bool:
 def is_timed_whole(func: Any) -> bool:
     """By its kernels, or by its bytes if it only moves or maps elements."""
     name = name_of(func)
+    schema = func._schema
+    if not (schema.is_mutable or any("Tensor" in str(x.type) for x in schema.returns)):
+        return True  # It makes no tensor.
     if func.namespace != "aten":
-        return bool(func.is_view or torch.Tag.pointwise in func.tags)
+        is_mapped = torch.Tag.pointwise in func.tags and func.namespace != "prims"
+        return is_mapped or "c10d" in func.namespace  # A collective only moves.
     is_known = _is_free(func) or _translation(name, False) is not None
     return is_known or name in _STREAMING or _is_pointwise(name)
 
@@ -263,6 +276,12 @@ def is_composite(func: Any) -> bool:
         func.name()
     ) and torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), COMPOSITE)
     return bool(has_parts) and name_of(func) not in _TRANSLATIONS
+
+
+def keeps_layout(func: Any) -> bool:
+    """op-plugin makes every other result contiguous, where torch follows the operands' strides."""
+    name = name_of(func)
+    return name in ("clone", "_to_copy", *UNINITIALISED) or name.endswith("_like")
 
 
 def _named(func: Any, args: Sequence[Any], kwargs: Arguments) -> dict[str, Any]:

@@ -177,6 +177,29 @@ def _batch_norm(arguments: Arguments, outputs: list[Any]) -> Launches:
     yield kind, [arguments["input"]], outputs[:1]
 
 
+def _embedding_bag(arguments: Arguments, outputs: list[Any]) -> Launches:
+    """Bags are of equal size."""
+    table, indices, result = arguments["weight"], flat(arguments["indices"]), outputs[0]
+    bags, width = result.shape
+    if not len(indices):
+        yield "zeros", [], [result]
+        return
+    yield "GatherV2", [table, indices], [rows := table.new_empty(len(indices), width)], {"dim": 0}
+    if (weights := arguments["per_sample_weights"]) is not None:
+        yield "mul", [rows, read_as(weights, len(indices), 1)], [rows]
+    if (each := -(-len(indices) // bags)) > 1:
+        yield "sum", [laid(rows, bags, each, width)], [result], {"dim": (1,)}
+    else:
+        yield "TensorMove", [laid(rows, bags, width)], [result]
+
+
+def _embedding_bag_backward(arguments: Arguments, outputs: list[Any]) -> Launches:
+    dy, indices = arguments["grad"], flat(arguments["indices"])
+    rows = dy.new_empty(len(indices), dy.shape[1])
+    yield "GatherV2", [dy, indices], [rows], {"dim": 0}
+    yield "EmbeddingDenseGrad", [rows, indices], outputs
+
+
 def _loss(steps: str, arguments: Arguments, outputs: list[Any]) -> Launches:
     """The first step takes the prediction and the target, and the others its result."""
     x, reduces = arguments["self"], arguments["reduction"] != _NO_REDUCTION
@@ -213,6 +236,8 @@ TRANSLATIONS: Translations = {
     "nll_loss_forward nll_loss2d_forward": partial(_reading, "NLLLoss", "self target"),
     "nll_loss_backward nll_loss2d_backward": partial(_reading, "NLLLossGrad", "target"),
     "embedding_dense_backward": partial(_reading, "EmbeddingDenseGrad", "grad_output indices"),
+    "_embedding_bag _embedding_bag_forward_only": _embedding_bag,
+    "_embedding_bag_backward _embedding_bag_dense_backward": _embedding_bag_backward,
     "mse_loss smooth_l1_loss huber_loss": partial(_loss, "sub square"),
     "binary_cross_entropy binary_cross_entropy_with_logits": partial(_loss, "mul log"),
     "mse_loss_backward smooth_l1_loss_backward huber_loss_backward": _loss_backward,

@@ -15,6 +15,7 @@ from torch.nn.modules import module as modules
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ascendsim.torch.rows import with_tensors
+from ascendsim.torch.threads import Threads
 from ascendsim.torch.twins import Twins
 
 _LEVELS_NAMED = 2
@@ -40,13 +41,18 @@ def _restore(held: dict[str, Any], before: dict[str, Any]) -> None:
 
 
 class Follower:
-    def __init__(self, twins: Twins, paused: Callable[[], AbstractContextManager[None]]) -> None:
-        self._twins, self._paused = twins, paused
-        self._thread = threading.current_thread()
+    def __init__(
+        self, twins: Twins, threads: Threads, paused: Callable[[], AbstractContextManager[None]]
+    ) -> None:
+        self._twins, self._threads, self._paused = twins, threads, paused
         self._names: dict[int, str] = {}
-        self._path: list[str] = []
+        self._paths = defaultdict[int, list[str]](list)  # By thread.
         self._kept: set[int] = set()
         self._undo = ExitStack()
+
+    @property
+    def _path(self) -> list[str]:
+        return self._paths[threading.get_ident()]
 
     @property
     def layer(self) -> str:
@@ -77,7 +83,7 @@ class Follower:
                 self._keep(held)
 
     def _enter(self, module: Any, arguments: Any) -> None:
-        if threading.current_thread() is not self._thread:
+        if not self._threads.is_recorded:
             return
         if id(module) not in self._names and not self._path:
             kind = type(module).__name__
@@ -89,12 +95,12 @@ class Follower:
         self._path.append(self._names.get(id(module), self.layer))
 
     def _leave(self, module: Any, arguments: Any, result: Any) -> None:
-        if threading.current_thread() is self._thread:
+        if self._threads.is_recorded:
             del self._path[-1:]
 
     def _step(self, optimiser: Any, args: Any, kwargs: Any) -> None:
         """It steps twins, with a state of their own."""
-        if threading.current_thread() is not self._thread or id(vars(optimiser)) in self._kept:
+        if not self._threads.is_recorded or id(vars(optimiser)) in self._kept:
             return
         self._keep(vars(optimiser))
         groups, state = optimiser.param_groups, optimiser.state

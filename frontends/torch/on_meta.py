@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch.overrides import TorchFunctionMode, redispatch_function
 
 from ascendsim.configs.errors import InputError
 from ascendsim.torch import whole_ops
-from ascendsim.torch.autocast import autocast
+from ascendsim.torch.autocast import Autocast
 from ascendsim.torch.rows import Arguments, tensors_in, unrecorded, with_tensors
 from ascendsim.torch.twins import Twins
 
-_MASK_NOTE = "Attention with a mask tensor is timed as if every query saw every key."
 _NOT_THE_CALLERS = str(Path(torch.__file__).parent), str(Path(__file__).parent.parent)
 # These call further torch functions, which are to be caught too.
 _ENTERED = "multi_head_attention_forward", "backward", "grad"
@@ -44,17 +45,29 @@ def _as_meta_device(given: Any) -> Any:
     return "meta" if isinstance(given, str | torch.device) else given
 
 
+@contextmanager
+def npu_methods() -> Iterator[None]:
+    """`x.npu()` and `module.npu()`, which only torch_npu adds."""
+    with ExitStack() as stack:
+        for owner in (torch.Tensor, torch.nn.Module):
+            stack.enter_context(patch.object(owner, "npu", lambda x, *_, **__: x, create=True))
+        yield
+
+
 class OnMeta(TorchFunctionMode):  # type: ignore[misc]
-    def __init__(self, twins: Twins, note: whole_ops.Note, notes: list[str]) -> None:
+    def __init__(self, twins: Twins, note: whole_ops.Note, autocast: Autocast) -> None:
         super().__init__()
-        self._twins, self._note, self._notes = twins, note, notes
+        self._twins, self._note, self._autocast = twins, note, autocast
+        self.is_over = False  # A thread may outlive its recording.
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Arguments | None = None
     ) -> Any:
+        if self.is_over:
+            return func(*args, **kwargs or {})
         name = getattr(func, "__name__", "")
         given = with_tensors(self._twins.of, (tuple(args), dict(kwargs or {})))
-        args, keywords = autocast(name, given)
+        args, keywords = self._autocast.arguments(name, given)
         if str(keywords.get("device") or "cpu") != "cpu":  # All accelerators are the one die.
             keywords["device"] = "meta"
         if name in _ENTERED:
@@ -70,7 +83,11 @@ class OnMeta(TorchFunctionMode):  # type: ignore[misc]
                 return self._constant(func, *args, **keywords)
             case "__getitem__":
                 return func(args[0], self._index(args[1]))
-            case "cpu" | "cuda" | "npu" | "pin_memory":
+            case "device" if str(args[0] if args else "").startswith("npu"):
+                return func("meta")
+            case "_parse_to":  # A module's tensors stay where they are, and get twins.
+                return None, *func(*map(_as_meta_device, args), **keywords)[1:]
+            case "cpu" | "cuda" | "pin_memory":
                 return args[0]
             case "to" if args[0].is_meta:
                 return func(*map(_as_meta_device, args), **keywords)
@@ -78,11 +95,9 @@ class OnMeta(TorchFunctionMode):  # type: ignore[misc]
                 dtypes = [x for x in (*args, *keywords.values()) if isinstance(x, torch.dtype)]
                 return args[0].to(*dtypes or [x.dtype for x in tensors_in(args)[-1:]])
             case "scaled_dot_product_attention":
-                return self._attention(*args, **keywords)
+                return whole_ops.torch_attention(self._note, *args, **keywords)
             case "attend":
                 return whole_ops.attention(self._note, *args)
-            case "rms_norm":
-                return whole_ops.rms_norm(self._note, *args, **keywords)
             case "dropout" if keywords.get("training") and 0 < keywords["p"] < 1:
                 return torch.native_dropout(args[0], keywords["p"], True)[0]
             case "_nested_tensor_from_mask_left_aligned":  # So padded sequences stay padded.
@@ -102,18 +117,3 @@ class OnMeta(TorchFunctionMode):  # type: ignore[misc]
             return tuple(map(self._index, given))
         is_list = isinstance(given, list) and given and all(isinstance(n, int) for n in given)
         return self._constant(torch.tensor, given) if is_list else given
-
-    def _attention(
-        self,
-        query: Any,
-        key: Any,
-        value: Any,
-        attn_mask: Any = None,
-        dropout_p: float = 0,
-        is_causal: bool = False,
-        scale: float | None = None,
-        enable_gqa: bool = False,
-    ) -> Any:
-        if attn_mask is not None and _MASK_NOTE not in self._notes:
-            self._notes.append(_MASK_NOTE)
-        return whole_ops.torch_attention(self._note, query, key, value, bool(is_causal), enable_gqa)

@@ -24,7 +24,9 @@ def launches(result):
 
 def mlp(width=1024, layers=1, device="meta"):
     def layer():
-        return nn.Sequential(nn.RMSNorm(width), nn.Linear(width, width, bias=False), nn.SiLU())
+        return nn.Sequential(
+            nn.LayerNorm(width, bias=False), nn.Linear(width, width, bias=False), nn.SiLU()
+        )
 
     with torch.device(device):
         return nn.Sequential(*(layer() for _ in range(layers))).bfloat16()
@@ -64,7 +66,7 @@ def test_a_weight_is_cold_whatever_its_role():
     assert held.traffic.hbm_bytes - given.traffic.hbm_bytes == pytest.approx(2 * MIB, rel=0.05)
 
 
-def test_attention_and_norms_are_caught_whole():
+def test_attention_and_layer_norm_are_one_kernel_each():
     layer = nn.TransformerEncoderLayer(
         256, 4, 512, 0.0, batch_first=True, device="meta", dtype=torch.bfloat16
     )
@@ -74,7 +76,11 @@ def test_attention_and_norms_are_caught_whole():
         2,
         4,
     )
-    assert launches(sim.simulate(mlp(), meta(8, 1024))) == {"rms_norm": 1, "mm": 1, "silu": 1}
+    assert launches(sim.simulate(mlp(), meta(8, 1024))) == {
+        "native_layer_norm": 1,
+        "mm": 1,
+        "silu": 1,
+    }
 
 
 def test_backward():
@@ -86,7 +92,11 @@ def test_backward():
 
     result = sim.simulate(step, meta(256, 1024))
     found = launches(result)
-    assert (found["mm"], found["attention_backward"], found["rms_norm_backward"]) == (3, 1, 1)
+    assert (found["mm"], found["attention_backward"], found["native_layer_norm_backward"]) == (
+        3,
+        1,
+        1,
+    )
     assert not result.missing
     assert "(backward)" in [share.name for share in result.by_layer]
 
@@ -255,7 +265,7 @@ def test_a_checkpoint_runs_its_forward_pass_again():
     def step(x):
         torch.utils.checkpoint.checkpoint(model, x, use_reentrant=False).sum().backward()
 
-    assert launches(sim.simulate(step, meta(8, 64)))["rms_norm"] == 2
+    assert launches(sim.simulate(step, meta(8, 64)))["native_layer_norm"] == 2
 
 
 @pytest.mark.parametrize(
@@ -292,7 +302,9 @@ def test_a_transformer_takes_its_masks():
         "tgt_mask": model.generate_square_subsequent_mask(8),
         "src_key_padding_mask": meta(2, 8, dtype=torch.bool),
     }
-    assert launches(sim.simulate(model, x, x, **masks))["attention"] == 3
+    found = launches(sim.simulate(model, x, x, **masks))
+    # torch makes the padding mask a float one, which torch_npu's fused kernel does not take.
+    assert (found["attention"], found["_safe_softmax"]) == (2, 1)
 
 
 def test_causal_queries_see_only_the_first_keys():
