@@ -19,7 +19,7 @@ _MOST_MODULES = 200_000
 
 @contextmanager
 def _modules_bounded() -> Iterator[None]:
-    """For counts under names that the config's reader does not know, and for counts that multiply."""
+    """For counts under names that reading the config does not know, and for those that multiply."""
     made = count(1)
 
     def note(*ignored: Any) -> None:

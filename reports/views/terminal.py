@@ -138,10 +138,8 @@ def run_facts(run: Run) -> dict[str, str]:
 def _step_fact(run: Run) -> dict[str, str]:
     if run.step_us is None or run.host_us is None:
         return {}
-    launching = f"the host launches for {duration(run.host_us)}"
-    return {
-        "Step": f"{duration(run.step_us)} on the wall, bound by the {run.step_bound}; {launching}"
-    }
+    wall = f"{duration(run.step_us)} on the wall, bound by the {run.step_bound}"
+    return {"Step": f"{wall}; the host launches for {duration(run.host_us)}"}
 
 
 def run_text(run: Run) -> str:

@@ -1,4 +1,4 @@
-"""A bounded picture of a step on the wall's clock: the host, the blocks, the kernels and the pipes."""
+"""A bounded picture of a step on the wall's clock: its host, blocks, kernels and pipes."""
 
 from __future__ import annotations
 

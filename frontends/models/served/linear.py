@@ -8,7 +8,7 @@ from ascendsim.configs.dtypes import DType
 from ascendsim.models.precision import Narrow
 from ascendsim.models.served.writer import Tensor, Writer
 
-_FRACTAL = 32
+_BLOCK_BYTES = 32
 
 
 class Codes(NamedTuple):
@@ -25,8 +25,9 @@ def quantised(w: Writer, x: Tensor, dtype: DType) -> Codes:
 
 
 def narrow_weight(w: Writer, name: str, narrow: Narrow, *shape: int) -> Tensor:
-    """Those that meet whole numbers are kept in the cube's own format, if they fill its blocks."""
-    in_blocks = narrow.inputs is DType.INT8 and not any(n % _FRACTAL for n in shape[-2:])
+    """Whole numbers are kept in the cube's own format, if they fill its blocks."""
+    fills = not any(narrow.dtype.bytes_of(n) % _BLOCK_BYTES for n in shape[-2:])
+    in_blocks = narrow.dtype.kind == "i" and fills
     return w.weight(name, *shape, dtype=narrow.dtype, format="NZ" if in_blocks else "ND")
 
 

@@ -30,7 +30,7 @@ class Dense:
 
 
 def group_sizes(experts: int, top: int, tokens: int) -> tuple[int, ...]:
-    """Each token picks `top` experts at random. So many get a token on average, and share evenly."""
+    """Each token picks `top` experts at random. Those that get any, on average, share evenly."""
     rows = tokens * top
     used = min(rows, max(top, round(experts * (1 - (1 - top / experts) ** tokens))))
     return (*(rows // used + (n < rows % used) for n in range(used)), *[0] * (experts - used))
@@ -84,9 +84,8 @@ class Experts:
             given, order = w.launch("moe_permute", x, chosen, routed=rows)
         if narrow and isinstance(given, Codes) and self.activation == "swiglu" and not self.bias:
             weight, scales = self._narrow(w, "gate_up_proj", narrow, hidden, 2 * self.width)
-            given = Codes(*w.launch(
-                "grouped_swiglu_quant", given.values, weight, scales, given.scales, group_sizes=sizes
-            ))  # fmt: skip
+            operands = given.values, weight, scales, given.scales
+            given = Codes(*w.launch("grouped_swiglu_quant", *operands, group_sizes=sizes))
         else:
             both = self._product(w, given, "gate_up_proj", narrow, 2 * self.width, sizes)
             given = w(self.activation, both, dim=-1)

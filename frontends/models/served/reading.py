@@ -42,8 +42,9 @@ class _Reader:
     def size(self, *names: str, default: int | None = None) -> int:
         found = self.get(*names, default=default)
         if type(found) is not int or not 0 < found <= _LARGEST_SIZE:
+            name = next((x for x in names if hasattr(self._config, x)), names[0])
             raise InputError(
-                f"the config's {names[0]} is {excerpt(found)}. Give 1 to {_LARGEST_SIZE:,}."
+                f"the config's {name} is {excerpt(found)}. Give 1 to {_LARGEST_SIZE:,}."
             )
         return found
 
@@ -82,7 +83,7 @@ class _Reader:
             rotary=int(depth * min(1, share)) // 2 * 2 * bool(self.listed("no_rope_layers", 1)),
             window=self.size("sliding_window") if kind == "sliding_attention" else None,
             chunk=self.size("attention_chunk_size") if kind == "chunked_attention" else None,
-            norms="each head" if self.get("use_qk_norm") and not family.qk_norms else family.qk_norms,
+            norms=family.qk_norms or ("each head" if self.get("use_qk_norm") else ""),
             norms_values=is_gemma4, gated=family.gates_attention, qkv_bias=bias,
             keys_are_values=bool(self.get("attention_k_eq_v")) and kind == "full_attention",
             output_bias=bool(self.get("attention_out_bias", default=bias and family.output_bias)),
@@ -99,7 +100,8 @@ class _Reader:
             heads=self.size("num_attention_heads"), kv_rank=self.size("kv_lora_rank"),
             q_rank=self.size("q_lora_rank") if self.get("q_lora_rank") else None,
             plain=self.size("qk_nope_head_dim"), rotary=self.size("qk_rope_head_dim"),
-            value=self.size("v_head_dim"), indexer=self._indexer() if self.get("index_topk") else None,
+            value=self.size("v_head_dim"),
+            indexer=self._indexer() if self.get("index_topk") else None,
         )  # fmt: skip
 
     def _compressed(self, ratio: int, is_indexed: bool) -> Compressed:
@@ -116,7 +118,8 @@ class _Reader:
         return GatedDelta(
             key_heads=self.size("linear_num_key_heads"), key_depth=self.size("linear_key_head_dim"),
             value_heads=self.size("linear_num_value_heads"),
-            value_depth=self.size("linear_value_head_dim"), taps=self.size("linear_conv_kernel_dim"),
+            value_depth=self.size("linear_value_head_dim"),
+            taps=self.size("linear_conv_kernel_dim"),
             has_wide_state=self.get("mamba_ssm_dtype") == "float32",
         )  # fmt: skip
 

@@ -58,17 +58,19 @@ class ServedStep(ModelStep):
         if asked.draft and not self.decoder.has_own_draft:
             yield "The config names no draft layer, so one like its own layers is assumed."
         if asked.draft and asked.accepted is None:
-            yield f"{asked.accepted_drafts:.2f} drafts are assumed to pass. Give yours with --accepted."
+            yield f"{asked.accepted_drafts:.2f} drafts are assumed to pass. --accepted sets that."
 
     @cached_property
     def _tower_parameters(self) -> int:
-        """Those for images and sound. Only the class knows them, so it is built with one layer."""
+        """Those for images and sound. Only the class knows them, so it is built in short."""
         if self.config.get_text_config(decoder=True) is self.config:
             return 0
         from ascendsim.models.building import build
 
-        config = deepcopy(self.config)
-        config.get_text_config(decoder=True).num_hidden_layers = 1
+        config, layers = deepcopy(self.config), self.decoder.layers
+        config.get_text_config(decoder=True).num_hidden_layers = 1 + max(
+            map(layers.index, set(layers))
+        )
         with without_remote_code():
             model = build(self.source, config, self.precision.dtype)
         text = {

@@ -213,8 +213,10 @@ class Writer:
             for x, old in zip(_results(workload), (*into, *[None] * 8), strict=False)
         )
         reads = tuple(x.stored for name in names if isinstance(x := named.get(name), Tensor))
+        # What a layer launches outside its blocks joins them to the residual stream.
+        label = self._one_label or self._label + ".norms" * self._label.endswith("*")
         self.launches.append(Written(
-            workload, reads, tuple(x.stored for x in results), self._one_label or self._label,
+            workload, reads, tuple(x.stored for x in results), label,
             self._issue(triton), self._part, self._times,
         ))  # fmt: skip
         return results

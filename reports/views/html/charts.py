@@ -49,6 +49,7 @@ def figure(
         "yaxis": axis(y),
         "legend": legend,
         "colorway": COLOURS,
+        "modebar": {"orientation": "v"},  # Across the top, it would hide the legend.
         "margin": {"l": 10, "r": 20, "t": 36, "b": 10},
         "font": {"family": "system-ui, sans-serif", "size": 13},
     }

@@ -1,4 +1,4 @@
-"""`ascendsim model`. The configs hold the sizes that each model's makers have published."""
+"""`ascendsim model --engine transformers`, and the reading of configs."""
 
 import json
 import subprocess
@@ -20,7 +20,9 @@ GIB = 1 << 30
 
 def model(name, *flags):
     run = CliRunner().invoke(
-        app, ["model", str(MODELS / name), *flags, "--json"], catch_exceptions=False
+        app,
+        ["model", str(MODELS / name), "--engine", "transformers", *flags, "--json"],
+        catch_exceptions=False,
     )
     return json.loads(run.stdout)
 
@@ -47,7 +49,7 @@ def test_the_cache_counts_towards_the_dies():
     assert report["step"]["kv_cache_bytes"] == 128 * 8192 * 36 * 2 * 8 * 128 * 2 == 144 * GIB
     fit = report["products"]["a2"]
     assert (fit["fits"], fit["dies"]) == (False, 3)  # With 15 GiB of weights, on dies of 64.
-    assert fit["tokens_per_s"] == pytest.approx(128e6 / report["results"]["a2"]["time_us"])
+    assert fit["tokens_per_s"] == pytest.approx(128e6 / fit["step_us"])
     assert any("extrapolated" in note for note in report["notes"])
 
 
@@ -95,6 +97,7 @@ MLA = SMALL | {
     "model_type": "deepseek_v3", "num_key_value_heads": 4, "kv_lora_rank": 128, "q_lora_rank": 128,
 }  # fmt: skip
 EXPERTS = SMALL | {"model_type": "mixtral", "num_local_experts": 4}
+LLAMA4 = SMALL | {"model_type": "llama4_text", "attention_chunk_size": 100, "num_local_experts": 2}
 T5 = {"model_type": "t5", "num_layers": 1, "num_heads": 2, "d_kv": 64, "vocab_size": 1024}
 
 
@@ -121,6 +124,7 @@ def share(result, op):
         (SMALL | {"model_type": "mistral", "sliding_window": 100}, 2 * 100 * TOKEN_BYTES),
         (SMALL | {"model_type": "gemma2", "sliding_window": 100}, (100 + 300) * TOKEN_BYTES),
         (MLA, 2 * 300 * (128 + 64) * 2),
+        (LLAMA4, 2 * 100 * TOKEN_BYTES),
         ({"model_type": "opt", "num_hidden_layers": 1}, 300 * 2 * 768 * 2),
         ({"model_type": "bloom", "n_layer": 1, "vocab_size": 1024}, 300 * 2 * 64 * 2),
         (T5, (300 + 300) * TOKEN_BYTES),  # Its own keys, and the encoder's.
@@ -156,6 +160,46 @@ def test_a_window_shortens_a_prefill(step):
 
     pairs = 1024**2 / 2 + (8192 - 1024) * 1024
     assert attention_us(1024) / attention_us(None) == pytest.approx(pairs / (8192**2 / 2), rel=0.25)
+
+
+def test_a_chunk_sees_only_its_own_keys(step):
+    assert "1x8x2x64" in share(step(LLAMA4, "--context 208")[1], "attention").longest
+    prefill = share(step(LLAMA4, "--tokens 330 --context 350")[1], "attention")
+    assert prefill.launches == 2 * 3  # 80 queries end a chunk, two chunks are whole, and 50 remain.
+
+
+def test_an_eager_step_waits_for_the_host(step):
+    """A chip decodes Llama-2-7B eagerly at about 60 ms a token."""
+    fit = model("llama-2-7b", "--device", "a2")["products"]["a2"]
+    assert (fit["bound"], fit["step_us"]) == ("host", pytest.approx(60_000, rel=0.25))
+    config = SMALL | {"model_type": "llama"}
+    result = step(config, "--launch graph")[1]
+    assert result.step_us == pytest.approx(result.time_us + sim.device("a2").host.replay_us)
+
+
+@pytest.mark.parametrize(
+    ("config", "flags", "words"),
+    [
+        ({"model_type": "deepseek_v4", "num_hidden_layers": 1}, "", "Use --engine server"),
+        ({"model_type": "mamba", "num_hidden_layers": 64}, "--tokens 60000", "over 200,000 ops"),
+        ({"model_type": "gpt2", "n_layer": 1}, "--kv int8", "Leave --kv out"),
+        ({"model_type": "gpt2", "n_layer": 1}, "--draft 1", "Leave --draft out"),
+    ],
+)
+def test_what_only_a_server_does_is_refused(step, config, flags, words):
+    with pytest.raises(sim.InputError, match=words):
+        step(config, flags)
+
+
+@pytest.mark.parametrize(
+    ("declared", "matrix_bytes", "other_bytes"),
+    [({"torch_dtype": "float32"}, 4, 4), ({"quantization_config": {"bits": 4}}, 0.5 + 2 / 128, 2)],
+)
+def test_the_configs_own_types_hold(step, declared, matrix_bytes, other_bytes):
+    found, _ = step(EXPERTS | declared | {"tie_word_embeddings": True})
+    matrices = 2 * 256 * (2 * 256 + 2 * 128 + 4 * 3 * 256 + 4)
+    others = 1024 * 256 + 5 * 256
+    assert found["weight_bytes"] == matrices * matrix_bytes + others * other_bytes
 
 
 def test_an_encoder_runs_only_in_the_first_step(step):
@@ -200,7 +244,7 @@ def configured(folder, config, *flags):
     return model(folder, "--device", "a2", *flags)
 
 
-SMALL = {
+TINY = {
     "hidden_size": 64,
     "num_attention_heads": 4,
     "num_key_value_heads": 4,
@@ -220,8 +264,8 @@ main()
 @pytest.mark.parametrize(
     "config",
     [
-        {"model_type": "llama", "attn_implementation": "kernels-community/flash-attn2", **SMALL},
-        {"model_type": "llava", "text_config": {"model_type": "llama", "_attn_implementation": "flash_attention_2", **SMALL}},
+        {"model_type": "llama", "attn_implementation": "kernels-community/flash-attn2", **TINY},
+        {"model_type": "llava", "text_config": {"model_type": "llama", "_attn_implementation": "flash_attention_2", **TINY}},
         {"model_type": "gpt_neo"},  # Its module asks for a kernel when it is imported.
     ],
 )  # fmt: skip
