@@ -91,7 +91,10 @@ class Judge:
     @cached_property
     def call_findings(self) -> tuple[Finding, ...]:
         """What no tile can mend."""
-        return distinct(self._call_findings(CallOn(self.call, self.geometry, self.device)))
+        found = distinct(self._call_findings(CallOn(self.call, self.geometry, self.device)))
+        # An op that PyPTO lacks checks its own operands, so a general rule would only repeat it.
+        own = self._meaningless if self.call.op.page.any_size else []
+        return tuple(x for x in found if x in own or all(x.code != y.code for y in own))
 
     def _call_findings(self, at: CallOn) -> Iterator[Finding]:
         yield from self._meaningless

@@ -140,6 +140,7 @@ class VectorSpace:
             tile = pad_rank(tile, len(space))
         if not tile or min(tile) < 1:
             default = default_tile(pipeline, problem.plan().cores, None) if pipeline else space
+            default = pad_rank(default, len(space))
             given = tile or (0,) * len(space)
             tile = tuple(n if n > 0 else d for n, d in zip(given, default, strict=False))
         units = problem.rules.tile_units(len(space))

@@ -159,9 +159,9 @@ def _block(t: TileBuilder, job: Job, blocks: _Blocks, shape: Shape) -> None:
         plain = None if widens else t.load("B", blocks.weights_of(w, (k, 1, columns)), "L1")
         frame, scales = (round_up(panel, share), blocks.height, job.tile.n[0]), []
         for name, given, axis in zip("AB", filter(None, block_scales), (COLUMN, ROW), strict=False):
-            held, whole = (with_extent(y, axis, 1) for y in ((k, rows, columns), frame))
-            region = blocks.block_scales_of(given, held)
-            scales.append(t.load(f"{name} scales", region, "MX", held, whole))
+            spanned, whole = (with_extent(y, axis, 1) for y in ((k, rows, columns), frame))
+            region = blocks.block_scales_of(given, spanned)
+            scales.append(t.load(f"{name} scales", region, "MX", spanned, whole))
         for own in t.peers(K, k, share):
             b, t.peer = plain or wide[t.peer], 0
             for step in t.loop(K, own, job.tile.k[0]):

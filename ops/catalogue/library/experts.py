@@ -1,58 +1,23 @@
-"""The routing of a mixture of experts: choosing experts, and taking tokens there and back."""
+"""The routing of a mixture of experts: taking tokens to their experts, and back."""
 
 from __future__ import annotations
 
 from ascendsim.configs.dtypes import DType
-from ascendsim.ops.catalogue.fused.composites import divided, widened
+from ascendsim.ops.catalogue.fused.composites import widened
 from ascendsim.ops.catalogue.fused.dynamic_quant import as_scalars
 from ascendsim.ops.catalogue.library.declaring import ANYTHING, library_op, listed_op
 from ascendsim.ops.catalogue.library.moves import put_rows, zeroed
 from ascendsim.ops.catalogue.library.quantisers import quantised_by_row
-from ascendsim.ops.catalogue.serving.signatures import by_column, extents, floats, indices, refuse
-from ascendsim.ops.ir.binding import make_call
+from ascendsim.ops.catalogue.serving.signatures import extents, floats, indices, operand, refuse
 from ascendsim.ops.ir.graph import Builder
-from ascendsim.ops.ir.op import Call, Keyword, find_op
-from ascendsim.ops.ir.options import parse_choice, parse_count, parse_flag
+from ascendsim.ops.ir.op import Call, Keyword
+from ascendsim.ops.ir.options import parse_choice, parse_count
 from ascendsim.ops.ir.tensors import View
 
-_GATING = {
-    "k": Keyword(None, parse_count, required=True),
-    "score": Keyword("softmax", lambda name, x: parse_choice(name, x, ("softmax", "sigmoid"))),
-    "renormalise": Keyword(True, parse_flag),
-}
 _PERMUTING = {
     "routed": Keyword(None, parse_count),
     "gives": Keyword("order", lambda name, x: parse_choice(name, x, ("order", "places"))),
 }
-
-
-def _check_gating(call: Call) -> None:
-    floats(call, "logits")
-    experts = extents(call, logits="T E")["E"]
-    by_column(call, experts, "bias")
-    if (k := call.keywords["k"]) > experts:
-        refuse(f"k is {k:,}, and there are only {experts:,} experts. Lower it.", "attr")
-
-
-@listed_op("sort", _check_gating, _GATING, optional=("bias",))
-def moe_gating(
-    graph: Builder, logits: View, bias: View | None, k: int, score: str, renormalise: bool
-) -> tuple[View, View]:
-    """The weights and numbers of each token's `k` experts."""
-    scores = graph(score, widened(graph, logits))
-    ranked = graph("add", scores, widened(graph, bias, 2)) if bias else scores
-    weights, chosen = graph.add(make_call(find_op("topk"), ranked, k=k))
-    if bias:  # It steers the choice, but not the weights.
-        weights = graph("gather", scores, chosen, dim=1)
-    if not renormalise:
-        return graph.cast(weights, logits.dtype), chosen
-    total = graph("sum", weights, dim=-1, keepdim=True)
-    # The source of MoeGatingTopK waits for the scalar unit three times a token, and the last
-    # time for this sum.
-    for _ in range(3 if score == "sigmoid" else 0):
-        total = as_scalars(graph, total)
-    shares = divided(graph, weights, total)
-    return graph.cast(shares, logits.dtype), chosen
 
 
 def _check_permute(call: Call) -> None:
@@ -95,17 +60,34 @@ def moe_permute_quant(
 
 
 def _check_unpermute(call: Call) -> None:
-    floats(call, "rows", "weights")
-    indices(call, "places")
-    extents(call, rows="copies hidden", places="T k", weights="T k")
+    floats(call, "rows", "weights", "residual", "second_residual", "bias")
+    indices(call, "places", "chosen")
+    extents(
+        call, rows="copies hidden", places="T k", weights="T k", residual="T hidden",
+        second_residual="T hidden", bias="E hidden", chosen="T k",
+    )  # fmt: skip
+    if (operand(call, "bias") is None) != (operand(call, "chosen") is None):
+        refuse("chosen says which row of bias each copy takes. Give both, or neither.", "attr")
 
 
-@listed_op("index", _check_unpermute)
-def moe_unpermute(graph: Builder, rows: View, places: View, weights: View) -> View:
-    """Each token's weighted sum. `places` and `weights` are [tokens, k]."""
+@listed_op("index", _check_unpermute, optional=("residual", "second_residual", "bias", "chosen"))
+def moe_unpermute(
+    graph: Builder, rows: View, places: View, weights: View, residual: View | None,
+    second_residual: View | None, bias: View | None, chosen: View | None,
+) -> View:  # fmt: skip
+    """Each token's weighted sum, plus its residuals. A row first gets its expert's bias."""
     picked = widened(graph, graph("index_select", rows, places, dim=0))
-    weighted = graph("mul", picked, widened(graph, weights.unsqueezed(2)))
-    return graph.cast(graph("sum", weighted, dim=1), rows.dtype)
+    factors = widened(graph, weights.unsqueezed(2))
+    if bias:  # MoeFinalizeRoutingV2 has this form. It waits for the scalar unit for each copy.
+        factors = as_scalars(graph, factors)
+        picked = graph("add", picked, widened(graph, graph("index_select", bias, chosen, dim=0)))
+    weighted = graph("mul", picked, factors)
+    # The sum keeps its axis, so that what follows lies in the same tiles.
+    residuals = [x.unsqueezed(1) for x in (residual, second_residual) if x]
+    total = graph("sum", weighted, dim=1, keepdim=bool(residuals))
+    for x in residuals:
+        total = graph("add", total, widened(graph, x))
+    return graph.reshape(graph.cast(total, rows.dtype), (places.shape[0], rows.shape[1]))
 
 
 @library_op("index", "tokens")

@@ -63,7 +63,8 @@ def _on_matrices(compute: Callable[..., Array], shape: Shape) -> Compute:
 
     def on_tiles(*tiles: Array) -> Array:
         matrices = (x.reshape(x.shape[2 * TOKEN + 1], -1).astype(np.float32) for x in tiles)
-        return np.reshape(compute(*matrices), [n for extent in shape for n in (1, extent)])
+        found: Array = compute(*matrices)
+        return found.reshape([n for extent in shape for n in (1, extent)])
 
     return on_tiles
 

@@ -31,7 +31,8 @@ def _gating(score: str, request: Request) -> Workload:
     bias = bias if bias and bias.dtype.kind == "f" else None
     need(not bias or bias.shape == logits.shape[1:], f"its bias {bias} does not suit {logits}")
     request.note("experts are chosen in one round, and not first by groups")
-    return request.call("moe_gating", logits, bias, k=as_rows(request.output).shape[1], score=score)
+    k, renormalise = as_rows(request.output).shape[1], score == "sigmoid"
+    return request.call("moe_gating", logits, bias, k=k, score=score, renormalise=renormalise)
 
 
 def _permute(request: Request) -> Workload:

@@ -43,6 +43,25 @@ def test_moe_gating(ours, score, renormalise):
     assert_close(weights, wanted / wanted.sum(1, keepdims=True) if renormalise else wanted, "fp32")
 
 
+def test_experts_are_chosen_from_the_best_groups(ours):
+    # The first group has the best expert, but the last two have the best pairs.
+    logits = np.float32([[5, -9, -9, 0, 0, 0, 1, 2, -9, -9, 1.5, 3]])
+    weights, chosen = ours(
+        "moe_gating", logits, k=3, score="sigmoid", groups=4, top_groups=2, scale=2.5
+    )
+    assert chosen.tolist() == [[11, 7, 10]]
+    scores = 1 / (1 + np.exp(-logits[:, [11, 7, 10]]))
+    assert_close(weights, 2.5 * scores / scores.sum(), "fp32")
+
+
+def test_gating_shares_a_few_tokens_among_the_cores():
+    def time_us(tokens):
+        given = sim.spec((tokens, 256), "bf16"), sim.spec(256, "bf16")
+        return sim.simulate("moe_gating", *given, k=8, score="sigmoid", force=True).time_us
+
+    assert time_us(48) < 2 * time_us(1)
+
+
 def test_tokens_go_to_their_experts_and_come_back(ours):
     chosen = np.int32([[2, 0], [0, 1], [3, 2], [0, 3], [2, 1], [0, 2]])
     order = np.argsort(chosen, None, kind="stable")
@@ -55,6 +74,14 @@ def test_tokens_go_to_their_experts_and_come_back(ours):
     weights = random_array(0, (6, 2), "fp32", 0, 1)
     wanted = X.astype(float) * (weights * (1 + chosen)).sum(1, keepdims=True)
     assert_close(*ours("moe_unpermute", rows, places, weights), wanted, "fp32")
+    (found,) = ours("moe_unpermute", rows, places, weights, X, OTHER, OTHER[:4], chosen)
+    biases = np.einsum("tk,tkh->th", weights, OTHER[chosen].astype(float))
+    assert_close(found, wanted + biases + X.astype(float) + OTHER.astype(float), "fp32")
+
+
+def test_tokens_of_one_element_get_a_tile(ours):
+    rows, _ = ours("moe_permute", X[:4, :1], np.zeros((4, 14), np.int32))
+    np.testing.assert_array_equal(rows, np.repeat(X[:4, :1], 14, 0))
 
 
 def test_static_quant_clamps(ours):
@@ -111,6 +138,13 @@ def test_cache_tokens_leaves_the_other_slots_alone(ours):
         np.testing.assert_array_equal(found, cache)
 
 
+def test_a_cache_in_nz(ours):
+    cache = random_array(4, (3, 2, 4, 16), "bf16")
+    (found,) = ours("cache_tokens", SLOTS, X, key_cache=cache, nz_page_size=4)
+    cache[SLOTS // 4, :, SLOTS % 4] = X.reshape(6, 2, 16)
+    np.testing.assert_array_equal(found, cache)
+
+
 @pytest.mark.parametrize("rows", [0, 10])
 def test_norm_rope_cache(ours, rows):
     kv, cos, sin = X.astype(np.float32), *(random_array(n, (6, 8), "fp32") for n in (4, 5))
@@ -140,6 +174,5 @@ def test_norm_rope_cache(ours, rows):
 ])  # fmt: skip
 def test_bad_operands_are_named(op, given, keywords, message):
     assert op in sim.op_names()
-    with pytest.raises(sim.SimError) as caught:
-        sim.simulate(op, *given, **keywords, force=True)
-    assert message in " ".join(str(caught.value).split())
+    (finding,) = sim.check(op, *given, **keywords, force=True).findings
+    assert message in finding.message
