@@ -35,6 +35,7 @@ class Algorithm:
     write: Callable[[Job], Iterable[Stage]]
     sizes: Callable[[Call], Shape]  # The lengths that a tile's m, k and n cut up.
     tiles: Callable[[Call, Device, int], Iterable[CubeTile]]  # For so many cores, likeliest first.
+    candidates: int = 2  # How many of those that fit are timed, to choose one.
 
 
 def spread(tensor: View, rank: int, *axes: int) -> View:

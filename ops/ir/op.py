@@ -145,6 +145,7 @@ class Op:
     in_kernel: InKernel = InKernel()
     fuses: bool = True  # False if it needs a stage to itself.
     listed: bool = True
+    takes_first_tile: bool = False  # It has many stages, so only `tune` tries further tiles.
     general: bool = False  # One binary serves all shapes and strides, so it is slow to set up.
 
     @cached_property

@@ -223,6 +223,7 @@ class Stage:
     opening: tuple[Instruction, ...] = ()
     opens_each_tile: bool = False  # If not, each core has one block, which loops over its tiles.
     grid: Shape | None = None  # How many tiles lie along each axis, if the classes are no boxes.
+    timed_by_sample: bool = False  # Its tiles are long and alike, so a few stand for all.
     fed_by_helpers: bool = False  # The loads that set its pace are those of the vector cores.
 
     @property

@@ -102,11 +102,32 @@ class TileBuilder:
         in_parts = use and memory in ("L1", "L0C")
         return Operand(number, dtype, shape, frame or (use.frame if use and in_parts else None))
 
-    def ledger(self, name: str, dtype: DType, shape: Shape, whole: Shape) -> Operand:
-        """The part at the current position of a workspace that is filled a part at a time."""
-        if (name, "WORKSPACE", 0) not in self._numbers:
-            self.reserve(name, "WORKSPACE", dtype.bytes_of(prod(whole)), 1)
-        return self.buffer(name, "WORKSPACE", dtype, shape, whole)
+    def ledger(self, name: str, like: Spec, pipe: str) -> Operand:
+        """Opens the next slot of a workspace, in which `pipe` will `enter` one part at a time."""
+        whole = self.buffer(name, "WORKSPACE", like.dtype, like.shape, like.shape)
+        corner = Operand(whole.buffer, like.dtype, (1,) * len(like.shape))
+        self.emit(f"open {name}", pipe, (Constant(0, like.dtype, like.dtype),), corner)
+        self._amend(helper=self.peer * (pipe == "MTE3"))
+        return whole
+
+    def enter(
+        self,
+        name: str,
+        tile: Operand,
+        window: Operand,
+        compute: Compute | None = None,
+        combine: np.ufunc | None = None,
+    ) -> None:
+        """Into a part of a `ledger`."""
+        writers = set(self._uses[window.buffer].writers)
+        self.emit(
+            f"store {name}", _PIPES[self.memory_of(tile)], (tile,), window, compute, combine=combine
+        )
+        self._uses[window.buffer].writers = writers
+        self._amend(in_place=True)
+
+    def _amend(self, **fields: Any) -> None:
+        self._bodies[-1][-1] = replace(self._bodies[-1][-1], **fields)
 
     def _padded_bytes(self, memory: str, dtype: DType, shape: Shape) -> int:
         planes, unit = [_plane(shape)], 1
@@ -118,7 +139,7 @@ class TileBuilder:
             for rows, columns in planes
         )
 
-    def _memory(self, tile: Operand) -> str:
+    def memory_of(self, tile: Operand) -> str:
         return self.arena.buffers[tile.buffer].memory
 
     def emit(
@@ -132,7 +153,9 @@ class TileBuilder:
         combine: np.ufunc | None = None,
     ) -> None:
         ends = (x for x in (*reads, write) if isinstance(x, Operand))
-        on_peer = pipe in ("VECTOR", "MTE2", "MTE3") and any(self._memory(x) == "UB" for x in ends)
+        on_peer = pipe in ("VECTOR", "MTE2", "MTE3") and any(
+            self.memory_of(x) == "UB" for x in ends
+        )
         helper = self.peer if on_peer else 0
         for tile in (x for x in (*reads, write) if isinstance(x, Operand)):
             if use := self._uses.get(tile.buffer):
@@ -169,7 +192,7 @@ class TileBuilder:
         compute: Compute | None = None,
         *more: Source,
     ) -> None:
-        self.emit(f"store {name}", _PIPES[self._memory(tile)], (tile, *more), region, compute)
+        self.emit(f"store {name}", _PIPES[self.memory_of(tile)], (tile, *more), region, compute)
 
     def move(
         self,
@@ -188,14 +211,14 @@ class TileBuilder:
         `like` is the result, if `compute` changes it. `summed` is the axis that the cube will sum.
         `arrives` is the lag of whatever takes it out of the workspace, and of what follows.
         """
-        source, result = self._memory(tile), like or tile.spec
+        source, result = self.memory_of(tile), like or tile.spec
         direct = source not in ("L0C", "UB") or self.device.transfer.path(source, memory)
 
         def hop(reads: tuple[Any, ...], to: str, *how: Any) -> Operand:
             own = f"{name} {self.peer}" if self.peer and to in ("L1", "WORKSPACE") else name
             whole = (frame or result.shape) if to == "L1" else None
             held = self.buffer(own, to, result.dtype, result.shape, whole)
-            self.emit(f"{name} to {to}", _PIPES[self._memory(reads[0])], reads, held, *how)
+            self.emit(f"{name} to {to}", _PIPES[self.memory_of(reads[0])], reads, held, *how)
             return held
 
         work = (MoveWork(result.shape[summed]),) * bool(summed)

@@ -11,7 +11,7 @@ from ascendsim.ops.ir.tensors import round_up
 from ascendsim.ops.rules.suggestion import nearest_cube_tile
 from ascendsim.ops.stacks.problem import Problem
 
-_CANDIDATES, _GRID_TILES = 2, 24
+_GRID_TILES = 24
 _LOOKED_AT = 200
 
 
@@ -31,7 +31,7 @@ class AlgorithmSpace:
         found: dict[Hashable, Tile] = {}
         for tile in self._likely():
             if (
-                len(found) < _CANDIDATES
+                len(found) < self.algorithm.candidates
                 and (tile.m, tile.n) not in found
                 and self.problem.is_clean(tile)
             ):

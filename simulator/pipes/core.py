@@ -48,6 +48,11 @@ class Chip:
     folds_cores: bool
 
 
+def _loads_of_a_step(body: Steps, pipe: int) -> int:
+    loops = (x.body for x in body if not isinstance(x, Step) and x.loop.pipelined)
+    return max([1, *(sum(n for x, n in walk_steps(loop) if x.pipe == pipe) for loop in loops)])
+
+
 class Core:
     """Instructions are issued in program order. Issue stalls at a load until MTE2 takes it.
 
@@ -67,10 +72,12 @@ class Core:
         self._current = [-1] * len(self._slots)
         steps = (step for body in costed.bodies for step, _ in walk_steps(body))
         if costed.stage.fed_by_helpers:
-            steps = (step for step in steps if step.instruction.helper)
+            steps = (x for x in steps if x.instruction.helper and x.instruction.pipe == "MTE2")
         self._leader = next((step.pipe for step in steps if step.rates is not None), 0)
         # With no loads, a store leads, and the next tile must be under way while it drains.
         self._lookahead = 1 if costed.pipes[self._leader][1] == "MTE2" else 2
+        if costed.stage.fed_by_helpers:  # The cube has its own issue, and must not wait for theirs.
+            self._lookahead = _loads_of_a_step(costed.bodies[0], self._leader)
         self._weight, self._issued_all = 0, False
         self._lagging = deque[list[Job]]()  # For each step to come, what is issued at its end.
         self._stream = self._issue_all()

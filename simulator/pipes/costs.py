@@ -108,7 +108,8 @@ def _transfer(instruction: Instruction, stage: Stage, shares: Accesses, device: 
             conversion_ns = transfer.nd_to_nz_latency_ns
     else:  # A workspace, which is contiguous and never leaves L2.
         assert isinstance(far, Operand)
-        size_bytes = far.dtype.bytes_of(prod(far.shape))
+        parts = [x for x in instruction.reads if isinstance(x, Operand)] if loading else [far]
+        size_bytes = sum(x.dtype.bytes_of(prod(x.shape)) for x in parts)
         runs, to_hbm, sharers = Bursts(1, size_bytes, 0, 0), 0.0, 1.0
 
     overhead = path.burst_overhead_bytes + runs.straddling * transfer.misaligned_burst_bytes

@@ -6,11 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
+import numpy as np
 import simpy
 
 from ascendsim.configs.errors import SimError
 from ascendsim.configs.model import Device
 from ascendsim.ops.ir.program import DISPATCH
+from ascendsim.ops.ir.tensors import ceil_div
 from ascendsim.simulator.pipes.core import Chip, Core, Event
 from ascendsim.simulator.pipes.costs import server_rates
 from ascendsim.simulator.pipes.fabric import Fabric
@@ -19,6 +21,8 @@ from ascendsim.simulator.pipes.steps import Costed, deal, walk_steps
 
 _SAMPLED_ROUNDS = 3
 _LEAST_SAMPLED_INSTRUCTIONS = 100_000  # A shorter grid is quick to run whole.
+
+_INSTRUCTIONS_OF_A_SAMPLE = 200  # Enough to fill a tile's pipeline.
 
 
 class Folding(Enum):
@@ -77,6 +81,37 @@ def _scaled(sample: StageTiming, whole: Costed) -> StageTiming:
     return StageTiming(whole, sample.cycles + more, sample.mean_finish_cycles + more, busy, ())
 
 
+def _by_rounds(costed: Costed, device: Device) -> StageTiming:
+    """Runs a few rounds of the first class, and then twice as many. Further tiles add what those
+    did, in proportion to the work of their busiest pipe."""
+    stage, folding = costed.stage, Folding.CORES_AND_LOOPS
+    instructions = sum(times for _, times in walk_steps(costed.bodies[0]))
+    rounds = min(_SAMPLED_ROUNDS, ceil_div(_INSTRUCTIONS_OF_A_SAMPLE, instructions))
+    if stage.tiles <= 2 * rounds * stage.cores:
+        return _run(costed, device, folding)
+
+    def sampled_cycles(count: int) -> float:
+        sample = replace(stage, classes=(replace(stage.classes[0], counts=(count * stage.cores,)),))
+        return _run(replace(costed, stage=sample, bodies=costed.bodies[:1]), device, folding).cycles
+
+    by_pipe, demands = np.zeros((len(costed.bodies), len(costed.pipes))), np.zeros(3)
+    for number, body in enumerate(costed.bodies):
+        for step, times in walk_steps(body):
+            by_pipe[number, step.pipe] += step.cost.cycles * times
+            if step.cost.demand:
+                demands += np.multiply(step.cost.demand, times * stage.classes[number].tiles)
+    first, busiest = sampled_cycles(rounds), by_pipe.max(1)
+    pace = max(busiest[0], (sampled_cycles(2 * rounds) - first) / rounds)
+    paces, ends = pace * busiest / busiest[0], max(0.0, first - rounds * pace)
+    tiles = np.array([x.tiles for x in stage.classes])
+    longest = max(
+        sum(paces[x.tile_class] * x.tiles for x in share.segments) for share in deal(stage, True)
+    )
+    served = (demands / server_rates(device)).max()
+    cycles, mean = (float(ends + max(x, served)) for x in (longest, paces @ tiles / stage.cores))
+    return StageTiming(costed, cycles, mean, tuple((tiles @ by_pipe).tolist()), ())
+
+
 def run_stage(
     costed: Costed,
     device: Device,
@@ -86,6 +121,8 @@ def run_stage(
 ) -> StageTiming:
     if folding is Folding.CORES_AND_LOOPS and not record and (sample := _sample_of(costed)):
         return _scaled(_run(sample, device, folding), costed)
+    if folding is Folding.CORES_AND_LOOPS and not record and costed.stage.timed_by_sample:
+        return _by_rounds(costed, device)
     return _run(costed, device, folding, record, tile_done)
 
 

@@ -63,13 +63,18 @@ class Search:
         self.timed: list[tuple[Trial, Timing]] = []  # Fastest first; empty if no tile is legal.
         self.legal: set[Tile] = set()
         self._space, self._whole = space_of(problem), budget.effort > 0
-        self._visit([*self._space.candidates(), *filter(None, [own])])
+        is_brief = problem.call.op.takes_first_tile and not self._whole
+        self._visit([*self._space.candidates()[: 1 if is_brief else None], *filter(None, [own])])
         if self._whole:
             self._visit(sorted(self._space.grid(), key=self._space.rough_cycles), budget.effort)
         for done in range(1, budget.rounds + 1):
             if progress:
                 progress(done, budget.rounds + 1)
-            if not self.timed or (not self._whole and is_settled(problem, *self.timed[0])):
+            if (
+                is_brief
+                or not self.timed
+                or (not self._whole and is_settled(problem, *self.timed[0]))
+            ):
                 break
             before, seeds = self.timed[0][1].cycles, self.timed[: budget.seeds]
             tiles = (tile for seed, _ in seeds for tile in self._space.neighbours(seed.tile))

@@ -73,9 +73,6 @@ class _Batch:
             if loop.batchable and stage.unit == "vector"
         }
         self.sizes = self._batch_sizes()
-        self.ledgers = {  # These may be filled a part at a time.
-            n for n, x in enumerate(stage.buffers) if x.memory == "WORKSPACE" and stage.tile_by_tile
-        }
 
     def _batch_sizes(self) -> list[int]:
         """Tiles to a batch on each axis, filled from the innermost so as to keep memory order."""
@@ -165,8 +162,8 @@ class _Batch:
                 if result.shape[axis] > total.shape[axis]:
                     result = _combined(instruction.combine, result, axis)
             instruction.combine(total, result, out=total)
-        elif write.frame is not None and write.buffer in self.ledgers:
-            if write.buffer not in self.held:
+        elif write.frame is not None and instruction.in_place:  # It fills one part of a buffer.
+            if not self.held[write.buffer].flags.writeable:
                 self.held[write.buffer] = np.empty(batched_shape(write.frame), result.dtype)
             self._read(write)[...] = result
         elif write.frame is not None and instruction.pipe in ("VECTOR", "CUBE"):

@@ -54,9 +54,8 @@ def parts_of_keys(tiles: int, steps: int, cores: int) -> int:
 
 def key_unit(heads: Heads, device: Device) -> int:
     """A step's keys are a multiple of this. Vector cores that widen them take equal shares."""
-    return (
-        device.cube.fractal_rows * (device.vector_cores // device.cube_cores) ** heads.is_quantised
-    )
+    peers = device.vector_cores // device.cube_cores
+    return device.cube.fractal_rows * (peers if heads.is_quantised else 1)
 
 
 def plan(job: Job, heads: Heads) -> tuple[Shape, list[tuple[Box, Steps]], tuple[View, ...]]:

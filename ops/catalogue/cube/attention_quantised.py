@@ -15,10 +15,11 @@ from ascendsim.configs.dtypes import DType
 from ascendsim.configs.model import Device
 from ascendsim.ops.catalogue.common import EVERY_DTYPE
 from ascendsim.ops.catalogue.cube.attention_operands import DEPTH, HEAD, KEY, Heads
-from ascendsim.ops.catalogue.cube.attention_steps import FP32, Blocks, Flash, faded_sum
+from ascendsim.ops.catalogue.cube.attention_softmax import FP32, Softmax, faded_sum, shape_of_scores
+from ascendsim.ops.catalogue.cube.attention_steps import Blocks, Flash
 from ascendsim.ops.ir.op import Call, Objection
 from ascendsim.ops.ir.program import Array, Constant, Operand, Region, Source
-from ascendsim.ops.ir.tensors import Shape, Spec, with_extent
+from ascendsim.ops.ir.tensors import Spec, with_extent
 from ascendsim.ops.ir.tile_builder import TileBuilder, part
 
 TERMS = 2  # They lie along the axis of heads, of which a tile has only one.
@@ -129,12 +130,11 @@ class ExpandingFlash(Flash):
             "scores", lambda s, peaks: _joined(s) * peaks, reads, like, self._JOINING
         )
 
-    def _weights(
-        self, compute: Callable[..., Array], reads: tuple[Source, ...], shape: Shape
-    ) -> Operand:
+    def _weights(self, softmax: Softmax, reads: tuple[Source, ...]) -> Operand:
+        shape = shape_of_scores(reads)
         t, like = self.t, Spec(with_extent(shape, HEAD, TERMS), DType.INT8)
         work = t.each(f"add exp {self._EXPANDING}", shape) + t.along_rows(np.add, shape)
-        return t.vector("P", lambda *seen: _terms(compute(*seen)), reads, like, work)
+        return t.vector("P", lambda *seen: _terms(softmax.exponentials(*seen)), reads, like, work)
 
     def _update(self, new: Operand) -> None:
         def update(old: Array, state: Array, sums: Array) -> Array:

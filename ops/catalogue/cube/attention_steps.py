@@ -11,15 +11,20 @@ import numpy as np
 
 from ascendsim.configs.dtypes import DType
 from ascendsim.ops.catalogue.cube.attention_operands import DEPTH, KEY, ROW
-from ascendsim.ops.ir.program import Array, Constant, Coordinate, Operand, Region, Source
-from ascendsim.ops.ir.tensors import Shape, Spec
+from ascendsim.ops.catalogue.cube.attention_softmax import (
+    FP32,
+    STATE_SIZE,
+    ZERO,
+    Softmax,
+    faded_sum,
+    first_state,
+    normalised,
+)
+from ascendsim.ops.ir.program import Array, Operand, Region, Source
+from ascendsim.ops.ir.tensors import Spec
 from ascendsim.ops.ir.tile_builder import TileBuilder, part
 
-FP32 = DType.FP32
-_ZERO = Constant(0, FP32, FP32)
 _VALUES_LAG, _UPDATE_LAG = 2, 3  # In steps: the cube has other work while a softmax is under way.
-# A row's state is its peak, the factor by which what went before now fades, and its total.
-_FIRST_STATE = np.array([np.finfo(np.float32).min, 0, 0], np.float32, ndmin=10)
 
 # Brings a step's keys or values into L1, at the builder's lag, in equal pieces along the keys.
 Fetch = Callable[[], Sequence[Operand]]
@@ -33,7 +38,7 @@ class Walk(NamedTuple):
     sees: Callable[..., Array]  # Takes coordinates along the first four axes, and any marks.
     keys: Fetch
     values: Fetch | None = None  # None if they are the first columns of the keys.
-    # For so many rows, loads into UB what `sees` selects on: a mask, or indices.
+    # For so many rows, loads into UB what `sees` selects on: its part of a mask.
     marks: Callable[[int], Operand] | None = None
 
 
@@ -77,27 +82,23 @@ class Flash:
     def begin(
         self, queries: Callable[[int], Region], sinks: Callable[[int], Region] | None = None
     ) -> None:
-        """Both give the region for so many rows. A sink is a score that has no value."""
+        """Each gives its region for so many rows."""
         t, blocks = self.t, self.blocks
         self._lag(0)
         self._load_queries(queries)
         for own in self._peers():
             self._lag(0)
-            few, wide = Spec((1, 1, own, 1, 3), FP32), Spec((1, 1, own, 1, blocks.width), FP32)
+            wide = Spec((1, 1, own, 1, blocks.width), FP32)
             # Only the steps on an edge are masked, so that is paid for once, here.
-            masking = (t.each("mask", few.shape) + t.each("sel", (own, blocks.keys))) * blocks.edges
-            first = t.load("sinks", sinks(own), "UB") if sinks else _ZERO
-            start = _state_of_sinks if sinks else _FIRST_STATE.__add__
-            state = self.state[t.peer] = t.buffer("state", "UB", FP32, few.shape)
-            # As a second writer it gets slots of its own, and spares those that are still read.
-            t.emit(
-                "first state", "VECTOR", (first,), state, start, t.each("dup", few.shape) + masking
-            )
+            masking = t.each("mask", (own, STATE_SIZE)) + t.each("sel", (own, blocks.keys))
+            first = t.load("sinks", sinks(own), "UB") if sinks else None
+            self.state[t.peer] = first_state(t, "state", own, first, masking * blocks.edges)
             self._lag(_UPDATE_LAG)
-            self.mixed[t.peer] = t.vector("mixed", None, (_ZERO,), wide, "dup")
+            self.mixed[t.peer] = t.vector("mixed", None, (ZERO,), wide, "dup")
 
     def walk(self, walk: Walk) -> None:
         t, blocks, weights = self.t, self.blocks, {}
+        softmax = Softmax(t, walk.sees, blocks.scale)
         with t.repeated(KEY, 0, blocks.keys, walk.count, pipelined=True, count_at=walk.count_at):
             self._lag(0)
             keys = walk.keys()
@@ -106,7 +107,8 @@ class Flash:
                 self._lag(0)
                 marks = [walk.marks(own)] if walk.marks else []
                 arrived = self._scores(t.move("S", part(scores, ROW, own), "UB"))
-                found = self._softmax_step(walk, arrived, marks)
+                reads = softmax.advance("state", self.state[t.peer], arrived, marks)
+                found = self._weights(softmax, reads)
                 weights[t.peer] = t.move("P", found, "L1", arrives=t.lag + _VALUES_LAG)
 
             added = self._multiply_values(weights, walk.values() if walk.values else keys)
@@ -121,7 +123,7 @@ class Flash:
             self._lag(_UPDATE_LAG)
             (result, logs), reads = targets(own), (self._values(), self.state[t.peer])
             like = Spec(reads[0].shape, result.view.dtype)
-            t.store("result", t.vector("result", _normalised, reads, like, "div cvt"), result)
+            t.store("result", t.vector("result", normalised, reads, like, "div cvt"), result)
             if logs is not None:
                 like = Spec(logs.shape, FP32)
                 t.store("log", t.vector("log", _log_total, reads[1:], like, "ln add"), logs)
@@ -142,35 +144,8 @@ class Flash:
     def _scores(self, sums: Operand) -> Operand:
         return sums
 
-    def _softmax_step(self, walk: Walk, scores: Operand, marks: Sequence[Operand]) -> Operand:
-        """Brings the state up to date, and gives the weights of these keys."""
-
-        def masked(s: Array, *place: Array) -> Array:
-            return np.where(walk.sees(*place), s * np.float32(self.blocks.scale), -np.inf)
-
-        def weights(state: Array, *seen: Array) -> Array:
-            return np.asarray(np.exp(masked(*seen) - state[..., :1]))
-
-        def next_state(state: Array, *seen: Array) -> Array:
-            peak = np.maximum(state[..., :1], masked(*seen).max(-3, keepdims=True))
-            fade, added = np.exp(state[..., :1] - peak), weights(peak, *seen).sum(-3, keepdims=True)
-            return np.concatenate([peak, fade, state[..., 2:] * fade + added], -1)
-
-        t, shape, state = self.t, scores.shape, self.state[self.t.peer]
-        places = [Coordinate(axis, shape[axis]) for axis in range(DEPTH)]
-        reads: tuple[Source, ...] = state, scores, *places, *marks
-        scaling = t.each("muls", shape)
-        for mark in marks:  # It is compared into bits, on which the scores are selected.
-            scaling += t.each("cvt cmps", mark.shape, DType.FP16) + t.each("sel", shape)
-        peaks = t.along_rows(np.maximum, shape) + t.each("max add exp mul add dup*8", shape[:KEY])
-        t.vector("state", next_state, reads, state.spec, scaling, peaks)
-        return self._weights(weights, reads, shape)
-
-    def _weights(
-        self, compute: Callable[..., Array], reads: tuple[Source, ...], shape: Shape
-    ) -> Operand:
-        work = self.t.each("add exp cvt", shape) + self.t.along_rows(np.add, shape)
-        return self.t.vector("P", compute, reads, Spec(shape, self.blocks.dtype), work)
+    def _weights(self, softmax: Softmax, reads: tuple[Source, ...]) -> Operand:
+        return softmax.weights(reads, self.blocks.dtype)
 
     def _multiply_values(self, weights: dict[int, Operand], values: Sequence[Operand]) -> Operand:
         t, blocks, first = self.t, self.blocks, weights[1]
@@ -191,19 +166,6 @@ class Flash:
     def _values(self) -> Operand:
         """The weighted sum that a peer has found."""
         return self.mixed[self.t.peer]
-
-
-def _state_of_sinks(sinks: Array) -> Array:
-    peak = np.maximum(sinks.astype(np.float32), _FIRST_STATE[..., :1])
-    return np.concatenate([peak, np.zeros_like(peak), np.exp(sinks - peak)], -1)
-
-
-def faded_sum(old: Array, state: Array, new: Array) -> Array:
-    return np.asarray(old * state[..., 1:2] + new)
-
-
-def _normalised(mixed: Array, state: Array) -> Array:
-    return np.where(state[..., 2:] == 0, 0, mixed / state[..., 2:])  # A row may see no key.
 
 
 def _log_total(state: Array) -> Array:

@@ -107,7 +107,12 @@ class _Tiles:
         by a second multiply."""
         return self.indexer.q.dtype is DType.INT8 and not self.t.device.transfer.path("L0C", "UB")
 
-    def steps_at(self, queries: int, key: int, query: Any) -> Any:
+    @property
+    def _late(self) -> int:
+        """The lag of that multiply, and of all that follows it."""
+        return int(self._weighs_on_cube)
+
+    def steps_at(self, queries: int, key: Any, query: Any) -> Any:
         seen = self.indexer.reach.seen(query + queries - 1)
         return -(-np.clip(seen - key, 1, self.chunk) // self.step)
 
@@ -148,9 +153,13 @@ class _Tiles:
                     sums, name = self._products(q[t.peer], piece, in_l0), f"scores from {start}"
                     if self._weighs_on_cube:
                         narrowed, like = partial(_rectified, _INTO_FP16), Spec(sums.shape, FP16)
-                        found[t.peer].append(t.move(name, sums, "L1", narrowed, like=like))
+                        found[t.peer].append(
+                            t.move(name, sums, "L1", narrowed, like=like, arrives=1)
+                        )
+                        t.lag = 0
                     else:
                         found[t.peer].append(self._by_vector(name, sums, weights[t.peer]))
+        t.lag = self._late
         for number, start in enumerate(starts if self._weighs_on_cube else ()):
             for _ in t.peers(QUERY, queries, 1):
                 scores = found[t.peer]
@@ -163,17 +172,21 @@ class _Tiles:
         t, indexer, q, weights = self.t, self.indexer, {}, {}
         best = Best(t, indexer.top, indexer.keys)
         for _ in t.peers(QUERY, queries, 1):
+            t.lag = 0
             q[t.peer] = t.load(f"Q {t.peer}", indexer.of_query(indexer.q), "L1")
             held = t.load("weights", indexer.of_query(indexer.weights), "UB")
             like = Spec(held.shape, FP16 if self._weighs_on_cube else FP32)
             held = t.vector("cast weights", np.asarray, (held,), like, "cvt")
-            weights[t.peer] = t.move("weights", held, "L1") if self._weighs_on_cube else held
+            weights[t.peer] = (
+                t.move("weights", held, "L1", arrives=1) if self._weighs_on_cube else held
+            )
             best.clear()
 
         def count_at(at: Sequence[int]) -> int:
             return int(self.steps_at(queries, at[KEY], at[QUERY]))
 
-        with t.repeated(KEY, 0, self.step, count, count_at=count_at):
+        with t.repeated(KEY, 0, self.step, count, count_at=count_at, pipelined=True):
+            t.lag = 0
             scores = self._scores(queries, q, weights)
             for _ in t.peers(QUERY, queries, 1):
                 scales = None
@@ -209,7 +222,7 @@ def _write(job: Job) -> Iterator[Stage]:
             extents = 1, own, indexer.heads, keys.extent, indexer.depth
             classes.append(TileClass(origin, counts, extents, t.body(writer.write, own, count)))
     tile = 1, queries, indexer.heads, chunk, indexer.depth
-    yield t.stage("cube", job.cores, tile, classes, tile_by_tile=True)
+    yield t.stage("cube", job.cores, tile, classes, tile_by_tile=True, timed_by_sample=True)
     if partials:
         yield merge_stage(job, partials, indexer.top)
 
@@ -251,7 +264,8 @@ def _objections(call: Call, device: Device) -> Iterator[Objection]:
 declare(Op(
     name="lightning_indexer", family="attention", operands=("q", "k", "weights", "k_scale"),
     optional=("k_scale",), uniform=("q", "k"), kinds="fi", geometry=_geometry, unit="cube",
-    cube_tiled=True, algorithm=Algorithm(_write, _sizes, _tiles), objections=_objections,
+    cube_tiled=True, algorithm=Algorithm(_write, _sizes, _tiles, candidates=1),
+    objections=_objections,
     page=Page(dtypes=everywhere("fp16 bf16 int8", "fp8e4m3"), rank=(2, 4), any_size=True),
     keywords={
         "top": Keyword(2048, parse_count),

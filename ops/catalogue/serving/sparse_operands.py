@@ -58,24 +58,23 @@ class Keys:
             visible = visible & (pick >= 0) & (pick < self._seen(query))
         return np.asarray(visible)
 
-    def places(self, picks: Array) -> Array:
-        """Where to read for each pick. One that picks nothing reads the first key, unseen."""
-        return np.asarray(np.maximum(picks, 0))
-
     def _footprint(self, queries: int) -> View:
         """The keys that all the queries of a sequence can reach between them."""
         reached = self.most * queries if self.indices else self.most + queries - 1
         part = self.cache.narrowed(1, 0, min(reached, self.cache.shape[1]))
         return spread(part, 5, BATCH, KEY, ROW, DEPTH)
 
-    def in_turn(self, keys: int, queries: int) -> Region:
+    def in_turn(self, keys: int, queries: int, columns: int = 0) -> Region:
         def index(at: Sequence[Array]) -> Any:
             length = self.length(at[QUERY])
             key = self._seen(at[QUERY]) - length + at[KEY]
             return (at[BATCH], key, 0, at[DEPTH]), at[KEY] < length
 
         whole = self._footprint(queries)
-        tile, is_cache = (1, 1, 1, keys, whole.shape[DEPTH]), queries < self.cache.shape[1]
+        tile, is_cache = (
+            (1, 1, 1, keys, columns or whole.shape[DEPTH]),
+            queries < self.cache.shape[1],
+        )
         return picked(self.cache, whole.shape, whole.strides, tile, index, is_cache)
 
     def picks(self, keys: int) -> Region:
@@ -88,7 +87,7 @@ class Keys:
         return picked(self.indices, view.shape, view.strides, (1, 1, 1, keys, 1), index)
 
     def gathered(self, keys: int, queries: int) -> Region:
-        """Its load takes the `places` of the keys."""
+        """Its load takes the places of the keys."""
         cache, (batch, length, _, depth) = self.cache, self.cache.shape
         view = Indexed(
             (batch, queries, 1, self.most, depth), cache.dtype, cache.format, cache.storage,
@@ -126,6 +125,7 @@ class Sparse:
         need(recent or not keywords["window"], "window is that of recent. Give that too.", "attr")
         self.keys = [self._chosen(k, indices, keywords)] if k else []
         self.keys += [self._recent(recent, keywords["window"])] if recent else []
+        self.keys.sort(key=lambda x: -x.most)  # The first to use a buffer must need most of it.
 
     def _chosen(self, k: View, indices: View | None, keywords: Any) -> Keys:
         ratio, context = keywords["ratio"], keywords["context"]
@@ -148,10 +148,6 @@ class Sparse:
             f"{length:,}. Give those, after any earlier ones that the first query sees.",
         )
         return Keys("recent", recent, min(window or length, length), Reach(self.queries, length, 1))
-
-    @property
-    def passes_ub(self) -> bool:
-        return self.keys[0].passes_ub
 
     @property
     def longest(self) -> int:

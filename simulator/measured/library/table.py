@@ -26,13 +26,14 @@ from ascendsim.simulator.measured.library import (
     quantisers,
     reductions,
     resizes,
+    sparse,
 )
 from ascendsim.simulator.measured.library.request import Request, Rule
 from ascendsim.simulator.measured.workload import Input, Workload
 
 _FAMILIES = (
     elementwise, reductions, norms, quantisers, matmuls, grouped, attention, convolution, resizes,
-    moves, indexing, experts, optimisers, hybrids,
+    moves, indexing, experts, optimisers, hybrids, sparse,
 )  # fmt: skip
 _TAKE_NZ = frozenset([*matmuls.RULES.values(), *grouped.RULES.values()])
 # These read the second axis as channels.

@@ -10,7 +10,7 @@ EVERY_WAY = pytest.mark.parametrize(
     ("device", "exact"), [("a2", False), ("a2", True), ("950dt", False), ("950dt", True)]
 )
 # With so few cores, each has several tiles in turn.
-SMALL = {"cube_tile": ((16, 16), (32, 32), (32, 32)), "cores": 2}
+SMALL = {"cube_tile": ((48, 48), (32, 32), (16, 16)), "cores": 2}
 FP8 = ml_dtypes.float8_e4m3fn
 
 
@@ -38,7 +38,7 @@ def assert_near(result, wanted):
 
 
 @EVERY_WAY
-@pytest.mark.parametrize(("heads", "quantised"), [(4, False), (56, False), (20, True)])
+@pytest.mark.parametrize(("heads", "quantised"), [(4, False), (72, False), (20, True)])
 def test_each_query_attends_to_its_picks(heads, quantised, device, exact):
     q, k, scale = normal(2, 3, heads, 48), normal(2, 200, 1, 48), None
     if quantised:
@@ -106,7 +106,7 @@ def test_only_the_picks_cross_hbm_and_only_once():
 
 def test_a_causal_prefill_skips_the_picks_that_early_queries_lack():
     full, causal = (picking(1, 16, 2048, 2048, 2048, causal=x).time_us for x in (False, True))
-    assert causal / full == pytest.approx(0.53, abs=0.05)
+    assert causal / full == pytest.approx(np.mean([1, 2, 3, 4]) / 4, abs=0.03)  # Steps of 512.
 
 
 @EVERY_WAY
@@ -169,3 +169,9 @@ Q, K, PICKS = ((1, 4, 2, 16), "fp16"), ((1, 8, 1, 16), "fp16"), ((1, 4, 3), "int
 def test_bad_input_is_explained(op, operands, keywords, message):
     with pytest.raises(sim.SimError, match=message):
         timed(op, *operands, **keywords)
+
+
+@pytest.mark.parametrize(("heads", "picks"), [(16, 1024), (64, 512)])
+def test_a_sample_of_the_queries_is_timed_as_all_would_be(heads, picks):
+    sampled, whole = (picking(24, heads, 4096, picks, cores=2, exact=x) for x in (False, True))
+    assert sampled.time_us == pytest.approx(whole.time_us, rel=0.05)
