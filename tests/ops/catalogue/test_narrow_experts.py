@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import assert_close, numpy_dtype
+from support import assert_close, numpy_dtype, problem_of
 
 import ascendsim as sim
 
@@ -76,6 +76,13 @@ def test_groups_with_no_rows_read_no_weights(inputs, weights):
     assert (many.time_us, many.traffic.hbm_bytes) == (few.time_us, few.traffic.hbm_bytes)
     weight_bytes = sim.spec((8, 1024, 512), weights).size_bytes
     assert weight_bytes * 1.03 < many.traffic.hbm_bytes < weight_bytes * 1.1
+
+
+def test_nearly_equal_groups_are_one_class_of_tiles():
+    given = sim.spec((384 * 85 + 128, 256), "bf16"), sim.spec((384, 256, 256), "bf16")
+    keywords = {"group_sizes": [86] * 128 + [85] * 256}
+    (stage,) = problem_of("grouped_matmul", *given, keywords=keywords).plan().lower().stages
+    assert len(stage.classes) == 1
 
 
 @pytest.mark.parametrize(

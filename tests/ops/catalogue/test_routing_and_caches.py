@@ -62,6 +62,19 @@ def test_gating_shares_a_few_tokens_among_the_cores():
     assert time_us(48) < 2 * time_us(1)
 
 
+def test_routing_waits_for_the_scalar_unit():
+    device, tokens = sim.device("a2"), 4800
+    a_wait_each_us = tokens / device.vector_cores * device.vector.scalar_read_ns / 1e3
+    by_token, together = (
+        sim.simulate("moe_gating", sim.spec((tokens, 8), "bf16"), k=1, renormalise=x, tile=(1,))
+        for x in (True, False)
+    )
+    assert by_token.time_us > together.time_us + 3 * a_wait_each_us
+    rows, places = sim.spec((tokens, 64), "bf16"), sim.spec((tokens, 1), "int32")
+    given = rows, places, sim.spec(places.shape, "bf16")
+    assert sim.simulate("moe_unpermute", *given, bias=rows, chosen=places).time_us > a_wait_each_us
+
+
 def test_tokens_go_to_their_experts_and_come_back(ours):
     chosen = np.int32([[2, 0], [0, 1], [3, 2], [0, 3], [2, 1], [0, 2]])
     order = np.argsort(chosen, None, kind="stable")
