@@ -81,7 +81,7 @@ def _fading(decays: Array, rows: slice) -> Array:
 
 def _own_rows(rows: slice, products: Array, decays: Array, beta: Array) -> Array:
     """Of T, the block on the diagonal. To its left is the negative of the matrix to invert."""
-    found = -np.tril(products * beta * _fading(decays, rows), rows.start - 1)
+    found: Array = -np.tril(products * beta * _fading(decays, rows), rows.start - 1)
     block = found[:, rows]
     for row in range(1, len(block)):  # Forward substitution.
         block[row, :row] += block[row, :row] @ block[:row, :row]
