@@ -89,8 +89,12 @@ def _write(job: Job) -> Iterator[Stage]:
         for box, steps in boxes
     ]
     longest_first = sorted(written, key=lambda pair: (-pair[1].count, -pair[0].shape[ROW]))
-    classes, fed = [x for x, _ in longest_first], widens(heads, job.device)
-    yield t.stage("cube", job.cores, tile, classes, tile_by_tile=True, fed_by_helpers=fed)
+    # Under a window or over a quantised cache, the cores are slow to reach a steady state.
+    yield t.stage(
+        "cube", job.cores, tile, [x for x, _ in longest_first], tile_by_tile=True,
+        fed_by_helpers=widens(heads, job.device),
+        timed_by_sample=heads.is_quantised or bool(heads.window),
+    )  # fmt: skip
     if partials:
         yield merge_stage(job, heads, *partials)
 

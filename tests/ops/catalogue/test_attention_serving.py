@@ -81,6 +81,15 @@ def test_a_quantised_cache_is_scaled_by_channel(queries, latent, device, exact):
     assert_near(result, expected(q, keys, values, outside_window(queries, 200, 200, [200])))
 
 
+@pytest.mark.parametrize("device", ["a2", "950dt"])
+def test_a_core_keeps_the_state_of_one_tile_while_it_begins_the_next(device):
+    q, k, v = (normal(2, 64, 2, 16, seed=n) for n in range(3))
+    result = sim.simulate(
+        "attention", q, k, v, cube_tile=SMALL_TILE, cores=1, device=device, exact=True
+    )
+    assert_near(result, expected(q, k, v, False))
+
+
 def test_time_follows_the_pairs_in_the_window():
     def windowed_us(queries, keys):
         return timed((8, queries, 8, 128), (8, keys, 2, 128), causal=True, window=1024).time_us
