@@ -148,8 +148,10 @@ def _transpose(emit: Emitter, call: Call, x: Value) -> Value:
     are whole blocks, and to change formats. All else goes through its general routine."""
     source, block_bytes = call.tensors[0], emit.device.memory.block_bytes
     rows = (source.shape[axis] for axis in call.keywords["turned"])
-    in_blocks = x.dtype.bits == 16 and not any(x.dtype.bytes_of(n) % block_bytes for n in rows)
-    in_blocks |= "by_blocks" in call.keywords
+    ragged = [n for n in rows if x.dtype.bytes_of(n) % block_bytes]
+    in_blocks = (x.dtype.bits == 16 and not ragged) or "by_blocks" in call.keywords
+    if in_blocks and ragged:  # Profiles of TransData show a cost for each such row, however short.
+        x = emit.map("align rows", None, [x], f"scalar*{1 / max(ragged):.9f}")
     general = emit.library_routines and not in_blocks and emit.has("reorder", DType.FP32)
     return transposed(emit, x, "reorder" if general else "transpose")
 
