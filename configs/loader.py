@@ -44,6 +44,12 @@ def _names() -> dict[str, Any]:
     return tomllib.loads((_HERE / "products.toml").read_text("utf-8"))
 
 
+def soc_version(device: Device) -> int:
+    """Its number in torch_npu's enumeration."""
+    numbers: dict[str, int] = _names()["soc_versions"]
+    return numbers.get(device.name) or numbers.get(device.product, numbers["unlisted"])
+
+
 @cache
 def chip_names() -> tuple[str, ...]:
     return tuple(sorted(path.stem for path in (_HERE / "chips").glob("*.toml")))

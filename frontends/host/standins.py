@@ -13,6 +13,7 @@ from typing import Any
 
 from ascendsim import pypto, triton
 from ascendsim.api.profiles import consulted_device
+from ascendsim.configs.loader import soc_version
 from ascendsim.host.npu import streams
 from ascendsim.ops.stacks.pypto.compiler.refusals import UnmodelledNameError
 from ascendsim.pypto import debugging, settings
@@ -33,12 +34,6 @@ def _returning(value: Any) -> Callable[..., Any]:
     return lambda *arguments, **keywords: value
 
 
-def _soc_version() -> int:
-    """The numbers of torch_npu's own enumeration."""
-    device = consulted_device()
-    return 260 if device.architecture == "3510" else 251 if "A3" in device.product else 222
-
-
 def _npu() -> ModuleType:
     without_effect = (
         "set_device synchronize empty_cache manual_seed manual_seed_all set_compile_mode "
@@ -55,7 +50,8 @@ def _npu() -> ModuleType:
         set_device_limit=debugging.without_effect("set_device_limit"),
         set_stream_limit=debugging.without_effect("set_stream_limit"),
         utils=SimpleNamespace(set_device=_returning(None)),
-        device_count=_returning(1), config=SimpleNamespace(), get_soc_version=_soc_version,
+        device_count=_returning(1), config=SimpleNamespace(),
+        get_soc_version=lambda: soc_version(consulted_device()),
         get_device_name=lambda *ignored: f"Ascend{consulted_device().name}",
         Stream=streams.Stream, Event=streams.Event, ExternalEvent=streams.Event,
         NPUGraph=streams.NPUGraph, graph=streams.graph,

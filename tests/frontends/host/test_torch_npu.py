@@ -117,3 +117,11 @@ def test_the_ops_of_goldens(npu):
     ]
     assert npu.npu_swiglu(torch.tensor([1.0, 3.0])).item() == pytest.approx(3 / (1 + 2.718282**-1))
     assert torch.tensor([1.0, 2, 2, 3]).npu().topk(3, sorted=False).indices.tolist() == [3, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("device", "number"), [("a2", 220), ("910B4", 224), ("a3", 250), ("950pr", 260)]
+)
+def test_the_soc_version_is_that_of_torch_npus_enumeration(device, number):
+    with stand_ins(), sim.profile(device=device):
+        assert torch.npu.get_soc_version() == number
