@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Sequence
-from functools import cache, partial, reduce
+from collections.abc import Sequence
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -11,6 +11,8 @@ import torch
 from ascendsim.simulator.measured.library.optimisers import FOREACH_UNARY
 from ascendsim.simulator.measured.library.table import rules, type_key
 from ascendsim.torch import aten_layers, aten_moves
+from ascendsim.torch.aten_elementwise import RENAMED, cast, elementwise
+from ascendsim.torch.decompositions import STREAMING
 from ascendsim.torch.routing import COPY, STAGING
 from ascendsim.torch.rows import (
     Arguments,
@@ -28,39 +30,6 @@ from ascendsim.torch.rows import (
 UNINITIALISED = "empty empty_like empty_strided empty_permuted new_empty new_empty_strided".split()
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _FREE = "set _unsafe_view unsafe_split unsafe_split_with_sizes".split()
-# Each is one pass over its operands, though torch does not tag it as pointwise.
-_STREAMING = """
-    im2col col2im unfold_backward masked_scatter masked_select channel_shuffle complex isin
-    bucketize searchsorted cummax cummin logcumsumexp linalg_cross grid_sampler_2d grid_sampler_3d
-    grid_sampler_2d_backward grid_sampler_3d_backward max_unpool2d max_unpool3d randperm multinomial
-    poisson hardshrink_backward softshrink_backward logit_backward _prelu_kernel_backward
-    rrelu_with_noise tril_indices triu_indices repeat_interleave _unique2 unique_consecutive
-    unique_dim median nanmedian kthvalue mode upsample_bicubic2d upsample_bicubic2d_backward
-    _upsample_bicubic2d_aa _upsample_bilinear2d_aa _amp_foreach_non_finite_check_and_unscale
-    _amp_update_scale _fused_sgd _fused_adagrad index_reduce put segment_reduce _unique histogram
-    unique_dim_consecutive nonzero_static _logcumsumexp _masked_softmax _masked_softmax_backward
-    _masked_scale _add_relu _weight_norm_interface_backward binomial _standard_gamma
-    _standard_gamma_grad _sample_dirichlet _dirichlet_grad batch_norm_stats batch_norm_elemt
-    batch_norm_backward_reduce batch_norm_backward_elemt batch_norm_gather_stats_with_counts
-    fractional_max_pool2d fractional_max_pool3d fractional_max_pool2d_backward
-    fractional_max_pool3d_backward _upsample_bicubic2d_aa_backward _upsample_bilinear2d_aa_backward
-    multi_margin_loss_backward multilabel_margin_loss_backward _thnn_fused_lstm_cell
-    _thnn_fused_gru_cell _embedding_bag_per_sample_weights_backward
-""".split()
-# By the library's type. One that it lacks takes the nearest in its arithmetic.
-_ELEMENTWISE = {
-    "sub": "rsub", "clip": "clamp hardtanh nan_to_num", "maximum": "max fmax clamp_min",
-    "minimum": "min fmin clamp_max", "lrelu": "leaky_relu threshold hardsigmoid",
-    "floor_div": "floor_divide", "bitwise_left_shift": "__lshift__ __ilshift__",
-    "bitwise_right_shift": "__rshift__ __irshift__", "ne": "logical_xor", "sign": "sgn",
-    "isfinite": "isinf isposinf isneginf", "mul": "native_dropout_backward _prelu_kernel",
-    "silu": "hardswish elu celu softplus log_sigmoid_forward", "gelu": "mish", "pow": "xlogy",
-    "Dropout": "native_dropout", "TanhGrad": "tanh_backward", "SigmoidGrad": "sigmoid_backward",
-    "GeluGrad": "gelu_backward mish_backward",
-    "ReluGrad": "threshold_backward leaky_relu_backward hardtanh_backward hardsigmoid_backward",
-    "SiluGrad": "silu_backward hardswish_backward elu_backward softplus_backward "
-    "log_sigmoid_backward",
-}  # fmt: skip
 _CREATIONS = {
     "zeros": "zeros zeros_like new_zeros zero select_backward diagonal_backward diag_embed "
     "_efficientzerotensor",
@@ -83,9 +52,8 @@ _ALONG_DIM = {
     "ScatterElements": "scatter scatter_add scatter_reduce", "IndexAdd": "index_add index_copy",
 }  # fmt: skip
 _CAST_FIRST = "sum mean prod cumsum cumprod".split()  # To the dtype of their result.
+_REAL_ONLY = "mm bmm addmm baddbmm mv addmv dot vdot convolution".split()
 _CHANGE_A_TABLE = "ScatterElements", "IndexAdd"
-_TAKE_MIXED_FLOATS = "add", "mul"
-_MIXED_FLOATS = [{torch.float32, half} for half in (torch.float16, torch.bfloat16)]
 _FOREACH = "_foreach_"
 # What ends the library's name for it, on one list and on several.
 _FOREACH_SUFFIXES = {
@@ -95,40 +63,6 @@ _FOREACH_SUFFIXES = {
 }
 _FOREACH_RENAMED = {"clamp_min": "maximum", "clamp_max": "minimum"}
 _FOREACH_TENSORS = 48  # op-plugin gives one kernel so many, over all its lists.
-
-
-def _cast(x: Any, dtype: Any) -> Generator[Any, None, Any]:
-    """Launches the cast if it needs one, and returns its result."""
-    if x.dtype == dtype or not x.is_meta:
-        return x
-    result = x.new_empty(x.shape, dtype=dtype)
-    yield STAGING, [x], [result]
-    return result
-
-
-def _working_dtype(data: Sequence[Any], result: Any) -> Any:
-    """A tensor with no axes widens no other, as in torch."""
-    dtypes = [x.dtype for x in data if x.ndim] or [x.dtype for x in data if x.is_meta]
-    return reduce(torch.promote_types, dtypes + [result.dtype] * (result.dtype != torch.bool))
-
-
-def _elementwise(kind: str, arguments: Arguments, outputs: list[Any]) -> Launches:
-    """Casts are kernels of their own, but for the few that take a half beside an fp32."""
-    inputs, result = tensors_in(arguments), tensors_in(outputs)[0]
-    first = int("condition" in arguments)
-    dtypes = {x.dtype for x in inputs[first:] if x.is_meta}
-    if dtypes <= {result.dtype} or (len(dtypes) == 1 and result.dtype == torch.bool):
-        yield kind, inputs, [result]
-        return
-    working = _working_dtype(inputs[first:], result)
-    if not (kind in _TAKE_MIXED_FLOATS and dtypes in _MIXED_FLOATS and working == torch.float32):
-        for place in range(first, len(inputs)):
-            inputs[place] = yield from _cast(inputs[place], working)
-    if result.dtype in (working, torch.bool):
-        yield kind, inputs, [result]
-    else:
-        yield kind, inputs, [wide := result.new_empty(result.shape, dtype=working)]
-        yield STAGING, [wide], [result]
 
 
 def _unknown(kind: str, arguments: Arguments, outputs: list[Any]) -> Launches:
@@ -146,7 +80,7 @@ def _reduction(kind: str, arguments: Arguments, outputs: list[Any]) -> Launches:
         yield COPY, [read_as(x, *outputs[0].shape)], outputs[:1]
     else:
         if kind in _CAST_FIRST:
-            x = yield from _cast(x, outputs[0].dtype)
+            x = yield from cast(x, outputs[0].dtype)
         yield kind, [x], outputs[:1], {"dim": tuple(axis % x.ndim for axis in axes)}
 
 
@@ -154,13 +88,22 @@ def _along_dim(kind: str, arguments: Arguments, outputs: list[Any]) -> Launches:
     tensors = [x for x in tensors_in(arguments) if x.numel()]
     attributes = {"dim": (arguments.get("dim") or 0) % max(1, tensors[0].ndim)}
     if kind in _CAST_FIRST:
-        tensors = [(yield from _cast(tensors[0], outputs[0].dtype))]
+        tensors = [(yield from cast(tensors[0], outputs[0].dtype))]
     elif kind == "Concat":
         for place, x in enumerate(tensors):
-            tensors[place] = yield from _cast(x, outputs[0].dtype)
+            tensors[place] = yield from cast(x, outputs[0].dtype)
     elif kind in _CHANGE_A_TABLE:
         tensors[0] = yield from aten_moves.own_table(tensors[0], outputs[0])
     yield kind, tensors, outputs, attributes | {x: arguments[x] for x in arguments.keys() & {"k"}}
+
+
+def _ranked(arguments: Arguments, outputs: list[Any]) -> Launches:
+    """It sorts, and takes one element of each row."""
+    dim = arguments.get("dim")
+    x = flat(arguments["self"]) if dim is None else torch.atleast_1d(arguments["self"])
+    dim = (dim or 0) % x.ndim
+    yield "Sort", [x], [ordered := x.new_empty(x.shape)], {"dim": dim}
+    yield STAGING, [read_as(ordered.narrow(dim, 0, 1), *outputs[0].shape)], outputs[:1]
 
 
 def _histogram(arguments: Arguments, outputs: list[Any]) -> Launches:
@@ -213,7 +156,7 @@ def _by_name(table: dict[str, Any]) -> dict[str, Translation]:
     return {name: x for names, x in table.items() for name in names.split()}
 
 
-_RENAMED = _by_name({names: partial(_elementwise, kind) for kind, names in _ELEMENTWISE.items()})
+_RENAMED = _by_name({names: partial(elementwise, kind) for kind, names in RENAMED.items()})
 _TRANSLATIONS = _RENAMED | _by_name({
     **{names: partial(_creation, kind) for kind, names in _CREATIONS.items()},
     **{names: partial(_reduction, kind) for kind, names in _REDUCTIONS.items()},
@@ -221,6 +164,7 @@ _TRANSLATIONS = _RENAMED | _by_name({
     **aten_layers.TRANSLATIONS,
     **aten_moves.TRANSLATIONS,
     "histc bincount": _histogram, "aminmax _aminmax": _both_extremes, "polar": _polar,
+    "median nanmedian kthvalue mode": _ranked,
     "glu glu_backward": _gated, "_fused_adam _fused_adamw": _fused_adam,
 })  # fmt: skip
 
@@ -233,7 +177,7 @@ def _translation(name: str, has_other: bool) -> Translation | None:
     if has_other and name in _RENAMED:  # max and min of two tensors reduce nothing.
         return _RENAMED[name]
     if name not in _TRANSLATIONS and type_key(name) in rules() and _is_pointwise(name):
-        return partial(_elementwise, name)
+        return partial(elementwise, name)
     return _TRANSLATIONS.get(name)
 
 
@@ -260,7 +204,7 @@ def is_timed_whole(func: Any) -> bool:
         is_mapped = torch.Tag.pointwise in func.tags and func.namespace != "prims"
         return is_mapped or "c10d" in func.namespace  # A collective only moves.
     is_known = _is_free(func) or _translation(name, False) is not None
-    return is_known or name in _STREAMING or _is_pointwise(name)
+    return is_known or name in STREAMING or _is_pointwise(name)
 
 
 def name_of(func: Any) -> str:
@@ -321,6 +265,8 @@ def rows_of(func: Any, args: Sequence[Any], kwargs: Arguments, result: Any) -> l
     inputs = tensors_in(arguments)
     translation = _translation(name, "other" in arguments) or partial(_unknown, name)
     if any(x.is_complex() for x in inputs + tensors_in(outputs)):
+        if name in _REAL_ONLY:
+            raise ValueError(f"the cube has no complex {name}. Multiply .real and .imag apart.")
         is_mapped = torch.Tag.pointwise in func.tags or name in ("copy", "_to_copy")
         if is_mapped and name != "polar":  # Each real one meets a pair.
             arguments = with_tensors(lambda x: x if x.is_complex() else x[..., None], arguments)

@@ -34,9 +34,12 @@ def _matmul(arguments: Arguments, outputs: list[Any]) -> Launches:
     tensors = tensors_in(arguments)
     added = tensors.pop(0) if "beta" in arguments else None
     added = added if arguments.get("beta") else None
+    if not tensors[0].numel():  # A sum of nothing.
+        yield "zeros", [], outputs
+        return
     (a, a_trans), (b, b_trans) = map(_as_stored, tensors[:2])
     if a.dtype != b.dtype and a.element_size() > 1:  # The meta device lets this pass.
-        raise TypeError(f"a matmul's operands need one dtype, not {a.dtype} and {b.dtype}")
+        raise ValueError(f"a matmul's operands need one dtype, not {a.dtype} and {b.dtype}")
     if b.ndim == 3 and len(b) < len(outputs[0]):
         b = b[0]
         a = a.expand(len(outputs[0]), -1, -1)
@@ -55,6 +58,13 @@ def _vector_product(arguments: Arguments, outputs: list[Any]) -> Launches:
     yield "MatMul", [a, b[None], None], [result], {"a_trans": a_trans, "b_trans": True}
     if added:
         yield "add", [*outputs, *added], outputs
+
+
+def _triangular_solve(arguments: Arguments, outputs: list[Any]) -> Launches:
+    if "A" in arguments:
+        yield "TriangularSolve", [arguments["A"], arguments["self"]], outputs[:1]
+    else:
+        yield "TriangularSolve", [arguments["self"], arguments["B"]], outputs[:1]
 
 
 def _grouped(arguments: Arguments, outputs: list[Any]) -> Launches:
@@ -219,6 +229,7 @@ def _loss_backward(arguments: Arguments, outputs: list[Any]) -> Launches:
 TRANSLATIONS: Translations = {
     "mm bmm addmm baddbmm _int_mm _scaled_mm": _matmul,
     "mv addmv dot vdot": _vector_product,
+    "triangular_solve linalg_solve_triangular": _triangular_solve,
     "_grouped_mm": _grouped,
     "convolution": _conv,
     "convolution_backward": _conv_backward,

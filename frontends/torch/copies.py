@@ -72,6 +72,24 @@ def _is_a_slice(shape: Shape, strides: Shape) -> bool:
     return all(outer >= extent * stride for (_, outer), (extent, stride) in axes)
 
 
+def sifting(window: View, request_bytes: int) -> Workload | None:
+    """Runs that lie closer than one request are loaded with their gaps, and parted on the core."""
+    _, shape, strides = _in_memory_order(*_moving_axes(window))
+    run = shape[-1] if strides[-1] == 1 else 1
+    if strides[-1] == 1:
+        shape, strides = shape[:-1], strides[:-1]
+    each_bytes = window.dtype.size_bytes
+    if not shape or strides[-1] < 2 * run or strides[-1] * each_bytes >= request_bytes:
+        return None
+    *steps, pitch = (ceil_div(stride * each_bytes, 2) for stride in strides)  # As fp16 elements.
+    planes = strides[-1] // run
+    length = ceil_div(shape[-1] * pitch, planes)
+    span = StridedInput(
+        (*shape[:-1], planes, length), DType.FP16, "ND", (*steps, length, int(length > 1))
+    )
+    return _windowed("sifted_copy", span)
+
+
 def without_repeats(window: View) -> View:
     return replace(window, shape=tuple(n if stride else 1 for n, stride in window.axes()))
 
@@ -81,6 +99,7 @@ class Route:
     """Each method adds the steps that its job needs, which may be none."""
 
     first_temporary: int
+    request_bytes: int
     steps: list[Step] = field(default_factory=list)
     temporary_bytes: list[int] = field(default_factory=list)
 
@@ -112,6 +131,7 @@ class Route:
             if has_gaps:
                 source = StridedInput(stored_shape, dtype, "ND", stored_strides)
                 work = _windowed("window_copy", source, shape=stored_shape)
+                work = sifting(window, self.request_bytes) or work
                 x = self.add("Slice", work, slot, x.spec)
             x = self.transposed(x, tuple(map(order.index, range(len(order)))))
         once = Held(x.slot, Spec(without_repeats(window).shape, dtype))

@@ -14,6 +14,25 @@ from torch._decomp import decomposition_table
 _KEYS = torch._C.DispatchKey
 # Kernels that torch itself has written in other ops, for every device.
 _PORTABLE = _KEYS.CompositeExplicitAutograd, _KEYS.CompositeExplicitAutogradNonFunctional
+# These are not split. Like a pointwise op, each makes one pass, so its bytes can stand for it.
+STREAMING = """
+    _add_relu _amp_foreach_non_finite_check_and_unscale _amp_update_scale as_strided_scatter
+    batch_norm_backward_elemt batch_norm_backward_reduce batch_norm_elemt
+    batch_norm_gather_stats_with_counts batch_norm_stats binomial bucketize channel_shuffle col2im
+    complex cummax cummin _dirichlet_grad _embedding_bag_per_sample_weights_backward
+    fractional_max_pool2d fractional_max_pool2d_backward fractional_max_pool3d _fused_adagrad
+    _fused_sgd grid_sampler_2d grid_sampler_2d_backward grid_sampler_3d grid_sampler_3d_backward
+    hardshrink_backward histogram im2col index_reduce isin linalg_cross logcumsumexp _logcumsumexp
+    logit_backward _masked_scale masked_scatter masked_scatter_backward masked_select
+    _masked_softmax _masked_softmax_backward max_unpool2d max_unpool3d multinomial nonzero_static
+    poisson _prelu_kernel_backward put randperm repeat_interleave rrelu_with_noise _sample_dirichlet
+    searchsorted segment_reduce _segment_reduce_backward softshrink_backward _standard_gamma
+    _standard_gamma_grad _thnn_fused_gru_cell _thnn_fused_lstm_cell tril_indices triu_indices
+    unfold_backward _unique _unique2 unique_consecutive unique_dim unique_dim_consecutive
+    upsample_bicubic2d _upsample_bicubic2d_aa _upsample_bicubic2d_aa_backward
+    upsample_bicubic2d_backward _upsample_bilinear2d_aa _upsample_bilinear2d_aa_backward
+    _weight_norm_interface_backward
+""".split()
 
 
 def _addbmm(x: Any, batch1: Any, batch2: Any, *, beta: float = 1, alpha: float = 1) -> Any:
@@ -49,7 +68,7 @@ def _int8_weights(x: Any, weight: Any, scales: Any) -> Any:
 
 
 # Where torch has none. Only their shapes and launches count, so constant factors are left out.
-_OWN = {
+_OWN: dict[str, Callable[..., Any]] = {
     "aten::addbmm": _addbmm,
     "aten::_cdist_forward": _cdist,
     "aten::_cdist_backward": _cdist_backward,
@@ -70,7 +89,7 @@ def decomposition_of(func: Any) -> Callable[..., Any] | None:
     if func.namespace == "prims":  # torch's decompositions end in these.
         return getattr(func, "impl_aten", None)
     if found := _OWN.get(name) or decomposition_table.get(func):
-        return found  # type: ignore[no-any-return]
+        return found
     if name.endswith(".out") and (plain := _OWN.get(name.removesuffix(".out"))):
         return partial(_into, plain)
     for key in _PORTABLE:

@@ -92,7 +92,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         self.threads = Threads(self._modes)
         self.follower = Follower(self.twins, self.threads, self._paused)
         self._one_call_at_a_time = threading.RLock()
-        self._decomposing: list[str] = []  # The outermost op names the launches.
+        self._decomposing: list[Any] = []  # The outermost op names the launches.
         self._has_changed_a_layout = False
         self._is_paused = False
         self._storages: dict[int, tuple[int, Any]] = {}  # Each is held, to keep its id its own.
@@ -176,27 +176,27 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         return is_made_there or any(x.is_meta for x in tensors_in((args, kwargs)))
 
     def _decomposed(self, func: Any, args: Sequence[Any], kwargs: Arguments) -> Any:
-        names, parts = self._decomposing, decomposition_of(func)
-        if not names:
+        parts, is_outermost = decomposition_of(func), not self._decomposing
+        leads_back = func in self._decomposing
+        self._decomposing.append(func)
+        if is_outermost:
             self._issue = Issue.CALL
-        name = f"{func.namespace}::{name_of(func)}"
         try:
-            if parts is None or name in names:
+            if parts is None or leads_back:
                 raise NotImplementedError
-            names.append(name)
-            try:
-                with self:
-                    return parts(*args, **kwargs)
-            finally:
-                names.pop()
+            with self:
+                return parts(*args, **kwargs)
         except (NotImplementedError, TypeError, DataDependenceError) as error:
-            if names:
+            if not is_outermost:
                 raise
+            name = f"{func.namespace}::{name_of(func)}".removeprefix("aten::")
             raise InputError(
-                f"{name.removeprefix('aten::')}{callers_line(traceback.extract_stack())} is not "
-                "modelled, and torch cannot split it into ops that are. Write it with other torch "
-                "ops, or leave it out of the function."
+                f"{name}{callers_line(traceback.extract_stack())} is not modelled, and torch "
+                "cannot split it into ops that are. Write it with other torch ops, or leave it "
+                "out of the function."
             ) from error
+        finally:
+            self._decomposing.pop()
 
     def _viewable(self, view: Any, x: Any, *how: Any) -> Any:
         """The program may count on a layout that torch gives a result and op-plugin does not."""
@@ -283,7 +283,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         in_backward = torch._C._current_graph_task_id() >= 0
         layer = "(backward)" if in_backward else self.follower.layer
         writes = tuple(map(self._stored, row.outputs))
-        name = self._decomposing[0].partition("::")[2] if self._decomposing else row.name
+        name = name_of(self._decomposing[0]) if self._decomposing else row.name
         signature = self._signatures[key]
         recording.calls.append(LibraryCall(name, signature, reads, writes, layer, self._issue))
         self._issue = Issue.FURTHER

@@ -59,9 +59,14 @@ class Recording(Subject):
             if (die := Die.of(device)) not in self._on_die:
                 self._on_die[die] = _Router(self, die).routed()
             routed = self._on_die[die]
+        notes = (
+            f"On {device.product}, {name} runs on the AI CPU, since no kernel of it for the AI "
+            f"cores takes {reason}. Its time there is a rough estimate."
+            for name, reason in routed.on_cpu
+        )
         return Trace(
             self.name, self.call, self.options, routed.launches, routed.storages, None,
-            (*routed.findings, *self._too_large(device)), (*self.notes, *routed.notes), self.fuses,
+            (*routed.findings, *self._too_large(device)), (*self.notes, *notes), self.fuses,
         )  # fmt: skip
 
     def _lacking_dtypes(self, device: Device) -> list[Finding]:
@@ -90,7 +95,7 @@ class _Routed(NamedTuple):
     launches: tuple[Launch, ...]
     storages: Storages  # With the library's temporaries.
     findings: Sequence[Finding]
-    notes: Sequence[str]
+    on_cpu: Sequence[tuple[str, str]]  # Each op that runs on the AI CPU, and why.
 
 
 class _Router:
@@ -116,12 +121,7 @@ class _Router:
             )
             for name, n in self._missing_bytes.items()
         ]
-        notes = [
-            f"{name} runs on the AI CPU, since its kernel for the AI cores does not take {reason}. "
-            "Its time there is a rough estimate."
-            for name, reason in self._on_cpu
-        ]
-        return _Routed(tuple(self._launches), self._storages, findings, notes)
+        return _Routed(tuple(self._launches), self._storages, findings, tuple(self._on_cpu))
 
     def _add(self, call: LibraryCall) -> None:
         route, issue = self._route_of(call.signature), call.issue
@@ -173,8 +173,13 @@ class _Router:
 
     def _copy_for(self, name: str, call: LibraryCall, reason: str, is_own: bool) -> Kernel:
         """An op that is not modelled is timed as a copy of its bytes, unless it multiplies."""
-        copied = spec((ceil_div(call.moved_bytes, 4),), "fp16")
-        copy = self._kernel_of(Workload("clone", (copied,), (), Options()))
+        read, written = (
+            ceil_div(sum(x.size_bytes for x in side if x), 2) for side in (call.reads, call.writes)
+        )
+        source = spec((read,), "fp16") if read else None
+        copy = self._kernel_of(
+            Workload("passing_through", (source,), (("size", written),), Options())
+        )
         if isinstance(copy, str) or (is_own and call.signature.is_product):
             raise InputError(f"{name} cannot be timed on {self._die.roomy.name}: {reason}.")
         self._missing.setdefault(name, reason)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from math import log2
+from math import log2, prod
 
 from ascendsim.configs.dtypes import DType
 from ascendsim.configs.model import Device, Library
 from ascendsim.ops.ir.tensors import Spec
 from ascendsim.ops.stacks.library.ai_cpu import CpuWork
 from ascendsim.simulator.measured.workload import Workload
-from ascendsim.torch.copies import Held, Route, Work, without_repeats
+from ascendsim.torch.copies import Held, Route, Work, sifting, without_repeats
 from ascendsim.torch.signatures import FP64, Operand, Signature
 
 # These have no kernel of their own, but whichever steps their views and dtypes need.
@@ -24,7 +24,8 @@ _BY_INDICES = ("Index", "IndexPut")  # Their first input is [outer, indexed, run
 
 
 def route_of(row: Signature, device: Device) -> Route:
-    route, library = Route(len(row.inputs) + len(row.outputs)), device.library
+    route = Route(len(row.inputs) + len(row.outputs), device.transfer.request_bytes)
+    library = device.library
     if row.type in (COPY, STAGING):
         _copy(route, row)
         return route
@@ -34,7 +35,7 @@ def route_of(row: Signature, device: Device) -> Route:
         held = [x and Held(n, x.spec) for n, x in enumerate(row.inputs + row.outputs)]
         route.run(work, held[: len(row.inputs)], list(filter(None, held[len(row.inputs) :])))
         return route
-    if isinstance(work, Workload) and (strided := _reading_views(row, work, library)):
+    if isinstance(work, Workload) and (strided := _reading_views(row, work, device)):
         work, inputs = strided, [x and Held(n, x.spec) for n, x in enumerate(row.inputs)]
     else:
         inputs = [x and _dense(route, n, x) for n, x in enumerate(row.inputs)]
@@ -71,10 +72,9 @@ def _copy(route: Route, row: Signature) -> None:
 
 def _off_the_cores(row: Signature, library: Library) -> str:
     """What sends it to the AI CPU, if anything does."""
-    if row.is_product or row.foreign_dtype not in ("", FP64):
-        return ""
     if row.foreign_dtype:
-        return FP64
+        has_cpu_kernel = row.type in library.core_dtypes or not row.is_product
+        return FP64 if row.foreign_dtype == FP64 and has_cpu_kernel else ""
     indexing = library.indexing
     if row.type in _BY_INDICES and row.attributes["axes_apart"] and indexing.axes == "adjacent":
         return "indexed axes that are not adjacent"
@@ -102,16 +102,20 @@ def _cpu_work(row: Signature, reason: str) -> CpuWork:
         rows //= length
         if row.type in _SORTS:
             depth = max(depth, log2(row.attributes.get("k", length)))
+    elif row.type == "TriangularSolve":  # Each unknown takes half a row of its matrix.
+        depth, rows = reads[0].shape[-1] / 2, prod(reads[0].shape[:-2])
     moved_bytes = (sum(x.size_bytes for x in side) for side in (reads, writes))
     return CpuWork(row.type, reason, steps * depth, rows, *moved_bytes)
 
 
-def _reading_views(row: Signature, dense: Workload, library: Library) -> Workload | None:
+def _reading_views(row: Signature, dense: Workload, device: Device) -> Workload | None:
     """Its kernel on the inputs where they lie, if it can read them so."""
     windows = {n: x.window for n, x in enumerate(row.inputs) if x and x.window}
-    rank = library.strided_ranks.get(row.type, 0)
+    rank = device.library.strided_ranks.get(row.type, 0)
     if not windows or any(len(x.shape) > rank for x in windows.values()):
         return None
+    if any(sifting(x, device.transfer.request_bytes) for x in windows.values()):
+        return None  # Our transfers would pay a request for each element, which is further off.
     work: Workload | str | None = dense
     if any(without_repeats(x) != x for x in windows.values()):  # They broadcast, as small ones do.
         if "dim" in row.attributes:

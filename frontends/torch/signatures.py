@@ -14,7 +14,7 @@ from ascendsim.simulator.measured.workload import Workload
 
 FP64 = "float64"
 # Their arithmetic outweighs their bytes, so no copy can stand for them.
-_PRODUCTS = ("MatMul", "GroupedMatmul", "QuantBatchMatmul", "Conv", "Attention")
+_PRODUCTS = ("MatMul", "GroupedMatmul", "QuantBatchMatmul", "Conv", "Attention", "TriangularSolve")
 
 
 class Operand(NamedTuple):

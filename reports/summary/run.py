@@ -11,6 +11,7 @@ from ascendsim.ops.ir.dataflow import Dataflow
 from ascendsim.ops.ir.program import DISPATCH, SCALAR, Program, Stage, walk
 from ascendsim.ops.ir.tensors import ceil_div
 from ascendsim.ops.rules.judgement import Judgement
+from ascendsim.ops.stacks.library.ai_cpu import AI_CPU
 from ascendsim.reports.summary.check import request_of
 from ascendsim.reports.summary.lines import critical_path, line_times
 from ascendsim.reports.summary.records import (
@@ -79,6 +80,7 @@ def verdict_in_words(bound: str, breakdown: Breakdown, traffic: Traffic, startup
         "MTE3": "stores to global memory",
         "FIXP": "stores from L0C",
         SCALAR: "the scalar unit's work",
+        AI_CPU: "kernels that the AI cores lack",
     }
     return f"bound by {bound}: {doing.get(bound, 'loads from global memory')}"
 

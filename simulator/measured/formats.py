@@ -12,6 +12,7 @@ from ascendsim.configs.errors import InputError, excerpt
 from ascendsim.ops.ir.tensors import MAX_RANK, Shape, Spec, shape_text, spec
 
 _ABSENT = ("UNDEFINED", "DT_UNDEFINED", "NULL", "")
+_TIMED_AS = {"FLOAT4_E1M2": "fp4_e2m1"}  # The 950's platform file gives both one rate.
 _MOST_BYTES = 1 << 38  # No chip's memory holds more.
 # For each format of images or weights, where [N, C, ...] lie in it.
 _CHANNELS_SECOND = {
@@ -70,7 +71,7 @@ def stored_tensors(
             tensors.append(None)
             continue
         try:
-            known = parse_dtype(dtype)
+            known = parse_dtype(_TIMED_AS.get(dtype.removeprefix("DT_"), dtype))
         except InputError:
             raise InputError(f"the dtype {excerpt(dtype)} is not modelled") from None
         layout = given.removeprefix("FORMAT_").partition(":")[0]

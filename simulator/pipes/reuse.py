@@ -168,8 +168,13 @@ def accesses(
 
 def _gap_bytes(views: Collection[View], program: Program, device: Device) -> int:
     """What L2 must hold beside the operands that a stage reads, if their runs are short."""
-    read = {view.storage for view in views}
-    return sum(held_bytes(x, device) - x.size_bytes for x in program.inputs if x.storage in read)
+    gap_bytes = 0
+    for storage in {view.storage for view in views}:
+        own = [view for view in views if view.storage == storage]
+        if gaps := sum(held_bytes(view, device) - view.size_bytes for view in own):
+            unread_bytes = program.storage_bytes[storage] - sum(view.size_bytes for view in own)
+            gap_bytes += max(0, min(gaps, unread_bytes))
+    return gap_bytes
 
 
 def _window(view: View) -> tuple[int, int, int]:

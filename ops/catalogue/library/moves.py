@@ -43,6 +43,25 @@ def strided_copy(graph: Builder, x: View, strides: Shape | None) -> View:
     )
 
 
+@library_op("layout")
+def sifted_copy(graph: Builder, x: View) -> View:
+    """For timing only: it loads every plane of x [..., planes, length], and stores one."""
+    return graph("amax", x, dim=-2)
+
+
+@library_op("layout", "size", optional=("x",))
+def passing_through(graph: Builder, x: View | None, size: int) -> tuple[View, ...]:
+    """For timing only: it reads the flat tensor x, and writes `size` elements."""
+    result = graph.allocate(Spec((size,), DType.FP16))
+    shared = min(size, x.elements) if x else 0
+    fill(graph, result.narrowed(0, shared, size - shared), 0)
+    if x:
+        copy(graph, x.narrowed(0, 0, shared), result.narrowed(0, 0, shared))
+    if x and x.elements > shared:
+        return result, graph("amax", x.narrowed(0, shared, x.elements - shared), dim=0)
+    return (result,)
+
+
 @library_op("layout", "perm", general=True)
 def change_format(graph: Builder, x: View, perm: Shape) -> View:
     """A permute to or from blocks of channels, which the transposing instruction is made for."""

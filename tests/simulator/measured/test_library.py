@@ -90,3 +90,15 @@ def test_gating_waits_for_the_scalar_unit_three_times_a_token():
     unhindered = with_figures(a2, {"vector.scalar_read_ns": 0}, "a test")
     waited_us = predict(workload, a2, True).time_us - predict(workload, unhindered, True).time_us
     assert waited_us == pytest.approx(3 * a2.vector.scalar_read_ns, rel=0.1)  # 1,000 tokens a core.
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_swiglu_quant_finds_its_groups(dtype):
+    inputs, codes = [bf16(64, 512), None, None, sim.spec(4, dtype)], sim.spec((64, 256), "int8")
+    workload = workload_of("SwiGluQuant", inputs, [codes], {"routed_share": 0.25})
+    assert workload.operands[0].shape == (16, 512)
+
+
+def test_both_kinds_of_fp4_are_read():
+    cells = {"inputshapes": "64,64;64,64", "inputdatatypes": "DT_FLOAT4_E1M2;DT_FLOAT4_E2M1"}
+    assert [x.logical.size_bytes for x in stored_tensors(cells, "input")] == [64 * 64 // 2] * 2
