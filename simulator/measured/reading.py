@@ -155,7 +155,8 @@ def own_workload(cells: Mapping[str, str]) -> Workload:
         attributes.pop("bias", None)  # It is the third input.
         tensors[1] = spec(tensors[1].shape, tensors[1].dtype, attributes.pop("b_format", "ND"))
         attributes |= _scales(str(attributes.pop("dequant", "")), tensors, attributes)
-    if len(tensors) == 2 and "scale_a" in op.operands:  # Its block scales are not listed.
+    needs_scales = "scale_a" in op.operands and "scale_a" not in op.optional
+    if len(tensors) == 2 and needs_scales:  # Its block scales are not listed.
         tensors += _block_scales(tensors, attributes)
     operands: list[Argument] = [*tensors]
     if parse_flag("scalar", attributes.pop("scalar", False)):

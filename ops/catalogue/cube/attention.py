@@ -21,9 +21,9 @@ from ascendsim.ops.catalogue.cube.attention_operands import (
 from ascendsim.ops.catalogue.cube.attention_plan import Steps, merge_stage, plan, tiles
 from ascendsim.ops.catalogue.cube.attention_quantised import (
     ExpandingFlash,
-    expands,
     lacked_dtypes,
     scales_in_ub,
+    terms_of,
     through_peers,
     widen,
     widens,
@@ -62,9 +62,9 @@ def _tile(t: TileBuilder, job: Job, heads: Heads, rows: int, steps: Steps) -> No
         head_start=heads.is_quantised,
     )  # fmt: skip
     flash = Flash(t, blocks, rows)
-    if expands(heads, job.device):
+    if terms := terms_of(heads, job.device):
         scales = map(heads.scales_of, (heads.k_scale, heads.v_scale), (heads.depth, heads.width))
-        flash = ExpandingFlash(t, blocks, rows, list(scales))
+        flash = ExpandingFlash(t, blocks, rows, list(scales), heads.k.dtype, terms)
 
     def mask(own: int) -> Operand:
         region = heads.mask_of(own, steps.keys, steps.rows)
@@ -128,6 +128,7 @@ declare(Op(
     keywords={
         "causal": Keyword(False, parse_flag),
         "window": Keyword(None, parse_count),
+        "round_queries": Keyword(False, parse_flag),
         "scale": Keyword(None, parse_real),
         "kv_lengths": numbers_keyword(1, "[1024, 77]"),
         "page_size": Keyword(None, parse_count),

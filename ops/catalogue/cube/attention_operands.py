@@ -60,7 +60,7 @@ class Heads:
         q, k, v = self.q, self.k, self.v = self.layout.operands(
             queries, cache, values or cache, keywords["num_heads"]
         )
-        self.values_are_keys = values is None
+        self.values_are_keys, self.rounds_queries = values is None, keywords.get("round_queries")
         self.batch, self.queries, query_heads, self.depth = q.shape
         self.heads, self.width = k.shape[2], keywords["value_size"] or v.shape[3]
         _need(
@@ -138,6 +138,10 @@ class Heads:
 
     def _read_scales(self, of_keys: View | None, of_values: View | None) -> None:
         self.is_quantised = self.k.dtype in CACHE_CODES
+        _need(
+            self.is_quantised or not self.rounds_queries,
+            "round_queries is for a cache of int8 or fp8e4m3. Leave it out.", "attr",
+        )  # fmt: skip
         _need(
             not (of_values and self.values_are_keys),
             "With value_size the values are columns of k, so k_scale scales them. Drop v_scale.",

@@ -13,7 +13,7 @@ import numpy as np
 from ascendsim.configs.dtypes import DType
 from ascendsim.configs.model import Device
 from ascendsim.ops.catalogue.cube.attention_operands import BATCH, KEY, ROW, Heads
-from ascendsim.ops.catalogue.cube.attention_quantised import TERMS, expands, widens
+from ascendsim.ops.catalogue.cube.attention_quantised import terms_of, widens
 from ascendsim.ops.ir.algorithm import Job, cube_tile, even_extent
 from ascendsim.ops.ir.op import Call
 from ascendsim.ops.ir.options import CubeTile
@@ -86,7 +86,7 @@ def plan(job: Job, heads: Heads) -> tuple[Shape, list[tuple[Box, Steps]], tuple[
         seen = heads.seen(batch, np.minimum(row + rows, heads.rows) - 1)
         return -(-np.clip(seen - heads.first_key(batch, row, rows) - key, 1, chunk) // keys)
 
-    in_l0 = heads.k.dtype if expands(heads, job.device) else heads.q.dtype
+    in_l0 = heads.k.dtype if terms_of(heads, job.device) else heads.q.dtype
     most_keys = memory.l0b_bytes // 2 // in_l0.bytes_of(round_up(heads.width, unit))
     walk = partial(
         Steps, rows, keys, even_extent(keys, most_keys, unit), targets=targets,
@@ -160,7 +160,8 @@ def merge_stage(job: Job, heads: Heads, results: View, logs: View) -> Stage:
 def tiles(call: Call, device: Device, cores: int) -> Iterator[CubeTile]:
     """The largest first. Rows count for more, since each tile of them loads all of K and V."""
     heads, unit, memory = Heads(call), device.cube.fractal_rows, device.memory
-    terms, dtype = (TERMS, heads.k.dtype) if expands(heads, device) else (1, call.dtype)
+    terms = terms_of(heads, device)
+    terms, dtype = (terms, heads.k.dtype) if terms else (1, call.dtype)
     for most_rows, most_keys in sorted(
         product((128, 64, 32, 16), (1024, 512, 256, 128, 64, 32, 16)),
         key=lambda x: -(min(x[0], heads.rows) ** 1.5) * min(x[1], heads.span(x[0])),

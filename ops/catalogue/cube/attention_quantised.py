@@ -2,7 +2,8 @@
 
 The vector cores may widen the cache on its way to L1. Where that way leads through a workspace,
 a decode step would pay more for it than it saves. There the cache goes to the cube as it is, and
-the queries and the weights are each expanded into two int8 terms.
+the queries and the weights are each expanded into two int8 terms. A caller who asks for it gets
+one term of the cache's type, which is quicker and less exact.
 """
 
 from __future__ import annotations
@@ -22,19 +23,26 @@ from ascendsim.ops.ir.program import Array, Constant, Operand, Region, Source
 from ascendsim.ops.ir.tensors import Spec, with_extent
 from ascendsim.ops.ir.tile_builder import TileBuilder, part
 
-TERMS = 2  # They lie along the axis of heads, of which a tile has only one.
 _LARGEST_CODE, _NEXT_TERM = 127, 254  # What the first term leaves is at most a half.
 _MOST_DECODED = 16  # Queries of a sequence, in the library's decode kernel.
+# By the number of terms: the instructions that make them, and those that join their sums.
+_MIXES = {1: ("muls cvt*2", "cvt mul"), 2: ("muls*2 add cvt*5", "cvt*2 muls add mul")}
 _ONE = Constant(1, FP32, FP32)
 
 
-def expands(heads: Heads, device: Device) -> bool:
+def terms_of(heads: Heads, device: Device) -> int:
+    """Of each query, or 0 if it stays wide. They lie along the axis of heads, of which a tile has
+    only one."""
+    if heads.rounds_queries:
+        return 1
     is_decoding = heads.queries <= _MOST_DECODED
-    return heads.k.dtype is DType.INT8 and is_decoding and not device.transfer.path("UB", "L1")
+    return 2 * (
+        heads.k.dtype is DType.INT8 and is_decoding and not device.transfer.path("UB", "L1")
+    )
 
 
 def widens(heads: Heads, device: Device) -> bool:
-    return heads.is_quantised and not expands(heads, device)
+    return heads.is_quantised and not terms_of(heads, device)
 
 
 def lacked_dtypes(call: Call, device: Device) -> Iterator[Objection]:
@@ -68,37 +76,41 @@ def through_peers(
     return pieces
 
 
-def _terms(fractions: Array) -> Array:
-    """Of numbers from -1 to 1."""
-    first = np.rint(fractions * _LARGEST_CODE)
-    second = np.rint((fractions * _LARGEST_CODE - first) * _NEXT_TERM)
-    return np.concatenate([first, second], 2 * HEAD + 1)
-
-
-def _joined(sums: Array) -> Array:
-    first, second = np.split(sums.astype(np.float32), TERMS, 2 * HEAD + 1)
-    return np.asarray((first + second / _NEXT_TERM) / _LARGEST_CODE)
-
-
 def _row_peaks(q: Array, scales: Array) -> Array:
     return np.asarray(np.abs(_scaled(q, scales)).max(-1, keepdims=True))
-
-
-def _query_terms(q: Array, scales: Array, peaks: Array) -> Array:
-    return _terms(_scaled(q, scales) / np.where(peaks == 0, 1, peaks))
 
 
 class ExpandingFlash(Flash):
     """The keys' scales go into the queries, and the values' scales into the result."""
 
-    _EXPANDING, _JOINING = "muls*2 add cvt*5", "cvt*2 muls add mul"
-
     def __init__(
-        self, t: TileBuilder, blocks: Blocks, rows: int, scales: Sequence[Region | None]
+        self,
+        t: TileBuilder,
+        blocks: Blocks,
+        rows: int,
+        scales: Sequence[Region | None],
+        codes: DType,
+        count: int,
     ) -> None:
         super().__init__(t, blocks, rows)
+        self.codes, self.count = codes, count
+        self.expanding, self.joining = _MIXES[count]
         self.key_scales, self.value_scales = scales
         self.peaks, self.terms = dict[int, Operand](), dict[int, Operand]()
+
+    def _terms(self, fractions: Array) -> Array:
+        """Of numbers from -1 to 1."""
+        whole = fractions * _LARGEST_CODE
+        first = whole if self.codes.kind == "f" else np.rint(whole)
+        terms = first, np.rint((whole - first) * _NEXT_TERM)
+        return np.concatenate(terms[: self.count], 2 * HEAD + 1)
+
+    def _joined(self, sums: Array) -> Array:
+        first, *second = np.split(sums.astype(np.float32), self.count, 2 * HEAD + 1)
+        return np.asarray((first + sum(second) / _NEXT_TERM) / _LARGEST_CODE)
+
+    def _query_terms(self, q: Array, scales: Array, peaks: Array) -> Array:
+        return self._terms(_scaled(q, scales) / np.where(peaks == 0, 1, peaks))
 
     def _load_queries(self, queries: Callable[[int], Region]) -> None:
         t = self.t
@@ -109,14 +121,14 @@ class ExpandingFlash(Flash):
             work = t.each("cvt mul abs", q.shape) + t.along_rows(np.maximum, q.shape)
             like = Spec(with_extent(q.shape, DEPTH, 1), FP32)
             peaks = self.peaks[t.peer] = t.vector("peaks", _row_peaks, reads, like, work)
-            like = Spec(with_extent(q.shape, HEAD, TERMS), DType.INT8)
-            work = t.each(self._EXPANDING, q.shape)
-            terms = t.vector("terms", _query_terms, (*reads, peaks), like, work)
+            like = Spec(with_extent(q.shape, HEAD, self.count), self.codes)
+            work = t.each(self.expanding, q.shape)
+            terms = t.vector("terms", self._query_terms, (*reads, peaks), like, work)
             self.terms[t.peer] = t.move("Q", terms, "L1", arrives=self.blocks.head_start)
 
     def _multiply_keys(self, keys: Sequence[Operand]) -> Operand:
         t, blocks = self.t, self.blocks
-        scores = t.sums("S", DType.INT8, (1, TERMS, self.rows, blocks.keys, 1))
+        scores = t.sums("S", self.codes, (1, self.count, self.rows, blocks.keys, 1))
         for depth in t.loop(DEPTH, blocks.depth, blocks.depth_in_l0):
             right = t.move("K", part(keys[0], DEPTH, depth), "L0B", summed=DEPTH)
             for _ in self._peers():
@@ -127,21 +139,23 @@ class ExpandingFlash(Flash):
     def _scores(self, sums: Operand) -> Operand:
         reads, like = (sums, self.peaks[self.t.peer]), Spec(with_extent(sums.shape, HEAD, 1), FP32)
         return self.t.vector(
-            "scores", lambda s, peaks: _joined(s) * peaks, reads, like, self._JOINING
+            "scores", lambda s, peaks: self._joined(s) * peaks, reads, like, self.joining
         )
 
     def _weights(self, softmax: Softmax, reads: tuple[Source, ...]) -> Operand:
         shape = shape_of_scores(reads)
-        t, like = self.t, Spec(with_extent(shape, HEAD, TERMS), DType.INT8)
-        work = t.each(f"add exp {self._EXPANDING}", shape) + t.along_rows(np.add, shape)
-        return t.vector("P", lambda *seen: _terms(softmax.exponentials(*seen)), reads, like, work)
+        t, like = self.t, Spec(with_extent(shape, HEAD, self.count), self.codes)
+        work = t.each(f"add exp {self.expanding}", shape) + t.along_rows(np.add, shape)
+        return t.vector(
+            "P", lambda *seen: self._terms(softmax.exponentials(*seen)), reads, like, work
+        )
 
     def _update(self, new: Operand) -> None:
         def update(old: Array, state: Array, sums: Array) -> Array:
-            return faded_sum(old, state, _joined(sums))
+            return faded_sum(old, state, self._joined(sums))
 
         mixed, state = self.mixed[self.t.peer], self.state[self.t.peer]
-        self.t.vector("mixed", update, (mixed, state, new), mixed.spec, f"{self._JOINING} add")
+        self.t.vector("mixed", update, (mixed, state, new), mixed.spec, f"{self.joining} add")
 
     def _values(self) -> Operand:
         mixed = super()._values()

@@ -81,6 +81,33 @@ def test_a_quantised_cache_is_scaled_by_channel(queries, latent, device, exact):
     assert_near(result, expected(q, keys, values, outside_window(queries, 200, 200, [200])))
 
 
+@EVERY_WAY
+def test_rounded_queries_are_quicker_and_less_exact(device, exact):
+    codes, bound = (ml_dtypes.float8_e4m3fn, 0.05) if device == "950dt" else (np.int8, 0.02)
+    q, k = normal(2, 2, 8, 48), (30 * normal(2, 200, 1, 48, seed=1)).clip(-127, 127).astype(codes)
+    k_scale, keys = np.full((1, 48), 1 / 30, np.float32), k.astype(np.float32) / 30
+    result = sim.simulate(
+        "attention",
+        q,
+        k,
+        k_scale=k_scale,
+        value_size=32,
+        round_queries=True,
+        device=device,
+        exact=exact,
+    )
+    wanted = expected(q, keys, keys[..., :32], False)
+    assert np.linalg.norm(result.output.astype(np.float32) - wanted) < bound * np.linalg.norm(
+        wanted
+    )
+    q, k = sim.spec((64, 2, 128, 576), "bf16"), sim.spec((64, 4096, 1, 576), codes)
+    rounded, wide = (
+        sim.simulate("attention", q, k, value_size=512, round_queries=x, device=device)
+        for x in (True, False)
+    )
+    assert rounded.time_us < wide.time_us
+
+
 @pytest.mark.parametrize("device", ["a2", "950dt"])
 def test_a_core_keeps_the_state_of_one_tile_while_it_begins_the_next(device):
     q, k, v = (normal(2, 64, 2, 16, seed=n) for n in range(3))
