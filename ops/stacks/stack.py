@@ -50,8 +50,7 @@ class Tiling(NamedTuple):
 
     options: Options
     tile: Tile | None = None  # If it has no rule, the fastest of a few tiles is taken.
-    ranked_under: Options | None = None  # The options of that search, if they are others.
-    by_rule: bool = False  # With no `tile`, it takes the best of a few likely ones.
+    ranked_under: Options | None = None  # With these, the likeliest is taken, and none simulated.
 
 
 class Stack(ABC):

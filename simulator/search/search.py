@@ -6,12 +6,12 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import replace
 from itertools import islice
-from math import inf
+from math import inf, prod
 from time import monotonic
 from typing import NamedTuple
 
 from ascendsim.configs.model import Device
-from ascendsim.ops.ir.options import Tile
+from ascendsim.ops.ir.options import CubeTile, Tile
 from ascendsim.ops.ir.trace import Kernel, Trace
 from ascendsim.ops.rules.judgement import refuses
 from ascendsim.ops.stacks.problem import OpKernel, Problem
@@ -23,6 +23,7 @@ from ascendsim.simulator.schedule.timing import TIED_WITHIN, Timing
 from ascendsim.simulator.search.trial import Trial, is_settled
 
 _CLEAN_WITHIN = 0.004  # A tile with no warnings is preferred at this price.
+_WORSE_IN_A_ROW = 2
 _SPARE_PLACES, _FEW_TILES_TRIED = 5, 12
 
 
@@ -38,8 +39,6 @@ class Budget(NamedTuple):
 
 QUICK = Budget(rounds=4, gain=TIED_WITHIN, simulations=4)  # For a tile that was not asked for.
 THOROUGH = Budget(rounds=6, gain=0.003, simulations=200, seeds=3, effort=9000)
-# A library tiles by rules. Climbing from the candidates would take longer, and be no nearer to it.
-BY_RULE = QUICK._replace(rounds=0)
 SECOND_OPINION = THOROUGH._replace(seeds=1, effort=2500)
 _EFFORT_OF_A_TILE = 14  # Judging it, and all else that does not grow with its instructions.
 _EFFORT_OF_A_RUN = 5  # Times that of lowering it.
@@ -183,24 +182,41 @@ def with_tile(kernel: Kernel) -> Kernel:
     asked = kernel.problem
     if refuses(asked.rules.call_findings, asked.options):
         return kernel
-    options, tile, ranked_under, by_rule = asked.stack.tiling(
-        asked.call, asked.device, asked.options
-    )
-    problem, budget = asked.under(options), BY_RULE if by_rule else QUICK
-    if (
-        tile is None
-        and ranked_under
-        and (chosen := choose_tile(problem.under(ranked_under), budget))
-    ):
-        tile = chosen[0].tile
+    tiling = asked.stack.tiling(asked.call, asked.device, asked.options)
+    problem, tile = asked.under(tiling.options), tiling.tile
+    if tile is None and tiling.ranked_under:
+        tile = _likeliest_tile(problem.under(tiling.ranked_under))
     if tile is not None and (tile := problem.as_written(tile)):
         return problem.kernel(tile, is_free=True)
-    ranking = problem.under(replace(ranked_under or options, force=options.force))
-    if (chosen := choose_tile(ranking, budget)) is None:
+    ranked_under = tiling.ranked_under or tiling.options
+    ranking = problem.under(replace(ranked_under, force=problem.options.force))
+    if (chosen := choose_tile(ranking)) is None:
         return kernel
     if ranking is problem:
         return kernel_of(problem, *chosen)
     return problem.kernel(chosen[0].tile, is_free=True)
+
+
+def _likeliest_tile(problem: Problem) -> Tile | None:
+    """A library tiles by rules. A search for the fastest tile would take several times as long,
+    and be no nearer to it."""
+    outlooks: list[tuple[float, float, Trial]] = []
+    worse, last_size = 0, 0.0
+    for tile in space_of(problem).candidates():
+        # Vector tiles come in runs of shrinking ones, along which the time has one trough.
+        size = inf if isinstance(tile, CubeTile) else prod(tile)
+        worse, last_size = worse * (size < last_size), size
+        if worse < _WORSE_IN_A_ROW:
+            hoped, likely = (trial := Trial.of(problem, tile)).outlook_cycles(problem)
+            worse = (worse + 1) * any(x[0] < likely for x in outlooks)
+            outlooks.append((likely, hoped, trial))
+    outlooks.sort(key=lambda x: x[0])
+    if len(outlooks) < 2:
+        return outlooks[0][2].tile if outlooks else None
+    (_, _, first), (_, hoped, second) = outlooks[:2]
+    cycles = first.folded(problem).cycles
+    wins = hoped < cycles * (1 - TIED_WITHIN) and second.folded(problem).cycles < cycles
+    return (second if wins else first).tile
 
 
 def kernel_of(problem: Problem, trial: Trial, timing: Timing) -> OpKernel:

@@ -25,7 +25,7 @@ def library_tiling(call: Call, device: Device, options: Options) -> Tiling:
         options = replace(options, cores=_cores(call, device))
     spreads = options.cache == "in-model" and call.op.family in _SPREAD_EVENLY
     own = replace(options, force=True, cache="in-loop" if spreads else options.cache)
-    return Tiling(options, tile, None if own == options else own, by_rule=True)
+    return Tiling(options, tile, own)
 
 
 def _cores(call: Call, device: Device) -> int | None:
