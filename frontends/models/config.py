@@ -10,7 +10,7 @@ from typing import Any
 import transformers
 
 from ascendsim.configs.errors import InputError, excerpt
-from ascendsim.models.remote_code import without_remote_code
+from ascendsim.models.remote_code import without_remote_code, without_remote_configs
 
 _MOST_LAYERS = 1024
 _DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
@@ -72,9 +72,9 @@ def read_config(source: str) -> dict[str, Any]:
 
 def named_class(given: dict[str, Any]) -> Any:
     names = given.get("architectures") or []
-    found = (
-        getattr(transformers, str(names[0]), None) if isinstance(names, list) and names else None
-    )
+    name = str(names[0]) if isinstance(names, list) and names else ""
+    with without_remote_code():
+        found = getattr(transformers, name, None)
     is_model = isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)
     return found if is_model else None
 
@@ -95,7 +95,7 @@ def parsed_config(source: str, given: dict[str, Any]) -> Any:
     transformers.logging.set_verbosity_error()
     kind = given.get("model_type")
     try:
-        with without_remote_code():
+        with without_remote_configs():
             if not (isinstance(kind, str) and kind in transformers.CONFIG_MAPPING):
                 kind = _borrowed_type(given)
             return transformers.CONFIG_MAPPING[kind].from_dict(

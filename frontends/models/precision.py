@@ -21,8 +21,9 @@ _FLOATS = {
     **dict.fromkeys(("float16", "half", "fp16"), DType.FP16),
     **dict.fromkeys(("bfloat16", "bf16"), DType.BF16),
 }
-_SKIP_LISTS = "modules_to_not_convert", "ignore", "ignored_layers", "exclude_modules", "exclude"
-_SKIP_LISTS += ("llm_int8_skip_modules",)
+_SKIP_LISTS = """
+    modules_to_not_convert ignore ignored_layers exclude_modules exclude llm_int8_skip_modules
+""".split()
 _MOST_SKIPPED, _MOST_REPEATS = 20_000, 5
 
 
@@ -81,13 +82,15 @@ class Precision:
     def on(self, device: Device) -> Precision:
         """A product with no small floats serves such a checkpoint converted to whole numbers."""
 
-        def held(narrow: Narrow | None) -> Narrow | None:
+        def held(narrow: Narrow | None, inputs: DType | None = None) -> Narrow | None:
             if narrow is None or self.weights_are_asked or _has(device, narrow.dtype):
                 return narrow
-            return _NARROW[f"int{narrow.dtype.bits}"]
+            whole = _NARROW[f"int{narrow.dtype.bits}"]
+            return Narrow(whole.dtype, inputs) if inputs else whole
 
         cache = self.cache if self.cache_is_asked or _has(device, self.cache) else DType.INT8
-        return replace(self, cache=cache, matrices=held(self.matrices), experts=held(self.experts))
+        experts = held(self.experts, DType.INT8)  # Only they have a kernel for int8 times int4.
+        return replace(self, cache=cache, matrices=held(self.matrices), experts=experts)
 
     def lacking(self, device: Device) -> list[DType]:
         used = self.cache, *(x.dtype for x in (self.matrices, self.experts) if x)

@@ -118,8 +118,8 @@ def run_facts(run: Run) -> dict[str, str]:
     return (
         {
             "Cycles": f"{run.cycles:,}",
-            "Traffic": f"{size(traffic.gm_read_bytes)} read, {size(traffic.gm_write_bytes)} written; "
-            f"{size(traffic.hbm_bytes)} of it crosses HBM",
+            "Traffic": f"{size(traffic.gm_read_bytes)} read, {size(traffic.gm_write_bytes)} "
+            f"written; {size(traffic.hbm_bytes)} of it crosses HBM",
             "Of peak": f"HBM {traffic.hbm_gb_s:,.0f} of {traffic.hbm_peak_gb_s:,.0f} GB/s "
             f"({roofline.memory_share:.0%}), compute {roofline.compute_share:.0%}",
             "Tiles": f"{cores.tiles:,} on {cores.used} of {cores.available} {cores.unit} cores, "

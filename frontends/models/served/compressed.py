@@ -72,5 +72,5 @@ class Compressed:
                 picks = indexer.picks(w, at, small_q, small, weights, self.ratio)
         return w(
             "sparse_attention", q, keys.view(at.sequences, -1, 1, self.depth), picks, recent=recent,
-            window=self.window, ratio=self.ratio, **common,
+            window=self.window, ratio=self.ratio, context=max(self.ratio, at.context), **common,
         )  # fmt: skip

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from ascendsim.configs.dtypes import DType
 from ascendsim.models.served.linear import linear, wide_linear
@@ -55,9 +55,10 @@ class GatedDelta:
             *(at.by_sequence(y, self.value_heads) for y in gates),
         )
         if at.decodes:
-            for draft in range(1, at.tokens):  # To go back to, if that draft is rejected.
-                w.state(f"state {draft}", shape, dtype)
-            return w("recurrent_gated_delta_rule", *operands, state, into=(None, state))
+            # It keeps the state after each token, to go back to if a draft is rejected.
+            w.state("later states", (at.tokens - 1, *shape), dtype)
+            how: dict[str, Any] = {"into": (None, state), "every_state": at.tokens > 1}
+            return w("recurrent_gated_delta_rule", *operands, state, **how)
         # The states are gathered, those of new sequences are cleared, and the kernel takes 16 bits.
         gathered = w("mul", w("clone", state), 0, triton=True)
         narrow = w("cast", gathered, out_dtype=w.dtype) if dtype is not w.dtype else gathered

@@ -102,8 +102,11 @@ class GroupedQuery:
             batch = at.sequences * count
             k, v = (x.view(batch, keys, *row) for x in (k, v))
             scales, slides = cache_scales(w, k), self.window and keys > self.window
+            operands = [q.view(batch, queries, self.heads, self.depth), k, v]
+            if scales:  # Pages of 8 bits have the heads first, which keeps the bursts long.
+                operands = [x.view(batch, x.shape[2], x.shape[1], self.depth) for x in operands]
             w(
-                "attention", q.view(batch, queries, self.heads, self.depth), k, v, into=(into,),
+                "attention", *operands, into=(into,), layout="BNSD" if scales else None,
                 causal=queries > 1, window=self.window if slides else None,
                 k_scale=scales, v_scale=scales,
             )  # fmt: skip

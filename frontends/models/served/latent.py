@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from ascendsim.configs.dtypes import DType
+from ascendsim.models.precision import Narrow
 from ascendsim.models.served.grouped_query import cache_scales
-from ascendsim.models.served.linear import by_head, linear, wide_linear
+from ascendsim.models.served.linear import by_head, linear, quantised, wide_linear
 from ascendsim.models.served.writer import Pass, Tensor, Writer
 from ascendsim.ops.ir.tensors import ceil_div
 
+_MOST_PROLOG_ROWS = 1024
 _EXPANDED_TOKENS = 128 * 1024  # Of the earlier context, over all sequences, at one time.
 
 
@@ -59,7 +61,15 @@ class Indexer:
         elif keys.dtype is not w.dtype:
             q = w("cast", q, out_dtype=keys.dtype)
         q, weights = at.by_sequence(q, self.heads, self.depth), at.by_sequence(weights, self.heads)
-        return w("lightning_indexer", q, keys, weights, top=self.top, ratio=ratio)
+        return w(
+            "lightning_indexer",
+            q,
+            keys,
+            weights,
+            top=self.top,
+            ratio=ratio,
+            context=max(ratio, at.context),
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,28 +85,65 @@ class Latent:
     indexer: Indexer | None = None
 
     def write(self, w: Writer, x: Tensor, at: Pass) -> Tensor:
-        q_width, row = self.heads * (self.plain + self.rotary), self.kv_rank + self.rotary
         with w.between_graphs():
-            first = linear(w, x, "q_a_proj", (self.q_rank or q_width) + row)
-            q = low_q = w.columns(first, self.q_rank or q_width)
-            if self.q_rank:
-                low_q = w.norm(q, "q_a_layernorm")
-                q = linear(w, low_q, "q_b_proj", q_width)
-            angles, slots = w.given((at.rows, self.rotary)), w.given((at.rows,), DType.INT64)
-            gamma = w.weight("kv_a_layernorm", 1, self.kv_rank)
-            new = w("norm_rope_cache", w.columns(first, row), gamma, angles, angles, slots)
-            turned(w, q, self.heads, self.rotary)
-            latents = w.cache("latents", at, at.context, (1, row), w.precision.cache)
-            if self.indexer:
-                picks = self.indexer.write(w, x, low_q, at, self.rotary)
-                mixed = self._absorbed(w, at, q, latents, picks)
-            elif at.decodes:
-                mixed = self._absorbed(w, at, q, latents)
+            latents = w.cache("latents", at, at.context, (1, self._row), w.precision.cache)
+            if narrow := self._prolog_type(w, at):
+                mixed = self._absorbed(w, at, self._prolog(w, x, at, narrow), latents)
             else:
-                mixed = self._expanded(w, at, q, new, latents)
+                mixed = self._in_steps(w, x, at, latents)
             padded = w("zeros", size=(at.rows, self.heads * self.value), dtype=w.dtype)
             w("clone", mixed, into=(padded,))
             return linear(w, padded, "o_proj", x.shape[1])
+
+    @property
+    def _row(self) -> int:
+        return self.kv_rank + self.rotary
+
+    @property
+    def _q_width(self) -> int:
+        return self.heads * (self.plain + self.rotary)
+
+    def _to_keys(self, w: Writer) -> Tensor:
+        return w.weight("kv_b_proj keys", self.heads, self.plain, self.kv_rank)
+
+    def _in_steps(self, w: Writer, x: Tensor, at: Pass, latents: Tensor) -> Tensor:
+        first = linear(w, x, "q_a_proj", (self.q_rank or self._q_width) + self._row)
+        q = low_q = w.columns(first, self.q_rank or self._q_width)
+        if self.q_rank:
+            low_q = w.norm(q, "q_a_layernorm")
+            q = linear(w, low_q, "q_b_proj", self._q_width)
+        angles, slots = w.given((at.rows, self.rotary)), w.given((at.rows,), DType.INT64)
+        gamma = w.weight("kv_a_layernorm", 1, self.kv_rank)
+        new = w("norm_rope_cache", w.columns(first, self._row), gamma, angles, angles, slots)
+        turned(w, q, self.heads, self.rotary)
+        if not (self.indexer or at.decodes):
+            return self._expanded(w, at, q, new, latents)
+        picks = self.indexer.write(w, x, low_q, at, self.rotary) if self.indexer else None
+        return self._absorbed(w, at, by_head(w, q, self._to_keys(w)), latents, picks)
+
+    def _prolog_type(self, w: Writer, at: Pass) -> Narrow | None:
+        """One kernel does all before attention, for weights in fp8, or in int8 with such a cache."""
+        narrow = w.precision.of(w.name_of("q_a_proj"))
+        is_short = at.decodes and at.rows <= _MOST_PROLOG_ROWS
+        if not (narrow and is_short and self.q_rank) or self.indexer:
+            return None
+        return narrow if narrow.inputs in (DType.FP8E4M3, w.precision.cache) else None
+
+    def _prolog(self, w: Writer, x: Tensor, at: Pass, narrow: Narrow) -> Tensor:
+        assert self.q_rank is not None
+        shapes = {
+            "q_a_proj": (x.shape[1], self.q_rank),
+            "q_b_proj": (self.q_rank, self._q_width),
+            "kv_a_proj": (x.shape[1], self._row),
+        }
+        down, up, to_latent = (w.weight(name, *n, dtype=narrow.dtype) for name, n in shapes.items())
+        for name, shape in shapes.items():
+            w.scales(name, narrow.scales(*shape, w.dtype))
+        gammas = w.weight("q_a_layernorm", self.q_rank), w.weight("kv_a_layernorm", self.kv_rank)
+        codes, angles = quantised(w, x, narrow.dtype).values, w.given((at.rows, self.rotary))
+        scales = (w.given((n,), DType.FP32) for n in (at.rows, *(n for _, n in shapes.values())))
+        operands = codes, down, up, self._to_keys(w), to_latent, *gammas, angles, angles, *scales
+        return w("mla_prolog", *operands)
 
     def _up_projection(self, w: Writer) -> Tensor:
         """It stays wide, since a decode multiplies by its two halves head by head."""
@@ -105,15 +152,21 @@ class Latent:
     def _absorbed(
         self, w: Writer, at: Pass, q: Tensor, latents: Tensor, picks: Tensor | None = None
     ) -> Tensor:
-        """The queries go into the latents' space, so all heads share one head of keys."""
-        to_keys = w.weight("kv_b_proj keys", self.heads, self.plain, self.kv_rank)
+        """The queries are in the latents' space, so all heads share one head of keys."""
         to_values = w.weight("kv_b_proj values", self.heads, self.kv_rank, self.value)
-        q = at.by_sequence(by_head(w, q, to_keys), self.heads, latents.shape[3])
+        q = at.by_sequence(q, self.heads, self._row)
         common = {"value_size": self.kv_rank, "k_scale": cache_scales(w, latents)}
         if picks:
-            mixed = w("sparse_attention", q, latents, picks, **common)
+            mixed = w("sparse_attention", q, latents, picks, causal=True, **common)
         else:
-            mixed = w("attention", q, latents, causal=at.tokens > 1, **common)
+            mixed = w(
+                "attention",
+                q,
+                latents,
+                causal=at.tokens > 1,
+                round_queries=latents.dtype is not w.dtype,
+                **common,
+            )
         return by_head(w, mixed.view(at.rows, self.heads * self.kv_rank), to_values)
 
     def _attend(self, w: Writer, at: Pass, q: Tensor, latents: Tensor, causal: bool) -> Tensor:

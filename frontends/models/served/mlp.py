@@ -82,7 +82,8 @@ class Experts:
             given = Codes(values, scales)
         else:
             given, order = w.launch("moe_permute", x, chosen, routed=rows)
-        if narrow and isinstance(given, Codes) and self.activation == "swiglu" and not self.bias:
+        is_fusable = self.activation == "swiglu" and not self.bias
+        if narrow and narrow.dtype is DType.INT8 and isinstance(given, Codes) and is_fusable:
             weight, scales = self._narrow(w, "gate_up_proj", narrow, hidden, 2 * self.width)
             operands = given.values, weight, scales, given.scales
             given = Codes(*w.launch("grouped_swiglu_quant", *operands, group_sizes=sizes))
