@@ -137,6 +137,16 @@ def test_a_column_costs_a_request_for_each_element(function, device, cache):
     assert_within_peaks(result.time_us, device, 0, 128 << 21, 0)
 
 
+def test_l2_does_not_keep_a_column_of_a_matrix_that_it_cannot_hold():
+    """The column is 8 MiB, but its requests are 512 MiB."""
+    column = torch.empty(1 << 22, 64, dtype=torch.bfloat16, device="meta")[:, 0]
+    once, twice = (
+        sim.simulate(lambda x, n=n: [x.clone() for _ in range(n)], column, cache="cold").time_us
+        for n in (1, 2)
+    )
+    assert twice == pytest.approx(2 * once, rel=0.05)
+
+
 # Each gives the shapes of a row's inputs and outputs, its multiply-adds and the elements it reads.
 ROWS = {
     "MatMulV2": lambda b, m, k, n: ([(m, k), (n, k)], [(m, n)], m * k * n, (m + n) * k),

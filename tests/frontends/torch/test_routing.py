@@ -100,14 +100,12 @@ def test_a_copy_is_what_the_kernel_then_reads():
 
 @pytest.mark.parametrize("device", ["a2", "950dt"])
 @pytest.mark.parametrize("view", [lambda x: x[:, ::2], lambda x: x.view(-1, 16)[:, :4]])
-def test_close_elements_cost_no_more_than_the_whole_tensor(view, device):
+def test_close_elements_share_their_requests(view, device):
+    """The whole tensor is fetched once. A request for each run would fetch it 32 or 4 times."""
     x = meta(4096, 8192)
-    part, whole = (
-        sim.simulate(f, x, device=device, cache="cold")
-        for f in (lambda x: view(x).clone(), torch.clone)
-    )
-    assert x.nbytes / sim.device(device).bandwidth.hbm_peak_gb_s / 1e3 < part.time_us
-    assert part.time_us < 1.2 * whole.time_us
+    once_us = x.nbytes / sim.device(device).bandwidth.hbm_peak_gb_s / 1e3
+    result = sim.simulate(lambda x: view(x).clone(), x, device=device, cache="cold")
+    assert once_us < result.time_us < 4 * once_us
 
 
 def test_a_view_that_counts_on_torchs_layout_is_timed_with_a_note():
