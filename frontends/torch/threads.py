@@ -5,6 +5,7 @@ torch's modes belong to one thread, so the ops of any other would go unseen.
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -14,6 +15,8 @@ from typing import Any
 from unittest.mock import patch
 
 from ascendsim.configs.errors import InputError, SimError
+
+_EVENT_WAIT = threading.Event.wait.__code__
 
 
 class _Own(threading.local):
@@ -71,7 +74,9 @@ class Threads:
         def waited(condition: threading.Condition, timeout: float | None = None) -> bool:
             is_woken = await_notice(condition, timeout)
             has_helpers = own.is_submitting or self._started or self._tasks
-            if is_woken and own.is_recorded and not has_helpers:
+            # A notebook waits so for the thread that prints, which runs no op.
+            is_flushing = sys._getframe(1).f_code is _EVENT_WAIT and timeout is not None
+            if is_woken and own.is_recorded and not (has_helpers or is_flushing):
                 raise InputError(
                     "it waits for a thread that was running before the call, whose ops cannot be "
                     "seen. Start the thread inside the function, or use a ThreadPoolExecutor."

@@ -335,3 +335,10 @@ def test_a_thread_that_cannot_be_followed_is_refused():
     with pytest.raises(sim.InputError, match="Join it first"):
         sim.simulate(lambda x: (x.exp(), threading.Thread(target=is_over.wait).start()), meta(8))
     is_over.set()
+
+
+def test_a_timed_wait_for_an_event_is_no_work():
+    """As when a notebook flushes what the function prints."""
+    is_printed = threading.Event()
+    threading.Timer(0.05, is_printed.set).start()
+    assert names(lambda x: (is_printed.wait(10), x.exp()), meta(8)) == "exp"
