@@ -25,9 +25,9 @@ start = time.perf_counter()
 str(sim.model(sys.argv[1], **json.loads(sys.argv[2])))
 print(time.perf_counter() - start)
 """
-PEERS_DEVICES = (
-    "ATLAS_800_A2_376T_64G", "ATLAS_800_A3_752T_128G_DIE", "ATLAS_350_425T_112G", "ATLAS_350_425T_84G",
-)  # fmt: skip
+PEERS_DEVICES = """
+    ATLAS_800_A2_376T_64G ATLAS_800_A3_752T_128G_DIE ATLAS_350_425T_112G ATLAS_350_425T_84G
+""".split()
 
 
 def beyond_imports_s(config, **flags):

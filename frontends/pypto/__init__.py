@@ -143,6 +143,7 @@ __all__ = [
 _NOT_IN_PYPTO = """
     add_rms_norm gelu layer_norm logical_or mean silu square swiglu
     add_rms_norm_dynamic_quant dynamic_quant group_norm rope attention grouped_matmul
+    sparse_attention lightning_indexer mla_prolog compressor
     qk_norm_rope causal_conv1d delta_gates l2_norm gated_rms_norm hc_pre hc_post
     recurrent_gated_delta_rule chunk_gated_delta_rule
     moe_gating moe_permute moe_permute_quant moe_unpermute grouped_swiglu_quant swiglu_quant

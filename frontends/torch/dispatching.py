@@ -82,6 +82,14 @@ def _signature(given: Any) -> tuple[Any, ...]:
     return type(given), given
 
 
+def _meta_result(func: Any, args: Sequence[Any], kwargs: Arguments) -> Any:
+    """torch's rule for a grouped matmul takes only bf16, as its kernel for a GPU does."""
+    if name_of(func) != "_grouped_mm" or args[0].dtype not in (torch.float16, torch.float32):
+        return func(*args, **kwargs)
+    narrow = with_tensors(lambda x: x.bfloat16() if x.is_floating_point() else x, args)
+    return func(*narrow, **kwargs).to(args[0].dtype)
+
+
 class Recorder(TorchDispatchMode):  # type: ignore[misc]
     def __init__(self, recording: Recording, rewrite: Rewrite | None) -> None:
         super().__init__()
@@ -232,7 +240,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         key = func, _signature(args), _signature(list(kwargs.items()))
         if layout := self._layouts.get(key):
             return torch.empty_strided(*layout[:2], dtype=layout[2], device="meta")
-        result, given = func(*args, **kwargs), set(map(storage_id, tensors_in(args)))
+        result, given = _meta_result(func, args, kwargs), set(map(storage_id, tensors_in(args)))
         if not keeps_layout(func):
             result = with_tensors(lambda x: self._as_op_plugin_lays_it(x, given), result)
         if isinstance(result, torch.Tensor) and result.is_meta and storage_id(result) not in given:

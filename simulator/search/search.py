@@ -23,7 +23,7 @@ from ascendsim.simulator.schedule.timing import TIED_WITHIN, Timing
 from ascendsim.simulator.search.trial import Trial, is_settled
 
 _CLEAN_WITHIN = 0.004  # A tile with no warnings is preferred at this price.
-_WORSE_IN_A_ROW = 2
+_WORSE_IN_A_ROW, _RIVALS = 2, 3
 _SPARE_PLACES, _FEW_TILES_TRIED = 5, 12
 
 
@@ -210,13 +210,12 @@ def _likeliest_tile(problem: Problem) -> Tile | None:
             hoped, likely = (trial := Trial.of(problem, tile)).outlook_cycles(problem)
             worse = (worse + 1) * any(x[0] < likely for x in outlooks)
             outlooks.append((likely, hoped, trial))
-    outlooks.sort(key=lambda x: x[0])
-    if len(outlooks) < 2:
-        return outlooks[0][2].tile if outlooks else None
-    (_, _, first), (_, hoped, second) = outlooks[:2]
-    cycles = first.folded(problem).cycles
-    wins = hoped < cycles * (1 - TIED_WITHIN) and second.folded(problem).cycles < cycles
-    return (second if wins else first).tile
+    best, least = None, inf
+    for _, hoped, trial in sorted(outlooks, key=lambda x: x[0])[:_RIVALS]:
+        if hoped < least * (1 - TIED_WITHIN):
+            cycles = trial.folded(problem).cycles if len(outlooks) > 1 else 0
+            best, least = (trial.tile, cycles) if cycles < least else (best, least)
+    return best
 
 
 def kernel_of(problem: Problem, trial: Trial, timing: Timing) -> OpKernel:

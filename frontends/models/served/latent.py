@@ -122,7 +122,7 @@ class Latent:
         return self._absorbed(w, at, by_head(w, q, self._to_keys(w)), latents, picks)
 
     def _prolog_type(self, w: Writer, at: Pass) -> Narrow | None:
-        """One kernel does all before attention, for weights in fp8, or in int8 with such a cache."""
+        """One kernel does all before attention, for fp8 weights, or int8 ones with such a cache."""
         narrow = w.precision.of(w.name_of("q_a_proj"))
         is_short = at.decodes and at.rows <= _MOST_PROLOG_ROWS
         if not (narrow and is_short and self.q_rank) or self.indexer:

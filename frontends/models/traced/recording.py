@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 from contextlib import ExitStack
 from typing import Any
+from unittest.mock import patch
 
 from transformers.modeling_layers import GradientCheckpointingLayer
 
@@ -43,6 +45,14 @@ class _Pace:
         return self._quantiser(row) if self._quantiser else [row]
 
 
+def _with_a_delta_rule(model: Any) -> list[Any]:
+    """Their chunked scan solves a triangular system, for which torch_npu has only the AI CPU.
+    Its other branch, meant for export, substitutes row by row, as the measured runs do."""
+    files = {sys.modules[type(x).__module__] for x in model.modules()}
+    wanted = "torch_chunk_gated_delta_rule", "is_torchdynamo_exporting"
+    return [x for x in files if all(name in vars(x) for name in wanted)]
+
+
 def recorded(
     model: Any, keywords: dict[str, Any], quantiser: Quantiser | None = None
 ) -> tuple[Recording, Any]:
@@ -59,6 +69,8 @@ def recorded(
         with ExitStack() as hooks:
             for layer in layers:
                 hooks.enter_context(layer.register_forward_pre_hook(pace.begin_layer))
+            for module in _with_a_delta_rule(model):
+                hooks.enter_context(patch.object(module, "is_torchdynamo_exporting", lambda: True))
             return record(step, (), keywords, pace), results[0]
     except _TooLongError:
         raise

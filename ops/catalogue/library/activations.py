@@ -10,7 +10,7 @@ from ascendsim.ops.catalogue.common import axis_keyword
 from ascendsim.ops.catalogue.fused.composites import widened
 from ascendsim.ops.catalogue.library.declaring import library_op, listed_op
 from ascendsim.ops.catalogue.move.parts import axis_of
-from ascendsim.ops.catalogue.serving.signatures import floats, refuse
+from ascendsim.ops.catalogue.signatures import floats, refuse
 from ascendsim.ops.ir.graph import Builder
 from ascendsim.ops.ir.op import Call, Keyword
 from ascendsim.ops.ir.options import parse_flag

@@ -11,7 +11,7 @@ from math import prod
 
 from ascendsim.ops.catalogue.library.declaring import ANYTHING, listed_op
 from ascendsim.ops.catalogue.move.indexed_parts import store_indexed
-from ascendsim.ops.catalogue.serving.signatures import (
+from ascendsim.ops.catalogue.signatures import (
     EPSILON,
     by_column,
     extents,

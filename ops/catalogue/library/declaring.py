@@ -8,7 +8,7 @@ from typing import Any
 
 from ascendsim.ops.catalogue.common import EVERY_DTYPE
 from ascendsim.ops.catalogue.move.parts import ANY_RANK
-from ascendsim.ops.catalogue.serving.signatures import FLOAT_PAGE, refuse
+from ascendsim.ops.catalogue.signatures import FLOAT_PAGE, refuse
 from ascendsim.ops.ir.directives import Scope
 from ascendsim.ops.ir.graph import Builder
 from ascendsim.ops.ir.op import Call, Geometry, Keyword, Op, Page, declare

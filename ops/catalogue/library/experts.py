@@ -8,7 +8,7 @@ from ascendsim.ops.catalogue.fused.dynamic_quant import as_scalars
 from ascendsim.ops.catalogue.library.declaring import ANYTHING, library_op, listed_op
 from ascendsim.ops.catalogue.library.moves import put_rows, zeroed
 from ascendsim.ops.catalogue.library.quantisers import quantised_by_row
-from ascendsim.ops.catalogue.serving.signatures import extents, floats, indices, operand, refuse
+from ascendsim.ops.catalogue.signatures import extents, floats, indices, operand, refuse
 from ascendsim.ops.ir.graph import Builder
 from ascendsim.ops.ir.op import Call, Keyword
 from ascendsim.ops.ir.options import parse_choice, parse_count

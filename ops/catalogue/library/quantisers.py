@@ -11,7 +11,7 @@ from ascendsim.ops.catalogue.cube.matmul_kinds import GROUPED_MATMUL, experts_ma
 from ascendsim.ops.catalogue.cube.numbers import Numbers
 from ascendsim.ops.catalogue.fused.composites import normalised, widened
 from ascendsim.ops.catalogue.library.declaring import library_op, listed_op
-from ascendsim.ops.catalogue.serving.signatures import (
+from ascendsim.ops.catalogue.signatures import (
     EPSILON,
     FLOAT_PAGE,
     by_column,

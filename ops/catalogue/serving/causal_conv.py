@@ -12,7 +12,7 @@ from typing import cast
 import numpy as np
 
 from ascendsim.configs.dtypes import DType
-from ascendsim.ops.catalogue.serving.signatures import FLOAT_PAGE, all_floats, extents, refuse
+from ascendsim.ops.catalogue.signatures import FLOAT_PAGE, all_floats, extents, refuse
 from ascendsim.ops.ir.algorithm import spread
 from ascendsim.ops.ir.graph import Node
 from ascendsim.ops.ir.op import Call, Geometry, Op, declare

@@ -7,7 +7,7 @@ from functools import reduce
 from ascendsim.configs.dtypes import DType
 from ascendsim.ops.catalogue.common import FLOATS
 from ascendsim.ops.catalogue.fused.composites import divided, normalised, widened
-from ascendsim.ops.catalogue.serving.signatures import EPSILON, extents, floats, refuse
+from ascendsim.ops.catalogue.signatures import EPSILON, extents, floats, refuse
 from ascendsim.ops.ir.graph import Builder
 from ascendsim.ops.ir.op import Call, Geometry, Keyword, Op, Page, declare
 from ascendsim.ops.ir.options import parse_count

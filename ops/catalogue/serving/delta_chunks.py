@@ -31,7 +31,7 @@ from ascendsim.ops.catalogue.serving.delta_within import (
     prepare,
     rows_of,
 )
-from ascendsim.ops.catalogue.serving.signatures import FLOAT_PAGE, all_floats, refuse
+from ascendsim.ops.catalogue.signatures import FLOAT_PAGE, all_floats, refuse
 from ascendsim.ops.ir.algorithm import Algorithm, Job, cube_tile
 from ascendsim.ops.ir.op import Call, Geometry, Op, declare
 from ascendsim.ops.ir.options import CubeTile

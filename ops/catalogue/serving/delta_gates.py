@@ -6,7 +6,7 @@ from ascendsim.configs.dtypes import DType
 from ascendsim.ops.catalogue.fused.composites import divided, normalised, widened
 from ascendsim.ops.catalogue.library.activations import wide_softplus
 from ascendsim.ops.catalogue.move.parts import shape_of
-from ascendsim.ops.catalogue.serving.signatures import (
+from ascendsim.ops.catalogue.signatures import (
     EPSILON,
     FLOAT_PAGE,
     all_floats,

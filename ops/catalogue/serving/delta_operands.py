@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import cast
 
 from ascendsim.ops.catalogue.common import parse_real
-from ascendsim.ops.catalogue.serving.signatures import extents, refuse
+from ascendsim.ops.catalogue.signatures import extents, refuse
 from ascendsim.ops.ir.algorithm import spread
 from ascendsim.ops.ir.op import Call, Keyword
 from ascendsim.ops.ir.program import Region

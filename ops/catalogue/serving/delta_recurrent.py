@@ -22,7 +22,7 @@ from ascendsim.ops.catalogue.serving.delta_operands import (
     checked_extents,
     shape_with,
 )
-from ascendsim.ops.catalogue.serving.signatures import FLOAT_PAGE, all_floats, refuse
+from ascendsim.ops.catalogue.signatures import FLOAT_PAGE, all_floats, refuse
 from ascendsim.ops.ir.op import Call, Geometry, Keyword, Op, declare
 from ascendsim.ops.ir.options import parse_flag
 from ascendsim.ops.ir.program import Array, Operand, Stage

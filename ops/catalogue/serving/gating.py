@@ -14,7 +14,7 @@ import numpy as np
 from ascendsim.configs.dtypes import DType
 from ascendsim.ops.catalogue.common import parse_real
 from ascendsim.ops.catalogue.reduce.records import SortRun
-from ascendsim.ops.catalogue.serving.signatures import (
+from ascendsim.ops.catalogue.signatures import (
     FLOAT_PAGE,
     by_column,
     extents,

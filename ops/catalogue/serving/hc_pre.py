@@ -16,7 +16,7 @@ import numpy as np
 
 from ascendsim.configs.dtypes import DType
 from ascendsim.configs.model import Device
-from ascendsim.ops.catalogue.serving.signatures import (
+from ascendsim.ops.catalogue.signatures import (
     EPSILON,
     FLOAT_PAGE,
     all_floats,

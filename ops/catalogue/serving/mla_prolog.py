@@ -9,7 +9,7 @@ from ascendsim.ops.catalogue.cube.attention_operands import CACHE_CODES
 from ascendsim.ops.catalogue.cube.attention_quantised import lacked_dtypes
 from ascendsim.ops.catalogue.fused.composites import normalised, widened
 from ascendsim.ops.catalogue.move.pairs import neighbours
-from ascendsim.ops.catalogue.serving.signatures import EPSILON, extents, floats, operand, refuse
+from ascendsim.ops.catalogue.signatures import EPSILON, extents, floats, operand, refuse
 from ascendsim.ops.ir.binding import make_call
 from ascendsim.ops.ir.graph import Builder
 from ascendsim.ops.ir.op import Call, Geometry, Op, Page, declare, everywhere, find_op

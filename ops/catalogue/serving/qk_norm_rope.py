@@ -11,7 +11,7 @@ from typing import Any, cast
 import numpy as np
 
 from ascendsim.configs.dtypes import DType
-from ascendsim.ops.catalogue.serving.signatures import (
+from ascendsim.ops.catalogue.signatures import (
     EPSILON,
     FLOAT_PAGE,
     all_floats,

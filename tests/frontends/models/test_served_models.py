@@ -230,7 +230,9 @@ def test_drafts_cost_a_pass_each_and_give_their_tokens(saved):
 @pytest.mark.parametrize("name", ["deepseek-v3.2", "deepseek-v4-flash"])
 def test_sparse_attention_does_not_grow_with_the_context(name):
     short, long = (on_a2(MODELS / name, batch=8, context=n)[0] for n in (16384, 131072))
-    assert share(long, "lightning_indexer").time_us > 2 * share(short, "lightning_indexer").time_us
+    assert (
+        share(long, "lightning_indexer").gm_bytes > 7 * share(short, "lightning_indexer").gm_bytes
+    )
     assert share(long, "sparse_attention").time_us < 2 * share(short, "sparse_attention").time_us
 
 
