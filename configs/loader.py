@@ -9,21 +9,27 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
 from ascendsim.configs.errors import InputError, excerpt, unknown
-from ascendsim.configs.files import MAX_DEVICE_FILE_BYTES, file_path, read_text
-from ascendsim.configs.migration import Figures, migrated
-from ascendsim.configs.model import SCHEMA_VERSION, Device, Grade
+from ascendsim.configs.figures import (
+    Figures,
+    Grade,
+    changes_in,
+    flattened,
+    own_figures,
+    parent_of,
+    read_toml,
+    validated,
+)
+from ascendsim.configs.files import file_path
+from ascendsim.configs.migration import migrated
+from ascendsim.configs.model import Device
 from ascendsim.configs.platform_ini import read_platform_ini
+from ascendsim.configs.system_loader import SystemLike, load_system
 
 DeviceLike = str | os.PathLike[str] | Device
 
 DEFAULT_DEVICE = "a2"
-MAX_CHAIN_FILES = 32
-_MAX_KEY_DEPTH = 8
 _HERE = Path(__file__).parent
-# Between these bounds a figure is no chip's, but is what a data sheet says in a larger unit.
 _WRONG_UNITS = {
     "clock_mhz": (0, 20, "MHz, such as 1800 for 1.8 GHz"),
     "bandwidth.hbm_peak_gb_s": (1, 10, "GB/s, such as 1800 for 1.8 TB/s"),
@@ -55,8 +61,13 @@ def chip_names() -> tuple[str, ...]:
     return tuple(sorted(path.stem for path in (_HERE / "chips").glob("*.toml")))
 
 
-def load_device(given: DeviceLike) -> Device:
-    """The device for a product, a SKU in any letter case, a file, or a Device."""
+def load_device(given: DeviceLike, system: SystemLike | None = None) -> Device:
+    """The device for a product, a SKU in any letter case, a file, or a Device.
+
+    `system` says how it is linked to other dies, in place of its product's usual way.
+    """
+    if system is not None:
+        return load_device(given).model_copy(update={"system": load_system(system)})
     if isinstance(given, Device):
         return given
     if not isinstance(given, str | os.PathLike):
@@ -80,10 +91,11 @@ def with_figures(
     device: Device, changes: Mapping[str, Any], source: str, grade: Grade = "user"
 ) -> Device:
     """A copy of `device` with some figures changed, by dotted key."""
-    figures = _flatten(device.model_dump(exclude={"provenance"}), "", {})
+    figures = flattened(device.model_dump(exclude={"provenance"}), "", {})
     for key, origin in device.provenance.items():
         figures[key] = figures[key][0], origin.model_dump()
-    figures |= _flatten(changes, "", {"grade": grade, "source": source})
+    figures["system"] = device.system, {}
+    figures |= flattened(changes, "", {"grade": grade, "source": source})
     return _validated(figures, source)
 
 
@@ -109,115 +121,40 @@ def _built_in(chip: str) -> Device:
 
 @cache
 def _calibration() -> dict[str, Any]:
-    return _parse(_HERE / "calibration.toml")
+    return read_toml(_HERE / "calibration.toml")
 
 
 def _calibrated_figures(chip: str) -> Figures:
     figures = _chip_figures(chip)
     for scope in (figures["architecture"][0], figures["memory_system"][0]):
-        figures |= _flatten(_calibration().get(str(scope), {}), "", {})
+        figures |= flattened(_calibration().get(str(scope), {}), "", {})
     return figures
 
 
 def _chip_figures(chip: str) -> Figures:
-    table = _parse(_HERE / "chips" / f"{chip}.toml")
-    base = _parse(_HERE / "architectures" / f"{table.pop('extends')}.toml")
-    return _flatten(base, "", {}) | _flatten({"name": chip, **table}, "", {})
+    table = read_toml(_HERE / "chips" / f"{chip}.toml")
+    base = read_toml(_HERE / "architectures" / f"{table.pop('extends')}.toml")
+    return flattened(base, "", {}) | flattened({"name": chip, **table}, "", {})
 
 
 def _user_file(path: Path, chain: tuple[str, ...]) -> Figures:
     from_cann = path.suffix.lower() == ".ini"
-    table = read_platform_ini(path, chip_names(), _built_in) if from_cann else _parse(path)
-    if os.path.realpath(path) in chain:
-        raise InputError(f"{path} extends itself. End the chain at a built-in chip, such as a2.")
-    if len(chain) >= MAX_CHAIN_FILES:
-        raise InputError(f"{path}: more than {MAX_CHAIN_FILES} files extend one another.")
-    parent = table.pop("extends", None)
-    if not isinstance(parent, str):
-        raise InputError(f'{path} must start from another device. Add a first line extends = "a2".')
-    source = _resolve(parent, path.parent)
+    table = read_platform_ini(path, chip_names(), _built_in) if from_cann else read_toml(path)
+    source = _resolve(parent_of(table, path, chain, "device"), path.parent)
     chain = (*chain, os.path.realpath(path))
     base = _calibrated_figures(source) if isinstance(source, str) else _user_file(source, chain)
-    own = _flatten({"name": path.stem, **table}, "", {"grade": "user", "source": path.name})
-    own = migrated(own, base)
-    for key, (value, _) in list(own.items()):
-        if value is None and any(other.startswith(f"{key}.") for other in base):
-            del own[key]  # A table with nothing in it.
-        elif key not in base and not key.startswith(("vector.instructions.", "accuracy.")):
-            raise _unknown_key(key, base, str(path))
-        elif value is None:
-            raise InputError(f"{path}: {key} has no value. Write {{ value = ..., grade = ... }}.")
+    own = migrated(own_figures(table, path), base)
+    own = changes_in(own, base, path, ("vector.instructions.", "accuracy."))
+    if "system" in own:
+        own["system"] = load_system(own["system"][0], path.parent), {}
     # A range from other measurements must not inherit what the chip's own rested on.
     renewed = tuple(key.removesuffix("measured_on") for key in own if key.endswith(".measured_on"))
     return {key: x for key, x in base.items() if not key.startswith(renewed)} | own
 
 
-def _unknown_key(key: str, known: Figures, where: str) -> InputError:
-    # The commonest slip is the right name under the wrong [table].
-    moved = [other for other in known if other.rpartition(".")[2] == key.rpartition(".")[2].lower()]
-    hint = "`ascendsim devices NAME` lists every key."
-    if moved:
-        return InputError(f"{where}: unknown key {key!r}. Did you mean {moved[0]!r}? {hint}")
-    return InputError(f"{where}: {unknown('key', key, known, hint)}")
-
-
-def _parse(path: Path) -> dict[str, Any]:
-    try:
-        table = tomllib.loads(read_text(path, MAX_DEVICE_FILE_BYTES))
-    except InputError:
-        raise
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid TOML: {error}.") from error
-    version = table.pop("schema_version", SCHEMA_VERSION)
-    if type(version) is not int:
-        raise InputError(f"{path}: schema_version is a whole number without quotes, such as 1.")
-    if version != SCHEMA_VERSION:
-        raise InputError(
-            f"{path} has schema_version {excerpt(version)}, and this release reads "
-            f"{SCHEMA_VERSION}. Upgrade ascendsim, or correct the line."
-        )
-    return table
-
-
-def _flatten(table: Mapping[str, Any], prefix: str, origin: dict[str, object]) -> Figures:
-    """`grade` and `source` hold for all that lies in their table; {value = ...} is one figure."""
-    if prefix.count(".") > _MAX_KEY_DEPTH:
-        raise InputError(f"the key {excerpt(prefix)} is nested deeper than any device figure.")
-    origin = origin | {key: table[key] for key in ("grade", "source") if key in table}
-    figures: Figures = {}
-    for key, value in table.items():
-        if isinstance(value, dict):
-            figures |= _flatten(value, f"{prefix}{key}.", origin) or {prefix + key: (None, origin)}
-        elif key not in ("grade", "source"):
-            figures[prefix[:-1] if key == "value" and prefix else prefix + key] = value, origin
-    return figures
-
-
 def _validated(figures: Figures, where: str) -> Device:
-    nested: dict[str, Any] = {"provenance": {}}
-    for key, (value, origin) in figures.items():
-        if value is None:
-            continue
-        low, high, mend = _WRONG_UNITS.get(key, (0, 0, ""))
-        if isinstance(value, int | float) and low < value < high:
-            raise InputError(f"{where}: {key} = {value} is in the wrong unit. Give it in {mend}.")
-        *tables, leaf = key.split(".")
-        table = nested
-        for name in tables:
-            table = table.setdefault(name, {})
-            if not isinstance(table, dict):
-                raise InputError(f"{where}: {key} treats the figure {name} as a table.")
-        table[leaf] = int(value) if isinstance(value, float) and value.is_integer() else value
-        if not isinstance(value, str) and not key.startswith("accuracy."):
-            nested["provenance"][key] = origin
-    try:
-        return Device.model_validate(nested)
-    except ValidationError as error:
-        first = error.errors()[0]
-        key = ".".join(str(part) for part in first["loc"] if part not in ("[key]", "provenance"))
-        shown = "" if isinstance(first["input"], dict) else f" = {excerpt(first['input'])}"
-        reason = first["msg"].removeprefix("Value error, ").replace("Input", "it")
-        raise InputError(f"{where}: {key}{shown} is refused: {reason}.") from error
+    system: Figures = {"system": (load_system(figures["system"][0]), {})}
+    return validated(Device, figures | system, where, _WRONG_UNITS)
 
 
 def named_devices(given: Iterable[DeviceLike] | DeviceLike | None) -> dict[str, Device]:

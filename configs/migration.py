@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-Figures = dict[str, tuple[object, dict[str, object]]]  # By dotted key: a value and its origin.
+from ascendsim.configs.figures import Figures
 
 _RETIRED = ("launch.cold_code_factor", "launch.cold_code_factor_per_core", "launch.scale_setup_us")
 

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from typing import Annotated, Literal, Self, cast
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import Field, model_validator
 
 from ascendsim.configs.dtypes import DType
 from ascendsim.configs.errors import InputError
-
-SCHEMA_VERSION = 1
+from ascendsim.configs.figures import Frozen, Provenance, numbers_in
+from ascendsim.configs.system import System
 
 Architecture = Literal["2201", "3510"]
-Grade = Literal["spec", "measured", "vendor-model", "derived", "assumed", "fitted", "user"]
 Lanes = Literal["fp32", "fp16", "bf16", "int8", "int16", "int32", "int64"]
 CubeRate = Literal[
     "fp16", "bf16", "fp32", "hf32", "int8", "int4", "fp8e4m3", "fp8e5m2", "hf8", "fp4_e2m1"
@@ -33,15 +32,6 @@ Bytes = Annotated[int, Field(ge=1, le=1 << 50)]
 Rate = Annotated[float, Field(ge=1e-3, le=1e9)]
 Amount = Annotated[float, Field(ge=0, le=1e9)]
 Share = Annotated[float, Field(ge=0, le=1)]
-
-
-class Frozen(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
-
-
-class Provenance(Frozen):
-    grade: Grade
-    source: str
 
 
 class Memory(Frozen):
@@ -133,7 +123,7 @@ class Transfer(Frozen):
     # In SIMT mode a warp's threads each fetch an element, and those in one request share it.
     warp_threads: Annotated[int, Field(ge=1, le=1024)] = 1
     simt_request_cycles: Amount = 0  # With 0, each such element is a burst like any other.
-    paths: dict[Route, OnChipPath] = {}  # Where there is none, data goes through a workspace in L2.
+    paths: dict[Route, OnChipPath] = Field({})  # Else data goes through a workspace in L2.
 
     def path(self, source: str, target: str) -> OnChipPath | None:
         return self.paths.get(cast(Route, f"{source}_to_{target}".lower()))
@@ -157,7 +147,7 @@ class Vector(Frozen):
     scalar_element_ns: Rate
     scalar_read_ns: Amount = 0  # The vector unit idles while the scalar unit takes a row's result.
     instructions: dict[VectorInstruction, InstructionCost]
-    casts: dict[str, str] = {}  # For each dtype, those that one instruction turns it into.
+    casts: dict[str, str] = Field({})  # For each dtype, those that one instruction turns it into.
 
     @model_validator(mode="after")
     def _known_dtypes(self) -> Self:
@@ -252,6 +242,7 @@ class Host(Frozen):
     launch_us: Amount  # To hand one kernel to the runtime.
     call_us: Amount  # What a torch call costs before its first launch.
     triton_call_us: Amount  # The same for a Triton kernel, whose launcher is Python.
+    collective_call_us: Amount  # The same for a collective.
     replay_us: Amount  # To submit a captured graph, however many kernels it has.
     server_step_us: Amount  # The die waits so long while a server prepares each step.
 
@@ -347,12 +338,13 @@ class Device(Frozen):
     library: Library
     ai_cpu: AiCpu
     host: Host
+    system: System = Field(exclude=True, repr=False)  # How it is linked to other dies.
     accuracy: dict[str, ErrorRange] = Field(default={}, repr=False)  # By op family, or runtime.
     provenance: dict[str, Provenance] = Field(repr=False)  # By dotted key.
 
     def figures(self) -> dict[str, float]:
         """Every number, by dotted key."""
-        return _numbers(self.model_dump(exclude={"provenance", "accuracy"}), "")
+        return numbers_in(self.model_dump(exclude={"provenance", "accuracy"}))
 
     def cores_of(self, unit: str) -> int:
         return self.cube_cores if unit == "cube" else self.vector_cores
@@ -362,13 +354,3 @@ class Device(Frozen):
 
     def cycles(self, ns: float) -> float:
         return ns * self.clock_mhz / 1e3
-
-
-def _numbers(table: dict[str, object], prefix: str) -> dict[str, float]:
-    found: dict[str, float] = {}
-    for key, value in table.items():
-        if isinstance(value, dict):
-            found |= _numbers(value, f"{prefix}{key}.")
-        elif isinstance(value, int | float):
-            found[prefix + key] = value
-    return found

@@ -14,6 +14,7 @@ from ascendsim.configs.model import Device
 from ascendsim.ops.ir.program import Array
 from ascendsim.ops.ir.subject import Need, Subject
 from ascendsim.ops.ir.trace import Trace
+from ascendsim.ops.stacks.hccl.stack import CollectiveKernel
 from ascendsim.ops.stacks.problem import OpKernel
 from ascendsim.reports.results.comparison import Comparison
 from ascendsim.reports.results.result import Result, Verdict
@@ -27,7 +28,7 @@ Point = tuple[Subject, Mapping[str, Device]]  # With the devices by name.
 
 
 def _writes_its_operands(trace: Trace) -> bool:
-    return trace.arrays is not None and not isinstance(trace.alone, OpKernel)
+    return trace.arrays is not None and not isinstance(trace.alone, OpKernel | CollectiveKernel)
 
 
 def _best_outcome(trace: Trace, device: Device, tunes: bool) -> Result | Verdict:
@@ -81,7 +82,8 @@ def _comparison(
         x.message for own, result in found if isinstance(result, Result) for x in own.findings
     )
     notes = [*reading, *trace.notes, *dict.fromkeys(warnings)]
-    notes += twin_notes({name: devices[name] for name in results})
+    alone = (name for name, result in results.items() if not result.traffic.sent_bytes)
+    notes += twin_notes({name: devices[name] for name in alone})
     notes += order_notes([result._run for result in results.values()])
     return Comparison(trace.call, results, refused, notes)
 

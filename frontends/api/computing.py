@@ -15,9 +15,11 @@ from ascendsim.ops.ir.program import Array, Program
 from ascendsim.ops.ir.sites import Line
 from ascendsim.ops.ir.trace import Kernel
 from ascendsim.ops.rules.rule import ASIDE, TRAP
+from ascendsim.ops.stacks.hccl.stack import CollectiveKernel
 from ascendsim.ops.stacks.problem import OpKernel
 from ascendsim.reports.views.text import printable
 from ascendsim.simulator.schedule.timing import Timing
+from ascendsim.simulator.values.collectives import collective_results
 from ascendsim.simulator.values.driver import results_of, run_dataflow
 from ascendsim.simulator.values.memory import as_storage
 from ascendsim.simulator.values.packing import in_step, is_writeable
@@ -37,6 +39,8 @@ def computed(
     """
     if isinstance(kernel, OpKernel):
         return results_of(programs[0], timing, arrays.values()), ()
+    if isinstance(kernel, CollectiveKernel):
+        return collective_results(kernel, list(arrays.values())), ()
     assert kernel.dataflow is not None, "a kernel that means nothing is refused"
     written, outputs = kernel.dataflow.written_arguments(), []
     for storage, (name, array) in enumerate(arrays.items()):

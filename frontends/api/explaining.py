@@ -22,7 +22,8 @@ class Explainer:
     def __init__(self, timed: Timed, advises: bool) -> None:
         self.trace, self.device = replace(timed.trace, arrays=None), timed.device
         self._advises = advises
-        self._known = None if timed.trace.options.exact or timed.trace.order else timed.whole
+        is_as_shown = set(timed.trace.counts) <= {1} and not timed.trace.options.exact
+        self._known = timed.whole if is_as_shown else None
 
     def __getstate__(self) -> dict[str, Any]:
         """Timing it again is quicker than sending its timing to another process."""

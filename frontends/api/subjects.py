@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from ascendsim.api.collectives import CollectiveCall
 from ascendsim.api.operands import tensor_of
 from ascendsim.configs.errors import InputError, excerpt
 from ascendsim.configs.model import Device
@@ -65,6 +66,8 @@ def subject_of(
         return given
     if isinstance(given, Bindable):
         return given.bind(operands, keywords)
+    if not callable(given) and find_op(given).collective:
+        return CollectiveCall(find_op(given), operands, keywords)
     if not callable(given):
         return OpCall(given, operands, keywords, for_check)
     if "torch" not in sys.modules:

@@ -42,6 +42,10 @@ DeviceNames = Annotated[
     list[str] | None,
     Option("--device", "--devices", "-d", help="Repeat it, or separate names with commas."),
 ]
+SystemName = Annotated[
+    str | None,
+    Option("--system", help="How dies are linked: a name from `ascendsim devices`, or a file."),
+]
 
 
 def split_devices(given: list[str] | None) -> list[str] | None:
@@ -83,6 +87,7 @@ class Typed:
         None
     )
     runtime: Annotated[str | None, Option(help="static (an op's default), pypto or triton.")] = None
+    system: SystemName = None
     l2_bypass: Annotated[bool, Option("--l2-bypass", help="Inputs skip L2.")] = False
     inplace: Annotated[bool, Option("--inplace", help="The result overwrites the input.")] = False
     exact: Annotated[bool, Option("--exact", help="Run every instruction on every core.")] = False
@@ -93,7 +98,7 @@ class Typed:
 
     def call(self, letter: str = "") -> tuple[list[Any], dict[str, Any]]:
         operands, keywords = parse_operands(self.words or (), letter)
-        flags = {name: getattr(self, name) for name in OPTION_NAMES}
+        flags = {name: getattr(self, name) for name in (*OPTION_NAMES, "system")}
         flags["tile"] = None if self.tile is None else tile_argument(self.tile)
         flags["cube_tile"] = None if self.cube_tile is None else cube_tile_argument(self.cube_tile)
         if self.grid is not None:  # An op's grid is one number.
@@ -129,7 +134,7 @@ class Typed:
         self, devices: list[str], trace: Path | None = None, save: Path | None = None
     ) -> Output:
         output = Output(self.as_json, self.report, trace)
-        words = self.words or []
+        words = [*(self.words or ()), *filter(None, [self.system])]
         words = [*words, *(word.partition("=")[2] for word in words)]
         output.check([*devices, *words, *(word.rpartition(":")[0] for word in words)], save)
         return output

@@ -11,9 +11,11 @@ from typing import Annotated
 import typer
 
 from ascendsim.cli import calls, kernel, measurements, model
+from ascendsim.cli.calls import SystemName
 from ascendsim.cli.output import Json, Output, ReportFile, TraceFile
 from ascendsim.configs.errors import InputError, SimError
 from ascendsim.configs.loader import chip_names, load_device
+from ascendsim.configs.system_loader import load_system, system_names
 from ascendsim.ops.ir.op import op_names
 from ascendsim.reports.results.report import SCHEMA_VERSION
 from ascendsim.reports.views import listings
@@ -55,15 +57,32 @@ def show(
 
 
 @app.command()
-def devices(name: Annotated[str | None, typer.Argument()] = None, as_json: Json = False) -> None:
-    """List the devices, or show one with the source and grade of each figure."""
-    if not as_json:
-        print(listings.devices_text() if name is None else listings.device_text(load_device(name)))
-    elif name is None:
-        listed = [load_device(chip).model_dump(exclude={"provenance"}) for chip in chip_names()]
-        _print_json(devices=listed)
+def devices(
+    name: Annotated[str | None, typer.Argument()] = None,
+    system: SystemName = None,
+    as_json: Json = False,
+) -> None:
+    """List the devices and their systems, or show one with the source and grade of each figure."""
+    if name is not None:
+        device = load_device(name, system)
+        if as_json:
+            _print_json(**device.model_dump(), system=device.system.model_dump())
+        else:
+            print(listings.device_text(device))
+    elif system is not None and as_json:
+        _print_json(**load_system(system).model_dump())
+    elif system is not None:
+        print(listings.system_text(load_system(system)))
+    elif as_json:
+        chips, systems = map(load_device, chip_names()), map(load_system, system_names())
+        _print_json(
+            devices=[
+                x.model_dump(exclude={"provenance"}) | {"system": x.system.name} for x in chips
+            ],
+            systems=[x.model_dump(exclude={"provenance"}) for x in systems],
+        )
     else:
-        _print_json(**load_device(name).model_dump())
+        print(listings.devices_text())
 
 
 @app.command()

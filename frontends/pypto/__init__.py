@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from ascendsim.configs.errors import unknown
-from ascendsim.ops.ir.op import op_names
+from ascendsim.ops.ir.op import find_op, op_names
 from ascendsim.ops.stacks.pypto.compiler.options import DEFAULTS as _DEFAULTS
 from ascendsim.ops.stacks.pypto.compiler.refusals import UnmodelledNameError, UnsupportedError
 from ascendsim.pypto import convolution, debugging, enums, errors, setters
@@ -171,7 +171,8 @@ def bytes_of(dtype: DataType) -> int:
 
 
 def _op_names() -> list[str]:
-    return [name for name in op_names() if name not in _NOT_IN_PYPTO and "." not in name]
+    names = (name for name in op_names() if not find_op(name).collective)
+    return [name for name in names if name not in _NOT_IN_PYPTO and "." not in name]
 
 
 def _look_up(name: str) -> Any:

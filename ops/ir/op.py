@@ -137,6 +137,7 @@ class Op:
     recipe: Callable[..., Any] | None = None  # (emitter, call, *values) -> value or values
     expand: Callable[..., Any] | None = None  # (builder, *views, **keywords) -> view or views
     algorithm: Any = None  # Or an Algorithm, which is written in terms of this class.
+    collective: Any = None  # Or a Collective, for an op between dies.
     mixes: Callable[[Call], bool] | None = None  # Whether its uniform operands may differ here.
     unit: Literal["vector", "cube"] = "vector"
     cube_tiled: bool = False  # It takes a cube tile, and not a vector one.

@@ -6,12 +6,13 @@ model is many such launches, whose operands lie in shared storages.
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cached_property
 from itertools import chain
+from math import ceil
 from typing import ClassVar, NamedTuple
 
 from ascendsim.ops.ir.dataflow import Dataflow
@@ -99,6 +100,7 @@ class Issue(Enum):
     CALL = "call {}"  # As the first kernel of a torch call.
     FURTHER = "launch {}"  # As a later kernel of the same call.
     TRITON = "call {} in Triton"
+    COLLECTIVE = "call {} in HCCL"
     REPLAY = "replay a graph"  # As its first kernel.
     CAPTURED = ""  # As a later kernel of that graph, at no cost.
 
@@ -114,8 +116,9 @@ class Launch(NamedTuple):
     layer: str = ""
     is_missing: bool = False  # Its op is not modelled, so the kernel is a copy of as many bytes.
     issue: Issue = Issue.CALL
-    part: int = 0  # See `Trace.order`.
+    part: int = 0  # See `Pipeline`.
     times: int = 1  # It runs so many times in a row.
+    overlaps: bool = False  # A collective that the die does not wait for until it needs the result.
 
 
 @dataclass
@@ -136,6 +139,31 @@ class Storages:
         return self.inputs | self.weights | self.results
 
 
+class Course(NamedTuple):
+    """The parts that one stage's dies run, in order. Only training has more than the first."""
+
+    forward: tuple[int, ...] = (0,)
+    backward: tuple[int, ...] = ()
+    last_backward: tuple[int, ...] = ()  # That of the last micro-batch also sums the gradients.
+    closing: tuple[int, ...] = ()
+
+
+class Pipeline(NamedTuple):
+    """How a trace's launches run. Those of a layer are a part, which may stand for many layers."""
+
+    stages: tuple[Course, ...] = (Course(),)
+    micro_batches: int = 1
+    is_cyclic: bool = False  # As in decoding: each micro-batch comes back with its next tokens.
+
+    def runs(self) -> Iterator[tuple[tuple[int, ...], float]]:
+        """Each run of parts, with how often it comes on the mean die."""
+        counts = self.micro_batches, self.micro_batches - 1, 1, 1
+        for course in self.stages:
+            for parts, count in zip(course, counts, strict=True):
+                if parts and count:
+                    yield parts, count / len(self.stages)
+
+
 @dataclass(frozen=True, eq=False)
 class Trace:
     name: str
@@ -148,9 +176,7 @@ class Trace:
     findings: tuple[Finding, ...] = ()  # On the whole, and not on one kernel.
     notes: tuple[str, ...] = ()
     fuses: bool = False  # Launches may be joined, as a graph compiler would join them.
-    # The parts as they run, where the launches of one layer stand for those of many. If this is
-    # empty, each launch runs once.
-    order: tuple[int, ...] = ()
+    pipeline: Pipeline = Pipeline()  # noqa: RUF009  It is frozen.
     is_served: bool = False  # The die waits while a server prepares the step.
 
     @staticmethod
@@ -163,26 +189,33 @@ class Trace:
         """Each kernel with how often it is launched, in the order of their first launches."""
         counted = Counter[Kernel]()
         for launch, count in zip(self.launches, self.counts, strict=True):
-            counted[launch.kernel] += count
+            counted[launch.kernel] += ceil(count)
         return counted
 
     @cached_property
-    def counts(self) -> list[int]:
-        """How often each launch runs."""
-        runs = Counter(self.order or (0,))
+    def counts(self) -> list[float]:
+        """How often each launch runs on a die. With a pipeline, that is the mean of its stages."""
+        runs = defaultdict[int, float](int)
+        for parts, share in self.pipeline.runs():
+            for part in parts:
+                runs[part] += share
         return [launch.times * runs[launch.part] for launch in self.launches]
 
-    def sequence(self) -> Iterator[int]:
-        """The places of the launches, in the order in which they run."""
-        places: dict[int, list[int]] = {}
+    @cached_property
+    def _places(self) -> Mapping[int, list[int]]:
+        places = defaultdict[int, list[int]](list)
         for place, launch in enumerate(self.launches):
-            places.setdefault(launch.part, []).append(place)
-        return chain.from_iterable(places.get(part, ()) for part in self.order or (0,))
+            places[launch.part].append(place)
+        return places
+
+    def sequence(self, parts: Iterable[int]) -> Iterator[int]:
+        """The places of their launches."""
+        return chain.from_iterable(self._places[part] for part in parts)
 
     def once(self) -> Trace:
         """The same, with each launch run once."""
         launches = tuple(x._replace(part=0, times=1) for x in self.launches)
-        return replace(self, launches=launches, order=())
+        return replace(self, launches=launches, pipeline=Pipeline())
 
     @property
     def alone(self) -> Kernel | None:

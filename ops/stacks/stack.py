@@ -57,6 +57,7 @@ class Stack(ABC):
     """The defaults are those of the bare hardware: stages run in turn, with a barrier between."""
 
     name: str
+    runs_any_op = True  # Else `runtime` does not offer it.
     judge_type = Judge
     plan_type = Plan
 
@@ -112,7 +113,7 @@ _STACKS: dict[str, Stack] = {}
 def register(stack: Stack) -> None:
     """Makes `runtime=stack.name` select it."""
     _STACKS[stack.name] = stack
-    RUNTIMES[:] = _STACKS
+    RUNTIMES[:] = (name for name, x in _STACKS.items() if x.runs_any_op)
 
 
 def stack_of(options: Options) -> Stack:

@@ -53,7 +53,7 @@ class ModelComparison(Comparison):
                 device_text(run), duration(self._time_us(name)),
                 f"{self._time_us(name) / least:.2f}x",
                 f"{fit.tokens_per_s:{',.0f' if fit.tokens_per_s >= 100 else '.3g'}}",
-                duration(run.time_us), duration(run.host_us) if run.host_us else "-",
+                duration(run.time_us), duration(run.host_busy_us) if run.host_busy_us else "-",
                 "host" if fit.bound == "host" else f"device ({run.bound})",
                 f"{run.roofline.memory_share:.0%}",
                 room if fit.fits else f"no: {fit.dies:,} dies of {size(fit.hbm_bytes)}",

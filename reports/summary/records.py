@@ -8,6 +8,7 @@ from typing import Any
 from ascendsim.ops.ir.finding import Finding
 from ascendsim.ops.rules.judgement import PYPTO
 from ascendsim.simulator.measured.trust import Trust
+from ascendsim.simulator.schedule.step import Split
 from ascendsim.simulator.schedule.tracks import Timeline
 from ascendsim.simulator.search.next_step import NextStep
 
@@ -53,6 +54,7 @@ class Traffic:
     hbm_bytes: int  # The part of both that L2 does not absorb.
     hbm_gb_s: float
     hbm_peak_gb_s: float
+    sent_bytes: int = 0  # By one die, over its links.
 
 
 @dataclass(frozen=True)
@@ -139,7 +141,8 @@ class Run(Request):
     aicore_us: float  # From the first task's start to the last one's end.
     # Of a model: its time on the wall, and for how long the host is busy with launching it.
     step_us: float | None = None
-    host_us: float | None = None
+    host_busy_us: float | None = None
+    split: Split | None = None
     cycles: int
     bound: str
     verdict: str
@@ -165,7 +168,15 @@ class Run(Request):
 
     @property
     def step_bound(self) -> str:
-        return "host" if (self.host_us or 0) > self.time_us else "device"
+        if self.split is None or (self.host_busy_us or 0) > self.time_us:
+            return "host" if self.split else "device"
+        split = self.split
+        parts = {
+            "device": split.compute_us,
+            "links": split.communication_us,
+            "bubble": split.bubble_us,
+        }
+        return max(parts, key=parts.__getitem__)
 
 
 @dataclass(frozen=True, kw_only=True)

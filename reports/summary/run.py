@@ -26,8 +26,9 @@ from ascendsim.reports.summary.records import (
 )
 from ascendsim.reports.summary.shares import shares_of
 from ascendsim.simulator.measured.trust import Trust
+from ascendsim.simulator.pipes.links import LINKS
 from ascendsim.simulator.schedule.launches import Timed
-from ascendsim.simulator.schedule.step import step_time
+from ascendsim.simulator.schedule.step import Clock, costs_of
 from ascendsim.simulator.schedule.timing import Timing
 from ascendsim.simulator.schedule.totals import (
     COMPUTE_PIPES,
@@ -59,6 +60,8 @@ def verdict_in_words(bound: str, breakdown: Breakdown, traffic: Traffic, startup
     total = whole_us - startup_us
     if bound == "launch":
         return "bound by launch: too little work to pay for starting it"
+    if bound == LINKS:
+        return "bound by the links between the dies"
     if bound == DISPATCH:
         return "bound by handing out its blocks: each has too little work"
     if traffic.hbm_gb_s * whole_us > 0.7 * traffic.hbm_peak_gb_s * total and bound not in (
@@ -140,7 +143,8 @@ def summarise(timed: Timed, totals: Totals, trust: Trust, judgement: Judgement) 
     )
     breakdown = Breakdown(*(part / clock_mhz for part in (timing.launch_cycles, *totals.parts)))
     moved_bytes = round(totals.read_bytes), round(totals.write_bytes), hbm_bytes
-    traffic = Traffic(*moved_bytes, hbm_bytes / time_us / 1e3, peak_gb_s)
+    sent_bytes = round(timing.links.sent_bytes) if timing.links else 0
+    traffic = Traffic(*moved_bytes, hbm_bytes / time_us / 1e3, peak_gb_s, sent_bytes)
     compute_us, memory_us = totals.roofline_us(device)
     if bound == "dispatch":
         verdict = f"bound by {timing.delays.cause}"
@@ -153,6 +157,7 @@ def summarise(timed: Timed, totals: Totals, trust: Trust, judgement: Judgement) 
     lines = {source: x for kernel in trace.kernels for source, x in kernel.lines.items()}
     is_one_task = timing.in_turn and len(timing.uses) == 1  # Then it is its own critical path.
     choices = trace.alone.choices if trace.alone else None
+    clock = Clock(trace, costs_of(timed.timings, clock_mhz), device.host)
     return Run(
         **vars(request_of(trace, device)),
         time_us=time_us,
@@ -173,5 +178,5 @@ def summarise(timed: Timed, totals: Totals, trust: Trust, judgement: Judgement) 
         critical_path=critical_path(timing, lines, device) if lines and not is_one_task else (),
         choices=None if choices is None else dict(choices),
         **({} if trace.alone else shares_of(timed)),
-        **(vars(step_time(timed)) if trace.storages else {}),
+        **(vars(clock.step_time()) if trace.storages else {}),
     )

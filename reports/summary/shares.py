@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from math import ceil
 from typing import Any
 
 from ascendsim.ops.ir.options import tile_text
@@ -22,7 +23,7 @@ def shares_of(timed: Timed) -> dict[str, Any]:
 
     def shares(name_of: Callable[[Launch], str]) -> tuple[Share, ...]:
         """Launches with no name are left out."""
-        groups: dict[str, list[tuple[Launch, Timing, int]]] = {}
+        groups: dict[str, list[tuple[Launch, Timing, float]]] = {}
         for launch, timing, count in launches:
             groups.setdefault(name_of(launch), []).append((launch, timing, count))
         groups.pop("", None)
@@ -33,7 +34,7 @@ def shares_of(timed: Timed) -> dict[str, Any]:
             longest = max(group, key=lambda pair: pair[1].cycles)[0]
             call, tile = longest.kernel.call, tile_text(longest.kernel.tile or ())
             found.append(Share(
-                name, sum(count for _, count in own), cycles / clock_mhz,
+                name, ceil(round(sum(count for _, count in own), 6)), cycles / clock_mhz,
                 cycles / timed.whole.cycles,
                 round(sum((x.read_bytes + x.write_bytes) * count for x, count in own)),
                 *(("", "") if longest.is_missing else (call, tile)),

@@ -21,6 +21,8 @@ _TASKS_PID, _FIRST_VECTOR_LANE = 100_000, 10_000  # Past those of any device's c
 
 def core_name(track: Track, offset: int = 0) -> str:
     core = track.core + offset
+    if track.unit == "links":
+        return "die0.ports"
     if track.unit == "cube":
         return f"core{core}.{f'veccore{track.helper - 1}' if track.helper else 'cubecore0'}"
     return f"core{core // _VECTOR_CORES_PER_CORE}.veccore{core % _VECTOR_CORES_PER_CORE}"
@@ -78,6 +80,7 @@ def save_trace(
     """
     events: list[dict[str, Any]] = []
     processes: dict[str, int] = {}
+    numbers = {pipe: number for number, pipe in enumerate(_THREADS, 1)}
     threads: set[tuple[int, str]] = set()
     left_out, start_us = [also_left_out] if also_left_out else [], 0.0
     tasks: list[dict[str, Any]] = []
@@ -89,7 +92,7 @@ def save_trace(
         for core, pipe, event in islice(slices, max(1, MAX_TRACE_SLICES // len(runs))):
             pid = processes.setdefault(core, len(processes) + 1)
             threads.add((pid, pipe))
-            events.append(event | {"pid": pid, "tid": _THREADS.index(pipe) + 1})
+            events.append(event | {"pid": pid, "tid": numbers.setdefault(pipe, len(numbers) + 1)})
         if timeline.left_out:
             left_out.append(timeline.left_out)
         if next(slices, None):
@@ -103,7 +106,7 @@ def save_trace(
         names.append(at | {"name": "process_name", "args": {"name": core}})
         names.append(at | {"name": "process_sort_index", "args": {"sort_index": order}})
     for pid, pipe in sorted(threads):
-        at = {"ph": "M", "pid": pid, "tid": _THREADS.index(pipe) + 1}
+        at = {"ph": "M", "pid": pid, "tid": numbers[pipe]}
         names.append(at | {"name": "thread_name", "args": {"name": pipe}})
     if tasks:
         at = {"ph": "M", "pid": _TASKS_PID, "tid": 0}

@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator, Mapping, Sequence
 
-from ascendsim.configs.model import SCHEMA_VERSION, Device
+from ascendsim.configs.figures import SCHEMA_VERSION
+from ascendsim.configs.model import Device
 from ascendsim.reports.views.text import printable
 from ascendsim.simulator.measured.calibration import Calibrated, FittedRow
 from ascendsim.simulator.measured.ranges import error_ranges

@@ -6,6 +6,8 @@ from typing import Any
 
 from ascendsim.configs.loader import chip_names, load_device, products
 from ascendsim.configs.model import Device
+from ascendsim.configs.system import System
+from ascendsim.configs.system_loader import load_system, system_names
 from ascendsim.configs.units import size
 from ascendsim.ops.ir.binding import signature
 from ascendsim.ops.ir.op import find_op
@@ -27,18 +29,43 @@ def devices_text() -> str:
     ]  # fmt: skip
     header = ("Device", "Alias", "Product", "Cube / vector", "MHz", "UB", "L2", "HBM", "HBM GB/s")
     hint = (
-        "`ascendsim devices NAME` shows every figure with its source. A3 figures are for one die."
+        "`ascendsim devices NAME` shows every figure with its source, and `ascendsim devices\n"
+        "--system NAME` those of a system. A3 figures are for one die."
     )
-    return f"{table(header, rows, 'lllrrrrrr')}\n\n{hint}"
+    return f"{table(header, rows, 'lllrrrrrr')}\n\n{_systems_table()}\n\n{hint}"
+
+
+def _systems_table() -> str:
+    usual = {alias: load_device(alias).system.name for alias in products()}
+    rows = [
+        (
+            name * (not place), ", ".join(x for x in usual if usual[x] == name) * (not place),
+            level,
+            f"{x.dies:,}", x.topology, f"{x.bandwidth_gb_s:,g}", f"{x.latency_us:g}",
+        )
+        for name in system_names()
+        for place, (level, x) in enumerate(load_system(name).inside_out)
+    ]  # fmt: skip
+    header = "System", "Usual for", "Level", "Dies", "Topology", "GB/s", "Latency, us"
+    return table(header, rows, "lllrlrr")
+
+
+def _figures_table(of: Device | System) -> str:
+    rows = [
+        (key, f"{value:,.12g}", of.provenance[key].grade, of.provenance[key].source)
+        for key, value in of.figures().items()
+    ]
+    return table(("Key", "Value", "Grade", "Source"), rows, "lrll")
+
+
+def system_text(system: System) -> str:
+    levels = (f"{name}, a {x.topology} of {x.dies:,}" for name, x in system.inside_out)
+    return f"{printable(f'System {system.name}: ' + '; '.join(levels))}\n\n{_figures_table(system)}"
 
 
 def device_text(device: Device) -> str:
-    rows = [
-        (key, f"{value:,.12g}", device.provenance[key].grade, device.provenance[key].source)
-        for key, value in device.figures().items()
-    ]
     title = printable(f"{device.name}: {device.product}, architecture {device.architecture}")
-    return f"{title}\n\n{table(('Key', 'Value', 'Grade', 'Source'), rows, 'lrll')}"
+    return f"{title}\n\n{_figures_table(device)}\n\n{system_text(device.system)}"
 
 
 def op_entry(name: str) -> dict[str, Any]:

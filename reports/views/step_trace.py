@@ -10,15 +10,17 @@ from ascendsim.reports.views.chrome_trace import span, write_trace
 from ascendsim.simulator.schedule.tracks import Timeline
 
 MAX_STEP_LAUNCHES = 10_000
-_FIRST_LANES = "host", "blocks", "kernels"
+_FIRST_LANES = "host", "blocks", "kernels", "overlapped"
 
 
 def _events(pid: int, product: str, timeline: Timeline) -> Iterator[dict[str, Any]]:
     yield {"ph": "M", "pid": pid, "tid": 0, "name": "process_name", "args": {"name": product}}
     lanes = list(dict.fromkeys([*_FIRST_LANES, *sorted(x.pipe for x in timeline.tracks)]))
+    has_stages = any(track.core for track in timeline.tracks)
     for track in timeline.tracks:
-        at = {"pid": pid, "tid": 1 + lanes.index(track.pipe)}
-        yield at | {"ph": "M", "name": "thread_name", "args": {"name": track.pipe}}
+        at = {"pid": pid, "tid": 1 + track.core * len(lanes) + lanes.index(track.pipe)}
+        name = f"stage {track.core} " * has_stages + track.pipe
+        yield at | {"ph": "M", "name": "thread_name", "args": {"name": name}}
         for number, *times in zip(track.label, track.start_us, track.duration_us, strict=True):
             label = timeline.labels[number]
             event = at | {"name": label.name, "ph": "X"} | span(0, *times)

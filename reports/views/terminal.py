@@ -114,6 +114,14 @@ def time_parts(run: Run) -> dict[str, float]:
 
 def run_facts(run: Run) -> dict[str, str]:
     cores, traffic, roofline = run.cores, run.traffic, run.roofline
+    rate = f"{traffic.sent_bytes / run.time_us / 1e3:,.1f} GB/s over the whole time"
+    sent = (
+        {"Links": f"each die sends {size(traffic.sent_bytes)}, or {rate}"}
+        if traffic.sent_bytes
+        else {}
+    )
+    if sent and not cores.tiles:
+        return {"Cycles": f"{run.cycles:,}"} | sent | _step_fact(run)
     tasks = [f"{count:,} on {unit} cores" for unit, count in (cores.tasks or {}).items() if count]
     return (
         {
@@ -131,15 +139,16 @@ def run_facts(run: Run) -> dict[str, str]:
             ),
         }
         | ({"Tasks": ", ".join(tasks)} if tasks else {})
+        | sent
         | _step_fact(run)
     )
 
 
 def _step_fact(run: Run) -> dict[str, str]:
-    if run.step_us is None or run.host_us is None:
+    if run.step_us is None or run.host_busy_us is None:
         return {}
     wall = f"{duration(run.step_us)} on the wall, bound by the {run.step_bound}"
-    return {"Step": f"{wall}; the host launches for {duration(run.host_us)}"}
+    return {"Step": f"{wall}; the host launches for {duration(run.host_busy_us)}"}
 
 
 def run_text(run: Run) -> str:

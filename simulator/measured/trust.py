@@ -8,9 +8,11 @@ from ascendsim.configs.model import Device, ErrorRange
 from ascendsim.configs.units import duration
 from ascendsim.ops.ir.program import VectorWork
 from ascendsim.ops.ir.trace import Trace
+from ascendsim.ops.stacks.hccl.stack import CollectiveKernel
 from ascendsim.ops.stacks.problem import OpKernel, Problem
 from ascendsim.ops.stacks.stack import stack_of
 from ascendsim.simulator.pipes.costs import server_rates
+from ascendsim.simulator.pipes.links import LinkTiming
 from ascendsim.simulator.pipes.steps import walk_steps
 from ascendsim.simulator.schedule.timing import Timing
 from ascendsim.simulator.schedule.totals import Totals
@@ -19,6 +21,7 @@ _SIZE_MARGIN = 2  # A measured kernel speaks for those up to so many times short
 _LEAST_TRANSFER_USE = 0.5  # Of a transfer's time, moving its bytes, in any measured tile.
 _PLAIN_INSTRUCTIONS = 1  # An op of no more does as all others that only stream their operands.
 _LEAST_SHARE = 0.02
+_MOST_UNMEASURED = 0.1
 _SERVERS = (
     ("bandwidth.hbm_peak_gb_s", "bandwidth.hbm_efficiency"),
     ("bandwidth.l2_peak_gb_s", "bandwidth.l2_read_efficiency"),
@@ -42,6 +45,8 @@ MODEL_TRUST = Trust("extrapolated: ops are fitted one by one, and few whole mode
 def trust_in(trace: Trace, timing: Timing, totals: Totals, device: Device) -> Trust:
     if isinstance(kernel := trace.alone, OpKernel):
         trust = _op_trust(kernel.problem, timing)
+    elif isinstance(kernel, CollectiveKernel) and timing.links:
+        trust = _collective_trust(kernel, timing.links)
     elif trace.storages:
         trust = MODEL_TRUST
     else:
@@ -55,11 +60,13 @@ def _assumed_us(timing: Timing, totals: Totals, device: Device) -> dict[str, flo
     for keys, asked, rate in zip(_SERVERS, totals.demand, server_rates(device), strict=True):
         if asked / rate > timing.aicore_cycles / 2:  # Else it hides behind the others.
             cycles |= dict.fromkeys(keys, min(asked / rate, timing.aicore_cycles))
+    cycles = {key: x for key, x in cycles.items() if device.provenance[key].grade == "assumed"}
+    for key, us in timing.links.unmeasured_us.items() if timing.links else ():
+        cycles[key] = us * device.clock_mhz
     found = {
         key: cycles[key] / device.clock_mhz
         for key in sorted(cycles, key=lambda key: -cycles[key])
-        if device.provenance[key].grade == "assumed"
-        and cycles[key] > _LEAST_SHARE * timing.aicore_cycles
+        if cycles[key] > _LEAST_SHARE * timing.aicore_cycles
     }
     return found or None
 
@@ -102,6 +109,22 @@ def _unlike(errors: ErrorRange, problem: Problem, timing: Timing, time_us: float
     if timing.uses and _has_short_transfers(timing):
         return "no tile with such short transfers was measured, so their cost is assumed"
     return ""
+
+
+def _collective_trust(kernel: CollectiveKernel, links: LinkTiming) -> Trust:
+    system, time_us = kernel.system, links.start_us + links.wire_us
+    if sum(links.unmeasured_us.values()) > _MOST_UNMEASURED * time_us:
+        return Trust(
+            f"extrapolated: it rests on figures of the system {system.name} that no run has shown"
+        )
+    if kernel.name not in system.accuracy.ops.split():
+        return Trust(
+            f"extrapolated: {kernel.name} was not among the collectives measured on {system.name}"
+        )
+    errors = system.accuracy
+    return Trust(
+        f"8 in 10 of {errors.rows} {errors.basis}", time_us * errors.low, time_us * errors.high
+    )
 
 
 def _op_trust(problem: Problem, timing: Timing) -> Trust:

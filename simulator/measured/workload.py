@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, cast
 
 from ascendsim.configs.errors import InputError
 from ascendsim.configs.model import Device
+from ascendsim.configs.system import System
 from ascendsim.ops.ir.algorithm import cube_tile
 from ascendsim.ops.ir.binding import bind
 from ascendsim.ops.ir.finding import has_error
@@ -17,6 +18,7 @@ from ascendsim.ops.ir.op import Argument, find_op
 from ascendsim.ops.ir.options import CubeTile, Options
 from ascendsim.ops.ir.tensors import Shape, Spec, Strided, View
 from ascendsim.ops.lowering.cube_candidates import with_depth
+from ascendsim.ops.stacks.hccl.stack import CollectiveKernel, collective_kernel
 from ascendsim.ops.stacks.problem import OpKernel, Problem, binary_of
 from ascendsim.simulator.schedule.code import with_code_state
 from ascendsim.simulator.search.search import with_tile
@@ -95,6 +97,10 @@ class Workload:
     @property
     def binary(self) -> Hashable:
         return binary_of(self.op, [x for x in self.operands if isinstance(x, Spec)])
+
+    def on_links(self, system: System) -> CollectiveKernel:
+        call, _ = bind(find_op(self.op), self.operands, dict(self.keywords))
+        return collective_kernel(call, system, self.options)
 
     def kernel(self, device: Device, own_cores: bool = True) -> OpKernel:
         """Without `own_cores`, the measured core count, which suited another chip, is dropped."""

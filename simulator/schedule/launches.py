@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property, partial
+from functools import cache, cached_property, lru_cache, partial
 from itertools import chain, repeat
 from typing import Any, cast
 from weakref import WeakKeyDictionary
@@ -21,12 +21,16 @@ from ascendsim.ops.ir.directives import Dispatch
 from ascendsim.ops.ir.graph import Graph
 from ascendsim.ops.ir.program import Program
 from ascendsim.ops.ir.trace import Kernel, Launch, Storages, Stored, Trace
+from ascendsim.ops.stacks.hccl.stack import CollectiveKernel
 from ascendsim.ops.stacks.stack import Delays, stack_of
+from ascendsim.simulator.pipes.links import LinkTiming, summed, time_exchange
 from ascendsim.simulator.progress import Progress
 from ascendsim.simulator.schedule.batches import time_batches
 from ascendsim.simulator.schedule.code import code_ages_bytes, with_code_state
 from ascendsim.simulator.schedule.l2 import l2_states
 from ascendsim.simulator.schedule.timing import Batch, Timing, cost_program, time_program
+
+_COLLECTIVES_KEPT = 1024
 
 Programs = Mapping[Kernel, Sequence[Program]]  # For each kernel, a program for each of its blocks.
 
@@ -77,6 +81,8 @@ def _alone(
     assert dataflow is not None, "a kernel that means nothing is refused"
     if kernel in searched and not options.exact:
         return searched[kernel]
+    if isinstance(kernel, CollectiveKernel):
+        return _on_links(kernel, device)
     if dataflow.instances != 1:
         return time_batches(dataflow, programs, device, options)
     rounds = cost_program(programs[0], device, options)
@@ -86,12 +92,25 @@ def _alone(
     )  # fmt: skip
 
 
+def _on_links(kernel: CollectiveKernel, device: Device) -> Timing:
+    links = link_timing(kernel)
+    start, wire = (us * device.clock_mhz for us in (links.start_us, links.wire_us))
+    # Among one die there is nothing to do, but a time of 0 would have no shares.
+    return Timing({}, (), True, False, {}, start, 0, Delays({}), wire, max(1, start + wire), links)
+
+
+@lru_cache(_COLLECTIVES_KEPT)
+def link_timing(kernel: CollectiveKernel) -> LinkTiming:
+    return time_exchange(kernel.exchange, kernel.system, kernel.op_call.keywords["stride"])
+
+
 def _linked(trace: Trace, programs: Programs, device: Device) -> dict[int, Timing]:
     """By their place in the trace, the launches that find what others have left in L2.
 
     A kernel with loops is left out: L2 carries over between its iterations, but not beyond.
     """
-    places = [n for n, launch in enumerate(trace.launches) if launch.kernel.graph]
+    on_cores = {x for x in trace.kernels if x.graph and not isinstance(x, CollectiveKernel)}
+    places = [n for n, launch in enumerate(trace.launches) if launch.kernel in on_cores]
     storages = trace.storages or Storages()
     if len(places) < (1 if storages.weights else 2):  # An op alone tells weights by their role.
         return {}
@@ -156,7 +175,7 @@ def _as_dataflow(launches: Sequence[Launch], storages: Storages) -> Dataflow:
     )  # fmt: skip
 
 
-def in_sequence(launches: Sequence[Timing], counts: Sequence[int] = ()) -> Timing:
+def in_sequence(launches: Sequence[Timing], counts: Sequence[float] = ()) -> Timing:
     """Many launches as one timing. Each runs once, or as often as `counts` says."""
     counted = list(zip(launches, counts or [1] * len(launches), strict=True))
     if len(launches) == 1 == counted[0][1]:
@@ -180,9 +199,11 @@ def in_sequence(launches: Sequence[Timing], counts: Sequence[int] = ()) -> Timin
     }
     cause = max(launches, key=lambda launch: launch.handover_cycles).delays.cause
     in_turn, as_tasks = all(x.in_turn for x in launches), any(x.as_tasks for x in launches)
+    on_links = [(launch.links, count) for launch, count in counted if launch.links]
     return Timing(
-        uses, batches, in_turn, as_tasks, cores, delays=Delays(dict(delays), cause), **clocks
-    )
+        uses, batches, in_turn, as_tasks, cores, delays=Delays(dict(delays), cause),
+        links=summed(on_links) if on_links else None, **clocks,
+    )  # fmt: skip
 
 
 def cycles_alone(kernel: Kernel, device: Device) -> float:

@@ -1,14 +1,28 @@
-"""A trace on the wall's clock: the host issues launches in order, and runs ahead of the die."""
+"""A trace on the wall's clock, with its host, its links and its pipeline.
+
+The host issues launches in order, and runs ahead of the die. A collective holds the die, unless
+it overlaps: then only what reads its result waits for it, and whatever needs its ports.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 from ascendsim.configs.model import Host
-from ascendsim.ops.ir.trace import Issue
-from ascendsim.simulator.schedule.launches import Timed
+from ascendsim.ops.ir.trace import Issue, Trace
+from ascendsim.simulator.schedule.pipeline import Span, Task, pipelined, step_us_of
+from ascendsim.simulator.schedule.timing import Timing
+
+
+class Cost(NamedTuple):
+    """Of one launch."""
+
+    run_us: float
+    ports: frozenset[Hashable] | None = None  # Those of a collective.
 
 
 class Played(NamedTuple):
@@ -20,9 +34,24 @@ class Played(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Split:
+    """Parts that add up to a step. With a pipeline, they are the mean of its stages."""
+
+    compute_us: float
+    communication_us: float  # For which the die waits, and does nothing else.
+    host_us: float  # Likewise.
+    bubble_us: float  # The die waits for another stage.
+
+
+@dataclass(frozen=True)
 class StepTime:
     step_us: float
-    host_us: float  # For which the host is busy, mostly while the die works too.
+    host_busy_us: float  # Mostly while the die works too.
+    split: Split
+
+
+def costs_of(timings: Sequence[Timing], clock_mhz: float) -> list[Cost]:
+    return [Cost(x.cycles / clock_mhz, x.links.ports if x.links else None) for x in timings]
 
 
 def _issue_us(host: Host) -> dict[Issue, float]:
@@ -30,28 +59,85 @@ def _issue_us(host: Host) -> dict[Issue, float]:
         Issue.CALL: host.call_us + host.launch_us,
         Issue.FURTHER: host.launch_us,
         Issue.TRITON: host.triton_call_us + host.launch_us,
+        Issue.COLLECTIVE: host.collective_call_us + host.launch_us,
         Issue.REPLAY: host.replay_us,
         Issue.CAPTURED: 0,
     }
 
 
-def played(timed: Timed) -> Iterator[Played]:
-    """Every launch as it runs. One that runs several times in a row is one long entry."""
-    trace, device = timed.trace, timed.device
-    issue_us = _issue_us(device.host)
-    costs = [
-        (issue_us[launch.issue], timing.cycles / device.clock_mhz, launch.times)
-        for launch, timing in zip(trace.launches, timed.timings, strict=True)
-    ]
-    host_us = die_us = device.host.server_step_us * trace.is_served
-    for place in trace.sequence():
-        issue, run, times = costs[place]
-        called_us, host_us = host_us, host_us + issue * times
-        start_us = max(die_us, called_us + issue)
-        die_us = max(start_us + run * times, host_us + run)
-        yield Played(place, called_us, host_us, start_us, die_us)
+class Playing:
+    """Some parts of a trace, on a die and a host that are idle when they begin."""
+
+    def __init__(self, trace: Trace, costs: Sequence[Cost], host: Host) -> None:
+        self._trace, self._costs, self._issue_us = trace, costs, _issue_us(host)
+        self.host_us = self.die_us = self.done_us = 0.0  # Until when each is busy.
+        self.compute_us = self.communication_us = 0.0
+        self._ports_us = defaultdict[Hashable, float](float)
+        self._arriving_us: dict[int, float] = {}  # By storage, for results that overlap.
+
+    def play(self, parts: Sequence[int]) -> Iterator[Played]:
+        """A launch that runs several times in a row is one long entry."""
+        for place in self._trace.sequence(parts):
+            launch, (run_us, ports) = self._trace.launches[place], self._costs[place]
+            issue_us, called_us = self._issue_us[launch.issue], self.host_us
+            self.host_us += issue_us * launch.times
+            start_us = free_us = max(self.die_us, called_us + issue_us)
+            if self._arriving_us:
+                touched = (x.storage for x in launch.reads + launch.writes if x)
+                start_us = max([free_us, *(self._arriving_us.get(x, 0) for x in touched)])
+            if ports:
+                start_us = max(start_us, *(self._ports_us[port] for port in ports))
+            end_us = max(start_us + run_us * launch.times, self.host_us + run_us)
+            self.done_us = max(self.done_us, end_us)
+            self._ports_us.update(dict.fromkeys(ports or (), end_us))
+            if launch.overlaps:
+                self._arriving_us |= {x.storage: end_us for x in launch.writes if x}
+            else:
+                self.die_us = end_us
+                self.communication_us += start_us - free_us + run_us * launch.times * bool(ports)
+                self.compute_us += run_us * launch.times * (not ports)
+            yield Played(place, called_us, self.host_us, start_us, end_us)
 
 
-def step_time(timed: Timed) -> StepTime:
-    *_, last = played(timed)
-    return StepTime(last.end_us, last.issued_us)
+class Clock:
+    """A whole step. Each stage's forward and backward work is played once, whatever its count."""
+
+    def __init__(self, trace: Trace, costs: Sequence[Cost], host: Host) -> None:
+        self._trace, self._costs, self._host = trace, costs, host
+        self.lead_us = host.server_step_us * trace.is_served
+        self._played = cache(self._play)
+
+    def playing(self) -> Playing:
+        return Playing(self._trace, self._costs, self._host)
+
+    def _play(self, parts: tuple[int, ...]) -> Playing:
+        playing = self.playing()
+        for _ in playing.play(parts):
+            pass
+        return playing
+
+    def _span(self, parts: tuple[int, ...]) -> Span:
+        playing = self._played(parts)
+        return Span(self.lead_us, max(playing.die_us, playing.host_us), playing.done_us)
+
+    def tasks(self, most_micro_batches: int) -> list[Task]:
+        pipeline = self._trace.pipeline
+        count = min(pipeline.micro_batches, most_micro_batches)
+        return pipelined(pipeline._replace(micro_batches=count), self._span)
+
+    def step_time(self) -> StepTime:
+        pipeline = self._trace.pipeline
+        step_us = step_us_of(pipeline, self._span)
+        host_busy_us = compute_us = communication_us = busy_us = 0.0
+        for parts, share in pipeline.runs():
+            playing, span = self._played(parts), self._span(parts)
+            host_busy_us += share * (self.lead_us + playing.host_us)
+            compute_us += share * playing.compute_us
+            communication_us += share * playing.communication_us
+            busy_us += share * (span.lead_us + span.busy_us)
+        host_us, rest_us = busy_us - compute_us - communication_us, max(0, step_us - busy_us)
+        if len(pipeline.stages) == 1:  # What is left is the end of a collective that overlapped.
+            communication_us, rest_us = communication_us + rest_us, 0
+        return StepTime(
+            step_us, host_busy_us, Split(compute_us, communication_us, max(0, host_us), rest_us)
+        )

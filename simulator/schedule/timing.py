@@ -13,6 +13,7 @@ from ascendsim.ops.ir.directives import Dispatch
 from ascendsim.ops.ir.options import Options
 from ascendsim.ops.ir.program import Program
 from ascendsim.ops.stacks.stack import Delays, Handover, Waits, stack_of
+from ascendsim.simulator.pipes.links import LinkTiming
 from ascendsim.simulator.pipes.reuse import Carried, accesses
 from ascendsim.simulator.pipes.stage import Folding, StageTiming, run_stage
 from ascendsim.simulator.progress import Progress
@@ -52,6 +53,7 @@ class Timing:
     delays: Delays  # The two above, by the device figure that causes them.
     aicore_cycles: float  # From the first task's start to the last one's end.
     cycles: float
+    links: LinkTiming | None = None  # Of its collectives.
 
     @property
     def stages(self) -> list[StageTiming]:

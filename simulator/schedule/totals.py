@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from ascendsim.configs.model import Device
 from ascendsim.ops.ir.program import DISPATCH
+from ascendsim.simulator.pipes.links import LINKS
 from ascendsim.simulator.pipes.stage import StageTiming
 from ascendsim.simulator.schedule.timing import Timing
 
@@ -96,6 +97,9 @@ def totals_of(timing: Timing, device: Device) -> Totals:
     totals, unit = Totals(), "" if timing.in_turn else busier_unit(timing, device)
     for timed, uses in timing.uses.items():
         totals.add(timed, device, uses, unit)
+    if timing.links:
+        totals.busy[LINKS] = timing.links.wire_us * device.clock_mhz
+        totals.parts[0] += totals.busy[LINKS]
     if unit:  # Cores wait for a task for the rest, and stages that overlap hide fill and drain.
         left = timing.cycles - timing.launch_cycles
         for number in range(len(totals.parts) - 1):

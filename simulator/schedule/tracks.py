@@ -11,6 +11,7 @@ from ascendsim.configs.model import Device
 from ascendsim.ops.ir.program import Region
 from ascendsim.ops.ir.tensors import shape_text
 from ascendsim.simulator.pipes.core import Event
+from ascendsim.simulator.pipes.links import LinkTiming
 from ascendsim.simulator.pipes.stage import Folding, StageTiming, instruction_count, run_stage
 from ascendsim.simulator.pipes.steps import Costed, deal, walk_steps
 from ascendsim.simulator.schedule.timing import Timing
@@ -113,7 +114,22 @@ def _unfolded_count(costed: Costed) -> int:
     )
 
 
+def link_lane(level: str) -> str:
+    return f"links: {level}"
+
+
+def _on_links(links: LinkTiming, device: Device, most_slices: int) -> Timeline:
+    writer = TrackWriter(device)
+    for level, name, *span in links.crossings[:most_slices]:
+        start, end = ((links.start_us + us) * device.clock_mhz for us in span)
+        writer.add(("links", 0, 0, link_lane(level)), 1, Label(name, "", ""), start, end)
+    left_out = f"Only the first {most_slices:,} transfers are shown."
+    return writer.timeline(left_out * (len(links.crossings) > most_slices))
+
+
 def timeline_of(timing: Timing, device: Device, most_slices: int) -> Timeline:
+    if timing.links and not timing.uses:
+        return _on_links(timing.links, device, most_slices)
     return (_in_turn if timing.in_turn else _as_tasks)(timing, device, most_slices)
 
 

@@ -20,7 +20,7 @@ from ascendsim.models.served.reading import decoder_of
 from ascendsim.models.served.writer import MOST_CAPTURED_ROWS, Writer
 from ascendsim.models.subject import Held, ModelStep
 from ascendsim.ops.ir.op import MeaninglessCallError
-from ascendsim.ops.ir.trace import Launch, Trace
+from ascendsim.ops.ir.trace import Course, Launch, Pipeline, Trace
 from ascendsim.simulator.measured.library_kernels import Die, library_kernel
 
 
@@ -109,5 +109,8 @@ class ServedStep(ModelStep):
         except InputError as error:
             raise self._misfit(error) from error
         return replace(
-            self._empty(launches), storages=w.storages, order=tuple(w.order), is_served=True
+            self._empty(launches),
+            storages=w.storages,
+            pipeline=Pipeline((Course(tuple(w.order)),)),
+            is_served=True,
         )

@@ -1,0 +1,1 @@
+"""Ops between dies."""

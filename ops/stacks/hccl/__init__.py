@@ -1,0 +1,1 @@
+"""HCCL, the vendor's library of collectives."""
