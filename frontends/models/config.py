@@ -18,6 +18,7 @@ _COUNTS_LAYERS = re.compile(r"(?<!window_)layers$|^n_layer$|^depths?$|^layers_pe
 # The step has its own attention and experts, and reads how the weights are held by itself.
 _IGNORED = re.compile(r"_?(attn|experts)_implementation\w*|quantization_config")
 _MOST_CONFIG_BYTES = 1 << 26
+_MODELOPT_FILE = "hf_quant_config.json"  # ModelOpt may say only here how it quantised.
 
 
 def cause_of(error: BaseException) -> str:
@@ -52,6 +53,17 @@ def _from_hub(name: str) -> Any:
         ) from error
 
 
+def _modelopt_file(source: str) -> Path | None:
+    path = Path(source).expanduser()
+    if not path.exists():
+        try:
+            return Path(transformers.utils.cached_file(source, _MODELOPT_FILE))
+        except OSError:  # Most have none.
+            return None
+    beside = (path.parent if path.name == "config.json" else path) / _MODELOPT_FILE
+    return beside if beside.is_file() else None
+
+
 def read_config(source: str) -> dict[str, Any]:
     """From a file, a folder or the Hub."""
     path = Path(source).expanduser()
@@ -67,6 +79,8 @@ def read_config(source: str) -> dict[str, Any]:
         raise InputError(
             f'the config of {source} is no JSON object, like {{"model_type": "gpt2"}}.'
         )
+    if not given.get("quantization_config") and (beside := _modelopt_file(source)):
+        return given | {"quantization_config": _from_file(beside)}
     return given
 
 

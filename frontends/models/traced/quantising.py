@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Hashable
 from typing import Any
 
@@ -18,24 +19,28 @@ def _narrow_dtype(dtype: DType) -> Any:
     return torch.float4_e2m1fn_x2 if dtype is DType.FP4_E2M1 else torch_dtype(dtype)
 
 
+def _checkpoint_name(parameter: str) -> str:
+    """A class holds all experts in one tensor, and a checkpoint has a module for each."""
+    name = parameter.replace("language_model.", "").removesuffix(".weight")
+    return re.sub(r"\.experts\.(?=\D)", ".experts.0.", name).replace("0.gate_up_", "0.gate_")
+
+
 class Quantiser:
     def __init__(self, model: Any, precision: Precision) -> None:
         head = getattr(model.get_output_embeddings(), "weight", None)
         self._weights = {
             storage_id(x): (x, narrow)
             for name, x in model.named_parameters()
-            if x is not head and (narrow := precision.of(name.replace("language_model.", "")))
+            if x is not head and (narrow := precision.of(_checkpoint_name(name)))
         }
+        self._wide = precision.dtype
         self._narrow: dict[int, Any] = {}
+        self._held_bytes: dict[int, int] = {}
         self._last: tuple[Hashable, Any, Any] = None, None, None  # An input, its codes and scales.
 
     def held_bytes(self, weight: Any) -> int:
         """Only one that a matmul has read is narrow."""
-        if storage_id(weight) not in self._narrow:
-            return int(weight.nbytes)
-        narrow, elements = self._weights[storage_id(weight)][1], weight.numel()
-        scales = elements // narrow.group * weight.element_size() if narrow.group else 0
-        return int(narrow.dtype.bytes_of(elements) + scales)
+        return self._held_bytes.get(storage_id(weight), int(weight.nbytes))
 
     def __call__(self, row: Row) -> list[Row]:
         if row.type not in ("MatMul", "GroupedMatmul"):
@@ -46,6 +51,8 @@ class Quantiser:
         whole, narrow = self._weights[key]
         if key not in self._narrow:
             self._narrow[key] = torch.empty_like(whole, dtype=_narrow_dtype(narrow.dtype))
+            scales = narrow.scales(x.shape[-1], whole.numel() // x.shape[-1], self._wide)
+            self._held_bytes[key] = narrow.dtype.bytes_of(whole.numel()) + scales.size_bytes
         w = self._narrow[key].as_strided(w.shape, w.stride(), w.storage_offset())
         if narrow.inputs:
             return self._on_codes(row, narrow, x, w, bias[0] if bias else None)

@@ -49,6 +49,11 @@ class TracedStep(ModelStep):
         call = StepCall(self._model, asked.batch)
         self.name, (self.context, self.tokens) = type(self._model).__name__, call.sizes(asked)
         self.notes = call.notes
+        if precision.cache is not precision.dtype and call.generates:
+            self.notes.append(
+                f"The config's {precision.cache} cache is timed in {precision.dtype}, since only a "
+                "served step has one of 8 bits."
+            )
         if call.generates:
             self.kind = "decode" if self.tokens == 1 else "prefill"
         else:

@@ -58,9 +58,8 @@ def test_narrow_weights_are_faster_where_the_product_has_them():
         model("qwen3-8b", "--weights", x, "--device", "a2,950pr") for x in ("bf16", "fp8")
     )
     ends = 2 * 151936 * 4096  # The embeddings and the head stay bf16.
-    assert narrow["step"]["weight_bytes"] == pytest.approx(
-        wide["step"]["parameters"] + ends, rel=1e-3
-    )
+    matrices = (wide["step"]["parameters"] - ends) * (1 + 1 / 32)  # A byte of scale for each 32.
+    assert narrow["step"]["weight_bytes"] == pytest.approx(matrices + 2 * ends, rel=1e-3)
     assert narrow["results"]["950pr"]["time_us"] < 0.8 * wide["results"]["950pr"]["time_us"]
     assert "has no fp8e4m3" in narrow["refused"]["a2"]["findings"][0]["message"]
 
@@ -214,9 +213,10 @@ def test_narrow_experts_and_tied_embeddings(step):
     found, result = step(EXPERTS | {"tie_word_embeddings": True}, "--weights int8 --batch 8")
     matrices = 2 * 256 * (2 * 256 + 2 * 128 + 4 * 3 * 256 + 4)  # Attention, experts and router.
     others = 1024 * 256 + 5 * 256
+    columns = 2 * (2 * 256 + 2 * 128 + 4 * 3 * 256 + 4)  # Each has a scale in fp32.
     assert (found["parameters"], found["weight_bytes"]) == (
         matrices + others,
-        matrices + 2 * others,
+        matrices + 4 * columns + 2 * others,
     )
     assert share(result, "dynamic_quant").launches == 2 * 5  # q, k and v share one.
 
