@@ -6,13 +6,17 @@ from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
 
-from ascendsim.configs.errors import excerpt, need
+from ascendsim.configs.errors import InputError, excerpt, need
+from ascendsim.configs.system import MAX_DIES
 from ascendsim.ops.ir.options import parse_choice, parse_count, parse_flag
+from ascendsim.ops.ir.tensors import ceil_div
+from ascendsim.reports.summary.model import Layout
 
 DEFAULT_CONTEXT = 512
 MAX_TOKENS = 1 << 30
 MAX_DRAFTS = 15  # The library's decode kernels take 16 tokens of a sequence.
 USUAL_ACCEPTANCE = 0.7  # Of each draft in turn. The vendor's recipes state it for the first.
+_WAYS = "tp", "dp", "pp", "ep"
 _CHOICES = {
     "engine": ("server", "transformers"),
     "launch": ("graph", "eager"),
@@ -35,31 +39,88 @@ class Asked:
     draft: int = 0
     accepted: float | None = None
     fused: bool = False
+    layout: Layout | None = None
+    train: bool = False
+    micro_batch: int | None = None
 
     @property
     def is_captured(self) -> bool:
-        return self.launch == "graph" if self.launch else self.engine == "server"
+        return self.launch == "graph" if self.launch else self.engine == "server" and not self.train
 
     @property
     def accepted_drafts(self) -> float:
         usual = sum(USUAL_ACCEPTANCE**n for n in range(1, self.draft + 1))
         return usual if self.accepted is None else self.accepted
 
+    def micro_batches(self, layout: Layout) -> tuple[int, int]:
+        """How many the fullest replica takes, and the sequences of each."""
+        sequences = ceil_div(self.batch, layout.dp)
+        usual = 1 if self.train else ceil_div(sequences, layout.pp)
+        each = min(sequences, self.micro_batch or usual)
+        return ceil_div(sequences, each), each
+
+    def broken_rule(self, layout: Layout) -> str:
+        each = self.micro_batch or 1
+        if not self.train or self.batch % (layout.dp * each) == 0:
+            return ""
+        factors = f"dp x the --micro-batch of {each:,}" if each > 1 else "dp"
+        return f"in training, {factors} must divide the --batch of {self.batch:,}"
+
     def sized(self, positions: int | None, generates: bool = True) -> tuple[int, int]:
         """The context and the new tokens, for a model that was trained for so many positions."""
         least = (self.tokens or 1) + self.draft
         context = self.context or max(least, min(DEFAULT_CONTEXT, positions or DEFAULT_CONTEXT))
         need(least <= context, f"--context counts the new tokens too. Make it {least:,} or more.")
-        return context, self.tokens or (1 if generates else context)
+        need(
+            not self.train or self.tokens in (None, context),
+            "training takes all of --context at once. Leave --tokens out.",
+        )
+        return context, self.tokens or (1 if generates and not self.train else context)
+
+
+def _layout(ways: dict[str, int]) -> Layout | None:
+    """With no --dp, there are as many replicas as --ep needs."""
+    if not ways:
+        return None
+    layout = Layout(**{"dp": ceil_div(ways.get("ep", 1), ways.get("tp", 1))} | ways)
+    need(
+        max(layout.dies, layout.ep) <= MAX_DIES,
+        f"tp x dp x pp, and ep, are at most {MAX_DIES:,} dies. Take fewer.",
+    )
+    return layout
+
+
+def _for_training(asked: Asked) -> Asked:
+    given = {"--draft": asked.draft, "--kv": asked.kv, "--launch graph": asked.is_captured}
+    for flag in (flag for flag, is_given in given.items() if is_given):
+        raise InputError(f"{flag} belongs to serving. Leave it or --train out.")
+    need(
+        asked.weights in (None, "bf16", "fp16", "fp32"),
+        f"training in {asked.weights} is not modelled. Give --weights bf16.",
+    )
+    each = asked.micro_batch or 1
+    need(
+        asked.batch % each == 0,
+        f"--batch is the global batch, so a --micro-batch of {each:,} must divide it. Make it "
+        f"{ceil_div(asked.batch, each) * each:,}.",
+    )
+    # A trainer keeps its fp32 weights in the optimiser.
+    return replace(asked, weights=asked.weights or ("bf16" if asked.engine == "server" else None))
 
 
 def parse_asked(**given: Any) -> Asked:
     known = {name: x for name, x in given.items() if x is not None}
-    for name in known.keys() & {"batch", "context", "tokens", "draft"}:
-        known[name] = parse_count(f"--{name}", known[name], 0 if name == "draft" else 1)
+    for name in known.keys() & {"batch", "context", "tokens", "draft", "micro_batch", *_WAYS}:
+        flag = f"--{name.replace('_', '-')}"
+        known[name] = parse_count(flag, known[name], 0 if name == "draft" else 1)
+    for name in known.keys() & {"fused", "train"}:
+        known[name] = parse_flag(name, known[name])
     for name in known.keys() & _CHOICES:
         known[name] = parse_choice(f"--{name}", known[name], _CHOICES[name])
-    asked = Asked(**known)
+    layout = _layout({name: known.pop(name) for name in _WAYS if name in known})
+    if known.get("train"):  # By default each replica takes one micro-batch.
+        known.setdefault("batch", (layout or Layout()).dp * known.get("micro_batch", 1))
+    asked = Asked(**known, layout=layout)
     need(
         asked.batch * (asked.context or asked.tokens or DEFAULT_CONTEXT) <= MAX_TOKENS,
         f"batch x context is at most {MAX_TOKENS:,}. Take a smaller batch.",
@@ -79,4 +140,4 @@ def parse_asked(**given: Any) -> Asked:
             f"{excerpt(accepted)}. Give a number from 0 to --draft.",
         )
         asked = replace(asked, accepted=float(accepted))
-    return replace(asked, fused=parse_flag("fused", asked.fused))
+    return _for_training(asked) if asked.train else asked

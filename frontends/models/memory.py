@@ -2,23 +2,46 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from ascendsim.configs.model import Device
-from ascendsim.models.subject import ModelStep
-from ascendsim.ops.ir.subject import Need
-from ascendsim.reports.summary.model import Memory
-from ascendsim.simulator.schedule.lifetimes import peak_activation_bytes
+from ascendsim.reports.summary.model import Layout, Memory
 
 SERVER_UTILISATION = 0.9  # vLLM's default gpu_memory_utilization.
 
 
-def memory_of(subject: ModelStep, device: Device) -> Memory:
-    held, trace = (
-        subject.held(subject.precision.on(device)),
-        subject.trace(device, None, Need.VERDICT),
-    )
-    runtime_bytes = min(device.memory.driver_bytes, device.memory.hbm_bytes // 2)
-    margin_bytes = (device.memory.hbm_bytes - runtime_bytes) * (1 - SERVER_UTILISATION)
+class OnDie(NamedTuple):
+    """In bytes, what the model itself keeps on one die."""
+
+    weights: int
+    cache: int
+    activations: int  # At their peak.
+    unused_pages: int = 0
+    gradients: int = 0
+    optimiser: int = 0
+    dispatch_buffer: int = 0  # That the experts' fused dispatch needs of the library.
+
+
+def _runtime_bytes(device: Device) -> int:
+    return min(device.memory.driver_bytes, device.memory.hbm_bytes // 2)
+
+
+def usable_bytes(device: Device, is_served: bool) -> int:
+    left_bytes = device.memory.hbm_bytes - _runtime_bytes(device)
+    return round(left_bytes * SERVER_UTILISATION) if is_served else left_bytes
+
+
+def memory_of(held: OnDie, device: Device, layout: Layout, is_served: bool) -> Memory:
+    margin_bytes = usable_bytes(device, False) - usable_bytes(device, is_served)
+    groups = sum(n > 1 for n in (layout.tp, layout.dp, layout.pp, layout.ep))
+    each_bytes = device.system.hccl.buffer_bytes
     return Memory(
-        held.weight_bytes, held.cache_bytes, peak_activation_bytes(trace), runtime_bytes,
-        round(margin_bytes) * trace.is_served + held.unused_page_bytes,
+        held.weights, held.cache, held.activations, _runtime_bytes(device), margin_bytes,
+        held.unused_pages, held.gradients, held.optimiser,
+        groups * each_bytes + max(0, held.dispatch_buffer - each_bytes),
     )  # fmt: skip
+
+
+def shared_bytes(memory: Memory) -> int:
+    """What more dies could share."""
+    return memory.total_bytes - memory.runtime_bytes - memory.server_bytes

@@ -3,27 +3,34 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from ascendsim.configs.errors import InputError
 from ascendsim.configs.model import Device
 from ascendsim.models.asked import Asked
+from ascendsim.models.layouts import by_preference, nearest_legal, usual_counts
+from ascendsim.models.memory import OnDie, memory_of, shared_bytes, usable_bytes
 from ascendsim.models.precision import Precision
 from ascendsim.ops.ir.finding import Finding
 from ascendsim.ops.ir.options import Options
 from ascendsim.ops.ir.sites import Choices
 from ascendsim.ops.ir.subject import Need, Subject
 from ascendsim.ops.ir.trace import Launch, Storages, Trace
-from ascendsim.reports.summary.model import Step
+from ascendsim.reports.summary.model import Layout, Memory, Step
+from ascendsim.simulator.schedule.lifetimes import peak_activation_bytes
+
+_MOST_CHOSEN_DIES = 4096
+_MOST_TRIED = 8  # Layouts of each number of dies.
 
 
 class Held(NamedTuple):
-    """What stays on a die from step to step."""
+    """What the whole model keeps from step to step, with nothing held twice."""
 
     parameters: int
     weight_bytes: int
     cache_bytes: int
-    unused_page_bytes: int = 0
 
 
 class ModelStep(Subject):
@@ -32,15 +39,76 @@ class ModelStep(Subject):
     context: int
     tokens: int
     notes: list[str]
+    is_served = False
 
     def __init__(self, source: str, config: Any, asked: Asked, precision: Precision) -> None:
         self.source, self.config, self.asked, self.precision = source, config, asked, precision
+        self._holding: dict[Hashable, Layout | None] = {}
 
     @abstractmethod
     def held(self, precision: Precision) -> Held: ...
 
     @abstractmethod
-    def _trace(self, precision: Precision, device: Device) -> Trace: ...
+    def _trace(self, precision: Precision, device: Device) -> Trace:
+        """What one die launches in the layout that `layout_on` gives."""
+
+    def broken_rule(self, layout: Layout) -> str:
+        """The first that it breaks, as a clause with no full stop, or nothing."""
+        return "a traced class runs on one die" * (layout != Layout())
+
+    def on_die(self, precision: Precision, device: Device, layout: Layout) -> OnDie:
+        """For the fullest one."""
+        held, trace = self.held(precision), self._trace(precision, device)
+        return OnDie(held.weight_bytes, held.cache_bytes, peak_activation_bytes(trace))
+
+    def layout_notes(self, layout: Layout) -> list[str]:
+        return []
+
+    def rule_against(self, layout: Layout) -> str:
+        return self.broken_rule(layout) or self.asked.broken_rule(layout)
+
+    def check_layout(self) -> None:
+        if (layout := self.asked.layout) and (rule := self.rule_against(layout)):
+            nearest = nearest_legal(layout, self.rule_against).flags or "one die, with no such flag"
+            raise InputError(
+                f"{self.name} cannot run with {layout.flags}: {rule}. The nearest legal layout is "
+                f"{nearest}."
+            )
+
+    def memory(self, device: Device, layout: Layout) -> Memory:
+        on_die = self.on_die(self.precision.on(device), device, layout)
+        return memory_of(on_die, device, layout, self.is_served)
+
+    def fits(self, device: Device, layout: Layout) -> bool:
+        return self.memory(device, layout).total_bytes <= device.memory.hbm_bytes
+
+    def least_dies(self, device: Device) -> float:
+        """If all could be cut evenly, with nothing held twice."""
+        return shared_bytes(self.memory(device, Layout())) / usable_bytes(device, self.is_served)
+
+    def holding(self, device: Device) -> Layout | None:
+        """The usual layout on the fewest dies that hold it."""
+        key = device.system, device.memory, self.precision.on(device)
+        if key not in self._holding:
+            self._holding[key] = self._find_holding(device)
+        return self._holding[key]
+
+    def _find_holding(self, device: Device) -> Layout | None:
+        if self.fits(device, Layout()):
+            return Layout()
+        whole, system = self.memory(device, Layout()), device.system
+        least = (shared_bytes(whole) - whole.activation_bytes) / usable_bytes(
+            device, self.is_served
+        )
+        for dies in usual_counts(min(_MOST_CHOSEN_DIES, system.dies, round(16 * max(4, least)))):
+            tried = by_preference(dies, self.rule_against, system) if dies >= max(2, least) else []
+            if found := next((x for x in _varied(tried) if self.fits(device, x)), None):
+                return found
+        return None
+
+    def layout_on(self, device: Device) -> Layout:
+        """Where no layout holds it, it is timed on one die."""
+        return self.asked.layout or self.holding(device) or Layout()
 
     def _empty(self, launches: tuple[Launch, ...] = ()) -> Trace:
         return Trace(self.name, "", Options(cache="in-model"), launches, Storages())
@@ -54,23 +122,33 @@ class ModelStep(Subject):
             asked.accepted_drafts,
         )  # fmt: skip
 
+    def refusals(self, device: Device) -> tuple[Finding, ...]:
+        layout, system = self.asked.layout or Layout(), device.system
+        causes = [
+            ("dtype", f"{device.product} has no {x}. Use int{x.bits} or bf16.")
+            for x in self.precision.on(device).lacking(device)
+        ]
+        if layout.dies > system.dies:
+            has = f"The system {system.name} has {system.dies:,} dies, and not {layout.dies:,}."
+            causes.append(("size", f"{has} Take fewer, or a larger --system."))
+        return tuple(Finding(code, "error", "docs", text, "model") for code, text in causes)
+
     def trace(self, device: Device, choices: Choices | None, need: Need) -> Trace:
-        precision = self.precision.on(device)
-        refusals = tuple(
-            Finding(
-                "dtype", "error", "docs", f"{device.product} has no {x}. {_mend(x.bits)}", "model"
-            )
-            for x in precision.lacking(device)
-        )
-        trace = (
-            replace(self._empty(), findings=refusals)
-            if refusals
-            else self._trace(precision, device)
-        )
+        if refusals := self.refusals(device):
+            trace = replace(self._empty(), findings=refusals)
+        else:
+            trace = self._trace(self.precision.on(device), device)
         return replace(
             trace, call=str(self.step()), notes=(*trace.notes, *self.notes), fuses=self.asked.fused
         )
 
 
-def _mend(bits: int) -> str:
-    return f"Use int{bits} or bf16."
+def _varied(layouts: list[Layout]) -> list[Layout]:
+    """For each number of stages the first and the last: tp shares weights, and dp any cache."""
+    by_stages: dict[int, list[Layout]] = {}
+    for layout in layouts:
+        own = by_stages.setdefault(layout.pp, [layout])
+        if layout.ep == own[0].ep and layout != own[0]:
+            own.append(layout)
+    few = [x for own in by_stages.values() for x in dict.fromkeys([*own[:2], own[-1]])]
+    return list(dict.fromkeys([*few[: _MOST_TRIED - 1], *few[-1:]]))

@@ -8,20 +8,22 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from math import ceil
 
 from ascendsim.api.comparing import compared
 from ascendsim.configs.errors import InputError, excerpt
 from ascendsim.configs.extras import require
-from ascendsim.configs.loader import DeviceLike, named_devices
+from ascendsim.configs.loader import DeviceLike, load_device, named_devices
 from ascendsim.configs.model import Device
+from ascendsim.configs.system_loader import SystemLike
 from ascendsim.models.asked import Asked, parse_asked
-from ascendsim.models.memory import memory_of
-from ascendsim.models.precision import precision_of
+from ascendsim.models.precision import Precision, precision_of
 from ascendsim.models.served.reading import has_served_form
 from ascendsim.models.subject import ModelStep
 from ascendsim.ops.ir.subject import Need
 from ascendsim.reports.results.model_comparison import ModelComparison
-from ascendsim.reports.summary.model import fit_of
+from ascendsim.reports.summary.model import Fit, Layout
+from ascendsim.reports.summary.records import Run
 
 
 @contextmanager
@@ -40,7 +42,7 @@ def _without_sweeping() -> Iterator[None]:
 def model(
     config: str | os.PathLike[str],
     *,
-    batch: int = 1,
+    batch: int | None = None,
     context: int | None = None,
     tokens: int | None = None,
     engine: str = "server",
@@ -50,6 +52,13 @@ def model(
     draft: int = 0,
     accepted: float | None = None,
     fused: bool = False,
+    tp: int | None = None,
+    dp: int | None = None,
+    pp: int | None = None,
+    ep: int | None = None,
+    system: SystemLike | None = None,
+    train: bool = False,
+    micro_batch: int | None = None,
     devices: Iterable[DeviceLike] | DeviceLike | None = None,
     device: Iterable[DeviceLike] | DeviceLike | None = None,
 ) -> ModelComparison:
@@ -60,16 +69,40 @@ def model(
     """
     asked = parse_asked(
         batch=batch, context=context, tokens=tokens, engine=engine, launch=launch, weights=weights,
-        kv=kv, draft=draft, accepted=accepted, fused=fused,
+        kv=kv, draft=draft, accepted=accepted, fused=fused, tp=tp, dp=dp, pp=pp, ep=ep,
+        train=train, micro_batch=micro_batch,
     )  # fmt: skip
-    chosen = named_devices(devices if device is None else device)
+    chosen = linked_devices(devices if device is None else device, system)
     subject = subject_of(config, asked)
+    subject.check_layout()
     comparison = compared([(subject, chosen)], False, None, Need.VERDICT)[0]
-    step, products = subject.step(), {}
-    for name, result in comparison.results.items():
-        memory = memory_of(subject, chosen[name])
-        products[name] = fit_of(step, result._run, memory, chosen[name].memory.hbm_bytes)
-    return ModelComparison.of(comparison, step, products, list(_stand_ins(subject, chosen)))
+    products = {
+        name: fit_of(subject, chosen[name], result._run)
+        for name, result in comparison.results.items()
+    }
+    notes = dict.fromkeys(x for fit in products.values() for x in subject.layout_notes(fit.layout))
+    return ModelComparison.of(
+        comparison, subject.step(), products, [*stand_ins(subject, chosen), *notes]
+    )
+
+
+def linked_devices(
+    devices: Iterable[DeviceLike] | DeviceLike | None, system: SystemLike | None
+) -> dict[str, Device]:
+    return {name: load_device(x, system) for name, x in named_devices(devices).items()}
+
+
+def fit_of(subject: ModelStep, device: Device, run: Run) -> Fit:
+    asked, layout, step_us = subject.asked, subject.layout_on(device), run.step_us
+    assert step_us is not None
+    is_chosen = asked.layout or subject.holding(device)
+    return Fit(
+        asked.batch * (subject.tokens + asked.accepted_drafts) / step_us * 1e6,
+        subject.fits(device, asked.layout or Layout()),
+        layout.dies if is_chosen else max(2, ceil(subject.least_dies(device))),
+        device.memory.hbm_bytes, step_us, run.step_bound, subject.memory(device, layout), layout,
+        run.split, run.roofline.compute_us / step_us,
+    )  # fmt: skip
 
 
 def subject_of(source: str | os.PathLike[str], asked: Asked) -> ModelStep:
@@ -81,6 +114,8 @@ def subject_of(source: str | os.PathLike[str], asked: Asked) -> ModelStep:
     with warnings.catch_warnings(action="ignore"):
         given = read_config(source := os.fspath(source))
         config, precision = parsed_config(source, given), precision_of(given, asked)
+        if asked.train:  # A quantised checkpoint is trained wide.
+            precision = Precision(precision.dtype, precision.dtype)
         if asked.engine == "server" and has_served_form(config):
             from ascendsim.models.served.step import ServedStep
 
@@ -99,7 +134,7 @@ def subject_of(source: str | os.PathLike[str], asked: Asked) -> ModelStep:
     return subject
 
 
-def _stand_ins(subject: ModelStep, devices: Mapping[str, Device]) -> Iterator[str]:
+def stand_ins(subject: ModelStep, devices: Mapping[str, Device]) -> Iterator[str]:
     """Where a product lacks the config's types."""
     declared, products = subject.precision, dict[str, dict[str, None]]()
     for device in devices.values():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 from ascendsim.configs.units import duration, size
@@ -11,6 +11,7 @@ from ascendsim.reports.results.comparison import Comparison
 from ascendsim.reports.results.report import adapter, dump
 from ascendsim.reports.results.side_by_side import side_by_side_sections, side_by_side_text
 from ascendsim.reports.summary.model import MEMORY_PARTS, Fit, Memory, Step
+from ascendsim.reports.summary.records import Run
 from ascendsim.reports.views.html import model_charts
 from ascendsim.reports.views.html.page import Section
 from ascendsim.reports.views.spreadsheet import Rows
@@ -19,7 +20,33 @@ from ascendsim.reports.views.terminal import device_text
 from ascendsim.reports.views.text import Table, table
 from ascendsim.simulator.measured.trust import MODEL_TRUST
 
+_SYSTEM_TABLES = "levels.", "hccl.", "experts."
 _TRUST = f"The times are {MODEL_TRUST.basis}, none on a 950."
+
+
+def doubts(runs: Mapping[str, Run]) -> Iterator[str]:
+    """For each step on several dies, the figures that no chip has shown and that move it most."""
+    for name, run in runs.items():
+        assumed_us = run.trust.assumed_us or {}
+        of_links = [key for key in assumed_us if key.startswith(_SYSTEM_TABLES)]
+        if run.traffic.sent_bytes and run.step_us and assumed_us:
+            shares = (
+                f"{key} ({min(1, assumed_us[key] / run.step_us):.0%} of the step)"
+                for key in dict.fromkeys([next(iter(assumed_us)), *of_links[:1]])
+            )
+            yield f"On {name} the extrapolation rests most on {', and in the links on '.join(shares)}."
+
+
+def _rate_text(rate: float) -> str:
+    return f"{rate:{',.0f' if rate >= 100 else '.3g'}}"
+
+
+def _fits_text(fit: Fit) -> str:
+    if fit.fits:
+        return f"yes, in {size(fit.hbm_bytes)}"
+    if fit.layout.dies > 1 and not fit.is_held:
+        return f"no, not in {size(fit.hbm_bytes)}"
+    return f"no: {fit.dies:,} dies of {size(fit.hbm_bytes)}"
 
 
 class ModelComparison(Comparison):
@@ -35,9 +62,12 @@ class ModelComparison(Comparison):
     def of(
         cls, compared: Comparison, step: Step, products: dict[str, Fit], notes: list[str]
     ) -> Self:
-        if not all(fit.fits for fit in products.values()):
-            notes = ["Where it does not fit, it is timed on one die as if it did.", *notes]
-        compared._notes = [*notes, _TRUST, *compared._notes]
+        if not all(fit.is_held for fit in products.values()):
+            notes = ["Where it does not fit, it is timed as if it did.", *notes]
+        if any(fit.is_held and not fit.fits for fit in products.values()):
+            notes = ["Where one die is too small, it is timed on the fewest that hold it.", *notes]
+        trust = [_TRUST, *doubts({name: x._run for name, x in compared.results.items()})]
+        compared._notes = [*notes, *trust * bool(products), *compared._notes]
         return cls(compared, step, products)
 
     def _time_us(self, name: str) -> float:
@@ -48,19 +78,50 @@ class ModelComparison(Comparison):
         rows: list[tuple[str, ...]] = []
         for name, result in self.results.items():
             fit, run = self.products[name], result._run
-            room = f"yes, in {size(fit.hbm_bytes)}"
+            is_device = fit.bound in (None, "device")
             rows.append((
                 device_text(run), duration(self._time_us(name)),
                 f"{self._time_us(name) / least:.2f}x",
-                f"{fit.tokens_per_s:{',.0f' if fit.tokens_per_s >= 100 else '.3g'}}",
+                _rate_text(fit.tokens_per_s),
                 duration(run.time_us), duration(run.host_busy_us) if run.host_busy_us else "-",
-                "host" if fit.bound == "host" else f"device ({run.bound})",
+                f"device ({run.bound})" if is_device else str(fit.bound),
                 f"{run.roofline.memory_share:.0%}",
-                room if fit.fits else f"no: {fit.dies:,} dies of {size(fit.hbm_bytes)}",
+                _fits_text(fit),
             ))  # fmt: skip
         rate = "Tokens/s" if self.step.context else "Images/s"
         header = "Device", "Step", "Ratio", rate, "Kernels", "Host", "Bound", "HBM", "Fits"
         return header, rows, "lrrrrrlrl"
+
+    def _has_layouts(self) -> bool:
+        return self.step.kind == "train" or any(x.layout.dies > 1 for x in self.products.values())
+
+    def _layout_table(self) -> Table:
+        rows = [
+            (
+                name, f"{fit.layout.dies:,}", str(fit.layout),
+                _rate_text(fit.tokens_per_s / fit.layout.dies), f"{fit.share_of_peak:.1%}",
+                *(duration(us) if us >= 0.005 else "-" for us in vars(fit.split).values()),
+            )
+            for name, fit in self.products.items()
+            if fit.split
+        ]  # fmt: skip
+        split = "Compute", "Communication", "Host", "Bubble"
+        return ("Device", "Dies", "Layout", "Tokens/s a die", "Of peak", *split), rows, "lrlrrrrrr"
+
+    def _headline(self) -> str:
+        counts = {x.layout.dies for x in self.products.values()}
+        if len(counts) < 2:
+            dies = max(counts, default=1)
+            return super()._headline() + f" on {dies:,} dies" * (dies > 1)
+        name = max(
+            self.products,
+            key=lambda x: self.products[x].tokens_per_s / self.products[x].layout.dies,
+        )
+        fit = self.products[name]
+        return (
+            f"Most tokens a die: {device_text(self.results[name]._run)}, "
+            f"{_rate_text(fit.tokens_per_s / fit.layout.dies)} a second with {fit.layout}"
+        )
 
     def _memories(self) -> dict[str, tuple[Memory, int]]:
         """With the size of HBM. Products that agree in both share an entry."""
@@ -79,15 +140,24 @@ class ModelComparison(Comparison):
         ]
         rows.append(("in all", *(size(memory.total_bytes) for memory, _ in columns.values())))
         rows.append(("one die has", *(size(room) for _, room in columns.values())))
-        return ("Memory", *columns), rows, f"l{'r' * len(columns)}"
+        title = (
+            "Fullest die" if any(x.layout.dies > 1 for x in self.products.values()) else "Memory"
+        )
+        return (title, *columns), rows, f"l{'r' * len(columns)}"
 
     def _details_text(self) -> list[str]:
         memory = [table(*self._memory_table())] if self._memories() else []
-        return [*memory, *side_by_side_text(self.results)]
+        layouts = [table(*self._layout_table())] if self._has_layouts() else []
+        return [*layouts, *memory, *side_by_side_text(self.results)]
 
     def _details(self) -> Iterator[Section]:
         yield Section("Side by side", table=self._table())
         runs = {name: result._run for name, result in self.results.items()}
+        if self._has_layouts():
+            caption = "Communication, host and bubble are times for which the die only waits."
+            yield Section(
+                "Where a step goes", caption, model_charts.split(runs), self._layout_table()
+            )
         yield Section("Time by block", figure=model_charts.time_by_block(runs))
         if memories := self._memories():
             caption = "The black mark is what one die has."
@@ -118,6 +188,9 @@ class ModelComparison(Comparison):
         for name, fit in self.products.items():
             own = dump(fit)
             own["step_bound"] = own.pop("bound")
-            fits[self.results[name].device] = (own.pop("memory") or {}) | own
+            parts = (own.pop(key) or {} for key in ("memory", "layout", "split"))
+            fits[self.results[name].device] = {
+                k: x for part in parts for k, x in part.items()
+            } | own
         rows = super()._rows()
         return [x | fits[str(x["device"])] if "Task Duration(us)" in x else x for x in rows]

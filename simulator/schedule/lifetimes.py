@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from ascendsim.ops.ir.trace import Trace
+from ascendsim.ops.ir.trace import Storages, Stored, Trace
 
 
 def peak_activation_bytes(trace: Trace) -> int:
     """Each tensor is held from the first launch that touches it to the last. Operands are held
     from the start, and results to the end. Weights and caches are not counted."""
-    if (storages := trace.storages) is None:
+    if trace.storages is None:
         return 0
+    return peak_bytes([x.reads + x.writes for x in trace.launches], trace.storages)
+
+
+def peak_bytes(touched: Sequence[Sequence[Stored | None]], storages: Storages) -> int:
+    """`touched` has the tensors of each launch in turn."""
     first, last = dict.fromkeys(storages.inputs, 0), dict[int, int]()
-    for place, launch in enumerate(trace.launches):
-        for stored in filter(None, launch.reads + launch.writes):
+    for place, tensors in enumerate(touched):
+        for stored in filter(None, tensors):
             first.setdefault(stored.storage, place)
             last[stored.storage] = place
-    end = len(trace.launches)
+    end = len(touched)
     last |= dict.fromkeys(storages.inputs | storages.results, end)
     changes = np.zeros(end + 2)
     for storage in first.keys() - storages.weights:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from ascendsim.configs.dtypes import DType
+from ascendsim.models.layouts import Cut
 from ascendsim.models.served.grouped_query import cache_scales
 from ascendsim.models.served.latent import Indexer, turned
 from ascendsim.models.served.linear import by_head, linear
+from ascendsim.models.served.peers import gathered, summed
 from ascendsim.models.served.writer import Pass, Tensor, Writer
 
 
@@ -26,7 +28,14 @@ class Compressed:
     ratio: int  # Tokens to a compressed key. With 0, the layer has only its window.
     indexer: Indexer | None = None  # Its layers' windows of compression overlap.
 
+    def cuts(self) -> list[Cut]:
+        return [Cut("groups of heads", self.groups)]
+
+    def shard(self, tp: int) -> Compressed:
+        return replace(self, heads=self.heads // tp, groups=self.groups // tp)
+
     def write(self, w: Writer, x: Tensor, at: Pass) -> Tensor:
+        x = gathered(w, x)
         with w.between_graphs():
             low_q = w.norm(linear(w, x, "q_a_proj", self.q_rank), "q_a_norm")
             q = linear(w, low_q, "q_b_proj", self.heads * self.depth)
@@ -39,7 +48,7 @@ class Compressed:
             turned(w, mixed, self.heads, self.rotary)
             each = mixed.shape[1] // self.groups
             low = by_head(w, mixed, w.weight("o_a_proj", self.groups, each, self.group_rank))
-            return linear(w, low, "o_b_proj", x.shape[1])
+            return summed(w, linear(w, low, "o_b_proj", x.shape[1]))
 
     def _compress(self, w: Writer, at: Pass, x: Tensor, depth: int, dtype: DType) -> Tensor:
         """Gives the cache of compressed keys, with the new ones in it."""

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from ascendsim.configs.dtypes import DType
-from ascendsim.models.served.linear import linear, wide_linear
+from ascendsim.models.layouts import Cut
+from ascendsim.models.served.linear import joined, linear, wide_linear
+from ascendsim.models.served.peers import gathered, summed
 from ascendsim.models.served.writer import Pass, Tensor, Writer
 
 
@@ -20,10 +22,22 @@ class GatedDelta:
     value_depth: int
     taps: int
     has_wide_state: bool  # In fp32.
+    has_one_matrix: bool  # For q, k, v and the gate z.
+
+    def cuts(self) -> list[Cut]:
+        return [
+            Cut("key heads of its linear attention", self.key_heads),
+            Cut("value heads of its linear attention", self.value_heads),
+        ]
+
+    def shard(self, tp: int) -> GatedDelta:
+        return replace(self, key_heads=self.key_heads // tp, value_heads=self.value_heads // tp)
 
     def write(self, w: Writer, x: Tensor, at: Pass) -> Tensor:
         keys, values = self.key_heads * self.key_depth, self.value_heads * self.value_depth
-        qkvz = linear(w, x, "in_proj_qkv", 2 * keys + 2 * values)
+        x, columns = gathered(w, x), {"in_proj_qkv": 2 * keys + values, "in_proj_z": values}
+        columns = {"in_proj_qkvz": sum(columns.values())} if self.has_one_matrix else columns
+        qkvz = joined(w, x, columns)
         ba = wide_linear(w, x, "in_proj_b", 2 * self.value_heads)
         b, a = (w.columns(ba, self.value_heads) for _ in range(2))
         z, mixed = w.columns(qkvz, values), w("zeros", size=(at.rows, values), dtype=w.dtype)
@@ -37,7 +51,7 @@ class GatedDelta:
             w("clone", scanned.view(-1, values), into=(mixed,))
         rows, gate = (y.view(-1, self.value_depth) for y in (mixed, z))
         mixed = w("gated_rms_norm", rows, gate, w.weight("norm", self.value_depth), triton=True)
-        return linear(w, mixed.view(at.rows, values), "out_proj", x.shape[1])
+        return summed(w, linear(w, mixed.view(at.rows, values), "out_proj", x.shape[1]))
 
     def _convolved(self, w: Writer, at: Pass, qkv: Tensor) -> Tensor:
         channels = qkv.shape[1]
@@ -60,8 +74,8 @@ class GatedDelta:
             how: dict[str, Any] = {"into": (None, state), "every_state": at.tokens > 1}
             return w("recurrent_gated_delta_rule", *operands, state, **how)
         # The states are gathered, those of new sequences are cleared, and the kernel takes 16 bits.
-        gathered = w("mul", w("clone", state), 0, triton=True)
-        narrow = w("cast", gathered, out_dtype=w.dtype) if dtype is not w.dtype else gathered
+        cleared = w("mul", w("clone", state), 0, triton=True)
+        narrow = w("cast", cleared, out_dtype=w.dtype) if dtype is not w.dtype else cleared
         mixed, new = w.launch("chunk_gated_delta_rule", *operands, narrow)
         w("clone", w("cast", new, out_dtype=dtype) if dtype is not w.dtype else new, into=(state,))
         return mixed

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, Literal
 
 from ascendsim.configs.dtypes import DType
-from ascendsim.models.served.linear import linear
+from ascendsim.models.layouts import Cut
+from ascendsim.models.served.linear import joined, linear
+from ascendsim.models.served.peers import among, gathered, summed
 from ascendsim.models.served.writer import Pass, Tensor, Writer
 
 _FUSED_HEAD = 128  # The server's compiler joins the norms and the rope only for such heads.
@@ -15,6 +17,8 @@ _FUSED_HEAD = 128  # The server's compiler joins the norms and the rope only for
 
 def cached(w: Writer, at: Pass, *new: Tensor) -> None:
     """Writes the new tokens' rows to their pages. An 8-bit cache has static scales."""
+    if w.trains:
+        return
     rows = [x.view(at.rows, -1) for x in new]
     if w.precision.cache is not w.dtype:
         rows = [_narrowed(w, x) for x in rows]
@@ -48,36 +52,50 @@ class GroupedQuery:
     qkv_bias: bool = False
     output_bias: bool = False
 
+    def cuts(self) -> list[Cut]:
+        return [Cut("query heads", self.heads), Cut("KV heads", self.kv_heads, may_be_copied=True)]
+
+    def shard(self, tp: int) -> GroupedQuery:
+        return replace(self, heads=self.heads // tp, kv_heads=max(1, self.kv_heads // tp))
+
     def write(self, w: Writer, x: Tensor, at: Pass) -> Tensor:
         width, kv_width = self.heads * self.depth, self.kv_heads * self.depth
-        columns = width * (1 + self.gated) + kv_width * (2 - self.keys_are_values)
-        q, k, v, *gate = self._split(w, linear(w, x, "q_proj", columns, self.qkv_bias), at)
+        columns = {"q_proj": width * (1 + self.gated), "k_proj": kv_width}
+        columns["v_proj"] = kv_width * (not self.keys_are_values)
+        q, k, v, *gate = self._split(w, joined(w, gathered(w, x), columns, self.qkv_bias), at)
         with w.between_graphs():
             cached(w, at, k, v)
             mixed = w.fresh((at.rows, width))
             self._attend(w, at, q, k, v, mixed)
         if gate:
             mixed = w("mul", mixed, w("sigmoid", gate[0].view(at.rows, width)))
-        return linear(w, mixed, "o_proj", x.shape[1], self.output_bias)
+        return summed(w, linear(w, mixed, "o_proj", x.shape[1], self.output_bias))
 
     def _split(self, w: Writer, qkv: Tensor, at: Pass) -> tuple[Tensor, ...]:
         """q, k and v after their norms and the rope, and any gate."""
         rows, kv_width = at.rows, self.kv_heads * self.depth
         angles = w.given((rows, max(1, self.rotary // 2)))
         is_fused = self.gated or (w.captures and self.depth == _FUSED_HEAD and w.dtype.bits == 16)
-        if self.rotary and self.norms == "each head" and is_fused and not self.norms_values:
+        is_fused = is_fused and not (self.norms_values or w.trains)
+        if self.rotary and self.norms == "each head" and is_fused:
             gammas = (w.weight(name, self.depth) for name in ("q_norm", "k_norm"))
             return w.launch(
                 "qk_norm_rope", qkv, *gammas, angles, angles, triton=True,
                 heads=self.heads, kv_heads=self.kv_heads, gated=self.gated,
             )  # fmt: skip
         q, k, v = (w.columns(qkv, n) for n in (self.heads * self.depth, kv_width, kv_width))
+        if self.norms == "all heads":
+            among(w, "tp", "all_reduce", w.fresh((rows, 2), DType.FP32))  # Their sums of squares.
         if self.norms:
             each = self.depth if self.norms == "each head" else None
             q, k = w.norm(q, "q_norm", each), w.norm(k, "k_norm", each)
         if self.norms_values:
             v = w("rms_norm", v.view(-1, self.depth))
-        if self.rotary:  # One kernel turns both in place.
+        if self.rotary and w.trains:
+            turns = [w.given((rows, 1, self.rotary))] * 2
+            for x, heads in ((q, self.heads), (k, self.kv_heads)):
+                w("rope", x.view(rows, heads, self.rotary), *turns, into=(x,))
+        elif self.rotary:  # One kernel turns both in place.
             both = qkv.view(rows, self.heads + self.kv_heads, self.rotary)
             w("rope", both, *[angles.view(rows, 1, -1)] * 2, triton=True, into=(both,))
         return q, k, v, *([w.columns(qkv, q.shape[1])] if self.gated else [])

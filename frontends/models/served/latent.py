@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from ascendsim.configs.dtypes import DType
+from ascendsim.models.layouts import Cut
 from ascendsim.models.precision import Narrow
 from ascendsim.models.served.grouped_query import cache_scales
-from ascendsim.models.served.linear import by_head, linear, quantised, wide_linear
+from ascendsim.models.served.linear import by_head, joined, linear, quantised, wide_linear
+from ascendsim.models.served.peers import gathered, summed
 from ascendsim.models.served.writer import Pass, Tensor, Writer
 from ascendsim.ops.ir.tensors import ceil_div
 
@@ -84,16 +86,25 @@ class Latent:
     value: int
     indexer: Indexer | None = None
 
+    def cuts(self) -> list[Cut]:
+        return [Cut("query heads", self.heads)]
+
+    def shard(self, tp: int) -> Latent:
+        """The latents are one head, so each die computes and holds them all."""
+        return replace(self, heads=self.heads // tp)
+
     def write(self, w: Writer, x: Tensor, at: Pass) -> Tensor:
+        x, width = gathered(w, x), self.heads * self.value
         with w.between_graphs():
             latents = w.cache("latents", at, at.context, (1, self._row), w.precision.cache)
             if narrow := self._prolog_type(w, at):
                 mixed = self._absorbed(w, at, self._prolog(w, x, at, narrow), latents)
             else:
                 mixed = self._in_steps(w, x, at, latents)
-            padded = w("zeros", size=(at.rows, self.heads * self.value), dtype=w.dtype)
-            w("clone", mixed, into=(padded,))
-            return linear(w, padded, "o_proj", x.shape[1])
+            if not w.trains:  # It is copied into a buffer of the graph's size.
+                padded = w("zeros", size=(at.rows, width), dtype=w.dtype)
+                mixed = w("clone", mixed, into=(padded,))
+            return summed(w, linear(w, mixed.view(at.rows, width), "o_proj", x.shape[1]))
 
     @property
     def _row(self) -> int:
@@ -107,7 +118,8 @@ class Latent:
         return w.weight("kv_b_proj keys", self.heads, self.plain, self.kv_rank)
 
     def _in_steps(self, w: Writer, x: Tensor, at: Pass, latents: Tensor) -> Tensor:
-        first = linear(w, x, "q_a_proj", (self.q_rank or self._q_width) + self._row)
+        columns = {"q_a_proj": self.q_rank} if self.q_rank else {"q_proj": self._q_width}
+        first = joined(w, x, columns | {"kv_a_proj_with_mqa": self._row})
         q = low_q = w.columns(first, self.q_rank or self._q_width)
         if self.q_rank:
             low_q = w.norm(q, "q_a_layernorm")
@@ -123,9 +135,9 @@ class Latent:
 
     def _prolog_type(self, w: Writer, at: Pass) -> Narrow | None:
         """One kernel does all before attention, for fp8 weights, or int8 ones with such a cache."""
-        narrow = w.precision.of(w.name_of("q_a_proj"))
+        narrow, *others = {w.narrow(x) for x in ("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa")}
         is_short = at.decodes and at.rows <= _MOST_PROLOG_ROWS
-        if not (narrow and is_short and self.q_rank) or self.indexer:
+        if not (narrow and is_short and self.q_rank) or others or self.indexer:
             return None
         return narrow if narrow.inputs in (DType.FP8E4M3, w.precision.cache) else None
 

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, Protocol
 
 from ascendsim.configs.dtypes import DType
+from ascendsim.models.layouts import Cut
 from ascendsim.models.served.writer import Pass, Tensor, Writer
+from ascendsim.ops.ir.tensors import ceil_div
 
 Norms = Literal["before", "around", "after"]  # Each block.
 
@@ -14,6 +17,11 @@ Norms = Literal["before", "around", "after"]  # Each block.
 class Block(Protocol):
     @property
     def module(self) -> str: ...
+
+    def cuts(self) -> Iterable[Cut]: ...
+
+    def shard(self, tp: int) -> Block:
+        """What one of so many dies has of it."""
 
     def write(self, w: Writer, x: Tensor, at: Pass) -> Tensor: ...
 
@@ -44,6 +52,9 @@ class Residual:
         gamma = w("add", gamma, 1) if self.adds_one else gamma
         if stream.residual is None:
             return w("rms_norm", stream.update, gamma), stream.update
+        if w.trains:
+            total = w("add", stream.update, stream.residual)
+            return w("rms_norm", total, gamma), total
         x, total = w.launch("add_rms_norm", stream.update, stream.residual, gamma)
         return x, total
 
@@ -98,3 +109,8 @@ class Decoder:
     residual: Residual
     layers: tuple[Layer, ...]
     has_own_draft: bool
+
+    def shard(self, tp: int) -> Decoder:
+        shards = {x: Layer(x.attention.shard(tp), x.mlp.shard(tp)) for x in set(self.layers)}
+        layers = tuple(shards[x] for x in self.layers)
+        return replace(self, vocabulary=ceil_div(self.vocabulary, tp), layers=layers)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from ascendsim.configs.dtypes import DType
@@ -38,8 +39,8 @@ def wide_linear(w: Writer, x: Tensor, name: str, columns: int, bias: bool = Fals
 
 
 def linear(w: Writer, x: Tensor, name: str, columns: int, bias: bool = False) -> Tensor:
-    """`name` is that of a checkpoint's matrix, or of the first of several that are joined."""
-    if (narrow := w.precision.of(w.name_of(name))) is None:
+    """`name` is that of a checkpoint's matrix."""
+    if (narrow := w.narrow(name)) is None:
         return wide_linear(w, x, name, columns, bias)
     depth = x.shape[-1]
     weight = narrow_weight(w, name, narrow, depth, columns)
@@ -51,6 +52,17 @@ def linear(w: Writer, x: Tensor, name: str, columns: int, bias: bool = False) ->
     if narrow.dtype.kind == "f":
         return w("scaled_mm", codes.values, weight, codes.scales, scales, added, out_dtype=w.dtype)
     return w("matmul", codes.values, weight, added, scales, codes.scales, out_dtype=w.dtype)
+
+
+def joined(w: Writer, x: Tensor, columns: Mapping[str, int], bias: bool = False) -> Tensor:
+    """Several matrices of one input are one matmul, if they are quantised alike."""
+    alike: dict[Narrow | None, list[str]] = {}
+    for name in filter(columns.get, columns):
+        alike.setdefault(w.narrow(name), []).append(name)
+    results = [linear(w, x, own[0], sum(columns[n] for n in own), bias) for own in alike.values()]
+    if len(results) == 1:
+        return results[0]
+    return w("clone", w.fresh((x.shape[0], sum(columns.values()))))
 
 
 def by_head(w: Writer, x: Tensor, weight: Tensor) -> Tensor:

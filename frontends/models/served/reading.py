@@ -6,12 +6,13 @@ from typing import Any
 
 from ascendsim.configs.errors import InputError, excerpt, need
 from ascendsim.models.served.compressed import Compressed
+from ascendsim.models.served.experts import Experts
 from ascendsim.models.served.families import FAMILIES
 from ascendsim.models.served.gated_delta import GatedDelta
 from ascendsim.models.served.grouped_query import GroupedQuery
 from ascendsim.models.served.latent import Indexer, Latent
 from ascendsim.models.served.layer import Block, Decoder, Layer, Residual
-from ascendsim.models.served.mlp import Dense, Experts
+from ascendsim.models.served.mlp import Dense
 
 _GENERATING = "ForCausalLM", "ForConditionalGeneration"
 _UNSERVED_FEATURES = "hidden_size_per_layer_input", "num_kv_shared_layers"
@@ -121,6 +122,7 @@ class _Reader:
             value_depth=self.size("linear_value_head_dim"),
             taps=self.size("linear_conv_kernel_dim"),
             has_wide_state=self.get("mamba_ssm_dtype") == "float32",
+            has_one_matrix=self.get("model_type") == "qwen3_next",
         )  # fmt: skip
 
     def _has_experts(self) -> bool:

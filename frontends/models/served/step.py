@@ -1,27 +1,37 @@
-"""A config as a server runs it."""
+"""A config as a server or a trainer runs it."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from copy import deepcopy
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from ascendsim.configs.errors import InputError
 from ascendsim.configs.model import Device
+from ascendsim.configs.system import System
+from ascendsim.configs.system_loader import load_system
 from ascendsim.models.asked import Asked
 from ascendsim.models.config import context_notes, positions_of
+from ascendsim.models.memory import OnDie
 from ascendsim.models.precision import Precision
 from ascendsim.models.remote_code import without_remote_code
-from ascendsim.models.served.forward import write_step
-from ascendsim.models.served.mlp import Experts
+from ascendsim.models.served import holding
+from ascendsim.models.served.compressed import Compressed
+from ascendsim.models.served.experts import Experts
+from ascendsim.models.served.latent import Latent
 from ascendsim.models.served.reading import decoder_of
+from ascendsim.models.served.serving import write_serving
+from ascendsim.models.served.training import write_training
 from ascendsim.models.served.writer import MOST_CAPTURED_ROWS, Writer
 from ascendsim.models.subject import Held, ModelStep
 from ascendsim.ops.ir.op import MeaninglessCallError
-from ascendsim.ops.ir.trace import Course, Launch, Pipeline, Trace
+from ascendsim.ops.ir.trace import Launch, Trace
+from ascendsim.reports.summary.model import Layout
 from ascendsim.simulator.measured.library_kernels import Die, library_kernel
+
+_WRITTEN_KEPT = 64
 
 
 def _class_name(config: Any) -> str:
@@ -38,8 +48,13 @@ class ServedStep(ModelStep):
         self.name, self.decoder = _class_name(config), decoder_of(config)
         self._positions = positions_of(config.get_text_config(decoder=True))
         self.context, self.tokens = asked.sized(self._positions)
-        self.kind = "decode" if self.tokens == 1 else "prefill"
-        self._written = cache(self._write)
+        self.kind = "train" if asked.train else "decode" if self.tokens == 1 else "prefill"
+        self.is_served = not asked.train
+        layers = dict.fromkeys(self.decoder.layers)
+        self._blocks = [block for layer in layers for block in (layer.attention, layer.mlp)]
+        self._cuts = dict.fromkeys(cut for block in self._blocks for cut in block.cuts())
+        self._experts = [block for block in self._blocks if isinstance(block, Experts)]
+        self._written = lru_cache(_WRITTEN_KEPT)(self._write)
         self.notes = list(self._notes())
 
     def _notes(self) -> Iterator[str]:
@@ -47,14 +62,8 @@ class ServedStep(ModelStep):
         yield from context_notes(self.context, self._positions)
         if self._tower_parameters:
             yield "The step is on text alone. The other towers count only as weights."
-        if any(isinstance(layer.mlp, Experts) for layer in self.decoder.layers):
+        if self._experts:
             yield "Each token picks its experts at random, and only the picked ones are read."
-        if (
-            asked.launch == "graph"
-            and self.tokens > 1
-            and asked.batch * self.tokens > MOST_CAPTURED_ROWS
-        ):
-            yield f"A server launches a prefill of over {MOST_CAPTURED_ROWS} tokens eagerly."
         if asked.draft and not self.decoder.has_own_draft:
             yield "The config names no draft layer, so one like its own layers is assumed."
         if asked.draft and asked.accepted is None:
@@ -81,36 +90,92 @@ class ServedStep(ModelStep):
         return sum(x.numel() for x in model.parameters() if id(x) not in text)
 
     def _misfit(self, error: Exception) -> InputError:
-        return InputError(f"{self.name} cannot be served: {error} Check the sizes in its config.")
+        cause = "--weights, and " * bool(self.asked.weights) + "the sizes in its config"
+        return InputError(f"{self.name} cannot be served: {error} Check {cause}.")
 
-    def _write(self, precision: Precision) -> Writer:
+    def broken_rule(self, layout: Layout) -> str:
+        return next(filter(None, self._broken_rules(layout)), "")
+
+    def _broken_rules(self, layout: Layout) -> Iterator[str]:
+        trains, stage = self.asked.train, layout.tp * layout.dp
+        if layout.pp > len(self.decoder.layers):
+            yield f"pp is at most its {len(self.decoder.layers):,} layers"
+        yield from (cut.broken_rule(layout.tp) for cut in self._cuts)
+        if layout.ep > 1 and not self._experts:
+            yield "ep spreads experts, and it has none"
+        if trains and stage % layout.ep:
+            yield f"ep must divide the {stage:,} dies of a stage, which are tp x dp"
+        if not trains and layout.ep not in (1, stage):
+            yield f"a server spreads experts over all of a stage, so ep must be tp x dp = {stage:,}"
+        yield from (block.broken_rule(layout, trains) for block in self._experts)
+        if trains and self.context % layout.tp:
+            yield f"in training, tp must divide the --context of {self.context:,}"
+
+    def layout_notes(self, layout: Layout) -> list[str]:
+        notes = []
+        if copied := [x for x in self._cuts if x.may_be_copied and x.count < layout.tp]:
+            notes += [
+                f"Past tp {copied[0].count}, dies hold copies of a KV head, so the cache stops shrinking."
+            ]
+        if layout.tp > 1 and any(isinstance(x, Latent | Compressed) for x in self._blocks):
+            notes += ["Each die of a tp group holds the whole latent cache. dp shares it."]
+        rows = self.asked.micro_batches(layout)[1] * (self.tokens + self.asked.draft)
+        if rows > MOST_CAPTURED_ROWS and self.asked.is_captured:
+            if self.kind == "decode" and not self.asked.launch:
+                notes += [
+                    f"A server launches over {MOST_CAPTURED_ROWS} tokens eagerly. --launch graph lifts that."
+                ]
+            elif self.kind == "prefill" and self.asked.launch:
+                notes += [
+                    f"A server launches a prefill of over {MOST_CAPTURED_ROWS} tokens eagerly."
+                ]
+        if self._experts and layout.ep == 1 < layout.dp and not self.asked.train:
+            notes += ["With no --ep, a server cuts each expert over all tp x dp dies."]
+        return notes
+
+    def _write(self, precision: Precision, layout: Layout, system: System) -> Writer:
+        w, shard = Writer(precision, self.asked, layout, system), self.decoder.shard(layout.tp)
         try:
-            return write_step(self.decoder, precision, self.asked, self.context, self.tokens)
+            if self.asked.train:
+                write_training(w, shard, self.context)
+            else:
+                write_serving(w, shard, self.context, self.tokens)
         except MeaninglessCallError as error:
             raise self._misfit(error) from error
+        return w
+
+    def written(self, precision: Precision, layout: Layout, system: System) -> Writer:
+        """One die does the same in any system."""
+        return self._written(precision, layout, system if layout.dies > 1 else load_system("a2"))
 
     def held(self, precision: Precision) -> Held:
-        w, towers = self._written(precision), self._tower_parameters
-        weight_bytes = w.held_bytes["weights"] + precision.dtype.bytes_of(towers)
-        return Held(
-            w.parameters + towers, weight_bytes, w.held_bytes["cache"], w.held_bytes["unused pages"]
-        )
+        w, towers = self.written(precision, Layout(), load_system("a2")), self._tower_parameters
+        parameters = holding.tally(w, w.pipeline.stages[0].forward)["parameters"]
+        whole = self._stages(w)[0]
+        return Held(parameters + towers, whole.weights, whole.cache)
+
+    def _stages(self, w: Writer) -> list[OnDie]:
+        first, *rest = holding.training(w) if w.trains else holding.serving(w)
+        tower_bytes = w.dtype.bytes_of(self._tower_parameters) // w.layout.tp
+        return [first._replace(weights=first.weights + tower_bytes), *rest]
+
+    def on_die(self, precision: Precision, device: Device, layout: Layout) -> OnDie:
+        return max(self._stages(self.written(precision, layout, device.system)), key=sum)
 
     def _trace(self, precision: Precision, device: Device) -> Trace:
-        w, die = self._written(precision), Die.of(device)
+        w, die = self.written(precision, self.layout_on(device), device.system), Die.of(device)
         try:
             launches = tuple(
                 Launch(
                     library_kernel(x.workload, die), x.workload.op, x.reads, x.writes, x.layer,
-                    issue=x.issue, part=x.part, times=x.times,
+                    issue=x.issue, part=x.part, times=x.times, overlaps=x.overlaps,
                 )
                 for x in w.launches
             )  # fmt: skip
         except InputError as error:
             raise self._misfit(error) from error
+        guessed = f"The gradients of {', '.join(sorted(w.guessed))} are timed as twice those ops."
         return replace(
-            self._empty(launches),
-            storages=w.storages,
-            pipeline=Pipeline((Course(tuple(w.order)),)),
-            is_served=True,
-        )
+            self._empty(launches), storages=w.storages, pipeline=w.pipeline,
+            is_served=self.is_served, notes=(guessed,) * bool(w.guessed),
+        )  # fmt: skip

@@ -1,8 +1,8 @@
-"""Writes down what a served step launches, and what it keeps in memory."""
+"""Writes down what one die launches, and what it keeps in memory."""
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -11,16 +11,19 @@ from math import prod
 from typing import Any, NamedTuple
 
 from ascendsim.configs.dtypes import DType
-from ascendsim.models.precision import Precision
+from ascendsim.configs.system import System
+from ascendsim.models.asked import Asked
+from ascendsim.models.precision import Narrow, Precision
 from ascendsim.ops.ir.binding import bind
 from ascendsim.ops.ir.op import find_op
 from ascendsim.ops.ir.options import Options
 from ascendsim.ops.ir.tensors import Shape, Spec, round_up
-from ascendsim.ops.ir.trace import Issue, Storages, Stored
+from ascendsim.ops.ir.trace import Issue, Pipeline, Storages, Stored
+from ascendsim.reports.summary.model import Layout
 from ascendsim.simulator.measured.workload import Workload
 
 PAGE_TOKENS = 128
-MOST_CAPTURED_ROWS = 512  # A prefill of more tokens is launched eagerly.
+MOST_CAPTURED_ROWS = 512  # By default, a step of more tokens is launched eagerly.
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +49,7 @@ class Pass:
     context: int  # The new tokens among it.
     decodes: bool
     rows: int  # All new tokens, padded to the size of a captured graph.
+    filled: float  # Over all replicas, the share of rows that are no padding.
 
     @property
     def earlier(self) -> int:
@@ -70,6 +74,16 @@ class Written(NamedTuple):
     issue: Issue
     part: int
     times: int
+    overlaps: bool
+
+
+class Taped(NamedTuple):
+    """A launch of the forward pass, as its gradient needs it."""
+
+    op: str
+    given: dict[str, Any]
+    results: tuple[Tensor, ...]
+    layer: str
 
 
 @lru_cache(4096)
@@ -79,29 +93,46 @@ def _results(workload: Workload) -> tuple[Spec, ...]:
 
 
 class Writer:
-    def __init__(self, precision: Precision, captures: bool) -> None:
-        self.precision, self.dtype, self.captures = precision, precision.dtype, captures
-        self.launches, self.order, self.storages = list[Written](), list[int](), Storages()
-        self.parameters = 0
-        self.held_bytes = Counter[str]()  # Of weights, of the cache, and of its unused pages.
+    def __init__(self, precision: Precision, asked: Asked, layout: Layout, system: System) -> None:
+        self.precision, self.dtype, self.layout, self.system = (
+            precision,
+            precision.dtype,
+            layout,
+            system,
+        )
+        self.asked, self.captures, self.trains = asked, asked.is_captured, asked.train
+        self.launches, self.storages, self.pipeline = list[Written](), Storages(), Pipeline()
+        # By part: its parameters, and the bytes of its weights, its cache and the like.
+        self.held = defaultdict[int, Counter[str]](Counter)
+        self.tapes = defaultdict[int, list[Taped]](list)
+        self.backward: dict[int, int] = {}  # The part that undoes each part of the forward pass.
+        self.guessed = set[str]()  # The ops with no gradient kernel here.
+        self.dispatch_buffer_bytes = 0
+        self.matrices: dict[str, None] = {}  # The names of those whose precision was looked up.
+        self.is_taping = False
         self._held: dict[Hashable, Tensor] = {}
-        self._part, self._times, self._copies = -1, 1, 1
+        self._part, self._times = -1, 1
         self._module = self._label = self._one_label = ""
         self._in_graph = self._has_replayed = self._is_whole_graph = False
 
     def new_part(self) -> int:
-        """What follows runs wherever `order` names the number that this gives."""
+        """What follows runs wherever `pipeline` names the number that this gives."""
         self._part += 1
         return self._part
 
     def begin(self, sequences: int, tokens: int, context: int, decodes: bool) -> Pass:
         """A decode replays one graph, and a short prefill a piece between each two attentions."""
-        rows = sequences * tokens
-        self._in_graph = self.captures and (decodes or rows <= MOST_CAPTURED_ROWS)
+        rows, is_asked = sequences * tokens, self.asked.launch == "graph"
+        self._in_graph = self.captures and (rows <= MOST_CAPTURED_ROWS or (decodes and is_asked))
         self._has_replayed, self._is_whole_graph = False, decodes
-        return Pass(
-            sequences, tokens, context, decodes, graph_rows(rows) if self._in_graph else rows
-        )
+        rows = graph_rows(rows) if self._in_graph else rows
+        passes = self.layout.dp * self.asked.micro_batches(self.layout)[0]
+        filled = self.asked.batch * tokens / (passes * rows)
+        return Pass(sequences, tokens, context, decodes, rows, filled)
+
+    def new_stage(self) -> None:
+        """It holds its own copy of any weights that an earlier one has too."""
+        self._held = {}
 
     def end(self) -> None:
         self._in_graph = False
@@ -114,21 +145,20 @@ class Writer:
         self._in_graph, self._has_replayed = before, self._has_replayed and self._is_whole_graph
 
     @contextmanager
-    def module(self, name: str, label: str = "", copies: int = 1) -> Iterator[None]:
-        """Named as in a checkpoint. Its weights and cache stand for those of so many `copies`."""
-        before = self._module, self._label, self._copies
+    def module(self, name: str, label: str = "") -> Iterator[None]:
+        """Named as in a checkpoint."""
+        before = self._module, self._label
         self._module = f"{self._module}.{name}".lstrip(".")
         self._label = label or f"{self._label}.{name}".lstrip(".")
-        self._copies *= copies
         yield
-        self._module, self._label, self._copies = before
+        self._module, self._label = before
 
     @contextmanager
     def labelled(self, label: str) -> Iterator[None]:
         """All of it is reported under one name, whatever its modules."""
-        self._one_label = label
+        before, self._one_label = self._one_label, label
         yield
-        self._one_label = ""
+        self._one_label = before
 
     @contextmanager
     def repeated(self, times: int) -> Iterator[None]:
@@ -139,6 +169,10 @@ class Writer:
     def name_of(self, matrix: str) -> str:
         return f"{self._module}.{matrix}"
 
+    def narrow(self, matrix: str) -> Narrow | None:
+        self.matrices[name := self.name_of(matrix)] = None
+        return self.precision.of(name)
+
     def fresh(self, shape: Shape, dtype: DType | None = None, format: str = "ND") -> Tensor:
         spec = Spec(shape, dtype or self.dtype)
         return Tensor(shape, spec.dtype, format, self.storages.allocate(spec.size_bytes))
@@ -147,46 +181,47 @@ class Writer:
         """Positions, slots and the like, which the server prepares."""
         return self._kept(("given", shape, dtype), Spec(shape, dtype or self.dtype))[0]
 
-    def _kept(self, key: Hashable, spec: Spec) -> tuple[Tensor, int]:
-        """With how many copies of it are new."""
+    def _kept(self, key: Hashable, spec: Spec) -> tuple[Tensor, Counter[str]]:
+        """With the tally in which it counts, unless it has been counted."""
         is_new = key not in self._held
         if is_new:
             self._held[key] = self.fresh(spec.shape, spec.dtype)
             self.storages.weights.add(self._held[key].storage)
-        storage = self._held[key].storage
-        return Tensor(spec.shape, spec.dtype, spec.format, storage), self._copies * is_new
+        tensor = Tensor(spec.shape, spec.dtype, spec.format, self._held[key].storage)
+        return tensor, self.held[self._part] if is_new else Counter()
 
     def weight(
         self, name: str, *shape: int, dtype: DType | None = None, format: str = "ND"
     ) -> Tensor:
-        tensor, copies = self._kept(self.name_of(name), Spec(shape, dtype or self.dtype, format))
-        self.parameters += copies * tensor.elements
-        self.held_bytes["weights"] += copies * tensor.size_bytes
+        tensor, tally = self._kept(self.name_of(name), Spec(shape, dtype or self.dtype, format))
+        tally.update(parameters=tensor.elements, weights=tensor.size_bytes)
+        tally["in experts"] += tensor.elements * self._module.endswith(".experts")
         return tensor
 
     def scales(self, name: str, spec: Spec) -> Tensor:
         """They count as weights, but not as parameters."""
-        tensor, copies = self._kept(self.name_of(f"{name} scales"), spec)
-        self.held_bytes["weights"] += copies * tensor.size_bytes
+        tensor, tally = self._kept(self.name_of(f"{name} scales"), spec)
+        tally["weights"] += tensor.size_bytes
         return tensor
 
     def state(self, name: str, shape: Shape, dtype: DType) -> Tensor:
         """What a layer keeps for each sequence, whatever its length."""
-        tensor, copies = self._kept(self.name_of(name), Spec(shape, dtype))
-        self.held_bytes["cache"] += copies * tensor.size_bytes
+        if self.trains:
+            return self.fresh(shape, dtype)
+        tensor, tally = self._kept(self.name_of(name), Spec(shape, dtype))
+        tally["cache"] += tensor.size_bytes
         return tensor
 
     def cache(self, name: str, at: Pass, tokens: int, row: Shape, dtype: DType) -> Tensor:
         """[sequences, tokens, *row], in pages."""
-        tensor, copies = self._kept(self.name_of(name), Spec((at.sequences, tokens, *row), dtype))
-        unused = Spec((at.sequences, -tokens % PAGE_TOKENS, *row), dtype)
-        self.held_bytes["cache"] += copies * tensor.size_bytes
-        self.held_bytes["unused pages"] += copies * unused.size_bytes
-        return tensor
+        if not self.trains and self.name_of(name) not in self._held:
+            unused = Spec((at.sequences, -tokens % PAGE_TOKENS, *row), dtype)
+            self.held[self._part]["unused pages"] += unused.size_bytes
+        return self.state(name, (at.sequences, tokens, *row), dtype)
 
-    def _issue(self, is_triton: bool) -> Issue:
+    def _issue(self, eager: Issue) -> Issue:
         if not self._in_graph:
-            return Issue.TRITON if is_triton else Issue.CALL
+            return eager
         issue, self._has_replayed = Issue.CAPTURED if self._has_replayed else Issue.REPLAY, True
         return issue
 
@@ -196,11 +231,12 @@ class Writer:
         /,
         *operands: Tensor | float | None,
         triton: bool = False,
+        overlaps: bool = False,
         into: tuple[Tensor | None, ...] = (),
         **keywords: Any,
     ) -> tuple[Tensor, ...]:
         """The operands are in the op's order. `into` has the results that are written in place."""
-        names = find_op(op).operands
+        names, is_collective = find_op(op).operands, find_op(op).collective
         named = dict(zip(names, operands, strict=False)) | keywords
         plain = tuple(
             (name, Spec(x.shape, x.dtype, x.format) if isinstance(x, Tensor) else x)
@@ -215,10 +251,13 @@ class Writer:
         reads = tuple(x.stored for name in names if isinstance(x := named.get(name), Tensor))
         # What a layer launches outside its blocks joins them to the residual stream.
         label = self._one_label or self._label + ".norms" * self._label.endswith("*")
+        eager = Issue.TRITON if triton else Issue.COLLECTIVE if is_collective else Issue.CALL
         self.launches.append(Written(
             workload, reads, tuple(x.stored for x in results), label,
-            self._issue(triton), self._part, self._times,
+            self._issue(eager), self._part, self._times, overlaps,
         ))  # fmt: skip
+        if self.is_taping:
+            self.tapes[self._part].append(Taped(op, named, results, label))
         return results
 
     def __call__(self, op: str, /, *operands: Tensor | float | None, **keywords: Any) -> Tensor:

@@ -13,6 +13,9 @@ from ascendsim.reports.views.html.charts import COLOURS, ROWS, Figure, bars, esc
 _GIB = 1 << 30
 _GREYS = "#999999", "#d0d0d0"
 _BLOCK_COLOURS = [COLOURS[n] for n in (0, 4, 5, 3, 1, 2, 7)]
+_SPLIT_COLOURS = dict(
+    zip(("compute", "communication", "host", "bubble"), (*_BLOCK_COLOURS[:2], *_GREYS), strict=True)
+)
 
 
 def time_by_block(runs: Mapping[str, Run]) -> Figure:
@@ -23,9 +26,23 @@ def time_by_block(runs: Mapping[str, Run]) -> Figure:
     colours = dict(zip(shown, _BLOCK_COLOURS, strict=False))
     rest_us = {
         "other blocks": [sum(own[x] for x in own.keys() - shown) for own in times_us],
-        "waiting for the host": [(x.step_us or x.time_us) - x.time_us for x in runs.values()],
+        "waiting": [max(0, (x.step_us or 0) - x.time_us) for x in runs.values()],
     }
     colours |= dict(zip(rest_us, _GREYS, strict=True))
+    return _stacked(runs, parts_us | rest_us, colours)
+
+
+def split(runs: Mapping[str, Run]) -> Figure:
+    parts_us = {
+        name: [getattr(run.split, f"{name}_us", 0) for run in runs.values()]
+        for name in _SPLIT_COLOURS
+    }
+    return _stacked(runs, parts_us, _SPLIT_COLOURS)
+
+
+def _stacked(
+    runs: Mapping[str, Run], parts_us: Mapping[str, list[float]], colours: Mapping[str, str]
+) -> Figure:
     rows = [
         f"{escape(name)}<br><b>{duration(run.step_us or run.time_us)}</b>"
         for name, run in runs.items()
@@ -34,7 +51,7 @@ def time_by_block(runs: Mapping[str, Run]) -> Figure:
         bars(
             escape(name), rows, [us / 1e3 for us in own], colours[name], hovertemplate="%{x:.3f} ms"
         )
-        for name, own in (parts_us | rest_us).items()
+        for name, own in parts_us.items()
         if any(own)
     ]
     return figure(data, 140 + 52 * len(rows), {"title": "time (ms)"}, ROWS, barmode="stack")
