@@ -93,9 +93,10 @@ def main():
             errors[f"{group}, on TensorCast's rows"].append(abs(ours / real - 1))
             errors[f"{group}, TensorCast"].append(abs(theirs / real - 1))
         print(
-            f"{row['device']:8}{row['dies']:>4} {row['model']:18}{row['phase']:8}{row['batch']:>5} x "
-            f"{row['context']:<7}{row['engine'][:12]:13}{row['mode'][:5]:6}{row['figure'][:4]:5}"
-            f"{row['grade']} {real:9.1f} ms, ours {ours:9.1f} {ours / real - 1:+5.0%}",
+            f"{row['device']:8}{row['dies']:>4} {row['model']:18}{row['phase']:8}"
+            f"{row['batch']:>5} x {row['context']:<7}{row['engine'][:12]:13}{row['mode'][:5]:6}"
+            f"{row['figure'][:4]:5}{row['grade']} {real:9.1f} ms, ours {ours:9.1f}",
+            f"{ours / real - 1:+5.0%}",
             f"TensorCast {theirs / real - 1:+5.0%}" if theirs else "",
             flush=True,
         )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -61,8 +61,8 @@ class ModelStep(Subject):
         held, trace = self.held(precision), self._trace(precision, device)
         return OnDie(held.weight_bytes, held.cache_bytes, peak_activation_bytes(trace))
 
-    def layout_notes(self, layout: Layout) -> list[str]:
-        return []
+    def layout_notes(self, layout: Layout) -> Iterable[str]:
+        return ()
 
     def rule_against(self, layout: Layout) -> str:
         return self.broken_rule(layout) or self.asked.broken_rule(layout)

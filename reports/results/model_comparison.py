@@ -34,7 +34,8 @@ def doubts(runs: Mapping[str, Run]) -> Iterator[str]:
                 f"{key} ({min(1, assumed_us[key] / run.step_us):.0%} of the step)"
                 for key in dict.fromkeys([next(iter(assumed_us)), *of_links[:1]])
             )
-            yield f"On {name} the extrapolation rests most on {', and in the links on '.join(shares)}."
+            figures = ", and in the links on ".join(shares)
+            yield f"On {name} the extrapolation rests most on {figures}."
 
 
 def _rate_text(rate: float) -> str:

@@ -31,15 +31,13 @@ def way_of(w: Writer, at: Pass, experts: int, top: int) -> Way:
     return "all_gather" if is_few or rules.large_steps == "all_gather" else "all_to_all"
 
 
-def group_sizes(
-    experts: int, top: int, tokens: int, filled: float = 1, dies: int = 1
-) -> tuple[int, ...]:
+def group_sizes(experts: int, top: int, tokens: int, real: int, dies: int) -> tuple[int, ...]:
     """The rows of each expert on the busiest of so many dies, for which the others wait.
 
-    Each token picks `top` at random, and all padding picks the same. The experts that get any rows
-    share them evenly.
+    Each `real` token picks `top` at random, and all the others, which are padding, pick the same.
+    The experts that get any rows share them evenly.
     """
-    own, distinct = experts // dies, min(tokens, round(tokens * filled) + 1)
+    own, distinct = experts // dies, min(tokens, real + 1)
     # By how many standard deviations the largest of so many samples exceeds the mean, after Blom.
     excess = NormalDist().inv_cdf((dies - 0.375) / (dies + 0.25))
 

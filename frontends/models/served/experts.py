@@ -94,7 +94,7 @@ class Experts:
         with w.module("experts"):
             x = pooled("all_gather", w.norm(x, "before") if self.norms_branches else x)
             tokens = x.shape[0] * (1 if way == "all_gather" else w.layout.ep)
-            sizes = group_sizes(self.count, self.top, tokens, at.filled, w.layout.ep)
+            sizes = group_sizes(self.count, self.top, tokens, at.in_all, w.layout.ep)
             as_int8 = bool((narrow := w.narrow("0.gate_proj")) and narrow.inputs is DType.INT8)
             routed = Routed(x, chosen, weights, self.count, sum(sizes), as_int8)
             x = pooled("reduce_scatter", _WAYS[way](w, routed, partial(self._own, w, sizes)))

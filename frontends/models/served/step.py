@@ -111,27 +111,23 @@ class ServedStep(ModelStep):
         if trains and self.context % layout.tp:
             yield f"in training, tp must divide the --context of {self.context:,}"
 
-    def layout_notes(self, layout: Layout) -> list[str]:
-        notes = []
-        if copied := [x for x in self._cuts if x.may_be_copied and x.count < layout.tp]:
-            notes += [
-                f"Past tp {copied[0].count}, dies hold copies of a KV head, so the cache stops shrinking."
-            ]
-        if layout.tp > 1 and any(isinstance(x, Latent | Compressed) for x in self._blocks):
-            notes += ["Each die of a tp group holds the whole latent cache. dp shares it."]
-        rows = self.asked.micro_batches(layout)[1] * (self.tokens + self.asked.draft)
-        if rows > MOST_CAPTURED_ROWS and self.asked.is_captured:
-            if self.kind == "decode" and not self.asked.launch:
-                notes += [
-                    f"A server launches over {MOST_CAPTURED_ROWS} tokens eagerly. --launch graph lifts that."
-                ]
-            elif self.kind == "prefill" and self.asked.launch:
-                notes += [
-                    f"A server launches a prefill of over {MOST_CAPTURED_ROWS} tokens eagerly."
-                ]
-        if self._experts and layout.ep == 1 < layout.dp and not self.asked.train:
-            notes += ["With no --ep, a server cuts each expert over all tp x dp dies."]
-        return notes
+    def layout_notes(self, layout: Layout) -> Iterator[str]:
+        asked = self.asked
+        copied = [x.count for x in self._cuts if x.may_be_copied and x.count < layout.tp]
+        if copied and not asked.train:
+            yield f"Past tp {min(copied)} dies hold copies of a KV head. The cache stops shrinking."
+        has_latents = any(isinstance(x, Latent | Compressed) for x in self._blocks)
+        if has_latents and layout.tp > 1 and not asked.train:
+            yield "Each die of a tp group holds the whole latent cache. Only dp and pp share it."
+        if self._experts and layout.ep == 1 < layout.dp and not asked.train:
+            yield "With no --ep, a server cuts each expert over all tp x dp dies."
+        rows = asked.micro_batches(layout)[1] * (self.tokens + asked.draft)
+        if asked.is_captured and rows > MOST_CAPTURED_ROWS:
+            eagerly = f"A server launches a {self.kind} of over {MOST_CAPTURED_ROWS} tokens eagerly"
+            if self.kind == "decode" and not asked.launch:
+                yield f"{eagerly}. --launch graph captures it all the same."
+            if self.kind == "prefill" and asked.launch:
+                yield f"{eagerly}."
 
     def _write(self, precision: Precision, layout: Layout, system: System) -> Writer:
         w, shard = Writer(precision, self.asked, layout, system), self.decoder.shard(layout.tp)

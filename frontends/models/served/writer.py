@@ -17,7 +17,7 @@ from ascendsim.models.precision import Narrow, Precision
 from ascendsim.ops.ir.binding import bind
 from ascendsim.ops.ir.op import find_op
 from ascendsim.ops.ir.options import Options
-from ascendsim.ops.ir.tensors import Shape, Spec, round_up
+from ascendsim.ops.ir.tensors import Shape, Spec, ceil_div, round_up
 from ascendsim.ops.ir.trace import Issue, Pipeline, Storages, Stored
 from ascendsim.reports.summary.model import Layout
 from ascendsim.simulator.measured.workload import Workload
@@ -49,7 +49,7 @@ class Pass:
     context: int  # The new tokens among it.
     decodes: bool
     rows: int  # All new tokens, padded to the size of a captured graph.
-    filled: float  # Over all replicas, the share of rows that are no padding.
+    in_all: int  # New tokens over all replicas, without padding.
 
     @property
     def earlier(self) -> int:
@@ -126,9 +126,8 @@ class Writer:
         self._in_graph = self.captures and (rows <= MOST_CAPTURED_ROWS or (decodes and is_asked))
         self._has_replayed, self._is_whole_graph = False, decodes
         rows = graph_rows(rows) if self._in_graph else rows
-        passes = self.layout.dp * self.asked.micro_batches(self.layout)[0]
-        filled = self.asked.batch * tokens / (passes * rows)
-        return Pass(sequences, tokens, context, decodes, rows, filled)
+        in_all = ceil_div(self.asked.batch, self.asked.micro_batches(self.layout)[0]) * tokens
+        return Pass(sequences, tokens, context, decodes, rows, in_all)
 
     def new_stage(self) -> None:
         """It holds its own copy of any weights that an earlier one has too."""
