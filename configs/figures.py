@@ -61,24 +61,27 @@ def own_figures(table: dict[str, Any], path: Path) -> Figures:
     return flattened({"name": path.stem, **table}, "", {"grade": "user", "source": path.name})
 
 
-def changes_in(own: Figures, base: Figures, path: Path, open_tables: tuple[str, ...]) -> Figures:
+def changes_in(
+    own: Figures, base: Figures, path: Path, open_tables: tuple[str, ...], listing: str = "NAME"
+) -> Figures:
     """Only keys under `open_tables` may be new."""
     changes = {}
     for key, (value, origin) in own.items():
         if value is None and any(other.startswith(f"{key}.") for other in base):
             continue  # A table with nothing in it.
         if key not in base and not key.startswith(open_tables):
-            raise unknown_key(key, base, str(path))
+            raise unknown_key(key, base, str(path), listing)
         if value is None:
             raise InputError(f"{path}: {key} has no value. Write {{ value = ..., grade = ... }}.")
         changes[key] = value, origin
     return changes
 
 
-def unknown_key(key: str, known: Figures, where: str) -> InputError:
+def unknown_key(key: str, known: Figures, where: str, listing: str = "NAME") -> InputError:
+    """`listing` is what `ascendsim devices` takes to show such a file's keys."""
     # The commonest slip is the right name under the wrong [table].
     moved = [other for other in known if other.rpartition(".")[2] == key.rpartition(".")[2].lower()]
-    hint = "`ascendsim devices NAME` lists every key."
+    hint = f"`ascendsim devices {listing}` lists every key."
     if moved:
         return InputError(f"{where}: unknown key {key!r}. Did you mean {moved[0]!r}? {hint}")
     return InputError(f"{where}: {unknown('key', key, known, hint)}")

@@ -15,6 +15,8 @@ _MOST_LEVELS = 8
 Rate = Annotated[float, Field(ge=1e-3, le=1e9)]
 Amount = Annotated[float, Field(ge=0, le=1e9)]
 Count = Annotated[int, Field(ge=0, le=1 << 50)]
+# Of a collective. A large one spends longer on the links than on its start.
+Kind = Literal["small", "large", "aiv", "unaligned"]
 
 
 class Level(Frozen):
@@ -42,7 +44,8 @@ class Hccl(Frozen):
     aiv_most_share_bytes: Count  # With more for each die, it falls back to the usual way.
     wait_peer_us: Amount  # In a model, for each direct peer: the dies do not arrive together.
     staging_gb_s: Rate  # The input is first copied to a buffer that the peers can reach.
-    unaligned_sum_cost: Rate  # The factor on a transfer that adds to a share off a block's edge.
+    # The factor on a transfer that adds to a share off a block's edge.
+    unaligned_sum_cost: Annotated[float, Field(ge=1, le=1e3)]
     pipeline_least_bytes: Count  # From here on, pieces of a tensor use all levels at once.
     buffer_bytes: Count  # That each group of dies takes from a die's memory.
 
@@ -60,13 +63,14 @@ class Experts(Frozen):
 
 
 class Accuracy(Frozen):
-    """Measured over predicted time, for 8 in 10 of the collectives that were measured."""
+    """Measured over predicted time, for 8 in 10 of the measured collectives of one kind."""
 
-    ops: str = ""
-    rows: Count = 0
-    low: Rate = 1
-    high: Rate = 1
-    basis: str = ""
+    ops: str
+    level: str  # The outermost that they crossed.
+    rows: Count
+    sources: Count  # Each was left out of the fit in turn. With one, a fifth of the sizes were.
+    low: Rate
+    high: Rate
 
 
 class System(Frozen):
@@ -74,7 +78,7 @@ class System(Frozen):
     levels: dict[str, Level]
     hccl: Hccl
     experts: Experts
-    accuracy: Accuracy = Accuracy()
+    accuracy: dict[Kind, Accuracy] = {}
     provenance: dict[str, Provenance] = Field(repr=False)  # By dotted key.
 
     def __hash__(self) -> int:

@@ -24,9 +24,10 @@ from ascendsim.configs.system import Level, System
 SystemLike = str | os.PathLike[str] | System
 
 _FOLDER = Path(__file__).parent / "systems"
+_LISTING = "--system NAME"
 _WRONG_UNITS = {
     "_gb_s": (1e5, 1e30, "GB/s, such as 25 for 200 Gbit/s"),
-    "latency_us": (0, 1e-3, "microseconds, such as 1.5"),
+    "_us": (0, 1e-3, "microseconds, such as 1.5"),
     "buffer_bytes": (8, 1 << 14, "bytes, such as 419_430_400 for 400 MiB"),
 }
 
@@ -49,8 +50,8 @@ def load_system(given: object, folder: Path = Path()) -> System:
 
 
 def with_link_figures(system: System, changes: Mapping[str, float], source: str) -> System:
-    """A copy with some figures changed, by dotted key."""
-    figures = flattened(system.model_dump(exclude={"provenance"}), "", {})
+    """A copy with some figures changed, by dotted key. It quotes no range."""
+    figures = flattened(system.model_dump(exclude={"provenance", "accuracy"}), "", {})
     figures |= {key: (figures[key][0], x.model_dump()) for key, x in system.provenance.items()}
     figures |= {key: (x, {"grade": "user", "source": source}) for key, x in changes.items()}
     return validated(System, figures, source, _WRONG_UNITS)
@@ -72,7 +73,7 @@ def _built_in_figures(name: str) -> Figures:
     table = read_toml(_FOLDER / f"{name}.toml")
     base = _built_in_figures(table.pop("extends")) if "extends" in table else {}
     # A built-in system has levels of its own, and borrows only the rest.
-    rest = {key: x for key, x in base.items() if not key.startswith("levels.")}
+    rest = {key: x for key, x in base.items() if not key.startswith(("levels.", "accuracy."))}
     return rest | flattened({"name": name, **table}, "", {})
 
 
@@ -86,11 +87,11 @@ def _user_file(path: Path, chain: tuple[str, ...]) -> Figures:
     source = _resolve(parent_of(table, path, chain, "system"), path.parent)
     chain = (*chain, os.path.realpath(path))
     base = _built_in_figures(source) if isinstance(source, str) else _user_file(source, chain)
-    own = changes_in(own_figures(table, path), base, path, ("levels.",))
+    own = changes_in(own_figures(table, path), base, path, ("levels.",), _LISTING)
     for key in (key for key in own if key.startswith("levels.")):
         level, _, field = key.removeprefix("levels.").partition(".")
         if field not in Level.model_fields:
-            raise unknown_key(key, base, str(path))
+            raise unknown_key(key, base, str(path), _LISTING)
         needed = (
             f"levels.{level}.{name}" for name, x in Level.model_fields.items() if x.is_required()
         )
@@ -100,4 +101,6 @@ def _user_file(path: Path, chain: tuple[str, ...]) -> Figures:
                 f"{path}: {excerpt(level)} is a new level, beside {', '.join(known)}. Give it "
                 f"{', '.join(name.rpartition('.')[2] for name in missing)} too, or mend its name."
             )
+    if any(key.startswith(("levels.", "hccl.")) for key in own):  # Others were measured.
+        base = {key: x for key, x in base.items() if not key.startswith("accuracy.")}
     return base | own

@@ -21,7 +21,6 @@ _SIZE_MARGIN = 2  # A measured kernel speaks for those up to so many times short
 _LEAST_TRANSFER_USE = 0.5  # Of a transfer's time, moving its bytes, in any measured tile.
 _PLAIN_INSTRUCTIONS = 1  # An op of no more does as all others that only stream their operands.
 _LEAST_SHARE = 0.02
-_MOST_UNMEASURED = 0.1
 _SERVERS = (
     ("bandwidth.hbm_peak_gb_s", "bandwidth.hbm_efficiency"),
     ("bandwidth.l2_peak_gb_s", "bandwidth.l2_read_efficiency"),
@@ -46,7 +45,7 @@ def trust_in(trace: Trace, timing: Timing, totals: Totals, device: Device) -> Tr
     if isinstance(kernel := trace.alone, OpKernel):
         trust = _op_trust(kernel.problem, timing)
     elif isinstance(kernel, CollectiveKernel) and timing.links:
-        trust = _collective_trust(kernel, timing.links)
+        return _collective_trust(kernel, timing.links)
     elif trace.storages:
         trust = MODEL_TRUST
     else:
@@ -112,19 +111,25 @@ def _unlike(errors: ErrorRange, problem: Problem, timing: Timing, time_us: float
 
 
 def _collective_trust(kernel: CollectiveKernel, links: LinkTiming) -> Trust:
-    system, time_us = kernel.system, links.start_us + links.wire_us
-    if sum(links.unmeasured_us.values()) > _MOST_UNMEASURED * time_us:
-        return Trust(
-            f"extrapolated: it rests on figures of the system {system.name} that no run has shown"
+    system, time_us, kind = kernel.system, links.start_us + links.wire_us, links.kind
+    if not links.crossings:
+        return Trust("one die has nothing to send")
+    outermost = max((x.level for x in links.crossings), key=lambda x: system.levels[x].dies)
+    # However small a part the unmeasured figures are, they are what the reader should doubt.
+    assumed_us = dict(sorted(links.unmeasured_us.items(), key=lambda x: -x[1])) or None
+    errors = system.accuracy.get(kind)
+    if outermost not in (x.level for x in system.accuracy.values()):
+        unlike = f"no collective across the level {outermost} of {system.name} was measured"
+    elif errors is None or kernel.name not in errors.ops.split():
+        unlike = f"too few {kind} {kernel.name} calls were measured on {system.name}"
+    else:
+        basis = f"8 in 10 of {errors.rows} {kind} collectives on {system.name}, " + (
+            f"with each of {errors.sources} sources left out of the fit"
+            if errors.sources > 1
+            else "cross-validated on one source"
         )
-    if kernel.name not in system.accuracy.ops.split():
-        return Trust(
-            f"extrapolated: {kernel.name} was not among the collectives measured on {system.name}"
-        )
-    errors = system.accuracy
-    return Trust(
-        f"8 in 10 of {errors.rows} {errors.basis}", time_us * errors.low, time_us * errors.high
-    )
+        return Trust(basis, time_us * errors.low, time_us * errors.high, assumed_us)
+    return Trust(f"extrapolated: {unlike}", assumed_us=assumed_us)
 
 
 def _op_trust(problem: Problem, timing: Timing) -> Trust:

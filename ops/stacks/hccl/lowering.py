@@ -49,6 +49,11 @@ def _tiers(system: System, peers: dict[str, int]) -> Iterator[Tier]:
         inside *= tier.dies
 
 
+def _partners(tier: Tier) -> int:
+    """How many dies one sends to."""
+    return {"direct": tier.dies - 1, "ring": 1}.get(tier.pattern, (tier.dies - 1).bit_length())
+
+
 def _leg(name: str, tier: Tier, share_bytes: float, cost: float = 1) -> Leg:
     if tier.pattern == "direct":
         rounds = [tuple(Transfer(level, n, share_bytes) for level, n in tier.peers.items())]
@@ -100,7 +105,7 @@ def lower(call: Call, system: System, in_a_model: bool) -> Exchange:
     whole_bytes = max(call.tensors[0].size_bytes, call.op.geometry(call).outputs[0].size_bytes)
     tiers, is_large = tuple(_tiers(system, peers)), whole_bytes >= hccl.pipeline_least_bytes
     share_bytes = whole_bytes / (1 if does.steps == ("send",) else dies)
-    direct = tiers[0].dies - 1 if tiers[0].pattern == "direct" else 1
+    direct = sum(map(_partners, tiers))
     start_us = _start_us(
         call, system, share_bytes, dies - 1 if "exchange" in does.steps else direct
     )
