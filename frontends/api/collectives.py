@@ -10,7 +10,6 @@ import numpy as np
 from ascendsim.api.operands import tensor_of
 from ascendsim.configs.errors import InputError, excerpt, need
 from ascendsim.configs.model import Device
-from ascendsim.configs.system_loader import load_system
 from ascendsim.ops.ir.binding import OPTION_NAMES, bind
 from ascendsim.ops.ir.op import MeaninglessCallError, Op
 from ascendsim.ops.ir.options import parse_options
@@ -46,8 +45,6 @@ class CollectiveCall(Subject):
         for name in keywords.keys() & {"tile", "cube_tile", *OPTION_NAMES} - set(_OPTIONS):
             raise InputError(f"{op.name} runs on the links as HCCL chooses. Leave {name} out.")
         self._options = parse_options({x: keywords.pop(x) for x in _OPTIONS if x in keywords})
-        system = keywords.pop("system", None)
-        self._system = None if system is None else load_system(system)
         if len(op.operands) == 1 < len(operands):  # As the command line gives them.
             operands = [operands]
         need(len(operands) <= len(op.operands), f"{op.name} takes {', '.join(op.operands)}.")
@@ -75,7 +72,7 @@ class CollectiveCall(Subject):
         self._arrays = {str(n): np.asarray(x) for n, x in enumerate(every)} if has_values else None
 
     def trace(self, device: Device, choices: Choices | None, need: Need) -> Trace:
-        kernel = collective_kernel(self._call, self._system or device.system, self._options)
+        kernel = collective_kernel(self._call, device.system, self._options)
         return Trace.of(kernel, self._arrays if need is Need.VALUES else None)
 
     def searching(self, params: Any) -> Subject:

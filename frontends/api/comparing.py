@@ -19,6 +19,7 @@ from ascendsim.ops.stacks.problem import OpKernel
 from ascendsim.reports.results.comparison import Comparison
 from ascendsim.reports.results.result import Result, Verdict
 from ascendsim.reports.summary.records import Run
+from ascendsim.simulator.pipes.links import LINKS
 from ascendsim.simulator.schedule.timing import TIED_WITHIN
 
 if TYPE_CHECKING:
@@ -82,7 +83,7 @@ def _comparison(
         x.message for own, result in found if isinstance(result, Result) for x in own.findings
     )
     notes = [*reading, *trace.notes, *dict.fromkeys(warnings)]
-    alone = (name for name, result in results.items() if not result.traffic.sent_bytes)
+    alone = (name for name, result in results.items() if LINKS not in result.pipes)
     notes += twin_notes({name: devices[name] for name in alone})
     notes += order_notes([result._run for result in results.values()])
     return Comparison(trace.call, results, refused, notes)

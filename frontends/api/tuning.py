@@ -14,6 +14,8 @@ from ascendsim.ops.ir.sites import Choices
 from ascendsim.ops.ir.subject import Need, Subject
 from ascendsim.ops.ir.trace import Trace
 from ascendsim.ops.rules.judgement import refuses
+from ascendsim.ops.stacks.hccl.stack import CollectiveKernel
+from ascendsim.ops.stacks.library.ai_cpu import CpuKernel
 from ascendsim.ops.stacks.problem import OpKernel, Problem
 from ascendsim.reports.results.kernel_tuning import KernelTuning
 from ascendsim.reports.results.model_tuning import ModelTuning
@@ -36,7 +38,8 @@ DEFAULT_BUDGET_S = 30.0
 
 
 def _is_of_ops(trace: Trace) -> bool:
-    return all(isinstance(kernel, OpKernel) for kernel in trace.kernels)
+    """The library's kernels on the links and on the AI CPU have no tile, and no source either."""
+    return all(isinstance(x, OpKernel | CollectiveKernel | CpuKernel) for x in trace.kernels)
 
 
 def tuned(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from itertools import islice
 from math import inf
 from numbers import Real
@@ -23,6 +23,9 @@ from ascendsim.configs.loader import (
     with_figures,
 )
 from ascendsim.configs.model import Device
+from ascendsim.configs.system import System
+from ascendsim.configs.system_loader import load_system, with_link_figures
+from ascendsim.ops.ir.op import find_op
 from ascendsim.ops.ir.options import parse_count, parse_flag
 from ascendsim.ops.ir.sites import Params
 from ascendsim.ops.ir.subject import Bindable, Need, Subject
@@ -35,6 +38,7 @@ if TYPE_CHECKING:
 
 MAX_SWEEP_POINTS = 10_000
 MAX_TOP = 1000
+ON_ONE_DIE = "{} runs on one die, and uses no links. Leave system (--system) out."
 
 
 def simulate(
@@ -49,11 +53,31 @@ def simulate(
 
     A kernel is a jit function. With any spec among its operands, nothing is written.
     A torch module or function is only timed: a launch an op, or with `fused`, as a graph.
+    For a collective or a module, `system` says how the dies are linked.
     """
-    subject, chosen = subject_of(op, operands, keywords), load_device(device)
+    chosen = load_device(device, _take_system(op, keywords))
+    subject = subject_of(op, operands, keywords)
     result = result_or_raise(subject.trace(chosen, None, Need.VALUES), chosen)
     record(result)
     return result
+
+
+def _take_system(op: Given, keywords: dict[str, Any]) -> System | None:
+    """Takes `system` out of the keywords, unless it is a kernel's own parameter."""
+    if isinstance(op, Bindable) and "system" in op.parameters:
+        return None
+    if (system := keywords.pop("system", None)) is None:
+        return None
+    if isinstance(op, Bindable) or (isinstance(op, str) and not find_op(op).collective):
+        raise InputError(ON_ONE_DIE.format("a kernel" if isinstance(op, Bindable) else op))
+    return load_system(system)
+
+
+def _take_devices(
+    op: Given, devices: Iterable[DeviceLike] | None, keywords: dict[str, Any]
+) -> dict[str, Device]:
+    chosen, system = named_devices(keywords.pop("device", devices)), _take_system(op, keywords)
+    return {name: load_device(device, system) for name, device in chosen.items()}
 
 
 def check(
@@ -67,7 +91,8 @@ def check(
 
     With `compiler`, the real compiler is asked about a Triton kernel too.
     """
-    subject, chosen = subject_of(op, operands, keywords, for_check=True), load_device(device)
+    chosen = load_device(device, _take_system(op, keywords))
+    subject = subject_of(op, operands, keywords, for_check=True)
     if parse_flag("compiler", compiler):
         subject = subject.asking_compiler()
     trace = subject.trace(chosen, None, Need.VERDICT_ALONE).with_kernels(with_tile)
@@ -93,8 +118,9 @@ def tune(
         raise InputError(f"top is at most {MAX_TOP:,}, not {excerpt(top)}.")
     check_budget(budget_s)
     _check_executor(executor)
+    chosen = load_device(device, _take_system(op, keywords))
     subject = subject_of(op, operands, keywords).searching(parse_params(params))
-    return tuned(subject, load_device(device), top, budget_s, executor)
+    return tuned(subject, chosen, top, budget_s, executor)
 
 
 def parse_params(given: Any) -> Params:
@@ -137,7 +163,7 @@ def compare(
 
     Each runs on its own good tile, or with `tune` its best, unless a tile is given.
     """
-    chosen = named_devices(keywords.pop("device", devices))
+    chosen = _take_devices(op, devices, keywords)
     _check_executor(executor)
     return compared([(subject_of(op, operands, keywords), chosen)], tune, executor, Need.VALUES)[0]
 
@@ -155,18 +181,14 @@ def sweep(
     """`compare` at each of `values`.
 
     Operands that are functions are called with the value, and so is a function that builds a
-    kernel. Else `over` names what takes it: a kernel's parameter, or a device figure such as
-    "memory.ub_bytes".
+    kernel. Else `over` names what takes it: a kernel's parameter, a collective's "dies", or a
+    figure of the device or its system, such as "memory.ub_bytes".
     """
     if not isinstance(over, str):
         raise InputError(f'over is a name, such as "N" or "ub_bytes", not {excerpt(over)}.')
-    chosen = named_devices(keywords.pop("device", devices))
+    chosen = _take_devices(op, devices, keywords)
     _check_executor(executor)
-    if (
-        isinstance(op, Bindable)
-        and over in list(op.parameters)[len(operands) :]
-        and over not in keywords
-    ):
+    if over in _open_parameters(op, operands) and over not in keywords:
         keywords[over] = lambda value: value
     sized, points = any(map(_varies, (op, *operands, *keywords.values()))), dict[float, Any]()
     for given in values if isinstance(values, Iterable) else [values]:
@@ -189,6 +211,12 @@ def sweep(
     return Sweep(over, dict(zip(points, comparisons, strict=True)))
 
 
+def _open_parameters(op: Given, operands: Sequence[Any]) -> Collection[str]:
+    if isinstance(op, Bindable):
+        return list(op.parameters)[len(operands) :]
+    return find_op(op).keywords if isinstance(op, str) and find_op(op).collective else ()
+
+
 def _varies(given: object) -> TypeGuard[Callable[[Any], Any]]:
     """A class such as np.float16 can be called too, but it stands for a dtype."""
     return callable(given) and not (isinstance(given, type | Bindable) or _is_module(given))
@@ -199,8 +227,12 @@ def _is_module(given: Any) -> bool:
 
 
 def _what_if(device: Device, figure: str, value: float) -> Device:
-    keys = [key for key in device.provenance if f".{key}".endswith(f".{figure}")]
+    known = device.provenance | device.system.provenance
+    keys = [key for key in known if f".{key}".endswith(f".{figure}")]
+    keys = [key for key in keys if key in device.provenance] or keys
     if len(keys) != 1:
         hint = "Sweep a letter that stands in a shape, or a key from `ascendsim devices NAME`."
-        raise unknown("size or device figure", figure, keys or device.provenance, hint)
+        raise unknown("size or device figure", figure, keys or known, hint)
+    if keys[0] not in device.provenance:
+        return load_device(device, with_link_figures(device.system, {keys[0]: value}, "the sweep"))
     return with_figures(device, {keys[0]: value}, "the sweep")

@@ -97,6 +97,8 @@ class Typed:
     report: ReportFile = None
 
     def call(self, letter: str = "") -> tuple[list[Any], dict[str, Any]]:
+        if self.is_script and self.system is not None:
+            raise InputError(verbs.ON_ONE_DIE.format("each kernel of a script"))
         operands, keywords = parse_operands(self.words or (), letter)
         flags = {name: getattr(self, name) for name in (*OPTION_NAMES, "system")}
         flags["tile"] = None if self.tile is None else tile_argument(self.tile)

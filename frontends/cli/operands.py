@@ -160,6 +160,8 @@ def _operand(text: str, letter: str) -> Any:
 def _keyword(text: str, letter: str) -> Any:
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
+    if letter and text == letter:
+        return lambda value: value
     if ":" in text or text.lower().endswith(".npy") or number(text) is not None:
         return _operand(text, letter)
     if re.fullmatch(r"[-+\d\s,x\[\]()]+", text):

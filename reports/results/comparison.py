@@ -95,7 +95,8 @@ class Comparison(Report):
         runs = {name: result._run for name, result in self.results.items()}
         yield Section("Side by side", figure=charts.breakdown(runs), table=self._table())
         yield from side_by_side_sections(self.results)
-        yield Section("Roofline", "Each device against its own peaks.", charts.roofline(runs))
+        if not any(run.is_on_links for run in runs.values()):
+            yield Section("Roofline", "Each device against its own peaks.", charts.roofline(runs))
 
     def _fields(self) -> dict[str, Any]:
         return {

@@ -110,7 +110,7 @@ class Result(Report):
         yield self._headline()
         yield Section("Where the time goes", figure=charts.breakdown({run.device: run}))
         yield from self._details()
-        if self._timeline().tracks:
+        if self._timeline().tracks and not run.is_on_links:
             yield Section("Roofline", figure=charts.roofline({run.device: run}), half=True)
 
     def _headline(self) -> Section:
@@ -154,6 +154,7 @@ class Result(Report):
         if line.tracks:
             hint = "Drag to zoom in; double-click to see the whole run."
             yield Section("Timeline", f"{hint} {line.left_out}", charts.timeline(line, run.time_us))
+        if line.tracks and not run.is_on_links:
             yield Section("On-chip buffers", figure=charts.buffers(run.memory))
             yield Section("Pipes", figure=charts.pipes(run), half=True)
 

@@ -8,6 +8,7 @@ from typing import Any
 from ascendsim.ops.ir.finding import Finding
 from ascendsim.ops.rules.judgement import PYPTO
 from ascendsim.simulator.measured.trust import Trust
+from ascendsim.simulator.pipes.links import LINKS
 from ascendsim.simulator.schedule.step import Split
 from ascendsim.simulator.schedule.tracks import Timeline
 from ascendsim.simulator.search.next_step import NextStep
@@ -165,6 +166,11 @@ class Run(Request):
     timeline: Timeline | None = None
     swimlane: Timeline | None = None  # A slice for each task.
     listing: tuple[Listing, ...] = ()
+
+    @property
+    def is_on_links(self) -> bool:
+        """Whether it is nothing but collectives, so that it has no buffers and no roofline."""
+        return not self.cores.tiles and LINKS in self.pipes
 
     @property
     def step_bound(self) -> str:

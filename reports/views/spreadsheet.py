@@ -20,13 +20,14 @@ def run_row(run: Run) -> dict[str, object]:
     busy = {name: use.busy_us for name, use in run.pipes.items()}
     cube = busy if on_cube else busy | {"MTE2": busy.get(CUBE_LOADS, 0)}
     vector = busy | {"MTE2": busy.get(HELPER_LOADS, 0)} if on_cube else busy
-    core_us = run.time_us - run.breakdown.launch_us
+    core_us = 0.0 if run.is_on_links else run.time_us - run.breakdown.launch_us
     core_cycles = round(run.cycles * core_us / run.time_us * run.cores.used)
     mixed = busy["CUBE"] > 0 and busy["VECTOR"] > 0
+    engine = "MIX_AIC" if mixed else "AI_CORE" if on_cube else "AI_VECTOR_CORE"
     row: dict[str, object] = {
         "Op Name": run.call,
         "OP Type": run.op,
-        "Task Type": "MIX_AIC" if mixed else "AI_CORE" if on_cube else "AI_VECTOR_CORE",
+        "Task Type": "COMMUNICATION" if run.is_on_links else engine,
         "Task Duration(us)": run.time_us,
         "Block Dim": run.cores.used,
     }

@@ -103,9 +103,15 @@ def run_headline(run: Run) -> str:
     return f"{duration(run.time_us)}{on_cores}, {run.verdict}"
 
 
+def breakdown_names(runs: Iterable[Run]) -> dict[str, str]:
+    if all(run.is_on_links for run in runs):
+        return {"launch_us": "launch", "ideal_us": "transfers"}
+    return BREAKDOWN_NAMES
+
+
 def time_parts(run: Run) -> dict[str, float]:
     """Under a runtime, the launch is its start-up and the dispatch of tasks."""
-    parts = {name: getattr(run.breakdown, key) for key, name in BREAKDOWN_NAMES.items()}
+    parts = {name: getattr(run.breakdown, key) for key, name in breakdown_names([run]).items()}
     if not run.cores.tasks:
         return parts
     startup_us = run.time_us - run.aicore_us
@@ -120,7 +126,7 @@ def run_facts(run: Run) -> dict[str, str]:
         if traffic.sent_bytes
         else {}
     )
-    if sent and not cores.tiles:
+    if run.is_on_links:
         return {"Cycles": f"{run.cycles:,}"} | sent | _step_fact(run)
     tasks = [f"{count:,} on {unit} cores" for unit, count in (cores.tasks or {}).items() if count]
     return (

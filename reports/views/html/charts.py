@@ -11,7 +11,7 @@ from ascendsim.configs.units import duration, size
 from ascendsim.ops.ir.program import DISPATCH, SCALAR
 from ascendsim.reports.summary.records import MemoryUse, Run
 from ascendsim.reports.views.chrome_trace import core_name, lane_name
-from ascendsim.reports.views.terminal import BREAKDOWN_NAMES
+from ascendsim.reports.views.terminal import breakdown_names
 from ascendsim.reports.views.text import printable
 from ascendsim.simulator.schedule.totals import PIPES
 from ascendsim.simulator.schedule.tracks import Timeline
@@ -74,6 +74,7 @@ ROWS = {"type": "category", "autorange": "reversed", "ticklabelstandoff": 8}
 
 def breakdown(runs: Mapping[str, Run]) -> Figure:
     rows = [f"{escape(name)}<br><b>{duration(run.time_us)}</b>" for name, run in runs.items()]
+    names = breakdown_names(runs.values())
     data = [
         bars(
             name,
@@ -82,7 +83,7 @@ def breakdown(runs: Mapping[str, Run]) -> Figure:
             colour,
             hovertemplate="%{x:.2f} us",
         )
-        for (key, name), colour in zip(BREAKDOWN_NAMES.items(), _PART_COLOURS, strict=True)
+        for (key, name), colour in zip(names.items(), _PART_COLOURS, strict=False)
     ]
     return figure(data, 110 + 52 * len(rows), {"title": "time (us)"}, ROWS, barmode="stack")
 
@@ -113,7 +114,9 @@ def _pipe_colour(pipe: str) -> str:
 def timeline(line: Timeline, time_us: float) -> Figure:
     order = {pipe: place for place, pipe in enumerate(PIPES)}
     tracks = sorted(line.tracks, key=lambda t: (t.unit, t.core, t.helper, order.get(t.pipe, 0)))
-    by_unit = [[track for track in tracks if track.unit == unit] for unit in ("cube", "vector")]
+    by_unit = [
+        [track for track in tracks if track.unit == unit] for unit in ("cube", "vector", "links")
+    ]
     tracks = [track for own in by_unit for track in own[: _MOST_TRACKS // sum(map(bool, by_unit))]]
     data, named, rows = [], set(), []
     for track in tracks:
