@@ -10,13 +10,14 @@ from typing import Annotated
 from typer import Argument, Option
 
 from ascendsim.api.progress import shown
-from ascendsim.cli.calls import DeviceNames, split_devices
+from ascendsim.cli.calls import DeviceNames, SystemName, split_devices
 from ascendsim.cli.output import Json, Output, ReportFile
 from ascendsim.cli.workers import Jobs, processes
 from ascendsim.configs.errors import InputError
 from ascendsim.configs.files import replacing
 from ascendsim.configs.loader import DEFAULT_DEVICE, load_device, named_devices, published_device
 from ascendsim.configs.model import Device
+from ascendsim.configs.system_loader import load_system
 from ascendsim.reports.views.text import remark
 
 File = Annotated[Path, Argument(help="Our CSV format, op_summary*.csv or kernel_details.csv.")]
@@ -25,12 +26,13 @@ File = Annotated[Path, Argument(help="Our CSV format, op_summary*.csv or kernel_
 def replay(
     file: File,
     device: DeviceNames = None,
+    system: SystemName = None,
     assume: Annotated[
         list[str] | None,
         Option(
             "--assume",
             metavar="NAME=VALUE",
-            help="An attribute that the profile lacks, such as causal=false, kv_lengths=2048 or "
+            help="An attribute that the profile lacks, such as causal=false, dies=8 or "
             "GroupedMatmul.group_sizes=96,32. It may be repeated.",
         ),
     ] = None,
@@ -43,12 +45,13 @@ def replay(
     from ascendsim.simulator.measured import attributes, reading, replay
 
     output, names = Output(as_json, report), split_devices(device)
-    output.check([file, *(names or ())])
+    output.check([file, *(names or ()), system or ""])
+    links = None if system is None else load_system(system)
     devices, default = named_devices(names) if names else {}, load_device(DEFAULT_DEVICE)
     given = [attributes.parse_given(text) for text in assume or ()]
     with processes(jobs) as executor, shown("replaying") as progress:
         rows = reading.read_measurements(file, given)
-        replayed = replay.replay(file.name, rows, devices, default, executor, progress)
+        replayed = replay.replay(file.name, rows, devices, default, executor, progress, links)
     output.send(Replay(replayed))
 
 

@@ -204,7 +204,7 @@ class Replay(Report):
     def _slowest(self) -> Iterator[tuple[str, ...]]:
         """Equal kernels together, by the time that they spend above the roofline."""
         groups: dict[tuple[str, str, float], list[tuple[ReplayedRow, float, float]]] = {}
-        for timed in self._timed:
+        for timed in (x for x in self._timed if x[0].floor_us is not None):
             groups.setdefault((timed[0].call, timed[0].device, timed[1]), []).append(timed)
         lost = {
             key: sum(us - (row.floor_us or 0) for row, _, us in found)

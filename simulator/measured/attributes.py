@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ascendsim.configs.errors import InputError, excerpt, unknown
+from ascendsim.simulator.measured.communication import collective_of
 from ascendsim.simulator.measured.library.heads import LAYOUTS
 from ascendsim.simulator.measured.library.table import rules, type_key
 from ascendsim.simulator.measured.workload import Measurement, Workload
@@ -63,6 +64,8 @@ ATTRIBUTES = {
     "training": _FLAG,
     "dim": _Attribute(partial(_numbers, "-?"), "an axis, or several", "-1"),
     "b_trans": _FLAG,
+    "dies": _COUNT._replace(example="8"),
+    "aiv": _FLAG._replace(example="true"),
 }
 
 
@@ -87,7 +90,7 @@ def parse_given(text: str) -> Given:
             f"cannot read {excerpt(text)}: {attribute} is {takes}. Write it like "
             f"{attribute}={example}."
         )
-    if op_type and type_key(op_type) not in rules():
+    if op_type and type_key(op_type) not in rules() and not collective_of(op_type):
         raise unknown("op type", op_type, rules(), "Write it as the report's table of ops does.")
     if not op_type and attribute in _OF_ONE_TYPE:
         raise InputError(

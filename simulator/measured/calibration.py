@@ -118,7 +118,7 @@ def calibrate(
     """Equal kernels are fitted once, at the median of their times."""
     equal: dict[tuple[Workload, str, str], list[tuple[Measurement, Device]]] = {}
     for row, device in rows:
-        if row.workload is not None and row.measured_us and not guesses_work(row.workload):
+        if row.workload and row.measured_us and not (row.off_core or guesses_work(row.workload)):
             equal.setdefault((row.workload_on(device), device.name, row.source), []).append(
                 (row, device)
             )

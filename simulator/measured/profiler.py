@@ -19,12 +19,20 @@ from ascendsim.simulator.measured.library.experts import GATINGS, PERMUTES
 from ascendsim.simulator.measured.library.table import TAKE_IMAGES, rule_of, workload_of
 from ascendsim.simulator.measured.workload import Workload
 
-__all__ = ["PROFILE_AGAIN", "off_core", "profiled_workload", "routing_of", "shape_cell"]
+__all__ = [
+    "COLLECTIVES",
+    "PROFILE_AGAIN",
+    "off_core",
+    "profiled_workload",
+    "routing_of",
+    "shape_cell",
+]
 
 PROFILE_AGAIN = (
     "Profile again with record_shapes=True and profiler_level=ProfilerLevel.Level1 in torch_npu, "
     "or with msprof --task-time=l1."
 )
+COLLECTIVES = "collectives"
 # Fused with an exchange between chips, so their time is mostly a wait for the others.
 _COLLECTIVE_TYPES = re.compile(
     r"hcom|hccl|moedistribute|.*(allreduce|allgather|reducescatter|alltoall)"
@@ -37,7 +45,7 @@ def off_core(cells: Cells) -> str:
     """What a row's time is spent on, if not the AI cores."""
     engine, kernel_type = cells["engine"].upper(), cells["type"].lower()
     if engine in ("HCCL", "COMMUNICATION") or _COLLECTIVE_TYPES.match(kernel_type):
-        return "collectives"
+        return COLLECTIVES
     if "CPU" in engine:
         return "AI CPU"
     if engine:

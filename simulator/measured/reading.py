@@ -15,7 +15,13 @@ from ascendsim.ops.ir.op import Argument, find_op
 from ascendsim.ops.ir.options import parse_flag, parse_options
 from ascendsim.ops.ir.tensors import Shape, Spec, ceil_div, pad_rank, spec
 from ascendsim.simulator.measured.attributes import Given, attributes_for, check_used
+from ascendsim.simulator.measured.communication import (
+    collective_workload,
+    expert_dies_of,
+    sent_bytes_beside,
+)
 from ascendsim.simulator.measured.profiler import (
+    COLLECTIVES,
     PROFILE_AGAIN,
     moved_bytes,
     off_core,
@@ -195,10 +201,13 @@ def _is_own(cells: Mapping[str, str]) -> bool:
 def _reading(
     cells: Mapping[str, str], attributes: Mapping[str, Any]
 ) -> tuple[Workload | None, str, str]:
-    """A row's workload, or else why it has none and what runs it."""
+    """A row's workload or else why it has none, and what runs it if not the AI cores."""
     try:
         if _is_own(cells):
-            return own_workload(cells), "", ""
+            workload = own_workload(cells)
+            return workload, "", COLLECTIVES * bool(find_op(workload.op).collective)
+        if off_core(cells) == COLLECTIVES:
+            return collective_workload(cells, attributes), "", COLLECTIVES
         return profiled_workload(cells, attributes), "", ""
     except InputError as error:
         return None, str(error), "" if _is_own(cells) else off_core(cells)
@@ -225,14 +234,16 @@ def read_measurements(path: Path, given: Sequence[Given] = ()) -> list[Measureme
     rows, times, host_times = [], [], []
     table = read_table(path, _is_header, _EXPECTED)
     _check_titles(table, wanted)
+    sent_bytes = {} if "inputs" in map(column_key, table.titles) else sent_bytes_beside(path)
     for line, cells in table.rows(wanted):
         for name, keys in _SYNONYMS.items():
             cells[name] = next((cells[key] for key in keys if key in cells), "")
         if not _is_kernel(cells):
             continue
-        own = _is_own(cells)
+        own, cells["sentbytes"] = _is_own(cells), str(sent_bytes.get(cells["id"], ""))
         key = tuple(
-            cells.get(k, "") for k in (_OWN if own else ("type", "engine", "blocks", *_PROFILED))
+            cells.get(k, "")
+            for k in (_OWN if own else ("type", "engine", "blocks", "sentbytes", *_PROFILED))
         )
         kinds.setdefault(key, cells)
         identity = cells["id"] or f"line {line}", cells["op" if own else "type"]
@@ -249,7 +260,7 @@ def read_measurements(path: Path, given: Sequence[Given] = ()) -> list[Measureme
             if host_us >= whole_us:
                 raise InputError(f"{path}, line {times[at][0]}: host_us must be below the time.")
             measured[at] = whole_us - host_us
-    routing = routing_of(kinds.values())
+    routing = routing_of(kinds.values()) | expert_dies_of(kinds.values())
     known = {
         key: _reading(cells, routing | attributes_for(cells["type"], given))
         for key, cells in kinds.items()

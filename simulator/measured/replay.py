@@ -10,7 +10,10 @@ from typing import TYPE_CHECKING, NamedTuple
 from ascendsim.configs.errors import InputError
 from ascendsim.configs.loader import load_device
 from ascendsim.configs.model import Device
+from ascendsim.configs.system import System
+from ascendsim.ops.ir.op import find_op
 from ascendsim.ops.ir.trace import Trace
+from ascendsim.ops.stacks.stack import stack_of
 from ascendsim.simulator.measured.whole import (
     NOT_MODELLED,
     CoreTime,
@@ -64,7 +67,22 @@ class Replayed:
     core_time: CoreTime | None = None
 
 
+def _on_links(workload: Workload, device: Device) -> Prediction:
+    """It has no roofline, since its measured time is partly a wait for the other dies."""
+    try:
+        kernel = workload.on_links(device.system)
+    except InputError as error:
+        return Prediction(None, skipped=str(error))
+    if not (judgement := stack_of(kernel.options).judge(kernel, device)).ok:
+        return Prediction(None, skipped=judgement.findings[0].message)
+    timing = timed(Trace.of(kernel), device).whole
+    bound, family = totals_of(timing, device).bound(timing), kernel.op_call.op.family
+    return Prediction(timing.cycles / device.clock_mhz, None, bound, kernel.call, family)
+
+
 def predict(workload: Workload, device: Device, own_cores: bool) -> Prediction:
+    if find_op(workload.op).collective:
+        return _on_links(workload, device)
     try:
         kernel = workload.kernel(device, own_cores)
         timing = timed(Trace.of(kernel), device).whole
@@ -83,6 +101,7 @@ def replay(
     default: Device,
     executor: Executor | None,
     progress: Progress,
+    system: System | None = None,
 ) -> Replayed:
     """Rows run on each of `devices`; with none, on the device that they name, or else `default`."""
 
@@ -107,7 +126,7 @@ def replay(
         key = id(row.workload), id(device), own_cores, cache_state
         if key not in places:
             places[key] = len(work)
-            work.append((row.workload_on(device), device, own_cores))
+            work.append((row.workload_on(device), load_device(device, system), own_cores))
         return places[key]
 
     planned = [
@@ -154,6 +173,13 @@ def replay(
     if not devices and not all(row.device for row in measurements):
         notes.append(
             f"The file names no device, so {default.name} is assumed. Name yours with --device."
+        )
+    if any(
+        row.off_core and ours.predicted_us for ours, row in zip(rows, measurements, strict=True)
+    ):
+        notes.append(
+            "A collective's measured time includes its wait for the slowest die, and its "
+            "prediction does not."
         )
     if len(devices) > 1:
         notes.append(f"Errors are those of the first device, {next(iter(devices))}.")
