@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from ascendsim.configs.errors import InputError, SimError
     from ascendsim.configs.loader import load_device as device
     from ascendsim.configs.model import Device
+    from ascendsim.models.planning.verb import plan
     from ascendsim.models.verbs import model
     from ascendsim.ops.ir.op import op_names
     from ascendsim.ops.ir.tensors import spec
@@ -33,6 +34,7 @@ __all__ = [
     "load_report",
     "model",
     "op_names",
+    "plan",
     "profile",
     "simulate",
     "spec",
@@ -45,6 +47,7 @@ _HOMES = {
     "configs.errors": "InputError SimError",
     "configs.loader": "device",
     "configs.model": "Device",
+    "models.planning.verb": "plan",
     "models.verbs": "model",
     "ops.ir.op": "op_names",
     "ops.ir.tensors": "spec",

@@ -52,12 +52,16 @@ def result_or_raise(trace: Trace, device: Device) -> Result:
     return found
 
 
-def run(trace: Trace, judgement: Judgement, device: Device) -> Result:
-    """Times it, and computes its values if it has any, whatever the judgement says."""
-    # A fusion that is faster on its own may still lose, by what it leaves in L2.
+def timed_at_best(trace: Trace, device: Device) -> Timed:
+    """A fusion that is faster on its own may still lose, by what it leaves in L2."""
     traces = [fused(trace, device), trace] if trace.fuses else [trace]
     with shown("simulating every instruction") as progress:
-        fastest = min((timed(x, device, progress) for x in traces), key=lambda x: x.whole.cycles)
+        return min((timed(x, device, progress) for x in traces), key=lambda x: x.whole.cycles)
+
+
+def run(trace: Trace, judgement: Judgement, device: Device) -> Result:
+    """Times it, and computes its values if it has any, whatever the judgement says."""
+    fastest = timed_at_best(trace, device)
     if trace.arrays is None or trace.alone is None:
         return result_of(fastest, judgement)
     scheduled = fastest.whole if trace.options.exact else None

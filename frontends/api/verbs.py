@@ -117,7 +117,7 @@ def tune(
     if parse_count("top", top) > MAX_TOP:
         raise InputError(f"top is at most {MAX_TOP:,}, not {excerpt(top)}.")
     check_budget(budget_s)
-    _check_executor(executor)
+    check_executor(executor)
     chosen = load_device(device, _take_system(op, keywords))
     subject = subject_of(op, operands, keywords).searching(parse_params(params))
     return tuned(subject, chosen, top, budget_s, executor)
@@ -146,7 +146,7 @@ def check_budget(budget_s: Any) -> None:
         raise InputError(f"the budget is a number of seconds above 0, not {excerpt(budget_s)}.")
 
 
-def _check_executor(executor: Executor | None) -> None:
+def check_executor(executor: Executor | None) -> None:
     if executor is not None and not hasattr(executor, "submit"):
         raise InputError(f"executor is a concurrent.futures.Executor, not {excerpt(executor)}.")
 
@@ -164,7 +164,7 @@ def compare(
     Each runs on its own good tile, or with `tune` its best, unless a tile is given.
     """
     chosen = _take_devices(op, devices, keywords)
-    _check_executor(executor)
+    check_executor(executor)
     return compared([(subject_of(op, operands, keywords), chosen)], tune, executor, Need.VALUES)[0]
 
 
@@ -187,7 +187,7 @@ def sweep(
     if not isinstance(over, str):
         raise InputError(f'over is a name, such as "N" or "ub_bytes", not {excerpt(over)}.')
     chosen = _take_devices(op, devices, keywords)
-    _check_executor(executor)
+    check_executor(executor)
     if over in _open_parameters(op, operands) and over not in keywords:
         keywords[over] = lambda value: value
     sized, points = any(map(_varies, (op, *operands, *keywords.values()))), dict[float, Any]()

@@ -34,6 +34,7 @@ for _command in (calls.run, calls.check, calls.compare, calls.tune):
     app.command(context_settings={"ignore_unknown_options": True})(_command)
 app.command(context_settings={"allow_interspersed_args": False})(kernel.kernel)
 app.command()(model.model)
+app.command()(model.plan)
 app.command()(measurements.replay)
 app.command()(measurements.calibrate)
 

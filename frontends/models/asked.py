@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from numbers import Real
 from typing import Any
 
-from ascendsim.configs.errors import InputError, excerpt, need
+from ascendsim.configs.errors import InputError, excerpt, need, unknown
 from ascendsim.configs.system import MAX_DIES
 from ascendsim.ops.ir.options import parse_choice, parse_count, parse_flag
 from ascendsim.ops.ir.tensors import ceil_div
 from ascendsim.reports.summary.model import Layout
 
 DEFAULT_CONTEXT = 512
+DEFAULT_MAX_DIES = 64  # Of a plan.
 MAX_TOKENS = 1 << 30
 MAX_DRAFTS = 15  # The library's decode kernels take 16 tokens of a sequence.
 USUAL_ACCEPTANCE = 0.7  # Of each draft in turn. The vendor's recipes state it for the first.
@@ -110,6 +111,9 @@ def _for_training(asked: Asked) -> Asked:
 
 def parse_asked(**given: Any) -> Asked:
     known = {name: x for name, x in given.items() if x is not None}
+    keywords = [*(x.name for x in fields(Asked) if x.name != "layout"), *_WAYS]
+    for name in given.keys() - keywords:
+        raise unknown("keyword", name, keywords)
     for name in known.keys() & {"batch", "context", "tokens", "draft", "micro_batch", *_WAYS}:
         flag = f"--{name.replace('_', '-')}"
         known[name] = parse_count(flag, known[name], 0 if name == "draft" else 1)

@@ -13,6 +13,7 @@ from ascendsim.models.asked import Asked
 from ascendsim.models.layouts import by_preference, nearest_legal, usual_counts
 from ascendsim.models.memory import OnDie, memory_of, shared_bytes, usable_bytes
 from ascendsim.models.precision import Precision
+from ascendsim.models.served.writer import Writer
 from ascendsim.ops.ir.finding import Finding
 from ascendsim.ops.ir.options import Options
 from ascendsim.ops.ir.sites import Choices
@@ -39,7 +40,7 @@ class ModelStep(Subject):
     context: int
     tokens: int
     notes: list[str]
-    is_served = False
+    is_served = has_experts = False
 
     def __init__(self, source: str, config: Any, asked: Asked, precision: Precision) -> None:
         self.source, self.config, self.asked, self.precision = source, config, asked, precision
@@ -60,6 +61,14 @@ class ModelStep(Subject):
         """For the fullest one."""
         held, trace = self.held(precision), self._trace(precision, device)
         return OnDie(held.weight_bytes, held.cache_bytes, peak_activation_bytes(trace))
+
+    def asking(self, asked: Asked) -> ModelStep:
+        """Another step of the same model."""
+        return type(self)(self.source, self.config, asked, self.precision)
+
+    def written_on(self, device: Device) -> Writer | None:
+        """Its launches before lowering, if it is made of blocks."""
+        return None
 
     def layout_notes(self, layout: Layout) -> Iterable[str]:
         return ()

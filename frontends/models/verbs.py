@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from math import ceil
+from typing import Any
 
 from ascendsim.api.comparing import compared
 from ascendsim.configs.errors import InputError, excerpt
@@ -27,7 +28,7 @@ from ascendsim.reports.summary.records import Run
 
 
 @contextmanager
-def _without_sweeping() -> Iterator[None]:
+def without_sweeping() -> Iterator[None]:
     """Sweeping the objects that torch's import makes would slow a step by a quarter."""
     was_on = gc.isenabled()
     gc.disable()
@@ -38,7 +39,7 @@ def _without_sweeping() -> Iterator[None]:
             gc.enable()
 
 
-@_without_sweeping()
+@without_sweeping()
 def model(
     config: str | os.PathLike[str],
     *,
@@ -73,7 +74,7 @@ def model(
         train=train, micro_batch=micro_batch,
     )  # fmt: skip
     chosen = linked_devices(devices if device is None else device, system)
-    subject = subject_of(config, asked)
+    subject = subject_of(*config_of(config), asked)
     subject.check_layout()
     comparison = compared([(subject, chosen)], False, None, Need.VERDICT)[0]
     products = {
@@ -105,14 +106,21 @@ def fit_of(subject: ModelStep, device: Device, run: Run) -> Fit:
     )  # fmt: skip
 
 
-def subject_of(source: str | os.PathLike[str], asked: Asked) -> ModelStep:
+def config_of(source: str | os.PathLike[str]) -> tuple[str, dict[str, Any]]:
+    """Its name, and what its file holds."""
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"a config is a file, a folder or a name, not {excerpt(source)}.")
     require("torch", "transformers")
-    from ascendsim.models.config import parsed_config, read_config
+    from ascendsim.models.config import read_config
 
     with warnings.catch_warnings(action="ignore"):
-        given = read_config(source := os.fspath(source))
+        return os.fspath(source), read_config(os.fspath(source))
+
+
+def subject_of(source: str, given: dict[str, Any], asked: Asked) -> ModelStep:
+    from ascendsim.models.config import parsed_config
+
+    with warnings.catch_warnings(action="ignore"):
         config, precision = parsed_config(source, given), precision_of(given, asked)
         if asked.train:  # A quantised checkpoint is trained wide.
             precision = Precision(precision.dtype, precision.dtype)

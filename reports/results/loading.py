@@ -18,6 +18,7 @@ from ascendsim.reports.results.kernel_tuning import KernelTuning
 from ascendsim.reports.results.measured import Calibration, Replay
 from ascendsim.reports.results.model_comparison import ModelComparison
 from ascendsim.reports.results.model_tuning import ModelTuning
+from ascendsim.reports.results.plan import Plan
 from ascendsim.reports.results.report import SCHEMA_VERSION, Report
 from ascendsim.reports.results.result import Result, Verdict
 from ascendsim.reports.results.script import ScriptRun
@@ -27,7 +28,7 @@ MAX_REPORT_BYTES = 256 << 20
 _ROUNDING = 1e-6
 _KINDS: tuple[type[Report], ...] = (
     Result, Verdict, Comparison, Sweep, Tuning, KernelTuning, ModelTuning, ModelComparison,
-    ScriptRun, Replay, Calibration,
+    ScriptRun, Replay, Calibration, Plan,
 )  # fmt: skip
 
 

@@ -21,7 +21,7 @@ from ascendsim.reports.views.text import Table, table
 from ascendsim.simulator.measured.trust import MODEL_TRUST
 
 _SYSTEM_TABLES = "levels.", "hccl.", "experts."
-_TRUST = f"The times are {MODEL_TRUST.basis}, none on a 950."
+TRUST = f"The times are {MODEL_TRUST.basis}, none on a 950."
 
 
 def doubts(runs: Mapping[str, Run]) -> Iterator[str]:
@@ -38,7 +38,7 @@ def doubts(runs: Mapping[str, Run]) -> Iterator[str]:
             yield f"On {name} the extrapolation rests most on {figures}."
 
 
-def _rate_text(rate: float) -> str:
+def rate_text(rate: float) -> str:
     return f"{rate:{',.0f' if rate >= 100 else '.3g'}}"
 
 
@@ -67,7 +67,7 @@ class ModelComparison(Comparison):
             notes = ["Where it does not fit, it is timed as if it did.", *notes]
         if any(fit.is_held and not fit.fits for fit in products.values()):
             notes = ["Where one die is too small, it is timed on the fewest that hold it.", *notes]
-        trust = [_TRUST, *doubts({name: x._run for name, x in compared.results.items()})]
+        trust = [TRUST, *doubts({name: x._run for name, x in compared.results.items()})]
         compared._notes = [*notes, *trust * bool(products), *compared._notes]
         return cls(compared, step, products)
 
@@ -83,7 +83,7 @@ class ModelComparison(Comparison):
             rows.append((
                 device_text(run), duration(self._time_us(name)),
                 f"{self._time_us(name) / least:.2f}x",
-                _rate_text(fit.tokens_per_s),
+                rate_text(fit.tokens_per_s),
                 duration(run.time_us), duration(run.host_busy_us) if run.host_busy_us else "-",
                 f"device ({run.bound})" if is_device else str(fit.bound),
                 f"{run.roofline.memory_share:.0%}",
@@ -100,7 +100,7 @@ class ModelComparison(Comparison):
         rows = [
             (
                 name, f"{fit.layout.dies:,}", str(fit.layout),
-                _rate_text(fit.tokens_per_s / fit.layout.dies), f"{fit.share_of_peak:.1%}",
+                rate_text(fit.tokens_per_s / fit.layout.dies), f"{fit.share_of_peak:.1%}",
                 *(duration(us) if us >= 0.005 else "-" for us in vars(fit.split).values()),
             )
             for name, fit in self.products.items()
@@ -121,7 +121,7 @@ class ModelComparison(Comparison):
         fit = self.products[name]
         return (
             f"Most tokens a die: {device_text(self.results[name]._run)}, "
-            f"{_rate_text(fit.tokens_per_s / fit.layout.dies)} a second with {fit.layout}"
+            f"{rate_text(fit.tokens_per_s / fit.layout.dies)} a second with {fit.layout}"
         )
 
     def _memories(self) -> dict[str, tuple[Memory, int]]:

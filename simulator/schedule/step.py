@@ -54,7 +54,7 @@ def costs_of(timings: Sequence[Timing], clock_mhz: float) -> list[Cost]:
     return [Cost(x.cycles / clock_mhz, x.links.ports if x.links else None) for x in timings]
 
 
-def _issue_us(host: Host) -> dict[Issue, float]:
+def issue_us(host: Host) -> dict[Issue, float]:
     return {
         Issue.CALL: host.call_us + host.launch_us,
         Issue.FURTHER: host.launch_us,
@@ -69,7 +69,7 @@ class Playing:
     """Some parts of a trace, on a die and a host that are idle when they begin."""
 
     def __init__(self, trace: Trace, costs: Sequence[Cost], host: Host) -> None:
-        self._trace, self._costs, self._issue_us = trace, costs, _issue_us(host)
+        self._trace, self._costs, self._issue_us = trace, costs, issue_us(host)
         self.host_us = self.die_us = self.done_us = 0.0  # Until when each is busy.
         self.compute_us = self.communication_us = 0.0
         self._ports_us = defaultdict[Hashable, float](float)
@@ -79,9 +79,9 @@ class Playing:
         """A launch that runs several times in a row is one long entry."""
         for place in self._trace.sequence(parts):
             launch, (run_us, ports) = self._trace.launches[place], self._costs[place]
-            issue_us, called_us = self._issue_us[launch.issue], self.host_us
-            self.host_us += issue_us * launch.times
-            start_us = free_us = max(self.die_us, called_us + issue_us)
+            call_us, called_us = self._issue_us[launch.issue], self.host_us
+            self.host_us += call_us * launch.times
+            start_us = free_us = max(self.die_us, called_us + call_us)
             if self._arriving_us:
                 touched = (x.storage for x in launch.reads + launch.writes if x)
                 start_us = max([free_us, *(self._arriving_us.get(x, 0) for x in touched)])

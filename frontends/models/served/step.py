@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from copy import deepcopy
+from copy import copy, deepcopy
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import cache, cached_property
 from typing import Any
 
 from ascendsim.configs.errors import InputError
@@ -31,8 +31,6 @@ from ascendsim.ops.ir.trace import Launch, Trace
 from ascendsim.reports.summary.model import Layout
 from ascendsim.simulator.measured.library_kernels import Die, library_kernel
 
-_WRITTEN_KEPT = 64
-
 
 def _class_name(config: Any) -> str:
     if config.architectures:
@@ -47,15 +45,25 @@ class ServedStep(ModelStep):
         super().__init__(source, config, asked, precision)
         self.name, self.decoder = _class_name(config), decoder_of(config)
         self._positions = positions_of(config.get_text_config(decoder=True))
-        self.context, self.tokens = asked.sized(self._positions)
-        self.kind = "train" if asked.train else "decode" if self.tokens == 1 else "prefill"
-        self.is_served = not asked.train
         layers = dict.fromkeys(self.decoder.layers)
         self._blocks = [block for layer in layers for block in (layer.attention, layer.mlp)]
         self._cuts = dict.fromkeys(cut for block in self._blocks for cut in block.cuts())
         self._experts = [block for block in self._blocks if isinstance(block, Experts)]
-        self._written = lru_cache(_WRITTEN_KEPT)(self._write)
+        self.has_experts = bool(self._experts)
+        self._shard = cache(self.decoder.shard)
+        self._ask(asked)
+
+    def _ask(self, asked: Asked) -> None:
+        self.asked, self.is_served, self._holding = asked, not asked.train, {}
+        self.context, self.tokens = asked.sized(self._positions)
+        self.kind = "train" if asked.train else "decode" if self.tokens == 1 else "prefill"
+        self._written = cache(self._write)
         self.notes = list(self._notes())
+
+    def asking(self, asked: Asked) -> ServedStep:
+        other = copy(self)
+        other._ask(asked)
+        return other
 
     def _notes(self) -> Iterator[str]:
         asked = self.asked
@@ -130,7 +138,7 @@ class ServedStep(ModelStep):
                 yield f"{eagerly}."
 
     def _write(self, precision: Precision, layout: Layout, system: System) -> Writer:
-        w, shard = Writer(precision, self.asked, layout, system), self.decoder.shard(layout.tp)
+        w, shard = Writer(precision, self.asked, layout, system), self._shard(layout.tp)
         try:
             if self.asked.train:
                 write_training(w, shard, self.context)
@@ -140,12 +148,15 @@ class ServedStep(ModelStep):
             raise self._misfit(error) from error
         return w
 
-    def written(self, precision: Precision, layout: Layout, system: System) -> Writer:
+    def _writer(self, precision: Precision, layout: Layout, system: System) -> Writer:
         """One die does the same in any system."""
         return self._written(precision, layout, system if layout.dies > 1 else load_system("a2"))
 
+    def written_on(self, device: Device) -> Writer:
+        return self._writer(self.precision.on(device), self.layout_on(device), device.system)
+
     def held(self, precision: Precision) -> Held:
-        w, towers = self.written(precision, Layout(), load_system("a2")), self._tower_parameters
+        w, towers = self._writer(precision, Layout(), load_system("a2")), self._tower_parameters
         parameters = holding.tally(w, w.pipeline.stages[0].forward)["parameters"]
         whole = self._stages(w)[0]
         return Held(parameters + towers, whole.weights, whole.cache)
@@ -156,10 +167,10 @@ class ServedStep(ModelStep):
         return [first._replace(weights=first.weights + tower_bytes), *rest]
 
     def on_die(self, precision: Precision, device: Device, layout: Layout) -> OnDie:
-        return max(self._stages(self.written(precision, layout, device.system)), key=sum)
+        return max(self._stages(self._writer(precision, layout, device.system)), key=sum)
 
     def _trace(self, precision: Precision, device: Device) -> Trace:
-        w, die = self.written(precision, self.layout_on(device), device.system), Die.of(device)
+        w, die = self.written_on(device), Die.of(device)
         try:
             launches = tuple(
                 Launch(

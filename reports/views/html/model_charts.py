@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import cycle
+from typing import Any
 
 from ascendsim.configs.units import duration, size
-from ascendsim.reports.summary.model import MEMORY_PARTS, Memory
+from ascendsim.reports.summary.model import MEMORY_PARTS, Memory, Step
+from ascendsim.reports.summary.plan import Choice, Estimate, Goal, ProductPlan
 from ascendsim.reports.summary.records import Run
 from ascendsim.reports.views.html.charts import COLOURS, ROWS, Figure, bars, escape, figure
 
@@ -74,3 +77,45 @@ def memory_by_part(memories: Mapping[str, tuple[Memory, int]]) -> Figure:
     most = max(max(memory.total_bytes, room) for memory, room in memories.values()) / _GIB
     x = {"title": "memory (GiB)", "range": [0, 1.02 * most]}
     return figure(data, 110 + 52 * len(rows), x, ROWS, barmode="stack", shapes=marks)
+
+
+def frontiers(plans: Mapping[str, ProductPlan], step: Step, goal: Goal) -> Figure:
+    is_decode = step.kind == "decode"
+    each_us = 1e3 * (1 + step.accepted)
+
+    def drawn(name: str, points: Sequence[Choice | Estimate], **style: Any) -> dict[str, Any]:
+        return {
+            "type": "scatter", "name": escape(name), "legendgroup": escape(name),
+            "x": [x.step_us / each_us for x in points],
+            "y": [x.tokens_per_s_per_die for x in points],
+            "text": [f"{x.layout}; batch {x.batch:,}" for x in points],
+            "hovertemplate": "%{text}<br>%{x:,.1f} ms, %{y:,.0f} tokens/s a die",
+        } | style  # fmt: skip
+
+    data = []
+    for (name, own), colour in zip(plans.items(), cycle(_BLOCK_COLOURS)):
+        chosen = [x for x in (own.best, own.nearest, *own.runners_up) if x]
+        marks = {"color": colour, "size": [16, *[10] * len(own.runners_up)], "opacity": 1}
+        if chosen:
+            data.append(
+                drawn(name, own.frontier, mode="lines+markers", marker={"color": colour, "size": 5})
+            )
+            data.append(drawn(name, chosen, mode="markers", marker=marks, showlegend=False))
+    targets = [
+        {"type": "line", "x0": ms, "x1": ms, "y0": 0, "y1": 1, "yref": "paper"}
+        | {"line": {"color": "black", "dash": "dash", "width": 1.5}}
+        | {
+            "label": {
+                "text": "target",
+                "textposition": "end",
+                "textangle": 0,
+                "xanchor": "left",
+                "yanchor": "top",
+            }
+        }
+        for ms in [goal.tpot_ms if is_decode else goal.ttft_ms]
+        if ms
+    ]
+    x = {"title": f"time {'a token' if is_decode else 'of a step'} (ms)", "rangemode": "tozero"}
+    y = {"title": "tokens a second and die", "rangemode": "tozero"}
+    return figure(data, 460, x, y, shapes=targets)
