@@ -78,7 +78,7 @@ class System(Frozen):
     levels: dict[str, Level]
     hccl: Hccl
     experts: Experts
-    accuracy: dict[Kind, Accuracy] = {}
+    accuracy: dict[Kind, Accuracy] = Field(default_factory=dict)
     provenance: dict[str, Provenance] = Field(repr=False)  # By dotted key.
 
     def __hash__(self) -> int:

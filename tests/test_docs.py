@@ -11,6 +11,7 @@ import pytest
 from support import ROOT, command
 
 import ascendsim as sim
+from ascendsim.configs.system_loader import load_system
 from ascendsim.simulator.measured.reading import read_measurements
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -50,9 +51,10 @@ def test_a_page(path, tmp_path):
     ):
         printed = command(*shlex.split(typed)[1:], cwd=tmp_path).stdout.splitlines()
         assert [x for x in shown.splitlines() if x not in (*printed, "...")] == [], typed
+    load = load_system if path.name == "systems.md" else sim.device
     for text in blocks(page, "toml"):
         (tmp_path / "chip.toml").write_text(text)
-        assert sim.device(tmp_path / "chip.toml").name == "chip"
+        assert load(tmp_path / "chip.toml").name == "chip"
     for text in blocks(page, "csv"):
         (tmp_path / "rows.csv").write_text(text)
         assert all(row.workload for row in read_measurements(tmp_path / "rows.csv"))

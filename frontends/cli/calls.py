@@ -179,6 +179,8 @@ def run(
         raise InputError("--save needs values. Give every tensor as a .npy file, not SHAPE:DTYPE.")
     with typed.subject() as subject:
         result = verbs.simulate(subject, *operands, device=device, **keywords)
+    if save is not None and not result.outputs and result._run.is_on_links:
+        raise InputError("--save needs the values of every die. Give a .npy file for each.")
     if save is not None:
         paths = array_paths(save, len(result.outputs))
         output.check_again(*paths)

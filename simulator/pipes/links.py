@@ -83,8 +83,8 @@ class _Run:
 def _wire_parts_us(exchange: Exchange, system: System, run: _Run) -> dict[str, float]:
     """By figure. A round waits for its slowest port, and a pipeline for its busiest."""
     busy_us, parts_us = defaultdict[Hashable, float](float), defaultdict[str, float](float)
-    for x in run.crossings:
-        busy_us[run.port_of[x.level]] += x.end_us - x.start_us
+    for level, _, start_us, end_us in run.crossings:
+        busy_us[run.port_of[level]] += end_us - start_us
     for leg in exchange.legs:
         for sent in leg.rounds:
             slowest = max(sent, key=lambda x: _bytes_us(system, x) + _latency_us(system, x))

@@ -50,7 +50,9 @@ def replayed(tmp_path):
 
 
 def test_every_attribute_is_tried():
-    assert {parse_given(text).attribute for _, text, _ in CHANGES} == ATTRIBUTES.keys()
+    of_collectives = {"dies", "aiv"}  # test_communication.py tries these.
+    tried = {parse_given(text).attribute for _, text, _ in CHANGES}
+    assert tried | of_collectives == ATTRIBUTES.keys()
 
 
 @pytest.mark.parametrize(("row", "text", "change"), CHANGES, ids=[x[1] for x in CHANGES])

@@ -52,6 +52,16 @@ def test_traffic_inside_and_between_servers_adds_up_and_a_type_has_its_own_dies(
     assert found[0].predicted_us == pytest.approx(on_a3.time_us)
 
 
+def test_a_row_with_shapes_states_its_size_and_may_run_on_the_vector_cores(tmp_path):
+    line = 'x,hcom_allReduce_,HCCL,50,"16,4096",DT_BF16,"16,4096",DT_BF16'
+    (usual,), (given,) = (
+        replayed(tmp_path, [line], None, ["dies=8", *x]).rows for x in ([], ["aiv=true"])
+    )
+    assert usual.call == "all_reduce(16x4096:bf16, dies=8)"
+    assert "it runs without the vector cores (aiv)" in usual.assumes
+    assert given.predicted_us < usual.predicted_us / 2
+
+
 def test_the_experts_dies_are_read_from_a_dispatchs_counts(tmp_path):
     lines = [
         'd,MoeDistributeDispatchV2,MIX_AIV,40,"12,2048;12,8",DT_BF16;INT32,"768,2048;768;98304;16;128",INT8;FLOAT;INT32;INT64;INT32',

@@ -145,7 +145,9 @@ def test_a_profile_is_read_as_the_calls_it_records():
         "sum(64x8x1024:fp32, dim=1)",
     ]
     for row, reason in zip(
-        rows[6:], ("cannot be told", "do not multiply", "FlashAttention", "HCCL"), strict=True
+        rows[6:],
+        ("cannot be told", "do not multiply", "FlashAttention", "states its size"),
+        strict=True,
     ):
         assert row.predicted_us is None
         assert reason in row.skipped

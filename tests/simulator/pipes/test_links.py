@@ -58,6 +58,14 @@ def test_the_pieces_of_a_large_tensor_use_both_levels_at_once():
     assert 80_000 < time_us("all_reduce", 640_000_000, 16) < 80_000 + 2_000 + 202
 
 
+@pytest.mark.parametrize(("dies", "measured_us"), [(8, 132), (16, 139), (32, 153)])
+def test_a_dispatch_takes_what_sgl_kernel_npu_measured(dies, measured_us):
+    """Its figures were derived from these times, in which the rows take longer than the links."""
+    x, chosen = sim.spec((128, 7168), "int8"), sim.spec((128, 8), "int32")
+    found = sim.simulate("moe_dispatch", x, chosen, dies=dies, experts=256, device="a3")
+    assert found.time_us == pytest.approx(measured_us, rel=0.05)
+
+
 def test_the_vector_cores_run_only_small_ones():
     def saved_us(size):
         return run("all_gather", size, 8, device="a3").time_us - (
