@@ -176,7 +176,7 @@ def _rule(names: Names | None, narrow: Narrow | None) -> Rule:
 
 def _by_groups(groups: Iterable[Table]) -> list[Rule]:
     """compressed-tensors targets modules by name, and those that are left by their class."""
-    by_name, by_class = [], []
+    by_name, by_class = list[Rule](), list[Rule]()
     for group in groups:
         narrow = _scheme(group) if group.get("weights") else None
         given = group.get("targets") or "Linear"

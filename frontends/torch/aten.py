@@ -201,8 +201,7 @@ def is_timed_whole(func: Any) -> bool:
     if not (schema.is_mutable or any("Tensor" in str(x.type) for x in schema.returns)):
         return True  # It makes no tensor.
     if func.namespace != "aten":
-        is_mapped = torch.Tag.pointwise in func.tags and func.namespace != "prims"
-        return is_mapped or "c10d" in func.namespace  # A collective only moves.
+        return torch.Tag.pointwise in func.tags and func.namespace != "prims"
     is_known = _is_free(func) or _translation(name, False) is not None
     return is_known or name in STREAMING or _is_pointwise(name)
 
@@ -228,7 +227,7 @@ def keeps_layout(func: Any) -> bool:
     return name in ("clone", "_to_copy", *UNINITIALISED) or name.endswith("_like")
 
 
-def _named(func: Any, args: Sequence[Any], kwargs: Arguments) -> dict[str, Any]:
+def named_arguments(func: Any, args: Sequence[Any], kwargs: Arguments) -> dict[str, Any]:
     formal = func._schema.arguments
     given = {x.name: value for x, value in zip(formal, args, strict=False)} | dict(kwargs)
     return {x.name: given.get(x.name, x.default_value) for x in formal}
@@ -238,7 +237,7 @@ def written_by(func: Any, args: Sequence[Any], kwargs: Arguments) -> list[Any]:
     """The arguments whose elements it changes."""
     if not func._schema.is_mutable or torch.Tag.inplace_view in func.tags:
         return []
-    arguments = _named(func, args, kwargs)
+    arguments = named_arguments(func, args, kwargs)
     changed = (x for x in func._schema.arguments if x.alias_info and x.alias_info.is_write)
     return tensors_in([arguments[x.name] for x in changed])
 
@@ -258,7 +257,7 @@ def rows_of(func: Any, args: Sequence[Any], kwargs: Arguments, result: Any) -> l
         outputs = written_by(func, args, kwargs)
     if not any(x.is_meta and x.numel() for x in tensors_in(outputs)):
         return []
-    arguments = _named(func, args, kwargs)
+    arguments = named_arguments(func, args, kwargs)
     for parameter in func._schema.arguments:
         if parameter.is_out:
             del arguments[parameter.name]

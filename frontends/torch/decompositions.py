@@ -88,6 +88,8 @@ def decomposition_of(func: Any) -> Callable[..., Any] | None:
     name: str = func.name()
     if func.namespace == "prims":  # torch's decompositions end in these.
         return getattr(func, "impl_aten", None)
+    if func.namespace == "fsdp":  # Its kernels are in Python, and the same for all devices.
+        return partial(func._op_dk, _KEYS.CPU)
     if found := _OWN.get(name) or decomposition_table.get(func):
         return found
     if name.endswith(".out") and (plain := _OWN.get(name.removesuffix(".out"))):

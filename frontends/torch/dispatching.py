@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
 from ascendsim.configs.dtypes import parse_dtype
 from ascendsim.configs.errors import InputError
@@ -24,6 +24,7 @@ from ascendsim.torch.aten import (
     rows_of,
 )
 from ascendsim.torch.autocast import Autocast
+from ascendsim.torch.collectives import Collectives, is_collective
 from ascendsim.torch.decompositions import decomposition_of
 from ascendsim.torch.following import Follower
 from ascendsim.torch.on_meta import DataDependenceError, OnMeta, callers_line, data_dependence
@@ -38,11 +39,13 @@ from ascendsim.torch.rows import (
     with_tensors,
     without_repeats,
 )
-from ascendsim.torch.signatures import Operand, Signature
+from ascendsim.torch.sharded import Sharding, is_wrapper, local_of
+from ascendsim.torch.signatures import COLLECTIVE, Operand, Signature
 from ascendsim.torch.threads import Threads
 from ascendsim.torch.twins import Twins
 
 MAX_CALLS = 500_000
+BACKWARD = "(backward)"  # The layer of all its launches.
 _READ_VALUES = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 _VIEW_NOTE = (
     "A view() is timed as a reshape(). torch_npu would refuse it, since its ops give contiguous "
@@ -99,6 +102,8 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         self.on_meta = OnMeta(self.twins, self.note, self.autocast)
         self.threads = Threads(self._modes)
         self.follower = Follower(self.twins, self.threads, self._paused)
+        self.collectives, self.sharding = Collectives(self, recording.notes), Sharding()
+        self._awaited: list[int] = []  # Storages, since the last launch that holds the die.
         self._one_call_at_a_time = threading.RLock()
         self._decomposing: list[Any] = []  # The outermost op names the launches.
         self._has_changed_a_layout = False
@@ -129,7 +134,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
 
     def storage(self, tensor: Any, existed: set[int] | None = None) -> int:
         """If it is new to us, it joins `existed`."""
-        own = tensor.untyped_storage()
+        own = local_of(tensor).untyped_storage()
         if own._cdata not in self._storages:
             self._storages[own._cdata] = (
                 (number := self.recording.storages.allocate(own.nbytes())),
@@ -149,12 +154,18 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         keywords = dict(kwargs or {})
         if self.on_meta.is_over:
             return func(*args, **keywords)
+        if types and any(map(is_wrapper, types)):
+            self.sharding.follow()
+            return NotImplemented
         with self._one_call_at_a_time, torch._C.DisableTorchFunction():
             if is_composite(func):  # As in inference mode.
                 with self:
                     return func._op_dk(COMPOSITE, *args, **keywords)
             # TorchScript comes here without passing OnMeta.
             args = with_tensors(lambda x: x if x.is_meta or not x.ndim else self.twins.of(x), args)
+            if is_collective(func):
+                with self:
+                    return self.collectives.run(func, args, keywords)
             if "device" in keywords and self._makes_a_tensor(func, args):
                 keywords["device"] = torch.device("meta")
             if not is_timed_whole(func) and self._is_on_the_die(args, keywords):
@@ -260,6 +271,10 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         result = func(*known.of(args), **kwargs)
         return with_tensors(lambda x: self.twins.of(x, is_constant=True), result)
 
+    def wait_for(self, tensors: Sequence[Any]) -> None:
+        """Nothing further starts on the die until the collectives that write them have ended."""
+        self._awaited += [self.storage(x) for x in tensors if x.is_meta]
+
     def note(self, *rows: Row) -> None:
         """Those of one call."""
         with self._one_call_at_a_time, unrecorded(), torch._C.DisableTorchFunction():
@@ -289,9 +304,22 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             self._stored(x, weights) if x is not None and x.is_meta else None for x in row.inputs
         )
         in_backward = torch._C._current_graph_task_id() >= 0
-        layer = "(backward)" if in_backward else self.follower.layer
+        layer = self.follower.label or (BACKWARD if in_backward else self.follower.layer)
         writes = tuple(map(self._stored, row.outputs))
         name = name_of(self._decomposing[0]) if self._decomposing else row.name
         signature = self._signatures[key]
-        recording.calls.append(LibraryCall(name, signature, reads, writes, layer, self._issue))
+        if row.type == COLLECTIVE:
+            name, self._issue = row.name, Issue.COLLECTIVE
+            self.twins.values.forget(row.outputs)
+        how = self._issue, row.overlaps, tuple(self._awaited)
+        recording.calls.append(LibraryCall(name, signature, reads, writes, layer, *how))
+        if not row.overlaps:
+            self._awaited.clear()
         self._issue = Issue.FURTHER
+
+
+def current_recorder() -> Recorder:
+    """For code that runs in a recording, and launches what torch has no op for."""
+    recorder = _get_current_dispatch_mode()
+    assert isinstance(recorder, Recorder)
+    return recorder

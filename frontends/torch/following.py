@@ -49,6 +49,7 @@ class Follower:
         self._paths = defaultdict[int, list[str]](list)  # By thread.
         self._kept: set[int] = set()
         self._undo = ExitStack()
+        self.label = ""  # It stands for the layer.
 
     @property
     def _path(self) -> list[str]:
@@ -57,6 +58,14 @@ class Follower:
     @property
     def layer(self) -> str:
         return self._path[-1] if self._path else ""
+
+    @contextmanager
+    def labelled(self, label: str) -> Iterator[None]:
+        before, self.label = self.label, label
+        try:
+            yield
+        finally:
+            self.label = before
 
     @contextmanager
     def following(self) -> Iterator[None]:
@@ -109,6 +118,9 @@ class Follower:
             optimiser.state = defaultdict(dict)
             for weight, own in state.items():
                 optimiser.state[self._twins.of(weight)] = with_tensors(self._twins.of, own)
+        for group in optimiser.param_groups:  # As torch chooses on an NPU, and not on meta.
+            if group.get("foreach", False) is None and not group.get("fused"):
+                group["foreach"] = not (group.get("differentiable") or torch.is_tensor(group["lr"]))
         if not state and not any(map(callable, (*args[1:], *kwargs.values()))):
             self._make_state(optimiser)
 

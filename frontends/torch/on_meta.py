@@ -5,6 +5,7 @@ from __future__ import annotations
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -16,6 +17,7 @@ from ascendsim.configs.errors import InputError
 from ascendsim.torch import whole_ops
 from ascendsim.torch.autocast import Autocast
 from ascendsim.torch.rows import Arguments, tensors_in, unrecorded, with_tensors
+from ascendsim.torch.sharded import by_heads, is_sharded
 from ascendsim.torch.twins import Twins
 
 _NOT_THE_CALLERS = str(Path(torch.__file__).parent), str(Path(__file__).parent.parent)
@@ -94,6 +96,8 @@ class OnMeta(TorchFunctionMode):  # type: ignore[misc]
             case "to":  # A number stays on the host.
                 dtypes = [x for x in (*args, *keywords.values()) if isinstance(x, torch.dtype)]
                 return args[0].to(*dtypes or [x.dtype for x in tensors_in(args)[-1:]])
+            case "scaled_dot_product_attention" if is_sharded(tensors_in(given)[0]):
+                return by_heads(partial(whole_ops.torch_attention, self._note), *args, **keywords)
             case "scaled_dot_product_attention":
                 return whole_ops.torch_attention(self._note, *args, **keywords)
             case "attend":

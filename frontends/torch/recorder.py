@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import threading
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -17,9 +18,21 @@ from ascendsim.ops.ir.tensors import Spec, spec
 from ascendsim.torch.dispatching import Recorder, Rewrite
 from ascendsim.torch.on_meta import callers_line, npu_methods
 from ascendsim.torch.recording import Recording
+from ascendsim.torch.replicas import replicas_followed
 from ascendsim.torch.rows import Arguments
 
 _ONE_AT_A_TIME = threading.RLock()  # torch's hooks and some flags of its modes are global.
+_NO_GROUP = "process group has not been initialized", "group type: <class 'NoneType'>"
+
+
+@contextmanager
+def _distributed(recorder: Recorder) -> Iterator[None]:
+    if not torch.distributed.is_available():  # Some builds of torch lack it.
+        yield
+        return
+    with recorder.collectives.following(), replicas_followed(recorder), recorder.sharding:
+        recorder.sharding.follow()
+        yield
 
 
 def _as_tensor(given: Any) -> Any:
@@ -69,13 +82,19 @@ def record(
         with _ONE_AT_A_TIME, follower.following(), npu_methods():
             if isinstance(owner := getattr(subject, "__self__", None), torch.nn.Module):
                 follower.keep_module(owner)  # Calling its method passes no hook.
-            with recorder.autocast.for_any_accelerator():
+            with recorder.autocast.for_any_accelerator(), _distributed(recorder):
                 result = recorder.threads.run(lambda: subject(*given[0], **given[1]))
     except SimError:
         raise
     except Exception as error:
         cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
         line = callers_line(traceback.extract_tb(error.__traceback__))
+        if any(words in cause for words in _NO_GROUP):
+            raise InputError(
+                f"{name} uses torch.distributed{line}, and there is no process group. First call "
+                'torch.distributed.init_process_group("fake", rank=0, world_size=8), with your '
+                "number of dies."
+            ) from error
         raise InputError(f"{name} fails on these operands{line}, with {cause}") from error
     finally:
         recorder.on_meta.is_over = True

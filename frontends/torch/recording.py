@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from ascendsim.configs.errors import InputError
 from ascendsim.configs.model import Device
+from ascendsim.configs.system import System
 from ascendsim.configs.units import size
 from ascendsim.ops.ir.finding import Finding
 from ascendsim.ops.ir.options import Options
@@ -23,7 +24,7 @@ from ascendsim.simulator.measured.library_kernels import Die, library_kernel
 from ascendsim.simulator.measured.workload import Workload
 from ascendsim.torch.copies import Step, Work
 from ascendsim.torch.routing import route_of
-from ascendsim.torch.signatures import Signature
+from ascendsim.torch.signatures import COLLECTIVE, Signature
 
 _RULE = "model"
 
@@ -35,6 +36,8 @@ class LibraryCall(NamedTuple):
     writes: tuple[Stored | None, ...]
     layer: str = ""
     issue: Issue = Issue.CALL
+    overlaps: bool = False
+    awaits: tuple[int, ...] = ()  # The storages of collectives for which the program waited before.
 
     @property
     def moved_bytes(self) -> int:
@@ -50,15 +53,17 @@ class Recording(Subject):
     notes: list[str] = field(default_factory=list)
     options: Options = Options(cache="in-model")  # noqa: RUF009  It is frozen.
     fuses: bool = False
-    # Products with one die, as A2 and A3, share their launches.
-    _on_die: dict[Die, _Routed] = field(default_factory=dict)
+    # Products with one die, as A2 and A3, share their launches, unless those use the links.
+    _on_die: dict[tuple[Die, System | None], _Routed] = field(default_factory=dict)
 
     def trace(self, device: Device, choices: Choices | None, need: Need) -> Trace:
         routed = _Routed((), self.storages, self._lacking_dtypes(device), ())
         if not routed.findings:
-            if (die := Die.of(device)) not in self._on_die:
-                self._on_die[die] = _Router(self, die).routed()
-            routed = self._on_die[die]
+            communicates = any(call.signature.type == COLLECTIVE for call in self.calls)
+            key = (die := Die.of(device)), device.system if communicates else None
+            if key not in self._on_die:
+                self._on_die[key] = _Router(self, die).routed()
+            routed = self._on_die[key]
         notes = (
             f"On {device.product}, {name} runs on the AI CPU, since no kernel of it for the AI "
             f"cores takes {reason}. Its time there is a rough estimate."
@@ -144,6 +149,7 @@ class _Router:
             if is_copy:
                 self._prepared[step.work, reads] = writes[0]
             self._launch(call._replace(reads=reads, writes=writes, issue=issue), step)
+            call = call._replace(awaits=())
             issue = Issue.FURTHER
 
     def _launch(self, call: LibraryCall, step: Step) -> None:
@@ -158,9 +164,11 @@ class _Router:
         elif isinstance(work, Workload) and kernel.graph:
             reads = _bound(reads, work.input_places)
             writes = _bound(writes, work.outputs or range(len(kernel.graph.outputs)))
-        self._launches.append(
-            Launch(kernel, name, reads, writes, call.layer, is_missing, call.issue)
-        )
+        reads += tuple(
+            Stored(storage, 0, 0) for storage in call.awaits
+        )  # A launch waits for those.
+        launch = Launch(kernel, name, reads, writes, call.layer, is_missing, call.issue)
+        self._launches.append(launch._replace(overlaps=call.overlaps and not step.name))
 
     def _kernel(self, work: Work) -> Kernel | str:
         cache_state = self._recording.options.cache

@@ -11,7 +11,7 @@ from ascendsim.ops.ir.tensors import Spec
 from ascendsim.ops.stacks.library.ai_cpu import CpuWork
 from ascendsim.simulator.measured.workload import Workload
 from ascendsim.torch.copies import Held, Route, Work, sifting, without_repeats
-from ascendsim.torch.signatures import FP64, Operand, Signature
+from ascendsim.torch.signatures import COLLECTIVE, FP64, Operand, Signature
 
 # These have no kernel of their own, but whichever steps their views and dtypes need.
 COPY = "Copy"  # It is what was called, so its last step takes the call's name.
@@ -29,7 +29,7 @@ def route_of(row: Signature, device: Device) -> Route:
     if row.type in (COPY, STAGING):
         _copy(route, row)
         return route
-    reason = _off_the_cores(row, library)
+    reason = "" if row.type == COLLECTIVE else _off_the_cores(row, library)
     work: Work = _cpu_work(row, reason) if reason else row.workload
     if isinstance(work, str):  # What stands for it moves its operands once, however they lie.
         held = [x and Held(n, x.spec) for n, x in enumerate(row.inputs + row.outputs)]

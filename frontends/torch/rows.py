@@ -15,6 +15,7 @@ class Row(NamedTuple):
     inputs: Sequence[Any]
     outputs: Sequence[Any]
     attributes: Mapping[str, Any] = {}
+    overlaps: bool = False  # A collective that the die does not wait for.
 
 
 Arguments = Mapping[str, Any]  # Of an aten call, by the names in its schema.

@@ -8,11 +8,13 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from ascendsim.configs.errors import InputError
+from ascendsim.ops.ir.options import Options
 from ascendsim.ops.ir.tensors import MAX_RANK, Spec, View
 from ascendsim.simulator.measured.library.table import workload_of
-from ascendsim.simulator.measured.workload import Workload
+from ascendsim.simulator.measured.workload import Input, Workload
 
 FP64 = "float64"
+COLLECTIVE = "Collective"  # Its attributes are its `op`, and the keywords of that.
 # Their arithmetic outweighs their bytes, so no copy can stand for them.
 _PRODUCTS = ("MatMul", "GroupedMatmul", "QuantBatchMatmul", "Conv", "Attention", "TriangularSolve")
 
@@ -47,6 +49,10 @@ class Signature:
     @cached_property
     def workload(self) -> Workload | str:
         """Of its own kernel, on dense operands. Or why there is none."""
+        if self.type == COLLECTIVE:
+            x, keywords = self.operands[0].spec, dict(self.attributes)
+            op = keywords.pop("op")
+            return Workload(op, (Input(x.shape, x.dtype),), tuple(keywords.items()), Options())
         if self.foreign_dtype:
             return f"the AI cores have no {self.foreign_dtype}. Use fp32 or bf16"
         if any(len(x.spec.shape) > MAX_RANK for x in self.operands):

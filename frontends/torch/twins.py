@@ -10,6 +10,7 @@ import torch
 
 from ascendsim.torch.aten import UNINITIALISED, name_of, written_by
 from ascendsim.torch.rows import Arguments, storage_id, tensors_in, unrecorded, with_tensors
+from ascendsim.torch.sharded import is_sharded, local_of
 
 _MOST_KNOWN_ELEMENTS = 1 << 22
 
@@ -45,7 +46,7 @@ class KnownValues:
         self._on_cpu[storage_id(twin)] = given.untyped_storage().clone()
 
     def has(self, x: Any) -> bool:
-        return not x.is_meta or storage_id(x) in self._known
+        return not x.is_meta or storage_id(local_of(x)) in self._known
 
     def follow(self, func: Any, args: Sequence[Any], kwargs: Arguments, result: Any) -> None:
         if func.is_view or torch.Tag.inplace_view in func.tags:
@@ -63,8 +64,11 @@ class KnownValues:
             self._pending.append((func, *call))
             self._known |= {storage_id(x): x.untyped_storage() for x in made}
         else:
-            for x in made:
-                self._known.pop(storage_id(x), None)
+            self.forget(made)
+
+    def forget(self, tensors: Sequence[Any]) -> None:
+        for x in tensors:
+            self._known.pop(storage_id(x), None)
 
     def of(self, given: Any) -> Any:
         """Arguments, with a CPU tensor for each that is known."""
@@ -101,20 +105,27 @@ class Twins:
             return given
         if id(given) not in self._twins:
             with unrecorded():
-                stays = not (given.ndim or given.requires_grad)
+                stays = not (given.ndim or given.requires_grad or is_sharded(given))
                 twin = given.clone() if stays else self._meta_twin(given, is_constant)
             self._twins |= {id(given): (given, twin), id(twin): (twin, twin)}
         return self._twins[id(given)][1]
 
     def _meta_twin(self, given: Any, is_constant: bool) -> Any:
+        if is_sharded(given):
+            twin = type(given)(self.of(local_of(given)), given._spec, requires_grad=False)
+        else:
+            twin = self._on_meta(given, is_constant)
+        twin.requires_grad_(given.requires_grad)
+        if given.is_leaf and given.grad is not None:
+            twin.grad = self.of(given.grad)
+        return twin
+
+    def _on_meta(self, given: Any, is_constant: bool) -> Any:
         is_new = storage_id(given) not in self._storages
         fresh = torch.UntypedStorage(given.untyped_storage().nbytes(), device="meta")
         twin = _on(self._storages.setdefault(storage_id(given), fresh), given)
         if is_new and _is_small(given) and (is_constant or _may_steer(given)):
             self.values.add(twin, given)
-        twin.requires_grad_(given.requires_grad)
-        if given.is_leaf and given.grad is not None:
-            twin.grad = self.of(given.grad)
         return twin
 
     def restore_gradients(self) -> None:

@@ -102,7 +102,9 @@ def _within_window(query: Any, key: Any, value: Any, window: int) -> Any:
     late = attend(query[:, :, early:], key[:, :, -window:], value[:, :, -window:], False)
     if not early:
         return late
-    attend(query[:, :, :early], key[:, :, : window - 1], value[:, :, : window - 1], True)
+    first = attend(query[:, :, :early], key[:, :, : window - 1], value[:, :, : window - 1], True)
+    if late.requires_grad:  # The gradient must reach both.
+        return torch.cat([first.transpose(1, 2), late.transpose(1, 2)], 1).transpose(1, 2)
     batch, heads, tokens, _ = query.shape
     return late.new_empty(batch, tokens, heads, late.shape[3]).transpose(1, 2)
 

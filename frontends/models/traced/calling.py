@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from inspect import signature
 from typing import Any
 
@@ -12,7 +13,7 @@ from ascendsim.configs.errors import InputError
 from ascendsim.models.asked import Asked
 from ascendsim.models.config import context_notes, positions_of
 from ascendsim.models.traced.attention import ServedCache, plain_cache
-from ascendsim.models.traced.recording import recorded
+from ascendsim.models.traced.recording import StepError, recorded
 
 _DEFAULT_IMAGE_SIZE = 224
 _CACHE_KEYWORDS = "cache", "past_key_values", "cache_params"
@@ -90,6 +91,21 @@ class StepCall:
         if not self.sees_only and "decoder_input_ids" in self.takes:
             keywords["decoder_input_ids"] = _ids(self.batch, context)
         return keywords | ({"use_cache": False} if hasattr(self.text, "use_cache") else {})
+
+    def lossless(self) -> StepError:
+        return StepError(
+            f"{type(self.model).__name__} has no loss to train by. Name a class with a head, such "
+            "as one ForCausalLM or ForMaskedLM, in the config's architectures."
+        )
+
+    def learning(self, context: int) -> dict[str, Any]:
+        if "labels" not in self.takes:
+            raise self.lossless()
+        keywords = self.encoding(context) if self.has_encoder or not self.generates else {}
+        keywords = keywords or {"input_ids": _ids(self.batch, context), "use_cache": False}
+        is_one_label = re.search("(Sequence|Image|Video)Classif", type(self.model).__name__)
+        shape = (self.batch,) if is_one_label else (self.batch, context)
+        return keywords | {"labels": torch.empty(shape, dtype=torch.int64, device="meta")}
 
     def generating(self, context: int, tokens: int) -> dict[str, Any]:
         cache_keyword = next((name for name in _CACHE_KEYWORDS if name in self.takes), None)

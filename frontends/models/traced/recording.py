@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 from unittest.mock import patch
@@ -20,8 +21,8 @@ MAX_STEP_CALLS = 200_000
 _CALLS_TO_JUDGE_BY = 2000
 
 
-class _TooLongError(InputError):
-    """The step would take minutes to trace."""
+class StepError(InputError):
+    """It is about the step, and not about the sizes in the config."""
 
 
 class _Pace:
@@ -38,7 +39,7 @@ class _Pace:
         self._calls += 1
         expected = self._calls * max(1, self._layers / max(1, self._begun))
         if self._begun and self._calls > _CALLS_TO_JUDGE_BY and expected > MAX_STEP_CALLS:
-            raise _TooLongError(
+            raise StepError(
                 f"its class in transformers launches over {MAX_STEP_CALLS:,} ops for this step. "
                 "Take fewer --tokens or, if it has a served form, --engine server."
             )
@@ -54,14 +55,18 @@ def _with_a_delta_rule(model: Any) -> list[Any]:
 
 
 def recorded(
-    model: Any, keywords: dict[str, Any], quantiser: Quantiser | None = None
+    model: Any,
+    keywords: dict[str, Any],
+    quantiser: Quantiser | None = None,
+    finish: Callable[[Any], None] = lambda result: None,
 ) -> tuple[Recording, Any]:
-    """With what the model returns."""
+    """With what the model returns. What `finish` does with that is recorded too."""
     results, layers = [], [x for x in model.modules() if isinstance(x, GradientCheckpointingLayer)]
     pace = _Pace(len(layers), quantiser)
 
     def step(**given: Any) -> Any:
         results.append(model(**given))
+        finish(results[0])
         return results[0]
 
     step.__name__ = type(model).__name__
@@ -72,7 +77,7 @@ def recorded(
             for module in _with_a_delta_rule(model):
                 hooks.enter_context(patch.object(module, "is_torchdynamo_exporting", lambda: True))
             return record(step, (), keywords, pace), results[0]
-    except _TooLongError:
+    except StepError:
         raise
     except DataDependenceError as error:
         raise InputError(

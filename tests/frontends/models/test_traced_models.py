@@ -48,7 +48,7 @@ def test_the_cache_counts_towards_the_dies():
     report = model("qwen3-8b", "--batch", "128", "--context", "8192", "--device", "a2")
     assert report["step"]["kv_cache_bytes"] == 128 * 8192 * 36 * 2 * 8 * 128 * 2 == 144 * GIB
     fit = report["products"]["a2"]
-    assert (fit["fits"], fit["dies"]) == (False, 3)  # With 15 GiB of weights, on dies of 64.
+    assert (fit["fits"], fit["dies"]) == (False, 4)  # With 15 GiB of weights, 2 x 64 are too few.
     assert fit["tokens_per_s"] == pytest.approx(128e6 / fit["step_us"])
     assert any("extrapolated" in note for note in report["notes"])
 
@@ -199,6 +199,73 @@ def test_the_configs_own_types_hold(step, declared, matrix_bytes, other_bytes):
     matrices = 2 * 256 * (2 * 256 + 2 * 128 + 4 * 3 * 256 + 4)
     others = 1024 * 256 + 5 * 256
     assert found["weight_bytes"] == matrices * matrix_bytes + others * other_bytes
+
+
+LLAMA = SMALL | {"model_type": "llama"}
+LAYER_WEIGHTS = 256 * (2 * 256 + 2 * 128 + 3 * 256)
+LLAMA_BYTES = 2 * (2 * LAYER_WEIGHTS + 2 * 1024 * 256 + 5 * 256)
+
+
+@pytest.fixture
+def laid_out(tmp_path):
+    def run(config, **flags):
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        found = sim.model(tmp_path, engine="transformers", device="a2", context=64, **flags)
+        return found.step, found.products["a2"], found.results["a2"]
+
+    return run
+
+
+def test_replicas_share_the_batch(laid_out):
+    whole, fit, result = laid_out(LLAMA, batch=7, dp=4)
+    assert result.step_us == laid_out(LLAMA, batch=2)[2].step_us
+    sequence_bytes = 2 * 64 * TOKEN_BYTES
+    assert (whole.kv_cache_bytes, fit.memory.kv_cache_bytes) == (
+        7 * sequence_bytes,
+        2 * sequence_bytes,
+    )
+
+
+def test_tp_cuts_by_the_classs_plan(laid_out):
+    whole, fit, result = laid_out(LLAMA | {"tie_word_embeddings": True}, batch=3, tp=2)
+    matrices, norms = 2 * LAYER_WEIGHTS + 1024 * 256, 5 * 256
+    assert whole.weight_bytes == 2 * (matrices + norms)
+    assert fit.memory.weight_bytes == 2 * (matrices / 2 + norms)
+    assert fit.memory.kv_cache_bytes == whole.kv_cache_bytes / 2
+    sums, logits = share(result, "all_reduce"), share(result, "all_gather")
+    assert sums.launches == 1 + 2 * 2  # After the embedding, and each o_proj and down_proj.
+    assert sums.longest == f"all_reduce({3 * 256}:bf16, dies=2)"
+    assert logits.longest == f"all_gather({3 * 512}:bf16, dies=2)"
+
+
+def test_training_sums_and_optimises_once_for_all_micro_batches(laid_out):
+    windowed = LLAMA | {"model_type": "mistral", "sliding_window": 16}
+    for count in (1, 3):
+        _, fit, result = laid_out(windowed, train=True, dp=2, batch=4 * count, micro_batch=2)
+        assert share(result, "mm").launches == count * 3 * (2 * 7 + 1)  # Two gradients for each.
+        assert share(result, "attention_backward").launches == count * 2 * 2  # In two parts.
+        assert share(result, "all_reduce").launches == 2  # The first MiB, and the rest.
+        assert share(result, "_foreach_sqrt").launches == 1
+        memory = fit.memory
+        assert (memory.gradient_bytes, memory.optimiser_bytes) == (2 * LLAMA_BYTES, 2 * LLAMA_BYTES)
+        # The first bucket is summed while the layers before it are at work.
+        assert fit.split.communication_us < 0.7 * share(result, "all_reduce").time_us
+
+
+@pytest.mark.parametrize(
+    ("config", "flags", "words"),
+    [
+        (LLAMA, {"pp": 2}, "only a served step has --pp"),
+        (LLAMA, {"tp": 4}, "divide the 2 KV heads.*nearest legal layout is --tp 2"),
+        (LLAMA, {"tp": 2, "train": True}, "trains with --dp alone"),
+        (EXPERTS, {"tp": 2}, "only a served step cuts experts"),
+        (T5, {"tp": 2}, "no tp_plan"),
+        (LLAMA | {"architectures": ["LlamaModel"]}, {"train": True}, "has no loss"),
+    ],
+)
+def test_a_layout_that_a_class_lacks_is_refused(laid_out, config, flags, words):
+    with pytest.raises(sim.InputError, match=words):
+        laid_out(config, **flags)
 
 
 def test_an_encoder_runs_only_in_the_first_step(step):
