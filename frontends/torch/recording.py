@@ -164,9 +164,8 @@ class _Router:
         elif isinstance(work, Workload) and kernel.graph:
             reads = _bound(reads, work.input_places)
             writes = _bound(writes, work.outputs or range(len(kernel.graph.outputs)))
-        reads += tuple(
-            Stored(storage, 0, 0) for storage in call.awaits
-        )  # A launch waits for those.
+        # A launch waits for all that it reads.
+        reads += tuple(Stored(storage, 0, 0) for storage in call.awaits)
         launch = Launch(kernel, name, reads, writes, call.layer, is_missing, call.issue)
         self._launches.append(launch._replace(overlaps=call.overlaps and not step.name))
 
