@@ -56,8 +56,8 @@ class Experts(Frozen):
     fused_least_dies: Count  # From so many, the fused dispatch and combine are used,
     fused_most_experts: Count  # with up to so many experts on a die.
     fused_start_us: Amount
-    fused_peer_us: Amount
-    fused_row_ns: Amount  # For each copy of a token, while the links work.
+    fused_elements_per_ns: Rate  # Of the tokens' copies, while the links work.
+    fused_doubling_cost: Amount  # The share that both gain with each doubling of the dies.
     # For more tokens than those take. Few dies are at most as many as a token has experts.
     large_steps: Literal["all_gather", "all_to_all", "all_gather on few dies"]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from numbers import Real
 from typing import Any
@@ -79,11 +80,11 @@ class Asked:
         return context, self.tokens or (1 if generates and not self.train else context)
 
 
-def _layout(ways: dict[str, int]) -> Layout | None:
+def layout_of(ways: Mapping[str, int]) -> Layout | None:
     """With no --dp, there are as many replicas as --ep needs."""
     if not ways:
         return None
-    layout = Layout(**{"dp": ceil_div(ways.get("ep", 1), ways.get("tp", 1))} | ways)
+    layout = Layout(**{"dp": ceil_div(ways.get("ep", 1), ways.get("tp", 1)), **ways})
     need(
         max(layout.dies, layout.ep) <= MAX_DIES,
         f"tp x dp x pp, and ep, are at most {MAX_DIES:,} dies. Take fewer.",
@@ -121,7 +122,7 @@ def parse_asked(**given: Any) -> Asked:
         known[name] = parse_flag(name, known[name])
     for name in known.keys() & _CHOICES:
         known[name] = parse_choice(f"--{name}", known[name], _CHOICES[name])
-    layout = _layout({name: known.pop(name) for name in _WAYS if name in known})
+    layout = layout_of({name: known.pop(name) for name in _WAYS if name in known})
     if known.get("train"):  # By default each replica takes one micro-batch.
         known.setdefault("batch", (layout or Layout()).dp * known.get("micro_batch", 1))
     asked = Asked(**known, layout=layout)

@@ -20,7 +20,6 @@ from ascendsim.ops.ir.sites import Choices
 from ascendsim.ops.ir.subject import Need, Subject
 from ascendsim.ops.ir.trace import Launch, Storages, Trace
 from ascendsim.reports.summary.model import Layout, Memory, Step
-from ascendsim.simulator.schedule.lifetimes import peak_activation_bytes
 
 _MOST_CHOSEN_DIES = 4096
 _MOST_TRIED = 8  # Layouts of each number of dies.
@@ -53,14 +52,13 @@ class ModelStep(Subject):
     def _trace(self, precision: Precision, device: Device) -> Trace:
         """What one die launches in the layout that `layout_on` gives."""
 
+    @abstractmethod
     def broken_rule(self, layout: Layout) -> str:
         """The first that it breaks, as a clause with no full stop, or nothing."""
-        return "a traced class runs on one die" * (layout != Layout())
 
+    @abstractmethod
     def on_die(self, precision: Precision, device: Device, layout: Layout) -> OnDie:
         """For the fullest one."""
-        held, trace = self.held(precision), self._trace(precision, device)
-        return OnDie(held.weight_bytes, held.cache_bytes, peak_activation_bytes(trace))
 
     def asking(self, asked: Asked) -> ModelStep:
         """Another step of the same model."""

@@ -102,7 +102,7 @@ def fit_of(subject: ModelStep, device: Device, run: Run) -> Fit:
         subject.fits(device, asked.layout or Layout()),
         layout.dies if is_chosen else max(2, ceil(subject.least_dies(device))),
         device.memory.hbm_bytes, step_us, run.step_bound, subject.memory(device, layout), layout,
-        run.split, run.roofline.compute_us / step_us,
+        run.split, (run.roofline.cube_us or 0) / step_us,
     )  # fmt: skip
 
 

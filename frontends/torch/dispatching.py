@@ -311,6 +311,8 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         if row.type == COLLECTIVE:
             name, self._issue = row.name, Issue.COLLECTIVE
             self.twins.values.forget(row.outputs)
+        if in_backward and self._issue is Issue.CALL:
+            self._issue = Issue.BACKWARD
         how = self._issue, row.overlaps, tuple(self._awaited)
         recording.calls.append(LibraryCall(name, signature, reads, writes, layer, *how))
         if not row.overlaps:

@@ -131,7 +131,7 @@ class _Router:
     def _add(self, call: LibraryCall) -> None:
         route, issue = self._route_of(call.signature), call.issue
         slots = [*call.reads, *call.writes, *[None] * len(route.temporary_bytes)]
-        if issue is Issue.CALL:
+        if issue in (Issue.CALL, Issue.BACKWARD):
             self._prepared.clear()
         # The rows of one call, such as a conv's two gradients, share the copies of their inputs.
         earlier = self._prepared.copy()

@@ -98,6 +98,7 @@ class Issue(Enum):
     """How the host starts a launch, and what a trace calls that."""
 
     CALL = "call {}"  # As the first kernel of a torch call.
+    BACKWARD = "call {} in autograd"  # The same with no Python, so that the launch hides behind it.
     FURTHER = "launch {}"  # As a later kernel of the same call.
     TRITON = "call {} in Triton"
     COLLECTIVE = "call {} in HCCL"

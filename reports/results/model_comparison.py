@@ -45,9 +45,9 @@ def rate_text(rate: float) -> str:
 def _fits_text(fit: Fit) -> str:
     if fit.fits:
         return f"yes, in {size(fit.hbm_bytes)}"
-    if fit.layout.dies > 1 and not fit.is_held:
-        return f"no, not in {size(fit.hbm_bytes)}"
-    return f"no: {fit.dies:,} dies of {size(fit.hbm_bytes)}"
+    if fit.is_held or fit.memory is None:
+        return f"no: {fit.dies:,} dies of {size(fit.hbm_bytes)}"
+    return f"no, not in {size(fit.hbm_bytes)}"
 
 
 class ModelComparison(Comparison):

@@ -37,8 +37,8 @@ class Plan(Report):
         if met:
             best, own = max(met, key=lambda pair: pair[0].tokens_per_s_per_die)
             return (
-                f"Best: {own.product} ({own.device}), {rate_text(best.tokens_per_s_per_die)} tokens "
-                f"a second and die, with {best.layout} and a batch of {best.batch:,}"
+                f"Best: {own.product} ({own.device}), {rate_text(best.tokens_per_s_per_die)} "
+                f"tokens a second and die, with {best.layout} and a batch of {best.batch:,}"
             )
         is_near = any(own.nearest for own in self.products.values())
         return "Nothing meets the target" if is_near else "Nothing holds this model"
@@ -49,7 +49,8 @@ class Plan(Report):
         within = " and ".join(f"{ms:,g} ms {what}" for ms, what in targets if ms)
         return (
             f"{step.model} in {step.weights}: {_WORK.get(step.kind, 'running')} at a context of "
-            f"{step.context:,}{f', within {within}' * bool(within)}, on up to {goal.max_dies:,} dies"
+            f"{step.context:,}{f', within {within}' * bool(within)}, on up to "
+            f"{goal.max_dies:,} dies"
         )
 
     def _choices(self) -> Iterator[tuple[ProductPlan, str, Choice]]:

@@ -61,6 +61,7 @@ class Result(Report):
         self.time_us: float = run.time_us
         self.aicore_us: float = run.aicore_us
         self.step_us: float | None = run.step_us
+        self.split = run.split
         self.pipes: dict[str, PipeUse] = run.pipes
         self.memory: dict[str, MemoryUse] = run.memory
         self.traffic: Traffic = run.traffic

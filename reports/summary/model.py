@@ -125,7 +125,7 @@ class Fit:
     memory: Memory | None = None
     layout: Layout = Layout()
     split: Split | None = None
-    share_of_peak: float | None = None  # Of the step, what its arithmetic takes at the peak rate.
+    share_of_peak: float | None = None  # Of the step, what its products take at the cube's peak.
 
     @property
     def is_held(self) -> bool:

@@ -87,6 +87,7 @@ class Roofline:
     memory_us: float  # The bytes that must cross HBM, at its peak.
     compute_share: float
     memory_share: float
+    cube_us: float | None = None  # The part of compute_us that is the cube's.
 
 
 @dataclass(frozen=True)

@@ -57,6 +57,7 @@ def costs_of(timings: Sequence[Timing], clock_mhz: float) -> list[Cost]:
 def issue_us(host: Host) -> dict[Issue, float]:
     return {
         Issue.CALL: host.call_us + host.launch_us,
+        Issue.BACKWARD: max(host.call_us, host.launch_us),
         Issue.FURTHER: host.launch_us,
         Issue.TRITON: host.triton_call_us + host.launch_us,
         Issue.COLLECTIVE: host.collective_call_us + host.launch_us,

@@ -37,6 +37,7 @@ class Totals:
     busy: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PIPES, 0.0))
     parts: list[float] = field(default_factory=lambda: [0.0] * 5)  # A Breakdown, less the launch.
     compute_cycles: float = 0
+    cube_cycles: float = 0  # Its share of those.
     read_bytes: float = 0
     write_bytes: float = 0
     hbm_bytes: float = 0
@@ -72,6 +73,7 @@ class Totals:
         if kernel_unit not in ("", stage.unit):
             return
         self.compute_cycles += uses * ideal.get("CUBE" if on_cube else "VECTOR", 0) / cores
+        self.cube_cycles += uses * ideal.get("CUBE", 0) / cores * on_cube
         pipe, finish = bounding_pipe(busy), timing.mean_finish_cycles * costed.cores
         levels = [ideal[pipe], alone[pipe], busy[pipe], finish, timing.cycles * stage.cores]
         below = 0.0

@@ -47,19 +47,20 @@ def _roofline_us(launch: Written, specs: list[Spec], device: Device) -> float:
     macs, used = 0.0, [1]
     if op in _PRODUCTS:
         rows = specs[0].elements / specs[0].shape[-2 if keywords.get("a_trans") else -1]
-        depth = specs[0].elements / rows
-        macs = rows * specs[1].shape[-2] * specs[1].shape[-1] * (depth > 0)
+        macs = rows * specs[1].shape[-2] * specs[1].shape[-1]
         used = [n > 0 for n in keywords.get("group_sizes", used)]
         read_bytes -= round(specs[1].size_bytes * (1 - sum(used) / len(used)))
     elif op.startswith("attention"):
         macs = 2 * specs[0].elements * specs[1].shape[2 if keywords.get("layout") else 1]
     elif op in _GATHERS:
         read_bytes = written_bytes
-    rates = device.cube.macs_per_cycle
-    rate = rates.get(specs[0].dtype, 0) if macs else 0
-    macs_per_us = (rate or max(rates.values())) * device.cores_of("cube") * device.clock_mhz
+    bits = specs[0].dtype.bits if macs else 16
+    macs_per_cycle = device.cube.macs_per_cycle["fp16"] * 16 / bits * device.cores_of("cube")
     bytes_us = (read_bytes + written_bytes) / device.bandwidth.hbm_peak_gb_s / 1e3
-    return _USUAL_START_US + hypot(bytes_us, macs / macs_per_us) / _USUAL_EFFICIENCY
+    return (
+        _USUAL_START_US
+        + hypot(bytes_us, macs / macs_per_cycle / device.clock_mhz) / _USUAL_EFFICIENCY
+    )
 
 
 class _Family:

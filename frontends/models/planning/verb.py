@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from functools import partial
-from math import ceil, isfinite, prod
+from math import ceil, isfinite
 from numbers import Real
 from typing import Any
 
@@ -18,7 +18,7 @@ from ascendsim.configs.errors import InputError, excerpt, need
 from ascendsim.configs.loader import DeviceLike
 from ascendsim.configs.model import Device
 from ascendsim.configs.system_loader import SystemLike
-from ascendsim.models.asked import DEFAULT_MAX_DIES, Asked, parse_asked
+from ascendsim.models.asked import DEFAULT_MAX_DIES, Asked, layout_of, parse_asked
 from ascendsim.models.layouts import layouts_of, usual_counts
 from ascendsim.models.memory import usable_bytes
 from ascendsim.models.planning.points import Point
@@ -66,7 +66,7 @@ def _layouts(subject: ModelStep, task: _Task) -> Iterator[Layout]:
     """The legal ones that can hold the weights."""
     device, pinned, goal = task.device, task.pinned, task.goal
     most = min(goal.max_dies, device.system.dies)
-    least = prod(n for way, n in pinned.items() if way != "ep")
+    least = (layout_of(pinned) or Layout()).dies
     counts = {most, *usual_counts(most), *(least * n for n in usual_counts(most // least))}
     weight_bytes = subject.held(subject.precision.on(device)).weight_bytes
     # Replicas that share nothing serve no more for each die than one does.
@@ -80,6 +80,18 @@ def _layouts(subject: ModelStep, task: _Task) -> Iterator[Layout]:
                 and (x.dp == 1 or copies_pay)
                 and not subject.rule_against(x)
             )
+
+
+def _check_pinned(subject: ModelStep, pinned: Mapping[str, int], goal: Goal) -> None:
+    """They are legal if they are so with one replica, or with those that the experts need."""
+    if least := layout_of(pinned):
+        spread = replace(least, ep=pinned.get("ep", least.tp * least.dp))
+        if subject.rule_against(spread):
+            subject.asking(replace(subject.asked, layout=least)).check_layout()
+        need(
+            least.dies <= goal.max_dies,
+            f"{least.flags} takes {least.dies:,} dies. Raise --max-dies to that.",
+        )
 
 
 def _command(task: _Task, subject: ModelStep, point: Point) -> str:
@@ -201,6 +213,7 @@ def plan(
     chosen = linked_devices(devices if device is None else device, system)
     source, given = config_of(config)
     subject = subject_of(source, given, asked := replace(asked, layout=None))
+    _check_pinned(subject, pinned, goal)
     if subject.kind != "decode" and goal.tpot_ms:
         raise InputError(
             f"--tpot-ms bounds a decode, and this step is: {subject.kind}. Use --ttft-ms."

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
-from math import prod
+from math import log2, prod
 
 from ascendsim.configs.system import System
 from ascendsim.ops.ir.exchange import Exchange, Leg, Pattern, Tier, Transfer, rounds_of
@@ -88,11 +88,10 @@ def _start_us(call: Call, system: System, share_bytes: float, peers: int) -> dic
 def _routed(call: Call, system: System, peers: dict[str, int]) -> Exchange:
     (rows, chosen, *_), dies, costs = call.tensors, call.keywords["dies"], system.experts
     share_bytes = chosen.elements * rows.dtype.bytes_of(rows.shape[1]) / dies
-    start_us = {
-        "experts.fused_start_us": costs.fused_start_us,
-        "experts.fused_peer_us": costs.fused_peer_us * (dies - 1),
-    }
-    rows_us = {"experts.fused_row_ns": chosen.elements * costs.fused_row_ns / 1e3}
+    slowing = 1 + costs.fused_doubling_cost * log2(dies)
+    start_us = {"experts.fused_start_us": slowing * costs.fused_start_us}
+    copying_us = chosen.elements * rows.shape[1] / costs.fused_elements_per_ns / 1e3
+    rows_us = {"experts.fused_elements_per_ns": slowing * copying_us}
     return Exchange((_leg("route", Tier(peers, "direct"), share_bytes),), start_us, 1, rows_us)
 
 

@@ -12,9 +12,9 @@ from typer.testing import CliRunner
 import ascendsim as sim
 from ascendsim.cli.main import app
 from ascendsim.models.asked import Asked
+from ascendsim.models.served.dispatch import group_sizes
 from ascendsim.models.served.families import FAMILIES
-from ascendsim.models.served.mlp import group_sizes
-from ascendsim.models.verbs import subject_of
+from ascendsim.models.verbs import config_of, subject_of
 
 transformers = pytest.importorskip("transformers")
 torch = pytest.importorskip("torch")
@@ -42,7 +42,7 @@ def saved(tmp_path):
 @pytest.fixture
 def held(saved):
     """The step of a config, with no timing."""
-    return lambda config, **flags: subject_of(saved(config), Asked(**flags)).step()
+    return lambda config, **flags: subject_of(*config_of(saved(config)), Asked(**flags)).step()
 
 
 def on_a2(config, **flags):
@@ -85,7 +85,7 @@ def test_a_served_form_has_the_parameters_of_its_class(held, kind):
     [("deepseek-r1", 671.0), ("kimi-k2", 1026.4), ("deepseek-v4-flash", 284.3), ("gemma-4-26b-a4b", 25.8)],
 )  # fmt: skip
 def test_published_sizes(name, billions):
-    step = subject_of(MODELS / name, Asked()).step()
+    step = subject_of(*config_of(MODELS / name), Asked()).step()
     assert (step.engine, round(step.parameters / 1e9, 1)) == ("server", billions)
 
 
@@ -127,7 +127,7 @@ def test_a_70b_model_in_4_bits_fits_one_die(saved):
         "quantization_config": {"quant_method": "awq", "bits": 4},
     }  # fmt: skip
     assert on_a2(saved(config))[1].fits
-    assert on_a2(saved(config), weights="bf16")[1].dies == 3  # 128.5 GiB, on dies that offer 54.9.
+    assert on_a2(saved(config), weights="bf16")[1].dies == 4  # 128.5 GiB, and 2 offer 110.
 
 
 def test_whole_numbers_stand_in_for_a_configs_fp8_but_not_for_the_flags(saved):
@@ -165,7 +165,7 @@ def test_the_cache_is_what_a_server_holds(held, config, flags, sequence_bytes):
 def test_activations_count_towards_what_fits(saved, engine, widths):
     """The gate, the up-projection and their product are held at once."""
     config = saved(SMALL | {"intermediate_size": 65536, "max_position_embeddings": 8192})
-    fit = on_a2(config, batch=32, tokens=8192, engine=engine)[1]
+    fit = on_a2(config, batch=32, tokens=8192, engine=engine, tp=1)[1]
     wanted_bytes = 32 * 8192 * widths * 65536 * 2
     assert fit.memory.activation_bytes == pytest.approx(wanted_bytes, rel=0.01) == 96 * GIB
     assert fit.memory.weight_bytes + fit.memory.kv_cache_bytes < GIB
@@ -175,7 +175,8 @@ def test_activations_count_towards_what_fits(saved, engine, widths):
 def test_what_is_held_back_counts_too():
     """A server is offered 90% of 60.97 GiB, so 15.3 of weights leave room for 39.6 of cache."""
     below, above = (on_a2(MODELS / "qwen3-8b", batch=n, context=8192)[1] for n in (35, 36))
-    assert (below.memory.kv_cache_bytes / GIB, above.memory.kv_cache_bytes / GIB) == (39.375, 40.5)
+    assert below.memory.kv_cache_bytes / GIB == 39.375
+    assert above.memory.kv_cache_bytes / GIB == 40.5 / 2
     assert (below.fits, above.fits, above.dies) == (True, False, 2)
 
 
@@ -191,7 +192,7 @@ def test_as_many_experts_are_read_as_random_routing_picks():
     picked = [
         len({x for _ in range(16) for x in generator.sample(range(128), 8)}) for _ in range(500)
     ]
-    sizes = group_sizes(128, 8, 16)
+    sizes = group_sizes(128, 8, 16, 16, 1)
     assert sum(map(bool, sizes)) == pytest.approx(sum(picked) / 500, abs=1)
     assert (sum(sizes), len(sizes)) == (16 * 8, 128)
 
@@ -229,7 +230,7 @@ def test_drafts_cost_a_pass_each_and_give_their_tokens(saved):
 
 @pytest.mark.parametrize("name", ["deepseek-v3.2", "deepseek-v4-flash"])
 def test_sparse_attention_does_not_grow_with_the_context(name):
-    short, long = (on_a2(MODELS / name, batch=8, context=n)[0] for n in (16384, 131072))
+    short, long = (on_a2(MODELS / name, batch=8, context=n, tp=1)[0] for n in (16384, 131072))
     assert (
         share(long, "lightning_indexer").gm_bytes > 7 * share(short, "lightning_indexer").gm_bytes
     )
@@ -252,7 +253,7 @@ def test_served_decode_steps_are_near_the_measured_ones():
     for row in (x for x in rows if not x["engine"].startswith("transformers")):
         sizes = {name: int(row[name]) for name in ("batch", "context")}
         found = sim.model(
-            MODELS / row["model"].lower(), launch=row["mode"], device=row["device"], **sizes
+            MODELS / row["model"].lower(), launch=row["mode"], device=row["device"], tp=1, **sizes
         )
         errors.append(abs(found.products[row["device"]].step_us / 1e3 / float(row["step_ms"]) - 1))
     assert len(errors) == 9
@@ -275,7 +276,7 @@ def test_no_config_beats_the_chips_peaks(saved, seed):
     }  # fmt: skip
     kv = pick(["bf16", "int8"])
     flags = {"batch": batch, "tokens": tokens, "context": context, "weights": weights, "kv": kv}
-    found, device = sim.model(saved(config), device=name, **flags), sim.device(name)
+    found, device = sim.model(saved(config), device=name, tp=1, **flags), sim.device(name)
     matrices = layers * hidden * (2 * 128 * (heads + kv_heads) + 3 * width)  # That a token meets.
     pairs = tokens * (context - tokens / 2) * heads * layers
     rates = device.cube.macs_per_cycle

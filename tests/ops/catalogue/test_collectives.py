@@ -110,3 +110,12 @@ X, IDS = sim.spec((6, 8), "fp16"), sim.spec((6, 2), "int32")
 def test_a_bad_call_is_refused_by_name(op, operands, keywords, named):
     with pytest.raises((sim.InputError, sim.RuleError), match=named):
         sim.simulate(op, *operands, **keywords)
+
+
+@pytest.mark.parametrize(("dies", "there_us", "back_us"), [(8, 132, 126), (32, 153, 151)])
+def test_the_fused_kernels_take_what_sgl_kernel_npu_measured(dies, there_us, back_us):
+    chosen, how = sim.spec((128, 8), "int32"), {"dies": dies, "experts": 256, "device": "a3"}
+    there = sim.simulate("moe_dispatch", sim.spec((128, 7168), "int8"), chosen, **how)
+    rows, weights = sim.spec((1024, 7168), "bf16"), sim.spec((128, 8), "fp32")
+    back = sim.simulate("moe_combine", rows, chosen, weights, **how)
+    assert (there.time_us, back.time_us) == pytest.approx((there_us, back_us), rel=0.05)
