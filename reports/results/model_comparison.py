@@ -31,7 +31,7 @@ def doubts(runs: Mapping[str, Run]) -> Iterator[str]:
         of_links = [key for key in assumed_us if key.startswith(_SYSTEM_TABLES)]
         if run.traffic.sent_bytes and run.step_us and assumed_us:
             shares = (
-                f"{key} ({min(1, assumed_us[key] / run.step_us):.0%} of the step)"
+                f"{key} ({min(1, assumed_us[key] / run.step_us):.1%} of the step)"
                 for key in dict.fromkeys([next(iter(assumed_us)), *of_links[:1]])
             )
             figures = ", and in the links on ".join(shares)
@@ -101,12 +101,12 @@ class ModelComparison(Comparison):
             (
                 name, f"{fit.layout.dies:,}", str(fit.layout),
                 rate_text(fit.tokens_per_s / fit.layout.dies), f"{fit.share_of_peak:.1%}",
-                *(duration(us) if us >= 0.005 else "-" for us in vars(fit.split).values()),
+                *(f"{us / fit.step_us:.1%}" for us in vars(fit.split).values()),
             )
             for name, fit in self.products.items()
-            if fit.split
+            if fit.split and fit.step_us
         ]  # fmt: skip
-        split = "Compute", "Communication", "Host", "Bubble"
+        split = "Compute", "Communication", "Wait for host", "Bubble"
         return ("Device", "Dies", "Layout", "Tokens/s a die", "Of peak", *split), rows, "lrlrrrrrr"
 
     def _headline(self) -> str:

@@ -84,7 +84,9 @@ class Plan(Report):
         plans = self.products.values()
         causes = [("No plan", f"{x.product} ({x.device}): {x.cause}") for x in plans if x.cause]
         counts = sum(x.layouts for x in plans), sum(x.simulated for x in plans)
-        searched = "Estimates ranked {:,} layouts, and {:,} steps were simulated.".format(*counts)
+        searched = "Layouts that were weighed: {:,}. Steps that were simulated: {:,}.".format(
+            *counts
+        )
         notes = [searched, TRUST, *self._notes] if counts[1] else self._notes
         return causes + [("Note", note) for note in notes]
 

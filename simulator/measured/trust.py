@@ -60,12 +60,13 @@ def _assumed_us(timing: Timing, totals: Totals, device: Device) -> dict[str, flo
         if asked / rate > timing.aicore_cycles / 2:  # Else it hides behind the others.
             cycles |= dict.fromkeys(keys, min(asked / rate, timing.aicore_cycles))
     cycles = {key: x for key, x in cycles.items() if device.provenance[key].grade == "assumed"}
-    for key, us in timing.links.unmeasured_us.items() if timing.links else ():
-        cycles[key] = us * device.clock_mhz
+    of_links = timing.links.unmeasured_us if timing.links else {}
+    cycles |= {key: us * device.clock_mhz for key, us in of_links.items()}
+    always = max(of_links, key=of_links.__getitem__, default=None)
     found = {
         key: cycles[key] / device.clock_mhz
         for key in sorted(cycles, key=lambda key: -cycles[key])
-        if cycles[key] > _LEAST_SHARE * timing.aicore_cycles
+        if cycles[key] > _LEAST_SHARE * timing.aicore_cycles or key == always
     }
     return found or None
 

@@ -226,13 +226,13 @@ class Search:
         """What keeps its batch from growing."""
         if self._goal.batch:
             return "batch"
-        line = self._line(point.layout)
-        by_memory = _crossing(line, lambda x: x.memory_bytes, self._room_bytes)
-        by_latency = _crossing(line, lambda x: x.step_us, self._limit_us)
-        size = point.batch / point.layout.dp / point.layout.pp
-        if min(by_memory, by_latency) > max(size + 16, 1.1 * size):
-            return "no gain"
-        return "memory" if by_memory < by_latency else "latency"
+        size = point.batch // point.layout.dp // point.layout.pp
+        for more in (1, 1 + size // 32, 1 + size // 8):
+            if not self.points.fits(larger := self._point(point.layout, size + more)):
+                return "memory"
+            if self.points.step_us(larger) > self._limit_us:
+                return "latency"
+        return "no gain"
 
     def frontier(self) -> list[Point]:
         """Of all that fits, those than which nothing is both quicker and more productive."""

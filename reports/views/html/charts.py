@@ -50,7 +50,7 @@ def figure(
         "legend": legend,
         "colorway": COLOURS,
         "modebar": {"orientation": "v"},  # Across the top, it would hide the legend.
-        "margin": {"l": 10, "r": 20, "t": 36, "b": 10},
+        "margin": {"l": 10, "r": 36, "t": 36, "b": 10},
         "font": {"family": "system-ui, sans-serif", "size": 13},
     }
     return {"data": data, "layout": frame | layout}
