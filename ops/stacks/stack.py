@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from ascendsim.configs.model import Device
@@ -53,6 +54,14 @@ class Tiling(NamedTuple):
     ranked_under: Options | None = None  # With these, the likeliest is taken, and none simulated.
 
 
+@dataclass(frozen=True, slots=True)
+class CompileCost:
+    """What the real compiler is expected to take for one kernel, on one core of a server."""
+
+    seconds: float  # Of CPU time.
+    memory_bytes: int  # At the peak of its largest process.
+
+
 class Stack(ABC):
     """The defaults are those of the bare hardware: stages run in turn, with a barrier between."""
 
@@ -78,6 +87,10 @@ class Stack(ABC):
             )
             for block in kernel.dataflow.blocks
         ]
+
+    def compile_cost(self, kernel: Kernel, device: Device) -> CompileCost | None:
+        """None if nothing is compiled, or no model is known. A tuner asks this of every trial."""
+        return None
 
     @abstractmethod
     def startup(self, stages: Sequence[Stage], options: Options, used_cores: int = 1) -> Startup:

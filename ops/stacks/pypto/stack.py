@@ -12,10 +12,11 @@ from ascendsim.ops.ir.options import Options
 from ascendsim.ops.ir.program import Array, Stage
 from ascendsim.ops.ir.trace import Kernel
 from ascendsim.ops.rules.judgement import Judgement
+from ascendsim.ops.stacks.pypto.compiler.cost import compile_cost
 from ascendsim.ops.stacks.pypto.plan import PyptoPlan
 from ascendsim.ops.stacks.pypto.rules.judge import PyptoJudge
 from ascendsim.ops.stacks.pypto.rules.kernel import judge_kernel
-from ascendsim.ops.stacks.stack import Delays, Handover, Stack, Startup, Waits
+from ascendsim.ops.stacks.stack import CompileCost, Delays, Handover, Stack, Startup, Waits
 
 
 class RuntimeStartup(NamedTuple):
@@ -32,6 +33,9 @@ class PyptoStack(Stack):
 
     def judge(self, kernel: Kernel, device: Device) -> Judgement:
         return judge_kernel(kernel, device)
+
+    def compile_cost(self, kernel: Kernel, device: Device) -> CompileCost | None:
+        return compile_cost(kernel)
 
     def startup(self, stages: Sequence[Stage], options: Options, used_cores: int = 1) -> Startup:
         return RuntimeStartup()
