@@ -90,6 +90,8 @@ class Report(ABC):
 
     def _repr_html_(self) -> str:
         """For Jupyter: the text, and then the charts."""
-        drawn = ((x.title, still_chart(x.figure)) for x in self._sections() if x.figure)
+        drawn = (
+            (x.title, still_chart(x.figure) if x.figure else x.drawing) for x in self._sections()
+        )
         charts = (f"<h4>{escape(title)}</h4>{chart}" for title, chart in drawn if chart)
         return f"<pre>{escape(str(self))}</pre>{''.join(charts)}"

@@ -17,6 +17,7 @@ from ascendsim.reports.results.report import SCHEMA_VERSION, Report, adapter, du
 from ascendsim.reports.summary.records import Check, MemoryUse, PipeUse, PlainTile, Run, Traffic
 from ascendsim.reports.views.chrome_trace import save_trace
 from ascendsim.reports.views.html import charts
+from ascendsim.reports.views.html.memory_chart import memory_section
 from ascendsim.reports.views.html.page import Section, finding_facts, headline
 from ascendsim.reports.views.html.source import heated_source
 from ascendsim.reports.views.line_tables import line_table, path_table, share_tables
@@ -110,9 +111,12 @@ class Result(Report):
         run = self._explained
         yield self._headline()
         yield Section("Where the time goes", figure=charts.breakdown({run.device: run}))
-        yield from self._details()
-        if self._timeline().tracks and not run.is_on_links:
+        if not run.is_on_links:
+            yield from self._memories()
+            yield Section("Pipes", figure=charts.pipes(run), half=True)
+        if run.roofline.compute_us:
             yield Section("Roofline", figure=charts.roofline({run.device: run}), half=True)
+        yield from self._details()
 
     def _headline(self) -> Section:
         run = self._explained
@@ -125,6 +129,10 @@ class Result(Report):
             *(("Note", note) for note in run.notes),
             *finding_facts(run.findings),
         )
+
+    def _memories(self, suffix: str = "") -> Iterator[Section]:
+        busy_shares = {name: use.utilization for name, use in self.pipes.items()}
+        return memory_section(f"Memory traffic{suffix}", self.traffic.paths, busy_shares)
 
     def _tasks(self, suffix: str = "", half: bool = False) -> Iterator[Section]:
         """`suffix` ends the title."""
@@ -155,9 +163,8 @@ class Result(Report):
         if line.tracks:
             hint = "Drag to zoom in; double-click to see the whole run."
             yield Section("Timeline", f"{hint} {line.left_out}", charts.timeline(line, run.time_us))
-        if line.tracks and not run.is_on_links:
+        if any(use.peak_bytes for use in run.memory.values()):
             yield Section("On-chip buffers", figure=charts.buffers(run.memory))
-            yield Section("Pipes", figure=charts.pipes(run), half=True)
 
     def _fields(self) -> dict[str, Any]:
         drawn = {"timeline": self._timeline(JSON_SLICES), "swimlane": self._swimlane(JSON_SLICES)}

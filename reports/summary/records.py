@@ -49,6 +49,17 @@ class MemoryUse:
 
 
 @dataclass(frozen=True)
+class PathUse:
+    """What all cores together move from one memory to another."""
+
+    source: str
+    target: str
+    size_bytes: int
+    gb_s: float  # Over the whole time.
+    peak_gb_s: float | None  # None for the side paths, such as that to the table of biases.
+
+
+@dataclass(frozen=True)
 class Traffic:
     gm_read_bytes: int
     gm_write_bytes: int
@@ -56,6 +67,8 @@ class Traffic:
     hbm_gb_s: float
     hbm_peak_gb_s: float
     sent_bytes: int = 0  # By one die, over its links.
+    paths: tuple[PathUse, ...] = ()  # Those that carry any bytes.
+    l2_hit_share: float | None = None  # Of the bytes read.
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ from ascendsim.reports.summary.records import (
     Traffic,
 )
 from ascendsim.reports.summary.shares import shares_of
+from ascendsim.reports.summary.traffic import l2_hit_share, paths_of
 from ascendsim.simulator.measured.trust import Trust
 from ascendsim.simulator.pipes.links import LINKS
 from ascendsim.simulator.schedule.launches import Timed
@@ -144,7 +145,8 @@ def summarise(timed: Timed, totals: Totals, trust: Trust, judgement: Judgement) 
     breakdown = Breakdown(*(part / clock_mhz for part in (timing.launch_cycles, *totals.parts)))
     moved_bytes = round(totals.read_bytes), round(totals.write_bytes), hbm_bytes
     sent_bytes = round(timing.links.sent_bytes) if timing.links else 0
-    traffic = Traffic(*moved_bytes, hbm_bytes / time_us / 1e3, peak_gb_s, sent_bytes)
+    hbm_gb_s, paths = hbm_bytes / time_us / 1e3, paths_of(timing, device)
+    traffic = Traffic(*moved_bytes, hbm_gb_s, peak_gb_s, sent_bytes, paths, l2_hit_share(paths))
     compute_us, memory_us = totals.roofline_us(device)
     if bound == "dispatch":
         verdict = f"bound by {timing.delays.cause}"

@@ -33,6 +33,7 @@ class Section(NamedTuple):
     leading: bool = False  # Its title is a headline.
     source: tuple[HeatedLine, ...] = ()
     code: str = ""
+    drawing: str = ""  # SVG of our own, which is not escaped.
 
 
 def headline(title: str, caption: str = "", *facts: tuple[str, str]) -> Section:
