@@ -9,6 +9,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from ascendsim.api.diffing import diff
     from ascendsim.api.profiles import profile
     from ascendsim.api.verbs import check, compare, simulate, sweep, tune
     from ascendsim.configs.errors import InputError, SimError
@@ -31,6 +32,7 @@ __all__ = [
     "check",
     "compare",
     "device",
+    "diff",
     "load_report",
     "model",
     "op_names",
@@ -52,6 +54,7 @@ _HOMES = {
     "ops.ir.op": "op_names",
     "ops.ir.tensors": "spec",
     "api.profiles": "profile",
+    "api.diffing": "diff",
     "reports.results.loading": "load_report",
     "reports.results.result": "Result RuleError Verdict",
 }

@@ -1,4 +1,4 @@
-"""The entry point. Exit status: 0; 1 when the rules refuse; 2 for unusable input."""
+"""The entry point. Exit status: 0; 1 when the rules refuse or a diff fails; 2 for unusable input."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from ascendsim.cli import calls, kernel, measurements, model
+from ascendsim.cli import calls, diff, kernel, measurements, model
 from ascendsim.cli.calls import SystemName
 from ascendsim.cli.output import Json, Output, ReportFile, TraceFile
 from ascendsim.configs.errors import InputError, SimError
@@ -37,6 +37,7 @@ app.command()(model.model)
 app.command()(model.plan)
 app.command()(measurements.replay)
 app.command()(measurements.calibrate)
+app.command()(diff.diff)
 
 
 @app.command()

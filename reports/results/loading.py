@@ -14,6 +14,7 @@ from pydantic import ValidationError
 from ascendsim.configs.errors import InputError, excerpt
 from ascendsim.configs.files import file_path, read_text
 from ascendsim.reports.results.comparison import Comparison, Sweep
+from ascendsim.reports.results.diff.report import Diff
 from ascendsim.reports.results.kernel_tuning import KernelTuning
 from ascendsim.reports.results.measured import Calibration, Replay
 from ascendsim.reports.results.model_comparison import ModelComparison
@@ -28,7 +29,7 @@ MAX_REPORT_BYTES = 256 << 20
 _ROUNDING = 1e-6
 _KINDS: tuple[type[Report], ...] = (
     Result, Verdict, Comparison, Sweep, Tuning, KernelTuning, ModelTuning, ModelComparison,
-    ScriptRun, Replay, Calibration, Plan,
+    ScriptRun, Replay, Calibration, Plan, Diff,
 )  # fmt: skip
 
 

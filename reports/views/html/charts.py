@@ -22,7 +22,7 @@ Figure = dict[str, Any]
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = ("#0072B2", "#56B4E9", "#D55E00", "#CC79A7", "#E69F00", "#009E73", "#777777", "#B8A800")
 _LINE_COLOURS = (*(COLOURS[n] for n in (0, 4, 5, 3, 1, 2, 7, 6)), "#332288", "#882255", "#99DDCC")
-_PART_COLOURS = ("#999999", "#009E73", "#E69F00", "#0072B2", "#56B4E9", "#CC79A7")
+PART_COLOURS = ("#999999", "#009E73", "#E69F00", "#0072B2", "#56B4E9", "#CC79A7")
 _MOST_TRACKS = 48
 _ONE_TWO_FIVE = [digit * 10**power for power in range(9) for digit in (1, 2, 5)]
 
@@ -83,7 +83,7 @@ def breakdown(runs: Mapping[str, Run]) -> Figure:
             colour,
             hovertemplate="%{x:.2f} us",
         )
-        for (key, name), colour in zip(names.items(), _PART_COLOURS, strict=False)
+        for (key, name), colour in zip(names.items(), PART_COLOURS, strict=False)
     ]
     return figure(data, 110 + 52 * len(rows), {"title": "time (us)"}, ROWS, barmode="stack")
 
