@@ -18,9 +18,10 @@ from ascendsim.ops.stacks.pypto.compiler.refusals import UnmodelledNameError, Un
 from ascendsim.pypto import convolution, debugging, enums, errors, setters
 from ascendsim.pypto.branches import parsed_helper
 from ascendsim.pypto.builder import Function as _Function
-from ascendsim.pypto.builder import from_torch, run_latest
+from ascendsim.pypto.builder import run_latest
 from ascendsim.pypto.control import cond, is_loop_begin, is_loop_end, loop, loop_unroll
 from ascendsim.pypto.convolution import conv, get_conv_tile_shapes, set_conv_tile_shapes
+from ascendsim.pypto.descriptions import from_torch
 from ascendsim.pypto.enums import (
     AtomicRMWMode,
     AtomicType,
@@ -46,8 +47,8 @@ from ascendsim.pypto.enums import (
 from ascendsim.pypto.errors import InternalError
 from ascendsim.pypto.experimental_ops import EXPERIMENTAL as _EXPERIMENTAL
 from ascendsim.pypto.experimental_ops import scalar_div as _scalar_div
+from ascendsim.pypto.first_jit import jit
 from ascendsim.pypto.kernel import jit as _frontend_jit
-from ascendsim.pypto.kernel import short_jit as jit
 from ascendsim.pypto.operations import cast, expand_clone, fillpad, full, ones, zeros
 from ascendsim.pypto.operations import function_of as _function_of
 from ascendsim.pypto.products import matmul, scaled_mm
@@ -153,7 +154,7 @@ _NOT_MODELLED = """
     ConvParams ConvTile nop distributed shmem_load shmem_store verify Function get_last_function
     get_current_function get_current_scope get_options_tree get_global_config get_pass_configs
     PassConfigs ConfigScope CubeTile SatStatus ShmemTensor cost_model ir convert_to_element
-    get_scatter_mode uniform_impl
+    get_scatter_mode uniform_impl set_option get_option
 """.split()
 
 Tensor._look_up = partial(getattr, sys.modules[__name__])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from contextvars import ContextVar
 from dataclasses import replace
@@ -14,27 +14,23 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from ascendsim.api.operands import npu_format, tensor_of
+from ascendsim.api.operands import tensor_of
 from ascendsim.api.profiles import current_profile, rules_in_force
-from ascendsim.configs.dtypes import DType, parse_dtype
 from ascendsim.configs.errors import InputError
 from ascendsim.ops.ir.program import Array
 from ascendsim.ops.ir.sites import user_line
-from ascendsim.ops.ir.tensors import spec
 from ascendsim.ops.ir.trace import Kernel
 from ascendsim.ops.stacks.pypto.compiler.refusals import NotModelledError
 from ascendsim.ops.stacks.pypto.compiler.survey import Survey
 from ascendsim.ops.stacks.pypto.compiler.syntax import module_of
 from ascendsim.pypto import settings
-from ascendsim.pypto.enums import DataType, StatusType, TileOpFormat, own_dtype, pypto_dtype
+from ascendsim.pypto.descriptions import operand_of
 from ascendsim.pypto.launches import insist, launch_body, launch_kernel, note_refusal
 from ascendsim.pypto.parameters import Passed
-from ascendsim.pypto.scalars import is_run_time, run_time
+from ascendsim.pypto.scalars import is_run_time
 from ascendsim.pypto.tensors import Tensor
 from ascendsim.pypto.tracer import Tracer, running
 from ascendsim.pypto.tracing import Body, finished, survey_body, tensors_of, tracing
-from ascendsim.simulator.values.memory import as_storage
-from ascendsim.simulator.values.packing import doubled, packed_bytes, unpacked
 
 
 class _Built(NamedTuple):
@@ -43,48 +39,6 @@ class _Built(NamedTuple):
 
 
 _latest: ContextVar[_Built | None] = ContextVar("built", default=None)
-
-
-def from_torch(
-    tensor: Any,
-    name: str = "",
-    dynamic_axis: Sequence[int] | None = None,
-    tensor_format: TileOpFormat | None = None,
-    dtype: DataType | None = None,
-) -> Tensor:
-    """A description that keeps the data. As in PyPTO, a jit kernel takes the tensor itself."""
-    dtype, shape = dtype or pypto_dtype(parse_dtype(tensor.dtype)), list(tensor.shape) or [1]
-    if dtype.name.startswith("DT_FP4") and tensor.dtype != DType.FP4_E2M1.numpy:
-        shape[-1] *= 2
-    for axis in dynamic_axis or ():
-        if not -len(shape) <= axis < len(shape):
-            raise InputError(f"dynamic_axis {axis} is no axis of {shape}.")
-        shape[axis] = -1
-    layout = tensor_format or TileOpFormat[f"TILEOP_{npu_format(tensor) or 'ND'}"]
-    made = Tensor(shape, dtype, name, layout)
-    made._data = tensor
-    return made
-
-
-def _operand(name: str, declared: Tensor, array: Array | None) -> Passed:
-    """Data is taken as raw bytes, and gives only the sizes that are dynamic."""
-    dtype, wanted = own_dtype(declared.dtype), declared.shape
-    free = [n is StatusType.DYN or n == -1 for n in wanted]
-    if array is not None and (packed := packed_bytes(array)) is not None:
-        array = packed
-    in_pairs = array is not None and dtype.bits < 8 and array.dtype != dtype.numpy
-    sizes = array.shape if array is not None and array.ndim == len(wanted) else (1,) * len(wanted)
-    sizes = doubled(sizes) if in_pairs else sizes
-    extents = [int(m if is_free else n) for n, m, is_free in zip(wanted, sizes, free, strict=True)]
-    own = spec(extents, dtype, declared.format.name)
-    size_bytes, data = own.size_bytes if in_pairs else own.host_bytes, None
-    if array is not None:
-        if array.nbytes < size_bytes or not array.flags.c_contiguous:
-            raise InputError(f"{name} is declared as {own}. Pass {size_bytes:,} contiguous bytes.")
-        raw = as_storage(array)[:size_bytes]
-        data = unpacked(raw, dtype, own.shape) if in_pairs else raw.view(dtype.numpy)
-    shape = [run_time(n, name, a) if free[a] else n for a, n in enumerate(extents)]
-    return Passed(own, shape, data)
 
 
 def _become(own: Mapping[str, Tensor], bound: Mapping[str, Tensor]) -> None:
@@ -121,7 +75,7 @@ class Function:
         frame, self._rules = sys._getframe(1), rules_in_force()
         self._block, self._settings = _block_at(frame), settings.current.get()
         self._names = frame.f_globals | frame.f_locals
-        operands = {name: _operand(name, x, None) for name, x in self._tensors.items()}
+        operands = {name: operand_of(name, x, None) for name, x in self._tensors.items()}
         self._body = Body(self._name, user_line(), operands, self._run_again)
         dynamic = any(is_run_time(n) for x in operands.values() for n in x.shape)
         device, options = self._rules.device, self._rules.options
@@ -181,4 +135,4 @@ def run_latest(*tensors: Tensor) -> None:
     if len(arrays) != len(built.tensors) or not all(isinstance(x, np.ndarray) for x in arrays):
         raise InputError(f"the function takes {len(built.tensors)} tensors, each from from_torch.")
     pairs = zip(built.tensors.items(), cast(list[Array], arrays), strict=True)
-    built.launch({name: _operand(name, declared, array) for (name, declared), array in pairs})
+    built.launch({name: operand_of(name, declared, array) for (name, declared), array in pairs})

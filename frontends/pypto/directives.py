@@ -6,13 +6,14 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ascendsim.configs.errors import InputError, excerpt
-from ascendsim.ops.ir.directives import Directives, Dispatch, Merge, Scope
+from ascendsim.ops.ir.directives import EVERY_KIND, Directives, Dispatch, Merge, Scope
 from ascendsim.ops.ir.options import parse_choice, parse_count
 from ascendsim.ops.stacks.pypto.compiler.options import OF_ONE_FUNCTION
 from ascendsim.pypto.sites import MERGES
 
+_MODES = {name.replace("_setting", "_mode"): name for name in MERGES}
 _FOR_TASKS = (
-    *MERGES, "sg_set_scope", "auto_mix_partition", "combine_axis", "unroll_list",
+    *MERGES, *_MODES, "sg_set_scope", "auto_mix_partition", "combine_axis", "unroll_list",
     "submit_before_loop", "stitch_function_max_num", "launch_sched_aicpu_num",
 )  # fmt: skip
 _SIDES = ("auto", "left", "right")
@@ -30,7 +31,20 @@ def _merges(name: str, setting: Any) -> tuple[Merge, ...]:
     return tuple(found)
 
 
+def _by_modes(options: Mapping[str, Any]) -> dict[str, Any]:
+    """0.1's modes, as the settings that replaced them: 0 merges nothing, and 1 leaves it to the
+    compiler. A larger one of L1 reuse is a count. A setting that was given comes first."""
+    settings = {}
+    for mode, name in _MODES.items():
+        if mode in options and not options.get(name):
+            count = parse_count(mode, options[mode], 0)
+            is_counted = count == 0 or (count > 1 and mode == "cube_l1_reuse_mode")
+            settings[name] = {EVERY_KIND: max(1, count)} if is_counted else {}
+    return settings
+
+
 def directives_of(options: Mapping[str, Any]) -> Directives:
+    options = {**options, **_by_modes(options)}
     merges = {
         name.removesuffix("_setting"): _merges(name, options[name])
         for name in MERGES

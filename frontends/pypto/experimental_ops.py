@@ -66,4 +66,6 @@ EXPERIMENTAL: dict[str, Any] = {
     "transposed_batchmatmul": transposed_batchmatmul,
     "set_operation_options": option_setter("set_operation_options"),
     "get_operation_options": option_getter("operation_options"),
+    "set_operation_config": option_setter("set_operation_config"),  # Their names in 0.1.0.
+    "get_operation_config": option_getter("operation_options"),
 }

@@ -24,12 +24,11 @@ from ascendsim.ops.ir.sites import Choices, Line, user_line
 from ascendsim.ops.ir.subject import Bindable, Need, Subject
 from ascendsim.ops.ir.trace import Trace
 from ascendsim.ops.stacks.pypto.compiler.options import JIT_KEYWORDS
-from ascendsim.ops.stacks.pypto.compiler.refusals import By, MistakeError, refusal, refuse
+from ascendsim.ops.stacks.pypto.compiler.refusals import By, MistakeError, refuse
 from ascendsim.ops.stacks.pypto.compiler.syntax import statement_findings
 from ascendsim.pypto.editor import PyptoEditor
 from ascendsim.pypto.launches import launch_body
 from ascendsim.pypto.parameters import (
-    Passed,
     arrays_of,
     check_operands,
     keyword_findings,
@@ -60,7 +59,7 @@ class JitFunction(Bindable):
     def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Any]:
         if instance is None:
             return self
-        bound = JitFunction(
+        bound = type(self)(
             self._function.__get__(instance), self._options, self._decorator, self._findings
         )
         bound._warned = self._warned
@@ -106,21 +105,28 @@ class JitFunction(Bindable):
             raise unknown("keyword", name, (*self.parameters, "device", *OPTION_NAMES))
         given = {name: x for name, x in keywords.items() if x is not None}
         options = parse_options({"runtime": "pypto"} | given)
-        self._bound(operands, own)  # Such a slip is the caller's, and not the kernel's.
         return _BoundKernel(self._body(operands, own), options, choices)
 
-    def _bound(
+    def _signed(
         self, arguments: Sequence[Any], keywords: Mapping[str, Any]
-    ) -> tuple[inspect.BoundArguments, dict[str, Passed]]:
+    ) -> inspect.BoundArguments:
         signature = inspect.signature(self._function)
         try:
-            bound = signature.bind(*arguments, **keywords)
+            return signature.bind(*arguments, **keywords)
         except TypeError as error:
             names = ", ".join(signature.parameters)
             raise WrongArgumentsError(
                 "call", f"{self._code.co_name} takes {names}: {error}."
             ) from None
-        return bound, operands_of(bound.arguments, self._annotations or {})
+
+    def _refused(self, error: InputError, caller: Line | None, *findings: Finding) -> Body:
+        """For arguments that it cannot take. With no `caller`, that slip is not the kernel's."""
+        if caller is None:
+            raise error
+        code = self._code
+        mistake = error if isinstance(error, MistakeError) else MistakeError("call", str(error))
+        mistake.line, head = caller, Line(code.co_filename, code.co_firstlineno)
+        return Body(code.co_name, head, {}, partial(_raise, mistake), code, findings)
 
     def _body(
         self, arguments: Sequence[Any], keywords: Mapping[str, Any], caller: Line | None = None
@@ -130,11 +136,10 @@ class JitFunction(Bindable):
         head = Line(code.co_filename, code.co_firstlineno)
         findings = [*self._findings, *statement_findings(code, code.co_filename)]
         try:
-            bound, operands = self._bound(arguments, keywords)
+            bound = self._signed(arguments, keywords)
+            operands = operands_of(bound.arguments, annotations or {})
         except InputError as error:
-            mistake = error if isinstance(error, MistakeError) else MistakeError("call", str(error))
-            mistake.line = caller
-            return Body(code.co_name, head, {}, partial(_raise, mistake), code, tuple(findings))
+            return self._refused(error, caller, *findings)
 
         groups = {name: copy(group) for name, group in self._options.items()}
 
@@ -194,12 +199,4 @@ def _raise(error: Exception, tensors: object) -> None:
 def jit(func: Callable[..., Any] | None = None, **options: Any) -> Any:
     """Makes a kernel of a function. It is called with arrays and writes its outputs in place."""
     decorate = partial(JitFunction, options=options, decorator=user_line())
-    return decorate if func is None else decorate(func)
-
-
-def short_jit(func: Callable[..., Any] | None = None, **options: Any) -> Any:
-    """pypto.jit, which came with 9.2."""
-    line = user_line()
-    lacking = refusal("missing", "It has no pypto.jit. Write pypto.frontend.jit.", By.OLD, line)
-    decorate = partial(JitFunction, options=options, decorator=line, findings=(lacking,))
     return decorate if func is None else decorate(func)

@@ -63,6 +63,11 @@ def operands_of(arguments: Mapping[str, Any], annotations: Mapping[str, Any]) ->
     for name, given in arguments.items():
         declared, tensor = annotations.get(name), tensor_of(given)
         if tensor is None:
+            if isinstance(given, Tensor) and given._data is not None:
+                raise InputError(
+                    f"{name} comes from from_torch, which only the pypto.jit of 0.1 takes, and by "
+                    "position. Pass the tensor itself."
+                )
             if isinstance(declared, Tensor) and given is not None:
                 raise InputError(
                     f"{name} must be an array, a torch tensor or a spec, not "

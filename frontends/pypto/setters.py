@@ -14,7 +14,7 @@ from ascendsim.ops.ir.sites import CUBE_TILE, VEC_TILE, Line, Site, user_line
 from ascendsim.ops.ir.tensors import Shape, integers
 from ascendsim.ops.stacks.pypto.compiler.options import (
     DEFAULTS,
-    JIT_KEYWORDS,
+    RETIRED_SETTERS,
     SCOPE_KEYWORDS,
     SETTERS,
     keyword_faults,
@@ -76,16 +76,30 @@ def get_vec_tile_shapes() -> list[int]:
     return list(current.get().tile or ())
 
 
+def _splits_k(flags: Sequence[bool], keywords: Mapping[str, Any]) -> bool:
+    """Up to 0.1.1 another flag came first, which has had two names."""
+    retired = "enable_multi_data_load", "set_l1_tile"
+    is_early = len(flags) > 1 or current.get().is_first_release
+    names = (retired[0], "enable_split_k") if is_early else ("enable_split_k",)
+    given = dict(zip(names, flags, strict=False))
+    if len(flags) > len(names) or given.keys() & keywords.keys():
+        _refuse("set_cube_tile_shapes has too many flags. Pass enable_split_k alone.", By.BOTH)
+    given |= keywords
+    for name in sorted(given.keys() - {"enable_split_k"}):
+        message = f"set_cube_tile_shapes has no keyword {name}, only enable_split_k."
+        _refuse(message, By.LATER if name in retired else By.BOTH)
+    return bool(given.get("enable_split_k"))
+
+
 def set_cube_tile_shapes(
     m: Sequence[int],
     k: Sequence[int],
     n: Sequence[int],
-    enable_split_k: bool = False,
-    **others: Any,
+    *flags: bool,
+    **keywords: Any,
 ) -> None:
     """If A and B have their own kL1, the smaller serves both."""
-    for name in others:
-        _refuse(f"set_cube_tile_shapes has no keyword {name}, only enable_split_k.", By.BOTH)
+    splits_k = _splits_k(flags, keywords)
     for sizes in (m, k, n):
         need_constants(sizes, "A tile", "Use a constant, which may exceed the tensor.")
         if not isinstance(sizes, list | tuple) or len(sizes) < 2:
@@ -93,7 +107,7 @@ def set_cube_tile_shapes(
     depths = integers(k, "k", "[64, 256]")
     tile = parse_cube_tile((m, (*depths[:1], min(depths[1:] or depths, default=0)), n))
     _set_cube_tile(tile, (*depths, depths[-1], depths[-1])[:3], user_line())
-    change(split_k=bool(enable_split_k))
+    change(split_k=splits_k)
 
 
 def get_cube_tile_shapes() -> list[Any]:
@@ -133,11 +147,13 @@ def note_options(
 def option_setter(name: str) -> Callable[..., None]:
     def setter(*ignored: Any, **options: Any) -> None:
         if name not in SETTERS:
-            _refuse(f"PyPTO has no {name}. Give such options to jit or to set_options.", By.BOTH)
+            message = f"PyPTO has no {name}. Give such options to jit or to set_options."
+            _refuse(message, By.LATER if name in RETIRED_SETTERS else By.BOTH)
         for kind in options.keys() & set(MERGES):
             if count := _chosen(Site(kind, user_line()), None):
                 options[kind] = merge_setting(kind, count)
-        note_options(name.removeprefix("set_") * (name in SETTERS), options)
+        group = name.removeprefix("set_") if name in SETTERS else RETIRED_SETTERS.get(name, "")
+        note_options(group, options)
 
     setter.__name__ = name
     return setter
@@ -166,7 +182,9 @@ def set_groups(groups: Mapping[str, Any], known: tuple[str, ...], line: Line | N
     for name, group in groups.items():
         if isinstance(group, Mapping):
             # jit hands each group to its setter, but for the runtime's, which has none.
-            note_options(name, group, line, known is JIT_KEYWORDS and f"set_{name}" in SETTERS)
+            note_options(
+                name, group, line, known is not SCOPE_KEYWORDS and f"set_{name}" in SETTERS
+            )
 
 
 def set_options(**groups: Any) -> None:

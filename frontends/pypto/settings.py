@@ -23,6 +23,7 @@ class Settings:
     conv_tile: tuple[Any, Any] | None = None  # For L1, and for L0 if that was given.
     label: str = ""
     in_loop: bool = False
+    is_first_release: bool = False  # In a kernel that is written for PyPTO 0.1.
     options: Mapping[str, Any] = field(default_factory=dict)  # All that were set, by name.
     directives: Directives = Directives()  # noqa: RUF009  It is frozen.
     scope: Scope | None = None

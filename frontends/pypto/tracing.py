@@ -32,6 +32,7 @@ from ascendsim.ops.stacks.pypto.compiler.refusals import (
     NotModelledError,
     collected,
     finding_of,
+    in_first_release,
     report,
 )
 from ascendsim.ops.stacks.pypto.compiler.survey import AbandonedError, Survey
@@ -59,6 +60,7 @@ class Body:
     findings: tuple[Finding, ...] = ()  # Those that need no tracing.
     choices: Choices | None = None
     names: dict[str, Any] | None = None  # The globals that it sees.
+    is_first_release: bool = False  # It is written for PyPTO 0.1.
 
     def line_of(self, error: BaseException, lines: Mapping[str, Line]) -> Line:
         """The line of the instruction that failed, or else the user's innermost line."""
@@ -75,6 +77,7 @@ class Body:
         passed_over = set[int]().union(*(tracer.lines_passed_over for tracer in tracers))
         own = (x for x in self.findings if x.code != "syntax" or x.line not in passed_over)
         found = [*own, *(x for tracer in tracers for x in tracer.findings.values())]
+        found = list(in_first_release(found)) if self.is_first_release else found
         scopes = {at: x for tracer in tracers for at, x in tracer.graphs.mixed_scopes.items()}
         unmodelled = ", ".join(sorted(tracers[0].unmodelled)) if tracers else ""
         cautions = tuple(tracers[0].cautions.values()) if tracers else ()

@@ -178,6 +178,29 @@ DEFAULTS = {
     group: {name: x.default for name, x in options.items() if x.default is not None}
     for group, options in OPTIONS.items()
 }
+# What only 0.1.0 and 0.1.1 have. Where their ranges differ, this is the wider.
+RETIRED_OPTIONS: dict[str, dict[str, Check]] = {
+    "pass_options": {
+        "vec_nbuffer_mode": _whole(0, 2),
+        "cube_nbuffer_mode": _whole(0, 2),
+        "cube_l1_reuse_mode": _whole(0),
+    },
+    "runtime_options": {
+        "cfgcache_device_task_num": _whole(0, 100),
+        "cfgcache_root_task_num": _whole(0, 1000),
+        "cfgcache_leaf_task_num": _whole(0, 10_000),
+    },
+    "host_options": {"only_codegen": _FLAG},
+    "codegen_options": {"codegen_expression_fusion": _FLAG},
+}
+_ONCE_KEYWORDS = (
+    "pg_lower_bound", "pg_parallel_lower_bound", "mg_copyin_upper_bound", "mg_vec_parallel_lb",
+)  # fmt: skip
+RETIRED_SETTERS = {
+    "set_runtime_options": "runtime_options",
+    "set_operation_config": "operation_options",
+}
+FIRST_JIT_KEYWORDS = (*list(OPTIONS)[:-1], "infer_controlflow_shape")
 JIT_KEYWORDS = (*list(OPTIONS)[:-1], "new_ir", "create_new_logical_tensor")
 SCOPE_KEYWORDS = (
     *OPTIONS,
@@ -218,13 +241,23 @@ def option_faults(
     for name, value in given.items() if group in OPTIONS else ():
         # 0.2.0's set_options looks a key up only to find the range of a number.
         old_ignores = not as_keywords and isinstance(value, bool | str)
-        if (option := OPTIONS[group].get(name)) is None:
+        if check := RETIRED_OPTIONS.get(group, {}).get(name):
+            if wrong := _fault(check, name, value):
+                yield wrong, By.BOTH
+            else:
+                setting = name.replace("_mode", "_setting")
+                mend = f"Use {setting} alone." if setting != name else "Delete it."
+                yield f"Only PyPTO 0.1 has {name}. {mend}", By.NEW if old_ignores else By.LATER
+        elif (option := OPTIONS[group].get(name)) is None:
             homes = [other for other, names in OPTIONS.items() if name in names]
             hint = f"It belongs in {homes[0]}." if homes else ""
             message = _sentence(unknown(f"key of {group}", name, DEFAULTS[group], hint))
             yield message, By.NEW if old_ignores else By.BOTH
         elif as_keywords and not option.has_keyword:
-            yield f"Only set_options takes {name}. Write pypto.set_options({group}=...).", By.BOTH
+            message = f"Only set_options takes {name}. Write pypto.set_options({group}=...)."
+            yield message, By.LATER if name in _ONCE_KEYWORDS else By.BOTH
+            if wrong := name in _ONCE_KEYWORDS and _fault(option.old, name, value):
+                yield wrong, By.BOTH
         else:
             old = "" if old_ignores and not option.old else _fault(option.old, name, value)
             new = _fault(option.new, name, value)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
+from dataclasses import replace
 from enum import Enum
 
 from ascendsim.configs.errors import InputError, SimError
@@ -17,6 +19,10 @@ class By(Enum):
     BOTH = ""
     OLD = "0.2.0"
     NEW = "9.2"
+    LATER = "0.2.0 and 9.2"  # It is part of 0.1.
+
+
+RETIRED = "retired"  # The code of what only 0.1 has.
 
 
 class NotModelledError(InputError):
@@ -50,11 +56,28 @@ collected: ContextVar[Findings | None] = ContextVar("findings", default=None)
 
 
 def refusal(code: str, message: str, by: By, line: Line) -> Finding:
+    if by is By.LATER:
+        code, by = RETIRED, By.BOTH
     if by is By.BOTH:
         return line.holding(Finding(code, "error", "compiler", message, KERNEL_RULE))
     basis: Basis = "compiler" if by is By.OLD else "docs"
     said = f"Only PyPTO {by.value} refuses this. {message}"
     return line.holding(Finding(code, "warning", basis, said, ONE_RELEASE))
+
+
+def in_first_release(findings: Iterable[Finding]) -> Iterator[Finding]:
+    """Those that bear on a kernel for 0.1. Its compiler is 0.2.0's, a few months earlier."""
+    for x in findings:
+        if x.rule == ONE_RELEASE and x.basis == "compiler":
+            said = x.message.removeprefix(f"Only PyPTO {By.OLD.value} refuses this. ")
+            is_same = said == x.message
+            yield (
+                x
+                if is_same
+                else replace(x, message=f"PyPTO 0.1 may refuse this, as 0.2.0 does. {said}")
+            )
+        elif x.rule != ONE_RELEASE and x.code != RETIRED:
+            yield x
 
 
 def report(finding: Finding) -> None:
