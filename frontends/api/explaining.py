@@ -9,11 +9,11 @@ from ascendsim.ops.rules.advice import SPEED_ADVICE
 from ascendsim.ops.stacks.problem import OpKernel
 from ascendsim.reports.summary.lines import listing_of
 from ascendsim.reports.summary.records import Run
-from ascendsim.simulator.schedule.launches import Timed, timed
+from ascendsim.simulator.schedule.launches import Timed, lowered, timed
 from ascendsim.simulator.schedule.step_tracks import step_timeline
 from ascendsim.simulator.schedule.timing import Timing
 from ascendsim.simulator.schedule.tracks import Timeline, swimlane_of, timeline_of
-from ascendsim.simulator.search.next_step import next_step
+from ascendsim.simulator.search.next_step import NextStep, next_step
 
 
 class Explainer:
@@ -38,7 +38,8 @@ class Explainer:
         kernel = self.trace.alone
         if not (isinstance(kernel, OpKernel) and kernel.tile):
             lines = (line for kernel in self.trace.kernels for line in kernel.lines.values())
-            return replace(run, listing=listing_of(lines))
+            best, *later = self._next_steps(run) or [None]
+            return replace(run, listing=listing_of(lines), next_step=best, later_steps=tuple(later))
         step, is_a_tile = (
             next_step(kernel.problem, kernel.tile, self._timing) if self._advises else (None, False)
         )
@@ -46,6 +47,17 @@ class Explainer:
         untold = [] if is_a_tile else [rule.name for rule in SPEED_ADVICE.rules]
         kept = tuple(finding for finding in run.findings if finding.rule not in untold)
         return replace(run, next_step=step, findings=kept)
+
+    def _next_steps(self, run: Run) -> list[Any]:
+        from ascendsim.api.advising import next_steps  # It simulates, which makes an Explainer.
+
+        kernel = self.trace.alone
+        if not (self._advises and kernel and kernel.lines and kernel.choices is None):
+            return []
+        own = Timed(
+            trace := self.trace.folded(), lowered(trace, self.device), [self._timing], self.device
+        )
+        return next_steps(own, run) or [NextStep("nothing")]
 
     def timeline(self, most_slices: int) -> Timeline:
         return timeline_of(self._timing, self.device, most_slices)

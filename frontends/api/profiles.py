@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -19,14 +19,12 @@ from ascendsim.configs.loader import DEFAULT_DEVICE, DeviceLike, load_device
 from ascendsim.configs.model import Device
 from ascendsim.ops.ir.binding import OPTION_NAMES
 from ascendsim.ops.ir.options import parse_flag, parse_options
-from ascendsim.ops.ir.sites import Choices, Params
-from ascendsim.ops.ir.subject import Editor, Need
+from ascendsim.ops.ir.sites import Params
+from ascendsim.ops.ir.subject import Subject
 from ascendsim.ops.ir.trace import Kernel
 from ascendsim.ops.rules.judgement import Judgement
 from ascendsim.ops.stacks.pypto.rules.kernel import KernelRules
 from ascendsim.reports.results.result import Result, RuleError
-
-Retrace = Callable[[Choices | None, Need], Kernel]  # Traces one launch of a script again.
 
 
 @dataclass
@@ -37,8 +35,7 @@ class Gate:
     judgements: list[Judgement] = field(default_factory=list)  # Of each launch, or each refusal.
     stopped_by: RuleError | None = None  # It was raised for one of those, which tells its cause.
     unchecked: list[Exception] = field(default_factory=list)  # Why a launch got no verdict.
-    launches: list[tuple[Kernel, Retrace]] | None = None  # If a list, each is kept for tuning.
-    editors: dict[type, Editor] = field(default_factory=dict)  # Of the languages among those.
+    launches: list[tuple[Kernel, Subject]] | None = None  # If a list, each is kept for tuning.
     params: Params = field(default_factory=dict)  # What the tuner was asked to search.
     asks_compiler: bool = False  # The real one, about each Triton kernel.
 

@@ -2,39 +2,35 @@
 
 from __future__ import annotations
 
-from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from math import inf
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ascendsim.api.path import outcome
 from ascendsim.api.progress import shown
-from ascendsim.configs.errors import InputError, SimError
+from ascendsim.api.trying import Bench, compile_cost_of, single_values, sites_of
+from ascendsim.configs.errors import InputError
 from ascendsim.configs.model import Device
-from ascendsim.ops.ir.finding import has_error
-from ascendsim.ops.ir.sites import CUBE_TILE, VEC_TILE, Choices, Site, all_sites
+from ascendsim.ops.ir.sites import CONSTANT, CUBE_TILE, VEC_TILE, Choices, Move, Site
 from ascendsim.ops.ir.subject import Need, Subject
 from ascendsim.ops.ir.trace import Trace
-from ascendsim.ops.stacks.stack import stack_of
-from ascendsim.reports.results.kernel_tuning import Change, KernelTuning
+from ascendsim.reports.results.kernel_tuning import MODEL_ERROR, Change, KernelTuning
 from ascendsim.reports.results.result import Result, RuleError, Verdict
-from ascendsim.simulator.schedule.launches import timed
-from ascendsim.simulator.search.descent import Descent
-from ascendsim.simulator.search.search import with_tile
-from ascendsim.simulator.search.sites import TileJudge, tile_sites
+from ascendsim.reports.summary.records import Run
+from ascendsim.simulator.progress import unwatched
+from ascendsim.simulator.search.descent import Descent, scan, without_idle_changes
 
 if TYPE_CHECKING:
-    from concurrent.futures import Executor, Future
+    from concurrent.futures import Executor
 
-_AHEAD = 16  # So many trials are handed to an executor before the first is waited for.
-
-
-def _aicore_us(trace: Trace, device: Device) -> float:
-    try:
-        return sum(x.aicore_cycles for x in timed(trace, device).timings) / device.clock_mhz
-    except InputError:
-        return inf
+# The work that a search may take: at least, for each tile beyond two, for each constant, and at most.
+_LEAST_WORK, _TILE_WORK, _CONSTANT_WORK, _MOST_WORK = 6, 2, 6, 40
+_TILES = VEC_TILE, CUBE_TILE
+_ENDINGS = {
+    "out of time": "The budget cut the search short, so another run may differ. Give a longer one.",
+    "interrupted": "It was interrupted. This is the best so far, and a change may be idle.",
+}
 
 
 class SiteTuner:
@@ -43,148 +39,160 @@ class SiteTuner:
     ) -> None:
         if any(kernel.choices is not None for kernel in own.kernels):
             raise InputError("tune starts from the kernel's own tiles. Leave tile out.")
-        self._subject, self._trace, self._device, self._executor = subject, own, device, executor
-        self._uses = [use for kernel in own.kernels for use in kernel.uses]
-        self._judge = TileJudge(self._uses, device, own.options)
-        every = _sites_of(own)
-        keys = Counter(site.key for site in every)
-        self._sites = {
-            x: values
-            for x, values in every.items()
-            if keys[x.key] == 1 and subject.editor.may_change(x, values, own.kernels)
-        }
-        self._own = {
-            x.key: next(iter(values)) for x, values in self._sites.items() if len(values) == 1
-        }
-        self._fixed = [
-            x.line.where
-            for x in every.keys() - self._sites.keys()
-            if x.kind in (VEC_TILE, CUBE_TILE)
-        ]
+        self._subject, self._trace, self._device = subject, own, device
+        self._bench = Bench(subject, own, device, executor)
+        self._own = single_values(self._bench.sites)
 
-    def _trial(self, choices: Choices) -> Trace | None:
-        """None if the rules would not take it."""
-        try:
-            trace = (
-                self._subject.trace(self._device, choices, Need.TRIAL) if choices else self._trace
-            )
-        except SimError:
-            return None
-        judge = self._judge
-        for kernel in trace.kernels:
-            accepted = all(judge.accepts(judge.problem(x), x.tile) for x in kernel.uses)
-            if kernel.dataflow is None or not accepted or has_error(kernel.findings):
-                return None
-            # The ops of a kernel with uses have just been judged, and more quickly.
-            if not (kernel.uses or stack_of(kernel.options).judge(kernel, self._device).ok):
-                return None
-        return trace.folded().with_kernels(with_tile)
-
-    def _times(self, trials: Sequence[Choices]) -> Iterator[float]:
-        pending: deque[Future[float] | float] = deque()
-        try:
-            for number, choices in enumerate(trials, 1):
-                if (trace := self._trial(choices)) is None:
-                    pending.append(inf)
-                elif self._executor is None:
-                    pending.append(_aicore_us(trace, self._device))
-                else:
-                    pending.append(self._executor.submit(_aicore_us, trace, self._device))
-                ahead = _AHEAD if self._executor and number < len(trials) else 0
-                while len(pending) > ahead:
-                    first = pending.popleft()
-                    yield first if isinstance(first, float) else first.result()
-        finally:
-            for future in pending:
-                if not isinstance(future, float):
-                    future.cancel()
-
-    def _outcomes(self, choices: Choices | None) -> list[Result | Verdict]:
+    def _outcomes(self, trace: Trace) -> list[Result | Verdict]:
         """One for each different kernel."""
-        given = self._device, choices, Need.VERDICT
-        trace = self._trace if choices is None else self._subject.trace(*given)
         return [outcome(Trace.of(kernel), self._device) for kernel in trace.kernels]
 
-    def _results(self, choices: Choices) -> list[Result]:
-        found = self._outcomes(choices)
+    def _results(self, choices: Choices) -> tuple[Trace, list[Result]]:
+        found = self._outcomes(trace := self._subject.trace(self._device, choices, Need.VERDICT))
         for refusal in (x for x in found if isinstance(x, Verdict)):
             raise RuleError(refusal)
-        return [x for x in found if isinstance(x, Result)]
+        return trace, [x for x in found if isinstance(x, Result)]
+
+    def _most_work(self) -> float:
+        tiles = sum(x.kind in _TILES and not x.is_new for x in self._bench.sites)
+        work = _LEAST_WORK + _TILE_WORK * max(0, tiles - 2)
+        return min(_MOST_WORK, work + _CONSTANT_WORK * len(self._bench.constants))
 
     def tune(self, budget_s: float) -> KernelTuning:
-        began, own = monotonic(), self._outcomes(None)
+        began, bench, own = monotonic(), self._bench, self._outcomes(self._trace)
         start = {key: x for kernel in self._trace.kernels for key, x in kernel.first_move.items()}
         if any(isinstance(x, Verdict) for x in own):
-            for sites in tile_sites(self._sites, self._uses, {}, self._judge):
-                start |= sites.mend() if len(sites.keys) == 1 else {}
-        plain = self._results(Choices(start)) if start else own
-        shares, units = Counter[str](), set[str]()
-        for result, times in zip(plain, self._trace.kernels.values(), strict=True):
-            if isinstance(result, Verdict):
-                raise RuleError(result)
-            shares.update({x.source: x.elapsed_us * times for x in result._run.sources})
-            units |= {unit for unit, count in (result._run.cores.tasks or {}).items() if count}
-        total = sum(shares.values()) or 1
-        tiles = tile_sites(
-            self._sites, self._uses, {x: us / total for x, us in shares.items()}, self._judge
-        )
+            start |= bench.mends(self._trace)
+        plain = self._results(Choices(start))[1] if start else own
+        for refusal in (x for x in plain if isinstance(x, Verdict)):
+            raise RuleError(refusal)
+        results = (x._run for x in plain if isinstance(x, Result))
+        runs = list(zip(results, self._trace.kernels.values(), strict=True))
         with shown("tuning") as progress:
-            search = Descent(
-                self._times,
-                self._own,
-                tiles,
-                self._subject.editor.moves(self._sites, units),
-                progress,
-            )
-            search.run(start, budget_s - (monotonic() - began))
-            while self._subject.editor.needs_proof and not self._is_proven(search.best):
-                search.reject_best()
-        return self._report(search, own)
+            trials = bench.begin(runs, self._most_work(), budget_s - monotonic() + began, progress)
+            base = bench.descent({}, start)
+            assert base is not None
+            trials.run([base.start])
+            try:
+                self._search(base)
+                best = without_idle_changes(trials, bench.best())
+                best = best if bench.keeps_result(best) else bench.best()
+            except KeyboardInterrupt:
+                trials.ending, best = "interrupted", bench.best()
+            hints = [] if trials.ending else list(self._hints(runs))
+        return self._report(best, own, hints)
 
-    def _is_proven(self, choices: Choices) -> bool:
-        try:
-            return not choices or bool(self._subject.trace(self._device, choices, Need.VERDICT))
-        except InputError:
-            return False
+    def _search(self, base: Descent) -> None:
+        bench, trials, descents = self._bench, self._bench.trials, [base]
+        sites = bench.constants * (1 + (len(bench.constants) > 1))  # One may move another's best.
+        for number, site in enumerate(sites):
+            with trials.within(0.6 / (len(sites) - number)):
+                now = self._ranked(descents, 1)[0]
+                now.glance(now.start)
+                scan(site, {**self._own, **now.fixed}[site.key], now, bench.descent, descents)
+        first, *others = self._ranked(descents, 2)
+        with trials.within(0.7 if others else 1):
+            first.search(first.best())
+        for other in others:  # Options may close the gap to the next best constants.
+            with trials.within(1):
+                options = {
+                    key: x
+                    for moves in other.options
+                    for move in moves
+                    for key, x in first.best().items()
+                    if key in move
+                }
+                other.search(other.step(other.best(), [options]))
 
-    def _report(self, search: Descent, own: Sequence[Result | Verdict]) -> KernelTuning:
-        editor = self._subject.editor
-        changed = {site: search.best[site.key] for site in self._sites if site.key in search.best}
-        best, changes = self._results(self._with_tiles(search.best)), []
-        for site, value in changed.items():
-            without = search.times.get(frozenset(search.without(site.key).items()))
-            before = self._own.get(site.key)
-            changes.append(Change(
-                site.line.where, f"{site.kind} {site.argument}".rstrip(),
-                "" if before is None else editor.text(site, before),
-                editor.text(site, value), None if without == inf else without,
-            ))  # fmt: skip
-        notes = {
-            "out of time": "The budget ended the search. A longer one may find more.",
-            "interrupted": "It was interrupted. This is the best so far, and a change may be idle.",
-        }
-        fixed = (
-            f"A patch cannot rewrite the tiles at {', '.join(sorted(self._fixed))}, so they stay."
+    def _ranked(self, descents: Sequence[Descent], most: int) -> list[Descent]:
+        """The best of those whose constants keep the result."""
+        known = self._bench.trials.outcomes
+
+        def score(descent: Descent) -> float:
+            found = known.get(frozenset(descent.best().items()))
+            return found.score if found else inf
+
+        sound = (
+            x
+            for x in sorted(descents, key=score)
+            if not x.fixed or (score(x) < inf and self._bench.keeps_result(x.best()))
         )
-        diffs = editor.patch(changed, self._sites)
-        said = [notes.get(search.ending), fixed * bool(self._fixed), editor.caveat * bool(changed)]
+        return [x for _, x in zip(range(most), sound, strict=False)]
+
+    def _hints(self, runs: Sequence[tuple[Run, int]]) -> Iterator[str]:
+        """Constants that were not asked for, and gain at a first try."""
+        subject, asked = self._subject.exploring(), {x.key for x in self._bench.constants}
+        trace = subject.trace(self._device, Choices(), Need.TRIAL)
+        others = [x for x in sites_of(trace) if x.kind == CONSTANT and x.key not in asked]
+        if not others:
+            return
+        bench = Bench(subject, trace, self._device, None)
+        trials = bench.begin(runs, 1, inf, unwatched)
+        own = self._bench.trials.outcomes.get(frozenset())
+        with trials.within(1):
+            for site in others if own else ():
+                larger = bench.descent({site.key: 2 * single_values(bench.sites)[site.key]})
+                if (
+                    larger
+                    and own
+                    and trials.score(larger.start) < own.score * (1 - MODEL_ERROR / 2)
+                ):
+                    yield (
+                        f"Twice the {site.argument} of {site.line.where} is faster too. To search "
+                        f"it with the tiles, add --param {site.argument}."
+                    )
+
+    def _change(self, site: Site, best: Choices, best_us: float) -> Change:
+        editor, known = self._subject.editor, self._bench.trials.outcomes
+        without = known.get(frozenset(x for x in best.items() if x[0] != site.key))
+        # Trials are sampled more coarsely, so only their ratio counts.
+        ratio = without.time_us / known[frozenset(best.items())].time_us if without else inf
+        before = None if site.is_new else self._own.get(site.key)
+        return Change(
+            site.line.where, site.name, "" if before is None else editor.text(site, before),
+            editor.text(site, best[site.key]), best_us * ratio if ratio < inf else None,
+        )  # fmt: skip
+
+    def _report(
+        self, best: Choices, own: Sequence[Result | Verdict], hints: list[str]
+    ) -> KernelTuning:
+        bench, editor, counts = (
+            self._bench,
+            self._subject.editor,
+            list(self._trace.kernels.values()),
+        )
+        constants: Move = {x.key: best[x.key] for x in bench.constants if x.key in best}
+        sites = (
+            bench.changeable(bench.traced(constants) or self._trace) if constants else bench.sites
+        )
+        changed = {site: best[site.key] for site in sites if site.key in best}
+        trace, results = self._results(self._with_tiles(best))
+        best_us = sum(x.aicore_us * n for x, n in zip(results, counts, strict=True))
+        fixed = [
+            x.line.where
+            for x in sites_of(self._trace).keys() - bench.sites.keys()
+            if x.kind in _TILES and not x.is_new
+        ]
+        stay = f"A patch cannot rewrite the tiles at {', '.join(sorted(fixed))}, so they stay."
+        diffs = editor.patch(changed, sites)
+        said = [*hints, _ENDINGS.get(bench.trials.ending), stay * bool(fixed)]
+        said.append(editor.caveat_on(changed) if changed else "")
         if changed and not diffs and editor.kinds:
             said.append("No line was found that a patch could safely change, so set these by hand.")
-        kernels = list(self._trace.kernels)
         return KernelTuning(
-            list(own), best, list(self._trace.kernels.values()), changes,
-            "".join(diffs.values()), len(search.times),
-            list(filter(None, said)), [list(x.alternatives) for x in kernels], tuple(diffs),
+            list(own), results, counts, [self._change(site, best, best_us) for site in changed],
+            "".join(diffs.values()), len(bench.trials.outcomes), list(filter(None, said)),
+            [list(x.alternatives) for x in self._trace.kernels], tuple(diffs),
+            [compile_cost_of(x, self._device) for x in (self._trace, trace)],
         )  # fmt: skip
 
     def _with_tiles(self, choices: Choices) -> Choices:
         """Also the tiles that stay, which may follow from those that change."""
-        now = _sites_of(self._subject.trace(self._device, choices, Need.TRIAL))
+        now = sites_of(self._subject.trace(self._device, choices, Need.TRIAL))
         stated = self._subject.editor.stated_kinds
-        tiles = {x.key: now[x] for x in now if x in self._sites and x.kind in stated}
-        kept = {key: x for key, (x, *more) in tiles.items() if not more and key in self._own}
-        return Choices(kept | choices)
-
-
-def _sites_of(trace: Trace) -> dict[Site, set[Any]]:
-    return all_sites(kernel.sites for kernel in trace.kernels)
+        tiles = {
+            x: now[x] for x in now if x in self._bench.sites and x.kind in stated and not x.is_new
+        }
+        return Choices(
+            {key: x for key, x in single_values(tiles).items() if key in self._own} | choices
+        )

@@ -34,7 +34,7 @@ from ascendsim.simulator.search.search import (
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
-DEFAULT_BUDGET_S = 30.0
+DEFAULT_BUDGET_S = 300.0  # Far more than any search's work takes.
 
 
 def _is_of_ops(trace: Trace) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from itertools import islice
 from math import inf
 from numbers import Real
@@ -14,6 +15,7 @@ from ascendsim.api.path import judged, result_or_raise, verdict_of
 from ascendsim.api.profiles import record
 from ascendsim.api.subjects import Given, subject_of
 from ascendsim.api.tuning import DEFAULT_BUDGET_S, tuned
+from ascendsim.api.yardsticks import yardstick_of
 from ascendsim.configs.errors import InputError, excerpt, unknown
 from ascendsim.configs.loader import (
     DEFAULT_DEVICE,
@@ -52,12 +54,18 @@ def simulate(
     Raises RuleError if `check` would not pass the call.
 
     A kernel is a jit function. With any spec among its operands, nothing is written.
+    `against` holds it against the library: an op's name, that with a dict of its keywords, or a
+    Result.
     A torch module or function is only timed: a launch an op, or with `fused`, as a graph.
     For a collective or a module, `system` says how the dies are linked.
     """
     chosen = load_device(device, _take_system(op, keywords))
-    subject = subject_of(op, operands, keywords)
-    result = result_or_raise(subject.trace(chosen, None, Need.VALUES), chosen)
+    is_own = not isinstance(op, Bindable) or "against" in op.parameters
+    against = None if is_own else keywords.pop("against", None)
+    trace = subject_of(op, operands, keywords).trace(chosen, None, Need.VALUES)
+    yardstick = None if against is None else yardstick_of(against, trace, chosen)
+    result = result_or_raise(trace, chosen)
+    result._run = replace(result._run, library=yardstick)
     record(result)
     return result
 
@@ -111,8 +119,8 @@ def tune(
 ) -> Any:
     """The `top` fastest legal tiles of an op. A tile among the keywords is held against them.
 
-    For a kernel, the best tiles and options that are found in `budget_s` seconds, and a patch.
-    `params` names the constexprs of a Triton kernel to search, or maps each to its values.
+    For a kernel, the best tiles and options and a patch. `budget_s` only caps that search.
+    `params` names constants or constexprs to search too, or maps each to its values.
     """
     if parse_count("top", top) > MAX_TOP:
         raise InputError(f"top is at most {MAX_TOP:,}, not {excerpt(top)}.")

@@ -26,7 +26,7 @@ from ascendsim.cli.operands import (
 )
 from ascendsim.cli.output import Json, Output, ReportFile, TraceFile
 from ascendsim.cli.workers import Jobs, processes
-from ascendsim.configs.errors import InputError
+from ascendsim.configs.errors import InputError, need
 from ascendsim.configs.files import is_within_reach, replacing
 from ascendsim.configs.loader import DEFAULT_DEVICE
 from ascendsim.host.scripts import check_script, named_kernel, tune_script
@@ -172,13 +172,23 @@ def run(
         Path | None, Option(metavar="FILE.npy", help="Write the values.", rich_help_panel="Output")
     ] = None,
     trace: TraceFile = None,
+    against: Annotated[
+        str | None,
+        Option(metavar='"OP [OPERANDS]"', help="The library's op to hold a kernel against."),
+    ] = None,
 ) -> None:
     """Simulate an op or a kernel: how long it takes and why, and with .npy files, its values."""
     output, (operands, keywords) = typed.output([device], trace, save), typed.call()
     if save is not None and any(isinstance(x, Spec) for x in (*operands, *keywords.values())):
         raise InputError("--save needs values. Give every tensor as a .npy file, not SHAPE:DTYPE.")
+    if against is not None:
+        need("::" in typed.op, "--against is for a kernel, as in FILE.py::KERNEL. Leave it out.")
+        name, *words = against.split() or [""]
+        own, named = parse_operands(words, "")
+        keywords["against"] = name, *own, named
     with typed.subject() as subject:
         result = verbs.simulate(subject, *operands, device=device, **keywords)
+        _ = result._explained  # Its next steps run a kernel again, which needs the stand-ins.
     if save is not None and not result.outputs and result._run.is_on_links:
         raise InputError("--save needs the values of every die. Give a .npy file for each.")
     if save is not None:
@@ -225,11 +235,13 @@ def tune(
     device: DeviceName = DEFAULT_DEVICE,
     top: Annotated[int, Option(help="For an op: how many tiles to show.")] = 5,
     budget: Annotated[
-        float, Option(help="For a kernel: the most seconds to search.")
+        float, Option(help="A cap in seconds. A search ends sooner by itself.")
     ] = DEFAULT_BUDGET_S,
     param: Annotated[
         list[str] | None,
-        Option(metavar="NAME[=A,B,C]", help="A Triton kernel's constexpr to search. Repeat it."),
+        Option(
+            metavar="NAME[=A,B,C]", help="A kernel's constant or constexpr to search. Repeat it."
+        ),
     ] = None,
     patch: Annotated[
         Path | None,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterable
 from contextlib import nullcontext, redirect_stdout
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
@@ -37,7 +38,7 @@ def _retimed(results: list[Result], device: Device) -> list[Result] | None:
             x.lines for x in explainer.trace.kernels
         ):
             return None
-        again = outcome(explainer.trace, device)
+        again = outcome(replace(explainer.trace, again=None), device)  # Advice is for the first.
         if not isinstance(again, Result):
             return None
         found.append(again)

@@ -18,13 +18,13 @@ from typing import TYPE_CHECKING, Any
 
 from ascendsim.api.deferred import deferred
 from ascendsim.api.path import verdict_of
-from ascendsim.api.profiles import Gate, Retrace, current_profile, profile, rules_in_force
+from ascendsim.api.profiles import Gate, current_profile, profile, rules_in_force
 from ascendsim.api.site_tuner import SiteTuner
 from ascendsim.configs.errors import InputError, SimError, need, unknown
 from ascendsim.configs.model import Device
 from ascendsim.ops.ir.sites import Choices, Params
 from ascendsim.ops.ir.subject import Bindable, Editors, Need, Subject
-from ascendsim.ops.ir.trace import Kernel, Launch, Trace
+from ascendsim.ops.ir.trace import Launch, Trace
 from ascendsim.ops.rules.judgement import PYPTO, together
 from ascendsim.reports.results.kernel_tuning import KernelTuning
 from ascendsim.reports.results.result import RuleError, Verdict
@@ -180,36 +180,45 @@ def check_script(
 
 
 class _Script(Subject):
-    """The launches of a script that has run. Equal ones are traced again only once."""
+    """The launches of a script that has run. Each different one has its subject and its count."""
 
-    def __init__(self, name: str, gate: Gate) -> None:
-        self.editor = Editors(gate.editors.values())
-        self._name, self._times = name, Counter[Hashable]()
-        self._distinct: dict[Hashable, tuple[Kernel, Retrace]] = {}
-        for kernel, retrace in gate.launches or ():
-            key = _likeness(kernel)
-            if key not in self._distinct and _likeness(retrace(None, Need.VERDICT)) != key:
-                raise InputError(
+    def __init__(self, name: str, launches: Sequence[tuple[Subject, int]]) -> None:
+        self._name, self._launches = name, launches
+        self.editor = Editors({type(x.editor): x.editor for x, _ in launches}.values())
+
+    @staticmethod
+    def of(name: str, gate: Gate, device: Device) -> _Script:
+        subjects, counts = dict[Hashable, Subject](), Counter[Hashable]()
+        for kernel, subject in gate.launches or ():
+            counts[key := (kernel.call, kernel.likeness)] += 1
+            if subjects.setdefault(key, subject) is subject:
+                again = subject.trace(device, Choices(), Need.VERDICT).launches[0].kernel
+                need(
+                    again.likeness == kernel.likeness,
                     f"{kernel.name} reads something that the script changes after its launch, so "
-                    "it cannot be traced again. Pass that as an argument."
+                    "it cannot be traced again. Pass that as an argument.",
                 )
-            self._distinct.setdefault(key, (kernel, retrace))
-            self._times[key] += 1
+        return _Script(name, [(subjects[key], n) for key, n in counts.items()])
+
+    def searching(self, params: Params) -> _Script:
+        known = {name for subject, _ in self._launches for name in subject.searchable}
+        for name in params.keys() - known:
+            raise unknown("constant", name, known, f"No kernel of {self._name} reads it.")
+        return _Script(self._name, [
+            (x.searching({name: params[name] for name in params if name in x.searchable}), n)
+            for x, n in self._launches
+        ])  # fmt: skip
+
+    def exploring(self) -> _Script:
+        return _Script(self._name, [(x.exploring(), n) for x, n in self._launches])
 
     def trace(self, device: Device, choices: Choices | None, need: Need) -> Trace:
         launches: list[Launch] = []
-        for key, (own, retrace) in self._distinct.items():
-            kernel = own if choices is None else retrace(choices, need)
-            launches += [Launch(kernel, kernel.name)] * self._times[key]
+        for subject, count in self._launches:
+            launches += subject.trace(device, choices, need).launches * count
         runtimes, options = {x.kernel.options.runtime for x in launches}, rules_in_force().options
         options = replace(options, runtime=runtimes.pop()) if len(runtimes) == 1 else options
         return Trace(self._name, self._name, options, tuple(launches))
-
-
-def _likeness(kernel: Kernel) -> Hashable:
-    blocks = kernel.dataflow.blocks if kernel.dataflow else ()
-    uses = frozenset((str(use.call), use.tile, use.line) for use in kernel.uses)
-    return kernel.call, uses, tuple((len(x.order), x.graph.directives) for x in blocks)
 
 
 def tune_script(
@@ -223,11 +232,9 @@ def tune_script(
 ) -> KernelTuning:
     with profile(device, values=False, **options):
         gate, notes = _pass_through(script, arguments, params)
-        known = {site.argument for kernel, _ in gate.launches or () for site in kernel.sites}
-        for name in params.keys() - known:
-            raise unknown("constexpr", name, known - {""}, f"No kernel of {script} has it.")
         with _as_script(script, arguments), redirect_stdout(io.StringIO()), deferred.paused():
-            subject, chosen = _Script(script.name, gate), current_profile().device
+            chosen = current_profile().device
+            subject = _Script.of(script.name, gate, chosen).searching(params)
             own = subject.trace(chosen, None, Need.VERDICT)
             found = SiteTuner(subject, own, chosen, executor).tune(budget_s)
     found._notes += notes

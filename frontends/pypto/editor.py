@@ -6,7 +6,7 @@ import linecache
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from ascendsim.ops.ir.sites import CUBE_TILE, VEC_TILE, Move, Site, SiteValues
+from ascendsim.ops.ir.sites import CONSTANT, CUBE_TILE, VEC_TILE, Move, Site, SiteValues
 from ascendsim.ops.ir.subject import Editor
 from ascendsim.ops.ir.trace import Kernel
 from ascendsim.pypto import patches
@@ -20,10 +20,12 @@ _WORTH_BYPASSING_BYTES = 256 << 10
 
 
 class PyptoEditor(Editor):
-    kinds = (VEC_TILE, CUBE_TILE, UNROLL, UNCACHED, *MERGES)
+    kinds = (VEC_TILE, CUBE_TILE, UNROLL, UNCACHED, CONSTANT, *MERGES)
 
     def may_change(self, site: Site, values: set[Any], kernels: Collection[Kernel]) -> bool:
         """Its source must have a form that a patch can rewrite, if it has a source at all."""
+        if site.kind == CONSTANT:
+            return True
         users = (kernel for kernel in kernels if site in kernel.sites)
         if site.kind == UNCACHED and not all(_only_reads(kernel, site) for kernel in users):
             return False

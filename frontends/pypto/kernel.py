@@ -3,43 +3,34 @@
 from __future__ import annotations
 
 import inspect
-import io
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import redirect_stdout
 from copy import copy
-from dataclasses import replace
 from functools import cached_property, partial, update_wrapper
 from types import CodeType
 from typing import Any
 
 from ascendsim.api.calling import launch_or_capture
 from ascendsim.api.deferred import deferred
-from ascendsim.api.profiles import profile
 from ascendsim.configs.errors import InputError, excerpt, unknown
-from ascendsim.configs.model import Device
 from ascendsim.ops.ir.binding import OPTION_NAMES
 from ascendsim.ops.ir.finding import Finding
-from ascendsim.ops.ir.options import Options, parse_options
+from ascendsim.ops.ir.options import parse_options
 from ascendsim.ops.ir.sites import Choices, Line, user_line
-from ascendsim.ops.ir.subject import Bindable, Need, Subject
-from ascendsim.ops.ir.trace import Trace
+from ascendsim.ops.ir.subject import Bindable, Subject
 from ascendsim.ops.stacks.pypto.compiler.options import JIT_KEYWORDS
 from ascendsim.ops.stacks.pypto.compiler.refusals import By, MistakeError, refuse
 from ascendsim.ops.stacks.pypto.compiler.syntax import statement_findings
-from ascendsim.pypto.editor import PyptoEditor
+from ascendsim.pypto.bound import BoundKernel
 from ascendsim.pypto.launches import launch_body
 from ascendsim.pypto.parameters import (
-    arrays_of,
     check_operands,
     keyword_findings,
     operands_of,
     signature_findings,
 )
 from ascendsim.pypto.setters import apply_choices, set_groups
-from ascendsim.pypto.sites import parse_choices
-from ascendsim.pypto.tensors import Tensor
 from ascendsim.pypto.tracer import active, running
-from ascendsim.pypto.tracing import Body, trace_for_verdict
+from ascendsim.pypto.tracing import Body
 
 
 class JitFunction(Bindable):
@@ -105,7 +96,7 @@ class JitFunction(Bindable):
             raise unknown("keyword", name, (*self.parameters, "device", *OPTION_NAMES))
         given = {name: x for name, x in keywords.items() if x is not None}
         options = parse_options({"runtime": "pypto"} | given)
-        return _BoundKernel(self._body(operands, own), options, choices)
+        return BoundKernel(self._body(operands, own), options, choices)
 
     def _signed(
         self, arguments: Sequence[Any], keywords: Mapping[str, Any]
@@ -143,49 +134,25 @@ class JitFunction(Bindable):
 
         groups = {name: copy(group) for name, group in self._options.items()}
 
-        def run(tensors: dict[str, Tensor]) -> None:
-            check_operands(bound.arguments, operands, annotations or {}, caller or head)
-            given = inspect.BoundArguments(bound.signature, bound.arguments | tensors)
+        # A report keeps `run`, which must therefore keep no array alive.
+        signature = bound.signature
+        specs = {name: x._replace(array=None, given=None) for name, x in operands.items()}
+
+        def run(named: dict[str, Any]) -> None:
+            check_operands(specs, annotations or {}, caller or head)
+            given = inspect.BoundArguments(signature, named)  # type: ignore[arg-type]
             set_groups(groups, JIT_KEYWORDS, self._decorator)
             active().graphs.renames_targets = bool(groups.get("create_new_logical_tensor"))
             active().uses_old_front_end = not groups.get("new_ir", True)
-            apply_choices(head, tensors)
+            apply_choices(head, {name: named[name] for name in specs})
             self._function(*given.args, **given.kwargs)
 
         findings += signature_findings(inspect.unwrap(self._function), annotations, operands)
         findings += keyword_findings(code, keywords, operands, caller) if caller else ()
-        names = inspect.unwrap(self._function).__globals__
-        return Body(code.co_name, head, operands, run, code, tuple(findings), names=names)
-
-
-class _BoundKernel(Subject):
-    """A kernel on its operands. It is traced once for all devices, unless it asks for its own."""
-
-    editor = PyptoEditor()
-
-    def __init__(self, body: Body, options: Options, choices: Mapping[str, Any] | None) -> None:
-        self._body, self._options, self._given = body, options, choices
-        self._portable: dict[Need, Trace] = {}
-
-    def trace(self, device: Device, choices: Choices | None, need: Need) -> Trace:
-        if choices is not None:
-            with redirect_stdout(io.StringIO()):
-                return self._traced(device, choices, need)[0]
-        if need in self._portable:
-            return self._portable[need]
-        if self._given is not None:
-            own = self.trace(device, Choices(), Need.VERDICT).launches[0].kernel
-            choices = parse_choices(self._given, own.sites) if own.dataflow else Choices()
-        trace, is_portable = self._traced(device, choices, need)
-        return self._portable.setdefault(need, trace) if is_portable else trace
-
-    def _traced(self, device: Device, choices: Choices | None, need: Need) -> tuple[Trace, bool]:
-        body = replace(self._body, choices=choices)
-        arrays = arrays_of(body.operands) if need is Need.VALUES else None
-        with profile(device) as opened:
-            surveys = need is not Need.TRIAL
-            kernel = trace_for_verdict(body, device, self._options, arrays is None, surveys)
-        return Trace.of(kernel, arrays), not opened.consulted
+        passed = {name: x for name, x in bound.arguments.items() if name not in operands}
+        return Body(
+            code.co_name, head, operands, run, code, tuple(findings), None, self._function, passed
+        )
 
 
 class WrongArgumentsError(MistakeError, TypeError):

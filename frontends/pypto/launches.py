@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from contextvars import copy_context
 from dataclasses import replace
 from functools import partial
 
@@ -11,20 +10,19 @@ from ascendsim.api.calling import accounted_for, say_once
 from ascendsim.api.computing import computed
 from ascendsim.api.deferred import Compute, Span, deferred
 from ascendsim.api.path import run, verdict_of
-from ascendsim.api.profiles import Gate, Retrace, current_profile, record, rules_in_force
+from ascendsim.api.profiles import Gate, current_profile, record, rules_in_force
 from ascendsim.configs.errors import InputError, SimError
-from ascendsim.ops.ir.dataflow import Block
 from ascendsim.ops.ir.finding import Finding
 from ascendsim.ops.ir.program import Array
-from ascendsim.ops.ir.sites import Choices
-from ascendsim.ops.ir.subject import Need
+from ascendsim.ops.ir.subject import Subject
 from ascendsim.ops.ir.tensors import Indexed
 from ascendsim.ops.ir.trace import Kernel, Trace, Use
 from ascendsim.ops.rules.judgement import Judgement
 from ascendsim.ops.rules.rule import KERNEL_RULE, TRAP, WRONG_RESULT
 from ascendsim.ops.stacks.pypto.rules.kernel import KernelRules
 from ascendsim.ops.stacks.stack import stack_of
-from ascendsim.pypto.editor import PyptoEditor
+from ascendsim.pypto.bound import BoundKernel
+from ascendsim.pypto.equivalence import on_our_tiles
 from ascendsim.pypto.parameters import Passed, arrays_of, storages_of
 from ascendsim.pypto.tracer import Tracer
 from ascendsim.pypto.tracing import Body, survey_body, trace_body, trace_for_verdict
@@ -38,7 +36,8 @@ def launch_body(body: Body, warned: set[str]) -> None:
     rules = rules_in_force()
     with accounted_for():
         kernel = _trace(body, rules)
-    launch_kernel(kernel, body.operands, rules, warned)
+    again = BoundKernel(body, rules.options).frozen(kernel.steering)
+    launch_kernel(kernel, body.operands, rules, warned, again)
 
 
 def _trace(body: Body, rules: KernelRules) -> Kernel:
@@ -47,8 +46,7 @@ def _trace(body: Body, rules: KernelRules) -> Kernel:
     if gate and gate.only_checks:
         kernel = trace_for_verdict(body, device, options, fold)
         if gate.launches is not None:
-            gate.launches.append((kernel, _retracer(body, rules, kernel.steering)))
-            gate.editors[PyptoEditor] = PyptoEditor()
+            gate.launches.append((kernel, BoundKernel(body, options).frozen(kernel.steering)))
         return kernel
     surveyed = survey_body(body, device, options) if gate else []
     try:
@@ -98,34 +96,19 @@ def _refusal(kernel: Kernel, judgement: Judgement, rules: KernelRules) -> RuleEr
     return RuleError(verdict_of(Trace.of(kernel), judgement, rules.device))
 
 
-def _retracer(body: Body, rules: KernelRules, steering: Collection[int]) -> Retrace:
-    """For use after the script has gone on, and changed its settings, globals and lengths."""
-    context, names, firsts = copy_context(), dict(body.names or {}), storages_of(body.operands)
-    arrays = (body.operands[firsts[storage]].array for storage in steering)
-    copies = {Span.of(array): array.copy() for array in arrays if array is not None}
-    operands = {
-        name: x._replace(array=copies.get(x.memory, x.array) if x.memory else None)
-        for name, x in body.operands.items()
-    }
-
-    def retrace(choices: Choices | None, need: Need) -> Kernel:
-        (body.names or {}).update(names)
-        again = replace(body, operands=operands, choices=choices)
-        surveys = need is not Need.TRIAL
-        return context.run(trace_for_verdict, again, rules.device, rules.options, True, surveys)
-
-    return retrace
-
-
 def launch_kernel(
-    kernel: Kernel, operands: Mapping[str, Passed], rules: KernelRules, warned: set[str]
+    kernel: Kernel,
+    operands: Mapping[str, Passed],
+    rules: KernelRules,
+    warned: set[str],
+    again: Subject | None = None,
 ) -> None:
     with accounted_for():
         written = _written_operands(kernel, operands)
         if (gate := current_profile().gate) and gate.only_checks:
             _check(kernel, operands, written, rules, gate)
         else:
-            _time(kernel, operands, written, rules, warned)
+            _time(kernel, operands, written, rules, warned, again)
 
 
 def _written_operands(kernel: Kernel, operands: Mapping[str, Passed]) -> list[str]:
@@ -188,14 +171,8 @@ def _compute(
 ) -> tuple[Finding, ...]:
     """Runs it untimed, on tiles of our choice if its own are refused."""
     if kernel.dataflow and rules.refuse_an_op(kernel):
-        blocks = tuple(map(_on_our_tiles, kernel.dataflow.blocks))
-        kernel = replace(kernel, dataflow=replace(kernel.dataflow, blocks=blocks))
+        kernel = on_our_tiles(kernel)
     return computed(kernel, stack_of(kernel.options).lower(kernel, rules.device), None, arrays)[1]
-
-
-def _on_our_tiles(block: Block) -> Block:
-    nodes = tuple(replace(node, tile=None) for node in block.graph.nodes)
-    return replace(block, graph=replace(block.graph, nodes=nodes))
 
 
 def _with_what_values_show(
@@ -227,6 +204,7 @@ def _time(
     written: Collection[str],
     rules: KernelRules,
     warned: set[str],
+    again: Subject | None,
 ) -> None:
     judgement = rules.judge(kernel)
     if any(finding.rule == WRONG_RESULT for finding in kernel.findings):
@@ -238,9 +216,8 @@ def _time(
             say_once("PyPTO would refuse this", finding, warned)
     may_wait = not (current_profile().values or rules.options.exact or _looks_up(kernel))
     waits = may_wait and _put_off(partial(_compute, kernel, rules), operands, written)
-    result = run(
-        Trace.of(kernel, None if waits else _up_to_date(operands)), judgement, rules.device
-    )
+    trace = replace(Trace.of(kernel, None if waits else _up_to_date(operands)), again=again)
+    result = run(trace, judgement, rules.device)
     record(result)
     for finding in result._run.findings:
         if finding.rule == TRAP:

@@ -31,6 +31,12 @@ class Passed(NamedTuple):
     shape: list[int]  # With its dynamic axes symbolic.
     array: Array | None
     given: Any = None  # As the caller passed it.
+    was_bytes: bool = False  # It was passed as uint8.
+    npu_format: str = ""
+    alias: Hashable = None  # In place of its memory, once it has let go of that.
+
+    def key_of(self, name: str) -> Hashable:
+        return self.alias or self.memory or name
 
     @property
     def memory(self) -> Span | None:
@@ -42,7 +48,7 @@ def storages_of(operands: Mapping[str, Passed]) -> list[str]:
     """The name of the first operand on each of the kernel's storages."""
     firsts: dict[Hashable, str] = {}
     for name, operand in operands.items():
-        firsts.setdefault(operand.memory or name, name)
+        firsts.setdefault(operand.key_of(name), name)
     return list(firsts.values())
 
 
@@ -91,7 +97,7 @@ def operands_of(arguments: Mapping[str, Any], annotations: Mapping[str, Any]) ->
         shape = [
             run_time(n, name, a) if m is StatusType.DYN or m == -1 else n for a, (n, m) in sizes
         ]
-        found[name] = Passed(own, shape, array, given)
+        found[name] = Passed(own, shape, array, given, _holds_bytes(given), npu_format(given))
     return found
 
 
@@ -108,15 +114,15 @@ def _wanted_shape(given: Spec, declared: Tensor) -> list[Any]:
 
 
 def check_operands(
-    arguments: Mapping[str, Any],
     operands: Mapping[str, Passed],
     annotations: Mapping[str, Any],
     caller: Line,
 ) -> None:
     """What an annotation fixes must match."""
-    for name, (given, *_) in operands.items():
+    for name, operand in operands.items():
         if not isinstance(declared := annotations.get(name), Tensor):
             continue
+        given, in_bytes = operand.spec, operand.was_bytes
         wanted = _wanted_shape(given, declared)
         pairs = zip(wanted, given.shape, strict=False)
         fits = len(wanted) == len(given.shape) and all(
@@ -132,12 +138,11 @@ def check_operands(
             )
             error.line = caller
             raise error
-        in_bytes = _holds_bytes(arguments[name])
         if in_bytes and declared._dtype in _FP8:
             message = f"{name} is annotated {declared.dtype.name}, but uint8 was passed."
             mend = f"Pass {name}.view(torch.{given.dtype.numpy_name})."
             refuse("annotation", f"{message} {mend}", By.NEW, caller)
-        held = "" if in_bytes else npu_format(arguments[name])  # torch_npu has no NZ for uint8.
+        held = "" if in_bytes else operand.npu_format  # torch_npu has no NZ for uint8.
         if held and declared._fixes_format and declared.format.name != f"TILEOP_{held}":
             message = f"{name} is annotated {declared.format.name}, but is held as {held}."
             refuse("annotation", f"{message} Call torch_npu.npu_format_cast.", By.NEW, caller)

@@ -17,10 +17,11 @@ from ascendsim.api.patching import (
     start_of,
     stop_of,
 )
-from ascendsim.ops.ir.sites import CUBE_TILE, VEC_TILE, Line, Site
+from ascendsim.ops.ir.sites import CONSTANT, CUBE_TILE, VEC_TILE, Line, Site
+from ascendsim.pypto.new_setters import SETTERS, name_of_pypto, setter_text
 from ascendsim.pypto.sites import MERGES, UNCACHED, UNROLL, merge_setting
 
-_CALLED = {VEC_TILE: "set_vec_tile_shapes", CUBE_TILE: "set_cube_tile_shapes", UNROLL: "loop"}
+_CALLED = SETTERS | {UNROLL: "loop"}
 
 
 def _call_at(site: Site) -> ast.Call | None:
@@ -45,13 +46,6 @@ def _definition_at(line: Line) -> ast.FunctionDef | None:
     return None
 
 
-def _name_of_pypto(file: str) -> str | None:
-    imports = (x for x in nodes_of(file) if isinstance(x, ast.Import | ast.ImportFrom))
-    return next(
-        (x.asname or x.name for node in imports for x in node.names if x.name == "pypto"), None
-    )
-
-
 def value_text(site: Site, value: Any) -> str:
     """As the kernel would write it."""
     if site.kind == CUBE_TILE:
@@ -64,7 +58,7 @@ def value_text(site: Site, value: Any) -> str:
 
 
 def _new_line(site: Site, value: Any) -> list[Edit]:
-    definition, module = _definition_at(site.line), _name_of_pypto(site.line.file)
+    definition, module = _definition_at(site.line), name_of_pypto(site.line.file)
     if definition is None or module is None:
         return []
     for node in (node for decorator in definition.decorator_list for node in ast.walk(decorator)):
@@ -106,6 +100,12 @@ def _tile_edits(site: Site, call: ast.Call, tile: Any, own: Collection[Any]) -> 
 
 def _edits(site: Site, value: Any, own: Collection[Any]) -> list[Edit]:
     """Empty if the site's source has a form that cannot be rewritten."""
+    if site.kind == CONSTANT:
+        return list(site.detail.edits(value))
+    if site.is_new and site.kind in SETTERS:
+        file, at = site.line.file, (site.line.number, 0)
+        indent = (text := linecache.getline(file, site.line.number)).removesuffix(text.lstrip())
+        return [Edit(at, at, f"{indent}{setter_text(file, site.kind, value)}\n")]
     if site.is_new:
         return _new_line(site, value)
     if (call := _call_at(site)) is None:
@@ -142,8 +142,10 @@ def can_rewrite(site: Site, value: Any, own: Collection[Any]) -> bool:
 
 
 def patch_of(changes: Mapping[Site, Any], own: Mapping[Site, set[Any]]) -> dict[str, str]:
-    """The diff of each file that changes."""
+    """The diff of each file that changes. Tiles may need their constant, so it is all or none."""
     by_file: dict[str, list[Edit]] = {}
     for site, value in changes.items():
-        by_file.setdefault(site.line.file, []).extend(_edits(site, value, own[site]))
+        if not (edits := _edits(site, value, own[site])) and site.kind == CONSTANT:
+            return {}
+        by_file.setdefault(site.line.file, []).extend(edits)
     return {file: "".join(diff_of(file, found)) for file, found in by_file.items() if found}

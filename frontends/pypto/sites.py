@@ -8,7 +8,7 @@ from typing import Any
 
 from ascendsim.configs.errors import unknown
 from ascendsim.ops.ir.options import parse_count, parse_cube_tile, parse_flag, parse_tile
-from ascendsim.ops.ir.sites import CUBE_TILE, VEC_TILE, Choices, Site
+from ascendsim.ops.ir.sites import CONSTANT, CUBE_TILE, VEC_TILE, Choices, Site
 from ascendsim.ops.ir.tensors import integers
 
 UNROLL, UNCACHED = "unroll_list", "uncached"
@@ -17,6 +17,7 @@ MERGES = ("cube_l1_reuse_setting", "cube_nbuffer_setting", "vec_nbuffer_setting"
 _PARSERS: dict[str, Callable[[Any], Any]] = {
     VEC_TILE: parse_tile,
     CUBE_TILE: parse_cube_tile,
+    CONSTANT: lambda value: value,
     UNROLL: lambda factors: integers(factors, UNROLL, "(4, 1)"),
     UNCACHED: partial(parse_flag, UNCACHED),
     **{kind: partial(parse_count, kind) for kind in MERGES},

@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
 from contextvars import copy_context
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from types import CodeType
 from typing import Any
@@ -40,7 +40,7 @@ from ascendsim.ops.stacks.pypto.compiler.syntax import lines_under_ifs_not_taken
 from ascendsim.ops.stacks.pypto.rules.kernel import KernelRules
 from ascendsim.pypto import settings
 from ascendsim.pypto.branches import is_parsed
-from ascendsim.pypto.parameters import Passed
+from ascendsim.pypto.parameters import Passed, storages_of
 from ascendsim.pypto.scalars import is_run_time, shadow_of, symbolic
 from ascendsim.pypto.tensors import Tensor, made_outside
 from ascendsim.pypto.tracer import LOOP_STATE, WRONG_IF_OLD, Tracer, running
@@ -55,11 +55,12 @@ class Body:
     name: str
     head: Line
     operands: Mapping[str, Passed]
-    run: Callable[[dict[str, Tensor]], object]  # Takes a tensor for each operand.
+    run: Callable[[dict[str, Any]], object]  # Takes a tensor for each operand, and `passed`.
     code: CodeType | None = None  # If PyPTO would parse it.
     findings: tuple[Finding, ...] = ()  # Those that need no tracing.
     choices: Choices | None = None
-    names: dict[str, Any] | None = None  # The globals that it sees.
+    function: Callable[..., Any] | None = None  # The user's, if it is one.
+    passed: Mapping[str, Any] = field(default_factory=dict)  # The arguments that are no tensors.
     is_first_release: bool = False  # It is written for PyPTO 0.1.
 
     def line_of(self, error: BaseException, lines: Mapping[str, Line]) -> Line:
@@ -82,12 +83,15 @@ class Body:
         unmodelled = ", ".join(sorted(tracers[0].unmodelled)) if tracers else ""
         cautions = tuple(tracers[0].cautions.values()) if tracers else ()
         operands = ", ".join(str(operand.spec) for operand in self.operands.values())
+        specs = [self.operands[name].spec for name in storages_of(self.operands)]
+        written = dataflow.written_arguments() if dataflow else ()
         note = f"Options that were set but are not modelled: {unmodelled}."
         return Kernel(
             name=self.name,
             call=f"{self.name}({operands})",
             options=options,
             dataflow=dataflow,
+            input_specs=tuple(x for n, x in enumerate(specs) if n not in written),
             uses=tuple(uses.values()),
             lines=tracers[0].lines if tracers else {},
             findings=_settled(_distinct(found)),
@@ -147,7 +151,7 @@ def tracing(tracer: Tracer, body: Body) -> Iterator[dict[str, View]]:
 def _declared(tracer: Tracer, operands: Mapping[str, Passed]) -> dict[str, View]:
     views, storages = {}, dict[Hashable, int]()
     for name, operand in operands.items():
-        own, array, memory = operand.spec, operand.array, operand.memory or name
+        own, array, memory = operand.spec, operand.array, operand.key_of(name)
         if memory not in storages:  # One array passed twice is one storage.
             storages[memory] = tracer.recorder.argument(own).storage
             tracer.argument_specs[storages[memory]] = own
@@ -187,7 +191,7 @@ def finished(tracer: Tracer, body: Body, views: Mapping[str, View]) -> Dataflow:
 def _run(tracer: Tracer, body: Body) -> Dataflow | None:
     with tracing(tracer, body) as views:
         try:
-            body.run(tensors_of(body, views))
+            body.run({**body.passed, **tensors_of(body, views)})
         except MeaninglessCallError:  # The rules will say what is wrong with the last use.
             return None
         return finished(tracer, body, views)
@@ -223,7 +227,7 @@ def _compare_with_first_iterations(tracer: Tracer, body: Body) -> None:
     once = Tracer(tracer.device, tracer.run_options)
     once.only_first_iterations, once.compiled.calls = True, tracer.compiled.calls
     with redirect_stdout(io.StringIO()), suppress(Exception), tracing(once, body) as views:
-        body.run(tensors_of(body, views))
+        body.run({**body.passed, **tensors_of(body, views)})
     tracer.findings |= {key: x for key, x in once.findings.items() if x.code == LOOP_STATE}
 
 
@@ -251,7 +255,7 @@ def _survey(tracer: Tracer, survey: Survey, body: Body) -> bool:
                 for name, tensor in tensors.items():
                     tensor._logical = logicals[name]
                 with followed(body.code, partial(is_parsed, tracer=tracer), reached):
-                    body.run(tensors)
+                    body.run({**body.passed, **tensors})
         except (AbandonedError, NotModelledError, MeaninglessCallError):
             return False
         except Exception as error:

@@ -59,6 +59,19 @@ def launch_line(caller: Line | None, source: Source) -> Line:
     return Line(source.line.file, own[0].call.lineno) if len(own) == 1 else source.line
 
 
+def passed_names(line: Line, source: Source) -> dict[str, str]:
+    """The bare names that the launch passes as constexprs, each with its constexpr."""
+    if (launch := _launch_at(line)) is None:
+        return {}
+    given = dict(zip(source.signature.parameters, launch.operands, strict=False))
+    given |= {str(x.arg): x.value for x in launch.call.keywords}
+    return {
+        x.id: name
+        for name, x in given.items()
+        if isinstance(x, ast.Name) and name in source.constexprs
+    }
+
+
 def _text(file: str, node: ast.expr) -> str:
     """Ready to be an operand."""
     text = ast.get_source_segment("".join(linecache.getlines(file)), node) or ast.unparse(node)
@@ -174,7 +187,6 @@ def _config_edits(line: Line, changes: Mapping[Site, Any], own: SiteValues) -> l
 class TritonEditor(Editor):
     kinds = stated_kinds = (CONSTEXPR, GRID, OPTION, CONFIG)
     needs_proof = True
-    caveat = "The result was checked for these sizes only. Other sizes may need a mask."
 
     def text(self, site: Site, value: Any) -> str:
         return grid_text(value) if site.kind == GRID else str(value)

@@ -19,27 +19,12 @@ from ascendsim.ops.ir.program import Array
 from ascendsim.ops.stacks.triton.compiler.compiled import compiled
 from ascendsim.simulator.values.grid.driver import run_grid
 from ascendsim.simulator.values.grid.memory import Memory, Storage
+from ascendsim.simulator.values.sameness import agree, random_bytes
 from ascendsim.triton.tracing import Settled
 
 _PROGRAMS_AT_EACH_END = 2
 _MOST_BYTES_PROVEN = 1 << 28  # That a launch moves. Past this, it is only sampled.
-_PATTERN_ELEMENTS = 100_003  # A prime, so that no block or row repeats another.
 _SAMPLING_ERROR = 0.01  # Of the census, in the bytes that long loops move.
-# Sums in another order differ by rounding. These are shares of the largest result, by its bytes.
-_ROUNDING = {1: 0.13, 2: 0.02, 4: 0.001}
-
-
-def _random(storage: Storage, seed: int) -> Storage:
-    """Integers that have no values may be indices, so they are only 0 or 1."""
-    dtype, random = storage.dtype, np.random.default_rng(seed)
-    pattern = (
-        random.uniform(-1, 1, _PATTERN_ELEMENTS)
-        if dtype.kind == "f"
-        else random.integers(0, 2, _PATTERN_ELEMENTS)
-    )
-    return replace(
-        storage, data=np.resize(pattern.astype(dtype.numpy).view(np.uint8), storage.size_bytes)
-    )
 
 
 class Reference:
@@ -56,7 +41,7 @@ class Reference:
             x
             if x.data is not None
             and (self._on_own_data or x.dtype.kind != "f" or n in self._own.steering)
-            else _random(x, n)
+            else replace(x, data=random_bytes(x.dtype, x.size_bytes, n))
             for n, x in enumerate(self._own.arguments.storages)
         ]
 
@@ -108,15 +93,7 @@ class Reference:
             return False
         if not both.any():
             return not (done.any() and also_done.any())
-        if found.storages[storage].dtype.kind != "f":
-            return bool(np.array_equal(want[both], got[both]))
-        tolerance = _ROUNDING[want.itemsize]
-        want, got = (x[both].astype(np.float32) for x in (want, got))
-        scale = np.abs(want[np.isfinite(want)]).max(initial=0)
-        # A result that is NaN everywhere shows nothing.
-        return bool(self._on_own_data or scale or not np.isnan(want).all()) and np.allclose(
-            got, want, 0, tolerance * scale, True
-        )
+        return agree(want[both], got[both], found.storages[storage].dtype, self._on_own_data)
 
     def is_matched_by(self, launch: Settled, device: Device) -> bool:
         """One that does not fit is refused anyway, so it is not run."""

@@ -137,7 +137,9 @@ def _launch(bound: BoundLaunch) -> None:
     opened = current_profile()
     with accounted_for():
         if opened.gate and opened.gate.launches is not None:
-            bound = bound.searching(opened.gate.params, is_one_of_many=True)
+            bound = bound.searching(
+                {x: y for x, y in opened.gate.params.items() if x in bound.searchable}
+            )
         if opened.gate and opened.gate.asks_compiler:
             bound = bound.asking_compiler()
         launch = bound.settled(opened.device)
@@ -154,7 +156,7 @@ def _launch(bound: BoundLaunch) -> None:
         if opened.gate and only_checks:
             _check(bound, launch, kernel, opened.gate)
         else:
-            result = _time(launch, kernel, opened, result)
+            result = _time(bound, launch, kernel, opened, result)
             if key is not None:
                 launch.jit.timed[key] = kernel, result
             if len(launch.jit.timed) > _MOST_REMEMBERED:
@@ -191,14 +193,7 @@ def _check(bound: BoundLaunch, launch: Settled, kernel: TritonKernel, gate: Gate
     opened, number = current_profile(), len(gate.judgements)
     gate.judgements.append(judged(Trace.of(kernel), opened.device))
     if gate.launches is not None:
-        frozen = bound.frozen(launch)
-        gate.launches.append(
-            (
-                kernel,
-                lambda choices, need: frozen.trace(opened.device, choices, need).launches[0].kernel,
-            )
-        )
-        gate.editors[type(frozen.editor)] = frozen.editor
+        gate.launches.append((kernel, bound.frozen(launch, keeps_values=True)))
     has_meaning = kernel.code and all(x.rule != WRONG_RESULT for x in kernel.findings)
     try:
         if has_meaning and launch.arguments.has_values:
@@ -211,11 +206,15 @@ def _check(bound: BoundLaunch, launch: Settled, kernel: TritonKernel, gate: Gate
         raise gate.stopped_by
 
 
-def _time(launch: Settled, kernel: TritonKernel, opened: Profile, known: Result | None) -> Result:
+def _time(
+    bound: BoundLaunch, launch: Settled, kernel: TritonKernel, opened: Profile, known: Result | None
+) -> Result:
     judgement = _insist(kernel, opened)
     for finding in (x for x in judgement.findings if x.basis == "compiler"):
         say_once("warning", finding, launch.jit.warned)
-    result = known or run(Trace.of(kernel), judgement, opened.device)
+    result = known or run(
+        replace(Trace.of(kernel), again=bound.frozen(launch)), judgement, opened.device
+    )
     try:
         if launch.arguments.has_values:
             _values(launch, kernel, may_wait=not (opened.values or kernel.options.exact))

@@ -10,7 +10,7 @@ from typing import Any
 
 from ascendsim.configs.errors import InputError, SimError, need
 from ascendsim.configs.model import Device
-from ascendsim.ops.ir.sites import Line, Move, Params, Site
+from ascendsim.ops.ir.sites import Line, Move, Params, Site, sizes_round
 from ascendsim.ops.ir.tensors import Shape, ceil_div, with_extent
 from ascendsim.triton.editor import (
     CONFIG,
@@ -25,19 +25,10 @@ from ascendsim.triton.equivalence import Reference, proofs_of
 from ascendsim.triton.mends import sizes_of
 from ascendsim.triton.tracing import Settled
 
-_MOST_DOUBLINGS, _MOST_HALVINGS = 10, 4
-
 
 def setting_of(key: str) -> str:
     """The constexpr or option that a site's key names, or GRID. A bare name will do too."""
     return key.rpartition(" ")[2]
-
-
-def _powers_round(size: int) -> tuple[int, ...]:
-    """The nearest first."""
-    nearest = size.bit_length() - 1
-    powers = range(max(0, nearest - _MOST_HALVINGS), nearest + _MOST_DOUBLINGS + 1)
-    return tuple(1 << n for n in sorted(powers, key=lambda n: abs(n - nearest - 0.1)))
 
 
 def _scaled(grid: Shape, axis: int | None, old: int, new: int) -> Shape:
@@ -91,7 +82,7 @@ class Search:
         by_default = not (self.params or self.autotuned)
         for position, name in enumerate(source.signature.parameters):
             is_asked = name in self.params and name in source.constexprs
-            trials = self.params.get(name) or (_powers_round(sizes[name]) if name in sizes else ())
+            trials = self.params.get(name) or (sizes_round(sizes[name]) if name in sizes else ())
             if is_asked and not trials:
                 raise InputError(f"{name} is no size. List its values, as in {name}=A,B,C.")
             if name in self.autotuned:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
+from math import prod
 from types import CellType, FunctionType
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,7 @@ import numpy as np
 
 from ascendsim.api.computing import computed
 from ascendsim.api.deferred import deferred
+from ascendsim.api.functions import global_names
 from ascendsim.api.operands import tensor_of
 from ascendsim.configs.errors import SimError, unknown
 from ascendsim.configs.model import Device
@@ -23,7 +25,7 @@ from ascendsim.ops.ir.trace import Alternative, Trace
 from ascendsim.ops.stacks.triton.launch import TritonKernel
 from ascendsim.triton.arguments import ShapeOnly
 from ascendsim.triton.autotuning import FIXED_GRID, WRITES_LESS, ranked
-from ascendsim.triton.editor import GRID, TritonEditor
+from ascendsim.triton.editor import GRID, TritonEditor, launch_line, passed_names
 from ascendsim.triton.mends import fitting_sizes, mends_of
 from ascendsim.triton.sites import Search, setting_of
 from ascendsim.triton.tracing import Settled, compute, grid_of, with_fault
@@ -63,10 +65,19 @@ class BoundLaunch(Subject):
 
     editor = TritonEditor()
 
-    def searching(self, params: Params, is_one_of_many: bool = False) -> BoundLaunch:
-        constexprs = self.function.source.constexprs
-        for name in () if is_one_of_many else params.keys() - set(constexprs):
-            raise unknown("constexpr", name, constexprs)
+    @property
+    def searchable(self) -> Mapping[str, str]:
+        """Each with its constexpr. A constant that the launch passes as one stands for it."""
+        source = self.function.source
+        return passed_names(launch_line(self.caller, source), source) | {
+            x: x for x in source.constexprs
+        }
+
+    def searching(self, params: Params) -> BoundLaunch:
+        known = self.searchable if params else {}
+        for name in params.keys() - known.keys():
+            raise unknown("constexpr", name, known)
+        params = {known[name]: values for name, values in params.items()}
         # A constexpr whose values are listed needs no value of its own.
         listed = {x: own[0] for x, own in params.items() if own and self._is_unset(x)}
         return replace(self, params=params, named=self.named | listed)
@@ -78,13 +89,19 @@ class BoundLaunch(Subject):
     def asking_compiler(self) -> BoundLaunch:
         return replace(self, asks_compiler=True)
 
-    def frozen(self, launch: Settled) -> BoundLaunch:
-        """For use after the script has gone on, and changed its tensors and variables."""
+    def frozen(self, launch: Settled, keeps_values: bool = False) -> BoundLaunch:
+        """For use after the script has gone on, and changed its tensors and variables. Those that
+        steer it always keep their values."""
         named = dict(self.named)
         steering = launch.steering if launch.bare().code else ()
         for name, (storage, given) in launch.arguments.tensors.items():
             if storage in steering and not isinstance(given, ShapeOnly):
                 named[name] = np.copy(given) if isinstance(given, np.ndarray) else given.clone()
+            elif not keeps_values:
+                own = launch.arguments.storages[storage]
+                flat = ShapeOnly((own.size_bytes // own.dtype.size_bytes,), own.dtype)
+                shape = tuple(getattr(given, "shape", ()))
+                named[name] = replace(flat, shape=shape) if prod(shape) == flat.elements else flat
         return replace(self, named=named, grid=_with_cells_copied(self.grid))
 
     def _choose(self, device: Device, tuner: Autotuner, named: dict[str, Any]) -> Config:
@@ -165,22 +182,24 @@ class BoundLaunch(Subject):
         if choices is not None:
             sites = {} if self.params is None else self._search(device).sites_under(launch)
             kernel = replace(kernel, choices=choices, sites=sites)
+        is_own = choices is None and need is not Need.VERDICT_ALONE and kernel.code
+        trace = replace(Trace.of(kernel), again=self.frozen(launch) if is_own else None)
         if not (kernel.code and launch.arguments.has_values) or has_error(kernel.findings):
-            return Trace.of(kernel)
+            return trace
         if need is Need.VERDICT_ALONE and kernel.census:  # Races and stray indices show only now.
             try:
                 launch.up_to_date(range(len(launch.arguments.storages)))
                 with deferred.paused():
                     compute(kernel, launch.operands.on_copies(launch.written), is_trial=True)
             except SimError as error:
-                kernel = with_fault(kernel, error)
+                return Trace.of(with_fault(kernel, error))
         if need is not Need.VALUES:
-            return Trace.of(kernel)
+            return trace
         for hook in launch.named.get("pre_hooks", ()):
             hook(dict(launch.named))
         arrays = _Values({x.name: x.data for x in launch.arguments.storages})
         arrays.launch = launch
-        return Trace.of(kernel, arrays)
+        return replace(trace, arrays=arrays)
 
 
 def _with_cells_copied(grid: Any) -> Any:
@@ -188,4 +207,9 @@ def _with_cells_copied(grid: Any) -> Any:
     if not isinstance(grid, FunctionType):
         return grid
     cells = tuple(CellType(x.cell_contents) for x in grid.__closure__ or ())
-    return FunctionType(grid.__code__, dict(grid.__globals__), None, grid.__defaults__, cells)
+    names = {
+        x: grid.__globals__[x]
+        for x in ("__builtins__", *global_names(grid))
+        if x in grid.__globals__
+    }
+    return FunctionType(grid.__code__, names, None, grid.__defaults__, cells)

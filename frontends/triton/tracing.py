@@ -22,7 +22,7 @@ from ascendsim.ops.ir.finding import Finding
 from ascendsim.ops.ir.graph import Graph
 from ascendsim.ops.ir.options import Options, parse_flag
 from ascendsim.ops.ir.sites import Line
-from ascendsim.ops.ir.tensors import Shape, View, shape_text
+from ascendsim.ops.ir.tensors import Shape, Spec, View, shape_text
 from ascendsim.ops.rules.rule import WRONG_RESULT
 from ascendsim.ops.stacks.triton.code.statements import Code
 from ascendsim.ops.stacks.triton.launch import Census, Switches, TritonKernel
@@ -157,7 +157,12 @@ class Settled:
             return replace(kernel, findings=(error.finding,))
         heading = Line(source.line.file, source.tree.lineno)  # It stands for the launch itself.
         lines = {heading.where: heading} | code.lines
-        return replace(kernel, code=code, dataflow=self._dataflow(), lines=lines)
+        specs = tuple(
+            Spec(tuple(given.shape), arguments.storages[n].dtype)
+            for n, given in arguments.tensors.values()
+            if n not in self.written and hasattr(given, "shape")
+        )
+        return replace(kernel, code=code, dataflow=self._dataflow(), lines=lines, input_specs=specs)
 
     def _dataflow(self) -> Dataflow:
         """One block whose ops are its code, on the caller's storages."""

@@ -50,6 +50,9 @@ def user_line() -> Line:
 
 
 VEC_TILE, CUBE_TILE = "vec_tile", "cube_tile"  # The kinds of site that set a tile.
+CONSTANT = "constant"  # A name whose value changes the kernel's shapes, and so its other sites.
+NEW = "new"  # The argument of a site at which a tile's setter could be added.
+_MOST_DOUBLINGS, _MOST_HALVINGS = 10, 4
 
 
 class Site(NamedTuple):
@@ -61,10 +64,23 @@ class Site(NamedTuple):
     is_new: bool = False  # Nothing is set yet, and `line` is the kernel's first.
     trials: tuple[Any, ...] = ()  # The values worth trying. Tiles need none: they are searched.
     detail: Any = None  # What its language needs to know of it.
+    is_open: bool = False  # Its trials are sizes that nobody listed, so not all need be tried.
 
     @property
     def key(self) -> str:
         return f"{self.line.where} {self.kind} {self.argument}".rstrip()
+
+    @property
+    def name(self) -> str:
+        """As a report calls it."""
+        if self.argument == NEW:
+            return f"a new {self.kind}"
+        return self.argument if self.kind == CONSTANT else f"{self.kind} {self.argument}".rstrip()
+
+    @property
+    def is_structural(self) -> bool:
+        """Whether the other sites, or their values, may differ once it is set."""
+        return self.kind == CONSTANT or (self.is_new and self.kind in (VEC_TILE, CUBE_TILE))
 
 
 class Choices(dict[str, Any]):
@@ -74,6 +90,17 @@ class Choices(dict[str, Any]):
 Params = Mapping[str, tuple[Any, ...] | None]  # Names to search, with their values if listed.
 Move = dict[str, Any]  # One step of a search: new values for some sites, by their keys.
 SiteValues = Mapping[Site, set[Any]]  # The values that each site took when it was traced.
+
+
+def is_constant(key: str) -> bool:
+    return key.split(" ")[-2:-1] == [CONSTANT]
+
+
+def sizes_round(size: int) -> tuple[int, ...]:
+    """Powers of two, the nearest first."""
+    nearest = size.bit_length() - 1
+    powers = range(max(0, nearest - _MOST_HALVINGS), nearest + _MOST_DOUBLINGS + 1)
+    return tuple(1 << n for n in sorted(powers, key=lambda n: abs(n - nearest - 0.1)))
 
 
 def all_sites(parts: Iterable[SiteValues]) -> dict[Site, set[Any]]:

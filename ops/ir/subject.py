@@ -9,7 +9,16 @@ from typing import Any
 
 from ascendsim.configs.errors import InputError, need
 from ascendsim.configs.model import Device
-from ascendsim.ops.ir.sites import CUBE_TILE, VEC_TILE, Choices, Move, Params, Site, SiteValues
+from ascendsim.ops.ir.sites import (
+    CONSTANT,
+    CUBE_TILE,
+    VEC_TILE,
+    Choices,
+    Move,
+    Params,
+    Site,
+    SiteValues,
+)
 from ascendsim.ops.ir.trace import Kernel, Trace
 
 
@@ -27,7 +36,6 @@ class Editor:
 
     kinds: Collection[str] = ()  # Of the sites that are its own.
     stated_kinds: Collection[str] = (VEC_TILE, CUBE_TILE)  # A result lists these, changed or not.
-    caveat = ""  # On any change.
     # Its choices may change the result. A trial only samples that, and a verdict's trace proves it.
     needs_proof = False
 
@@ -37,6 +45,11 @@ class Editor:
     def moves(self, sites: SiteValues, units: Collection[str]) -> list[list[Move]]:
         """For each setting that is no tile, what to try. `units` are the kinds of core at work."""
         return [[{site.key: value} for value in site.trials] for site in sites if site.trials]
+
+    def caveat_on(self, changes: Mapping[Site, Any]) -> str:
+        if self.needs_proof or any(site.kind == CONSTANT for site in changes):
+            return "The result was checked for these sizes only. Others may need a mask or a tail."
+        return ""
 
     def text(self, site: Site, value: Any) -> str:
         """The value as the kernel's source would have it."""
@@ -52,7 +65,7 @@ class Editors(Editor):
 
     def __init__(self, editors: Collection[Editor]) -> None:
         self._by_kind = {kind: editor for editor in editors for kind in editor.kinds}
-        self._editors, self.caveat = editors, " ".join(x.caveat for x in editors).strip()
+        self._editors = editors
         self.needs_proof = any(x.needs_proof for x in editors)
         self.stated_kinds = [kind for editor in editors for kind in editor.stated_kinds]
 
@@ -87,9 +100,18 @@ class Subject(ABC):
         """Its launches, with `choices` in place of its own values at those sites."""
 
     def searching(self, params: Params) -> Subject:
-        """The same, ready to be tuned over its usual sites or, if any are named, over `params`."""
-        need(not params, "only the constexprs of a Triton kernel can be named. Leave params out.")
+        """The same, ready to be tuned over its usual sites and over `params`."""
+        need(not params, "only a kernel has constants to search. Leave params out.")
         return self
+
+    @property
+    def searchable(self) -> Collection[str]:
+        """The names that `params` may have."""
+        return ()
+
+    def exploring(self) -> Subject:
+        """The same, ready to be tuned over its usual sites and any constants that may matter."""
+        return self.searching({})
 
     def asking_compiler(self) -> Subject:
         """The same, with the real compiler's word in its verdict."""

@@ -13,7 +13,7 @@ from enum import Enum
 from functools import cached_property
 from itertools import chain
 from math import ceil
-from typing import ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from ascendsim.ops.ir.dataflow import Dataflow
 from ascendsim.ops.ir.finding import Finding
@@ -22,6 +22,10 @@ from ascendsim.ops.ir.op import Call
 from ascendsim.ops.ir.options import Options, Tile
 from ascendsim.ops.ir.program import Array, Program
 from ascendsim.ops.ir.sites import Choices, Line, Move, SiteValues
+from ascendsim.ops.ir.tensors import Spec
+
+if TYPE_CHECKING:
+    from ascendsim.ops.ir.subject import Subject
 
 
 class Use(NamedTuple):
@@ -66,6 +70,9 @@ class Kernel:
     first_move: Move = field(default_factory=dict)  # If it is refused: settings that would pass.
     alternatives: tuple[Alternative, ...] = ()  # The fastest first.
     choices: Choices | None = None  # Values that were put in place of the kernel's own.
+    input_specs: tuple[Spec, ...] = ()  # The arguments that it does not write.
+    is_trial: bool = False  # Its time is wanted quickly, so few of its batches are scheduled.
+    is_unordered: bool = False  # To see what it loses by its chains: no task waits for another.
     steering: frozenset[int] = frozenset()  # The arguments whose values decided what it does.
 
     @property
@@ -77,6 +84,13 @@ class Kernel:
     def known_program(self) -> Program | None:
         """Its one program, if it shares that with the rules and the search, to be lowered once."""
         return None
+
+    @property
+    def likeness(self) -> Hashable:
+        """Equal for two traces of one call that do the same."""
+        blocks = self.dataflow.blocks if self.dataflow else ()
+        uses = frozenset((str(use.call), use.tile, use.line) for use in self.uses)
+        return uses, tuple((len(x.order), x.graph.directives) for x in blocks)
 
     @cached_property
     def graph(self) -> Graph | None:
@@ -179,6 +193,11 @@ class Trace:
     fuses: bool = False  # Launches may be joined, as a graph compiler would join them.
     pipeline: Pipeline = Pipeline()  # noqa: RUF009  It is frozen.
     is_served: bool = False  # The die waits while a server prepares the step.
+    again: Subject | None = None  # It traces a kernel anew, for the next steps of its report.
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The user's code stays in this process."""
+        return vars(self) | {"again": None}
 
     @staticmethod
     def of(kernel: Kernel, arrays: Mapping[str, Array] | None = None) -> Trace:

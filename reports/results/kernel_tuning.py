@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from math import inf
 from typing import Any, Self
 
-from ascendsim.configs.units import duration
+from ascendsim.configs.units import duration, size
 from ascendsim.ops.ir.trace import Alternative
+from ascendsim.ops.stacks.stack import CompileCost
 from ascendsim.reports.results.comparison import refusal_text
 from ascendsim.reports.results.report import Report, adapter, dump
 from ascendsim.reports.results.result import Result, Verdict
@@ -47,15 +48,17 @@ class KernelTuning(Report):
         notes: list[str],
         configs: list[list[Alternative]],
         files: tuple[str, ...] = (),
+        compiles: Sequence[CompileCost | None] = (),
     ) -> None:
         """`configs` and the first three have an entry for each different launch.
 
-        `patch` changes `files`."""
+        `patch` changes `files`. `compiles` are the costs before and after."""
         self._own, self._best, self._counts, self._notes = own, best, counts, notes
         self._changes = sorted(changes, key=lambda change: -(change.without_us or inf))
         main = max(range(len(best)), key=lambda n: best[n].aicore_us * counts[n])
         self.own, self.best, self.results = own[main], best[main], [best[main]]
         self.patch, self.tried, self._files = patch, tried, files
+        self._compiles = list(compiles)
         self._configs, self.configs = configs, configs[main] if configs else []
 
     def _total_us(
@@ -121,6 +124,9 @@ class KernelTuning(Report):
             if 1 - best / own < MODEL_ERROR:
                 doubt = f"The gain is within the model's error, of about {MODEL_ERROR:.0%}"
                 remarks.append(("Gain", f"{doubt}. Measure it on a chip before you rely on it."))
+        if self._changes and len(costs := list(filter(None, self._compiles))) == 2:
+            yours, patched = (f"{x.seconds:,.0f} s and {size(x.memory_bytes)}" for x in costs)
+            remarks.append(("Compile", f"About {yours} as it is, and {patched} with the changes."))
         remarks += [
             ("Tried", f"{self.tried + sum(len(x[1:]) for x in self._configs):,} settings."),
             ("Trust", trust_text(self.best._run)),
@@ -163,6 +169,7 @@ class KernelTuning(Report):
             "patch": self.patch,
             "tried": self.tried,
             "notes": self._notes,
+            "compiles": [x and dump(x) for x in self._compiles],
             "configs": [list(map(dump, configs)) for configs in self._configs],
         }
 
@@ -177,7 +184,8 @@ class KernelTuning(Report):
             list(map(int, fields["counts"])),
             adapter(list[Change]).validate_python(fields["changes"]),
             str(fields["patch"]), int(fields["tried"]), list(map(str, fields["notes"])),
-            adapter(list[list[Alternative]]).validate_python(fields.get("configs", [])),
+            adapter(list[list[Alternative]]).validate_python(fields.get("configs", [])), (),
+            adapter(list[CompileCost | None]).validate_python(fields.get("compiles", [])),
         )  # fmt: skip
 
     def _rows(self) -> Rows:

@@ -25,7 +25,7 @@ from ascendsim.reports.views.spreadsheet import Rows, run_rows
 from ascendsim.reports.views.terminal import (
     check_headline,
     check_text,
-    next_step_text,
+    next_steps,
     request_text,
     run_facts,
     run_headline,
@@ -123,7 +123,7 @@ class Result(Report):
         return headline(
             run_headline(run),
             request_text(run),
-            ("Try", next_step_text(run)),
+            *next_steps(run),
             ("Trust", trust_text(run)),
             *run_facts(run).items(),
             *(("Note", note) for note in run.notes),

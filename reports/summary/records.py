@@ -142,6 +142,12 @@ class Share:
 
 
 @dataclass(frozen=True)
+class Yardstick:
+    call: str
+    time_us: float
+
+
+@dataclass(frozen=True)
 class Listing:
     """A function's source."""
 
@@ -177,6 +183,8 @@ class Run(Request):
     missing: tuple[Share, ...] = ()  # Ops that are timed as a mere copy.
     choices: dict[str, Any] | None = None  # Put in place of a kernel's own tiles and options.
     next_step: NextStep | None = None
+    later_steps: tuple[NextStep, ...] = ()  # Of a kernel. Each is simulated without the others.
+    library: Yardstick | None = None  # The op that the user holds it against.
     timeline: Timeline | None = None
     swimlane: Timeline | None = None  # A slice for each task.
     listing: tuple[Listing, ...] = ()

@@ -14,6 +14,7 @@ from ascendsim.reports.summary.records import Check, MemoryUse, Request, Run
 from ascendsim.reports.views.line_tables import line_table, path_table, share_tables
 from ascendsim.reports.views.text import bar, field, printable, table
 from ascendsim.simulator.measured.trust import Trust
+from ascendsim.simulator.search.next_step import NextStep
 
 BREAKDOWN_NAMES = {
     "launch_us": "launch",
@@ -52,13 +53,39 @@ def trust_text(run: Run) -> str:
     return run.trust.basis
 
 
-def next_step_text(run: Run) -> str:
-    step = run.next_step
-    if step is None:
-        return ""
+def _step_text(step: NextStep, run: Run) -> str:
     if step.time_us is None:
         return f"{step.advice}. No tile or option that was tried is faster."
-    return f"{step.advice}: {duration(step.time_us)}, {1 - step.time_us / run.time_us:.0%} less."
+    gain = f"{duration(step.time_us)}, {1 - step.time_us / run.time_us:.0%} less"
+    if not step.cause:
+        return f"{step.advice}: {gain}."
+    return f"{step.source}: {step.cause}. So {step.advice}: {'at best ' * step.is_bound}{gain}."
+
+
+def next_steps(run: Run) -> list[tuple[str, str]]:
+    """How far a kernel is from what can be had, and what to try."""
+    steps, said = [x for x in (run.next_step, *run.later_steps) if x], []
+    least_us, cause = max(
+        (run.roofline.compute_us, "arithmetic"), (run.roofline.memory_us, "HBM traffic")
+    )
+    if run.sources and least_us:
+        slower = f"{run.aicore_us / least_us:,.1f} times as long"
+        said.append(
+            ("Roofline", f"Its {cause} alone takes {duration(least_us)}. The cores take {slower}.")
+        )
+    if op := run.library:
+        ratio = f"This takes {run.time_us / op.time_us:,.1f} times as long"
+        said.append(("Library", f"{op.call} takes {duration(op.time_us)}. {ratio}."))
+    said += [
+        (f"Try {n}" if len(steps) > 1 else "Try", _step_text(x, run))
+        for n, x in enumerate(steps, 1)
+    ]
+    if any(x.choices for x in steps):
+        flags = "".join(f" --param {x.constant}" for x in steps if x.constant)
+        said.append(
+            ("Then", f"`ascendsim tune{flags}` searches these together, and writes a patch.")
+        )
+    return said
 
 
 def _memory_lines(memory: dict[str, MemoryUse]) -> Iterator[str]:
@@ -188,8 +215,8 @@ def run_text(run: Run) -> str:
         lines += ["", table(*shares)]
     if run.critical_path:
         lines += ["", table(*path_table(run, _STEPS_SHOWN))]
-    if run.next_step is not None:
-        lines += ["", field("Try", next_step_text(run))]
+    if steps := next_steps(run):
+        lines += ["", *(field(*step) for step in steps)]
     return "\n".join(lines)
 
 

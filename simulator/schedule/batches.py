@@ -15,6 +15,7 @@ from ascendsim.ops.ir.cells import Touch, ranges
 from ascendsim.ops.ir.dataflow import Dataflow, Places
 from ascendsim.ops.ir.options import Options
 from ascendsim.ops.ir.program import Array, Program
+from ascendsim.ops.ir.trace import Kernel
 from ascendsim.ops.stacks.stack import Handover, stack_of
 from ascendsim.simulator.pipes.stage import Folding, StageTiming, run_stage
 from ascendsim.simulator.pipes.steps import Costed
@@ -27,19 +28,21 @@ from ascendsim.simulator.schedule.timing import Batch, Timing, add_up, cost_prog
 
 # So many tasks are scheduled, and further batches are scaled from those nearest in their work.
 SCHEDULED_TASKS = 20_000
+_TRIAL_TASKS = 1000
 _REPEAT_COST = 0.2  # Finding that a batch was scheduled before costs this share of scheduling it.
 _LEAST_EFFORT = 40  # In tasks, for a batch however small.
 
 
-def time_batches(
-    dataflow: Dataflow, programs: Sequence[Program], device: Device, options: Options
-) -> Timing:
+def time_batches(kernel: Kernel, programs: Sequence[Program], device: Device) -> Timing:
     """Under `exact`, every batch is scheduled and every instruction kept as an event."""
+    dataflow, options = kernel.dataflow, kernel.options
+    assert dataflow is not None
     handover = stack_of(options).handover(device, dataflow.dispatch)
     if not dataflow.instances:
         return add_up({}, [], programs, handover, device, options)
-    timer = _Timer(dataflow, programs, handover, device, options)
-    batches = _sampled(timer, inf if options.exact else SCHEDULED_TASKS)
+    timer = _Timer(dataflow, programs, handover, device, options, kernel.is_unordered)
+    most_tasks = _TRIAL_TASKS if kernel.is_trial else SCHEDULED_TASKS
+    batches = _sampled(timer, inf if options.exact else most_tasks)
     return add_up(timer.uses, batches, programs, handover, device, options)
 
 
@@ -51,9 +54,10 @@ class _Timer:
         handover: Handover,
         device: Device,
         options: Options,
+        is_unordered: bool,
     ) -> None:
         self._dataflow, self._device, self._options = dataflow, device, options
-        self._handover = handover
+        self._handover, self._is_unordered = handover, is_unordered
         self._ordered = [Ordered(program, options) for program in programs]
         self._blocks, self._rows = dataflow.sequence()
         self._stages: dict[Hashable, StageTiming] = {}
@@ -117,7 +121,7 @@ class _Timer:
         blocks, rows = self._blocks[own], self._rows[own]
         if (layout := (self.kind(batch), self._layout(blocks, rows))) not in self._known_pairs:
             self._known_pairs[layout] = self._pairs(blocks, rows, np.cumsum(counts) - counts)
-        pairs = self._known_pairs[layout]
+        pairs = self._known_pairs[layout][: 0 if self._is_unordered else None]
         key = layout[0], pairs.tobytes()
         if (schedule := self._schedules.get(key)) is not None:
             effort = max(_LEAST_EFFORT, _REPEAT_COST * len(schedule.waves))

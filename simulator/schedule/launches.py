@@ -54,8 +54,12 @@ searched: WeakKeyDictionary[Kernel, Timing] = WeakKeyDictionary()
 _in_states: WeakKeyDictionary[Kernel, dict[Hashable, Timing]] = WeakKeyDictionary()
 
 
+def lowered(trace: Trace, device: Device) -> Programs:
+    return {x: stack_of(x.options).lower(x, device) for x in trace.kernels}
+
+
 def timed(trace: Trace, device: Device, progress: Progress | None = None) -> Timed:
-    programs = {x: stack_of(x.options).lower(x, device) for x in trace.kernels}
+    programs = lowered(trace, device)
     return Timed(trace, programs, time(trace, programs, device, progress), device)
 
 
@@ -83,8 +87,8 @@ def _alone(
         return searched[kernel]
     if isinstance(kernel, CollectiveKernel):
         return _on_links(kernel, device)
-    if dataflow.instances != 1:
-        return time_batches(dataflow, programs, device, options)
+    if dataflow.instances != 1 or kernel.is_unordered:
+        return time_batches(kernel, programs, device)
     rounds = cost_program(programs[0], device, options)
     return time_program(
         programs[0], rounds, device, options, dispatch=dataflow.dispatch, record=record,

@@ -2,137 +2,149 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from math import inf
-from time import monotonic
 from typing import Any
 
-from ascendsim.ops.ir.sites import CUBE_TILE, VEC_TILE, Choices, Move
-from ascendsim.simulator.progress import Progress
+from ascendsim.ops.ir.sites import CUBE_TILE, VEC_TILE, Choices, Move, Site, is_constant
 from ascendsim.simulator.search.sites import TileSites
+from ascendsim.simulator.search.trials import WORTH_A_CHANGE, Trials
 
-Timer = Callable[[Sequence[Choices]], Iterator[float]]  # Gives the time of each in turn, or inf.
-
-WORTH_A_CHANGE = 0.003
 _FIRST_TRIES, _LATER_TRIES = 4, 32  # Of far tiles, for each site.
 _RESTARTS = 8
+_WORSE_IN_A_ROW = 2
 
 
-class _OutOfTimeError(Exception):
-    pass
-
-
+@dataclass(frozen=True)
 class Descent:
-    def __init__(
-        self,
-        timer: Timer,
-        own: Mapping[str, Any],
-        tiles: Sequence[TileSites],
-        options: Sequence[Sequence[Move]],
-        progress: Progress,
-    ) -> None:
-        """`own` are the kernel's values, where a site has only one."""
-        self._timer, self._own, self._tiles, self._options = timer, own, tiles, options
-        self._progress = progress
-        self.times: dict[frozenset[tuple[str, Any]], float] = {}
-        self.best, self.ending = Choices(), ""
-        self._runners_up: list[Choices] = []
-        self._began, self._budget_s = monotonic(), inf
+    """Over the tiles and options of a kernel whose constants are `fixed`."""
 
-    def time_of(self, choices: Choices) -> float:
-        self._try([choices])
-        return self.times[frozenset(choices.items())]
+    trials: Trials
+    own: Mapping[str, Any]  # The kernel's values, where a site has only one.
+    tiles: Sequence[TileSites]
+    options: Sequence[Sequence[Move]]
+    fixed: Move = field(default_factory=dict)
+    mends: Move = field(default_factory=dict)  # Of the tiles that are refused.
+    _runners_up: list[Choices] = field(default_factory=list)
 
-    def _with(self, choices: Choices, move: Move) -> Choices:
-        every = (choices | move).items()
-        return Choices({key: x for key, x in every if key not in self._own or x != self._own[key]})
+    def moved(self, choices: Mapping[str, Any], move: Move) -> Choices:
+        every = {**choices, **move}.items()
+        return Choices({key: x for key, x in every if key not in self.own or x != self.own[key]})
 
-    def _try(self, trials: Sequence[Choices]) -> None:
-        fresh = {frozenset(x.items()): x for x in trials if frozenset(x.items()) not in self.times}
-        for key, time in zip(fresh, self._timer(list(fresh.values())), strict=True):
-            self.times[key] = time
-            least = self.times.get(frozenset(self.best.items()), inf)
-            if time < least * (1 - WORTH_A_CHANGE):
-                self.best = fresh[key]
-            if self._budget_s < inf:
-                self._watch_the_clock()
+    @property
+    def start(self) -> Choices:
+        return self.moved(self.fixed, self.mends)
 
-    def _watch_the_clock(self) -> None:
-        """Time is kept back for trying each change without the others."""
-        spent_s = monotonic() - self._began
-        self._progress(int(1000 * min(1, spent_s / self._budget_s)), 1000)
-        if spent_s * (1 + (2 * len(self.best) + 3) / len(self.times)) > self._budget_s:
-            raise _OutOfTimeError
+    def best(self) -> Choices:
+        def is_own(choices: Choices) -> bool:
+            return {key: x for key, x in choices.items() if is_constant(key)} == self.fixed
 
-    def _step(self, now: Choices, moves: Iterable[Move], keep_next: bool = False) -> Choices:
-        trials = [self._with(now, move) for move in moves]
-        self._try(trials)
-        ranked = sorted(trials, key=self.time_of)
+        return self.trials.best(is_own) or self.start
+
+    def step(self, now: Choices, moves: Iterable[Move], keep_next: bool = False) -> Choices:
+        self.trials.run(tried := [now, *(self.moved(now, move) for move in moves)])
+        best, *others = sorted(tried, key=self.trials.score)
         if keep_next:
-            self._runners_up += ranked[:3]
-        gains = ranked and self.time_of(ranked[0]) < self.time_of(now) * (1 - WORTH_A_CHANGE)
-        return ranked[0] if gains else now
+            self._runners_up.extend([best, *others[:2]])
+        return (
+            best if self.trials.score(best) < self.trials.score(now) * (1 - WORTH_A_CHANGE) else now
+        )
 
-    def _settle(self, now: Choices, keep_next: bool = False) -> Choices:
+    def climb(self, now: Choices, moves: Sequence[Move], keep_next: bool = False) -> Choices:
+        """For one site whose values rise: a time that has risen twice is past its trough."""
+        if len({key for move in moves for key in move}) > 1 or len(moves) > 5:
+            return self.step(now, moves, keep_next)
+        best, worse = now, 0
+        for move in (x for x in moves if self.moved(now, x) != now):
+            better = self.step(best, [move], keep_next)
+            best, worse = better, (worse + 1) * (better == best)
+            if worse == _WORSE_IN_A_ROW and not keep_next:
+                break
+        return best
+
+    def glance(self, now: Choices) -> Choices:
+        """The likeliest tiles at all sites at once. A large kernel may get little further."""
+        alone = [(x, x.far(2)) for x in self.tiles if len(x.keys) == 1 and not x.is_new]
+        for kind in (CUBE_TILE, VEC_TILE):
+            ranked = [moves for x, moves in alone if moves and x.kind == kind]
+            together = ({k: x for moves in ranked for k, x in moves[n].items()} for n in (0, -1))
+            now = self.step(now, together)
+        return now
+
+    def settle(self, now: Choices, keep_next: bool = False) -> Choices:
         """Until no near tile and no option gains."""
         before = None
         while now != before:
             before = now
-            for sites in self._tiles:
-                now = self._step(now, sites.near(self._with_own(now)))
-            for moves in self._options:
-                now = self._step(now, moves, keep_next)
+            for sites in self._in_use(now):
+                now = self.step(now, sites.near({**self.own, **now}))
+            for moves in self.options:
+                now = self.climb(now, moves, keep_next)
         return now
 
-    def _with_own(self, choices: Choices) -> Move:
-        return {**self._own, **choices}
+    def _in_use(self, now: Choices) -> list[TileSites]:
+        return [x for x in self.tiles if not x.is_new or x.keys[0] in now]
 
-    def _search(self, now: Choices) -> None:
-        alone = [(x, x.far(2)) for x in self._tiles if len(x.keys) == 1]
-        for kind in (CUBE_TILE, VEC_TILE):  # A large kernel may get little further than this.
-            ranked = [moves for x, moves in alone if moves and x.kind == kind]
-            now = self._step(
-                now, ({k: x for moves in ranked for k, x in moves[n].items()} for n in (0, -1))
-            )
-        for moves in self._options:
-            now = self._step(now, moves)
+    def search(self, now: Choices) -> None:
+        now = self.glance(now)
+        for moves in self.options:
+            now = self.climb(now, moves)
         for most in (_FIRST_TRIES, _LATER_TRIES):
-            for sites in self._tiles:
-                now = self._step(now, sites.far(most), keep_next=True)
-            now = self._settle(now, keep_next=True)
+            for sites in self.tiles:
+                is_added = sites.is_new and sites.keys[0] not in now
+                now = self.step(now, sites.far(_FIRST_TRIES if is_added else most), not is_added)
+            now = self.settle(now, keep_next=True)
         # Tiles and options gain together where neither does alone, so runners-up get their turn.
-        others = {frozenset(x.items()): x for x in self._runners_up if x != self.best}
-        for start in sorted(others.values(), key=self.time_of)[:_RESTARTS]:
-            self._settle(start)
+        others = {frozenset(x.items()): x for x in self._runners_up if x != now}
+        for start in sorted(others.values(), key=self.trials.score)[:_RESTARTS]:
+            self.settle(start)
 
-    def run(self, start: Move, budget_s: float) -> None:
-        """`start` mends the tiles that are refused."""
-        self.best = self._with(Choices(), start)
-        self.time_of(self.best)
-        try:
-            self._budget_s = budget_s
-            try:
-                self._search(self.best)
-            except _OutOfTimeError:
-                self.ending = "out of time"
-            self._budget_s = inf
-            self._drop_what_gains_nothing()
-        except KeyboardInterrupt:
-            self.ending, self._budget_s = "interrupted", inf
 
-    def reject_best(self) -> None:
-        self.times[frozenset(self.best.items())] = inf
-        key, time = min(self.times.items(), key=lambda item: item[1])
-        self.best = Choices(dict(key) if time < inf else {})
+Under = Callable[[Move], Descent | None]  # With these constants. None if they are refused.
 
-    def without(self, key: str) -> Choices:
-        return Choices({other: x for other, x in self.best.items() if other != key})
 
-    def _drop_what_gains_nothing(self) -> None:
-        limit = self.time_of(self.best) * (1 + 2 * WORTH_A_CHANGE)
-        if self.time_of(Choices()) <= limit:
-            self.best = Choices()
-        for key in list(self.best):
-            if key in self.best and self.time_of(fewer := self.without(key)) <= limit:
-                self.best = fewer
-        self._try([self.without(key) for key in self.best])
+def scan(
+    site: Site, own: Any, base: Descent, under: Under, found: list[Descent], is_brief: bool = False
+) -> None:
+    """Adds a descent for each value of a constant that is worth one, as it has glanced at it.
+
+    Sizes are tried outwards from its own, until they have twice been no better. A brief scan tries
+    other tiles only where the kernel's own do not gain.
+    """
+    is_open = site.is_open and type(own) is int
+    runs = [site.trials]
+    if is_open:
+        runs = [
+            tuple(sorted(x for x in site.trials if x > own)),
+            tuple(x for x in site.trials if x < own),
+        ]
+    least = base.trials.score(base.start if is_brief else base.best())
+    for values in runs:
+        worse, start = 0, least
+        for value in (x for x in values if x != own):
+            score = inf
+            if descent := under({**base.fixed, site.key: value}):
+                found.append(descent)
+                score = base.trials.score(descent.start)
+                if not is_brief or score >= least:
+                    score = base.trials.score(descent.glance(descent.start))
+            worse, least = (worse + 1) * (score >= least * (1 - WORTH_A_CHANGE)), min(least, score)
+            if is_open and worse == _WORSE_IN_A_ROW:
+                break
+        if is_open and least < 0.8 * start:  # Then the other way is worse.
+            break
+
+
+def without_idle_changes(trials: Trials, best: Choices) -> Choices:
+    def without(choices: Choices, key: str) -> Choices:
+        return Choices({other: x for other, x in choices.items() if other != key})
+
+    limit = trials.score(best) * (1 + 2 * WORTH_A_CHANGE)
+    if trials.score(Choices()) <= limit:
+        return Choices()
+    for key in list(best):
+        if trials.score(fewer := without(best, key)) <= limit:
+            best = fewer
+    trials.run([without(best, key) for key in best])
+    return best

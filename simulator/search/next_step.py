@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from ascendsim.ops.ir.options import Tile, tile_text
 from ascendsim.ops.stacks.problem import Problem
@@ -17,11 +17,22 @@ from ascendsim.simulator.schedule.totals import totals_of
 from ascendsim.simulator.search.search import SECOND_OPINION, Search, choose_tile
 from ascendsim.simulator.search.trial import Trial
 
+Loss = Literal[
+    "dispatch", "chain", "idle", "reread", "reload", "spill", "narrow", "scalar", "short", "overlap"
+]
+
 
 @dataclass(frozen=True)
 class NextStep:
     advice: str
     time_us: float | None = None  # Simulated, with the advice taken.
+    # The rest is told of a kernel.
+    source: str = ""
+    cause: str = ""
+    kind: Loss | None = None
+    constant: str = ""  # The one that it sets, which `tune` can search.
+    choices: dict[str, Any] | None = None  # As `simulate` takes them for `tile`.
+    is_bound: bool = False  # No setting does it, and the time is that with the loss wholly gone.
 
 
 @dataclass(frozen=True)

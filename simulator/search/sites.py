@@ -28,8 +28,11 @@ class TileJudge:
     def __init__(self, own: Iterable[Use], device: Device, options: Options) -> None:
         self._device, self._options = device, options
         self._problems: dict[Hashable, Problem] = {}
+        self._seen: dict[int, tuple[Use, Problem]] = {}
         self._faults: dict[Hashable, set[tuple[str, str]]] = {}
-        self._borne: dict[int, set[tuple[str, str]]] = {}
+        self._borne: dict[
+            Hashable, set[tuple[str, str]]
+        ] = {}  # By line and op, whatever its shape.
         self._own: set[Hashable] = set()
         for use in own:
             problem = self.problem(use)
@@ -37,13 +40,18 @@ class TileJudge:
             if not options.strict and all(level != "error" for level, _ in faults):
                 self._own.add((id(problem), use.tile))
                 borne = faults - {("warning", few_enough_tiles.name)}
-                self._borne.setdefault(id(problem), set()).update(borne)
+                self._borne.setdefault((use.line, use.call.op), set()).update(borne)
 
     def problem(self, use: Use) -> Problem:
-        key = use.call.op, repr((use.call.arguments, use.call.keywords))
-        if key not in self._problems:
-            self._problems[key] = Problem(use.call, self._device, self._options)
-        return self._problems[key]
+        if id(use) not in self._seen:
+            key = use.call.op, repr((use.call.arguments, use.call.keywords))
+            if key not in self._problems:
+                self._problems[key] = Problem(use.call, self._device, self._options)
+            self._seen[id(use)] = (
+                use,
+                self._problems[key],
+            )  # It is held, so that its id stays its own.
+        return self._seen[id(use)][1]
 
     def _faults_of(self, problem: Problem, tile: Tile | None) -> set[tuple[str, str]]:
         if (key := (id(problem), tile)) not in self._faults:
@@ -53,9 +61,9 @@ class TileJudge:
             self._faults[key] = {(finding.level, finding.rule) for finding in found}
         return self._faults[key]
 
-    def accepts(self, problem: Problem, tile: Tile | None) -> bool:
-        is_own, borne = (id(problem), tile) in self._own, self._borne.get(id(problem), set())
-        return is_own or self._faults_of(problem, tile) <= borne
+    def accepts(self, use: Use, tile: Tile | None) -> bool:
+        problem, borne = self.problem(use), self._borne.get((use.line, use.call.op), set())
+        return (id(problem), tile) in self._own or self._faults_of(problem, tile) <= borne
 
 
 class TileSites:
@@ -63,6 +71,7 @@ class TileSites:
 
     def __init__(self, sites: Sequence[Site], uses: Sequence[Use], judge: TileJudge) -> None:
         self.keys, self.kind, self._judge = [site.key for site in sites], sites[0].kind, judge
+        self.is_new = sites[0].is_new
         self.uses = [use for use in uses if any(_is_under(use, site) for site in sites)]
         self._problems = list({id(x): x for x in map(judge.problem, self.uses)}.values())
         self._own = max(self.uses, key=lambda use: sum(x.elements for x in use.call.tensors)).tile
@@ -74,7 +83,7 @@ class TileSites:
 
     def _moves(self, tiles: Iterable[Tile]) -> Iterator[Move]:
         for tile in dict.fromkeys(tiles):
-            if all(self._judge.accepts(problem, tile) for problem in self._problems):
+            if all(self._judge.accepts(use, tile) for use in self.uses):
                 yield dict.fromkeys(self.keys, tile)
 
     def far(self, most: int) -> list[Move]:
@@ -88,7 +97,7 @@ class TileSites:
 
     def mend(self) -> Move:
         """Empty if its own tiles will do."""
-        refused = [x for x in self.uses if not self._judge.accepts(self._judge.problem(x), x.tile)]
+        refused = [x for x in self.uses if not self._judge.accepts(x, x.tile)]
         if not refused:
             return {}
         problems = [self._judge.problem(refused[0]), *self._problems]
@@ -99,7 +108,7 @@ class TileSites:
 def _is_under(use: Use, site: Site) -> bool:
     return (
         not use.call.op.algorithm
-        and use.site == site.line
+        and (use.line.where in site.detail if site.is_new else use.site == site.line)
         and use.call.op.cube_tiled == (site.kind == CUBE_TILE)
     )
 
@@ -122,9 +131,9 @@ def tile_sites(
             }
             if len(ranks) == 1:
                 alike.setdefault((site.kind, ranks.pop()), []).append(site)
-    together = [(site,) for listed in alike.values() for site in listed]
-    groups: list[tuple[Site, ...]] = [*together]
-    for (kind, _), listed in alike.items():
+    groups: list[tuple[Site, ...]] = [(site,) for listed in alike.values() for site in listed]
+    for (kind, _), every in alike.items():
+        listed = [site for site in every if not site.is_new] or every[:1]
         groups += [*(pairwise(listed) if kind == VEC_TILE else ()), tuple(listed)]
     found = [TileSites(group, uses, judge) for group in dict.fromkeys(groups)]
 

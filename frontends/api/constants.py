@@ -1,0 +1,287 @@
+"""The constants that a kernel reads, which a tuner may set as a patch of their line would."""
+
+from __future__ import annotations
+
+import ast
+import linecache
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from inspect import signature
+from types import FunctionType
+from typing import Any, Literal
+
+from ascendsim.api.functions import Rewrite, cells_of, definition_of, global_names
+from ascendsim.api.patching import Edit, nodes_of, replacing, start_of, stop_of
+from ascendsim.configs.errors import InputError
+from ascendsim.ops.ir.sites import CONSTANT, Line, Site, sizes_round
+
+Home = Literal["module", "closure", "local", "parameter"]
+Scope = ast.Module | ast.FunctionDef
+
+
+@dataclass(frozen=True)
+class Constant:
+    name: str
+    value: Any = field(compare=False)
+    home: Home
+    function: FunctionType = field(compare=False)  # One that reads it.
+    statement: ast.stmt | None = None  # The one that assigns it, if just one does.
+    written: ast.expr | None = None  # Its value in the source, if a patch can change that.
+
+    @property
+    def line(self) -> Line:
+        code = self.function.__code__
+        return Line(code.co_filename, self.written.lineno if self.written else code.co_firstlineno)
+
+    @property
+    def follows_others(self) -> bool:
+        return bool(self.written and names_in(self.written))
+
+    def site(self, listed: tuple[Any, ...] | None = ()) -> Site:
+        trials = sizes_round(self.value) if listed is None else listed
+        return Site(CONSTANT, self.line, self.name, False, trials, self, listed is None)
+
+    def edits(self, value: Any) -> list[Edit]:
+        statement, written = self.statement, self.written
+        if written is None:
+            return []
+        if not isinstance(statement, ast.Assign) or len(statement.targets) == 1:
+            return [replacing(written, repr(value))]
+        # Of A = B = 1, the others keep their value.
+        others = (x for x in statement.targets if getattr(x, "id", "") != self.name)
+        before = linecache.getline(self.line.file, statement.lineno)[: statement.col_offset]
+        parting = "; " if before.strip() else f"\n{before}"
+        rest = " = ".join([*map(ast.unparse, others), ast.unparse(written)])
+        return [
+            Edit(start_of(statement), stop_of(statement), f"{self.name} = {value!r}{parting}{rest}")
+        ]
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, tuple | list):
+        return all(map(_is_plain, value))
+    return isinstance(value, int | float | str)
+
+
+def names_in(node: ast.AST) -> set[str]:
+    return {x.id for x in ast.walk(node) if isinstance(x, ast.Name)}
+
+
+def _statements(scope: ast.AST) -> Iterator[ast.AST]:
+    """All of it but the functions and classes inside, in the order of the source."""
+    for child in ast.iter_child_nodes(scope):
+        if not isinstance(child, ast.FunctionDef | ast.ClassDef | ast.Lambda):
+            yield child
+            yield from _statements(child)
+
+
+def _assignments(scope: ast.AST) -> Iterator[tuple[str, ast.stmt, ast.expr]]:
+    for node in _statements(scope):
+        if isinstance(node, ast.Assign | ast.AnnAssign) and (value := node.value):
+            for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
+                if isinstance(target, ast.Name):
+                    yield target.id, node, value
+                elif isinstance(target, ast.Tuple):
+                    is_paired = isinstance(value, ast.Tuple) and len(value.elts) == len(target.elts)
+                    parts = value.elts if is_paired else [value] * len(target.elts)  # type: ignore[attr-defined]
+                    pairs = zip(target.elts, parts, strict=True)
+                    yield from ((x.id, node, y) for x, y in pairs if isinstance(x, ast.Name))
+
+
+def _assigned_once(scope: ast.AST | None) -> dict[str, tuple[ast.stmt, ast.expr]]:
+    """The names that have an expression of their own."""
+    if scope is None:
+        return {}
+    stored = (x for x in _statements(scope) if isinstance(x, ast.Name))
+    stores = Counter(x.id for x in stored if isinstance(x.ctx, ast.Store))
+    return {
+        name: (statement, value)
+        for name, statement, value in _assignments(scope)
+        if stores[name] == 1 and _has_own_value(statement, value)
+    }
+
+
+def _has_own_value(statement: Any, value: ast.expr) -> bool:
+    targets = getattr(statement, "targets", None) or [statement.target]
+    if all(isinstance(x, ast.Name) for x in targets):
+        return True
+    return len(targets) == 1 and value is not statement.value
+
+
+def _scope_round(function: FunctionType, home: Home) -> ast.AST | None:
+    """The module, or the function in which it was defined."""
+    nodes, own = list(nodes_of(function.__code__.co_filename)), definition_of(function)
+    if home == "module":
+        return nodes[0]
+    outer = (x for x in nodes if isinstance(x, ast.FunctionDef) and x is not own)
+    return next((x for x in reversed(list(outer)) if any(y is own for y in ast.walk(x))), None)
+
+
+def _defaults(definition: ast.FunctionDef | None) -> dict[str, ast.expr]:
+    if definition is None:
+        return {}
+    given = definition.args
+    names = [x.arg for x in (*given.posonlyargs, *given.args)]
+    pairs = [*zip(names[::-1], given.defaults[::-1], strict=False)]
+    pairs += [(x.arg, y) for x, y in zip(given.kwonlyargs, given.kw_defaults, strict=True) if y]
+    return dict(pairs)
+
+
+def _feeding(scope: ast.AST | None, names: Iterable[str]) -> list[str]:
+    """The names, and all from which the scope computes them."""
+    found, assignments = list(dict.fromkeys(names)), list(_assignments(scope)) if scope else []
+    for name in found:
+        sources = (
+            x for target, _, value in assignments if target == name for x in sorted(names_in(value))
+        )
+        found += [x for x in dict.fromkeys(sources) if x not in found]
+    return found
+
+
+def _outer_constants(function: FunctionType) -> Iterator[Constant]:
+    module, in_defaults = _scope_round(function, "module"), _defaults(definition_of(function))
+    read = [
+        *global_names(function),
+        *(x for own in in_defaults.values() for x in sorted(names_in(own))),
+    ]
+    assigned = _assigned_once(module)
+    for name in _feeding(module, read):
+        if _is_plain(value := function.__globals__.get(name)):
+            yield Constant(name, value, "module", function, *assigned.get(name, ()))
+    assigned = _assigned_once(_scope_round(function, "closure")) if function.__closure__ else {}
+    for name, cell in cells_of(function).items():
+        with suppress(ValueError):  # It is still empty.
+            if _is_plain(cell.cell_contents):
+                yield Constant(
+                    name, cell.cell_contents, "closure", function, *assigned.get(name, ())
+                )
+
+
+def _local_constants(function: FunctionType) -> Iterator[Constant]:
+    parameters = signature(function).parameters
+    for name, (statement, written) in _assigned_once(definition_of(function)).items():
+        if (
+            isinstance(written, ast.Constant)
+            and _is_plain(written.value)
+            and name not in parameters
+        ):
+            yield Constant(name, written.value, "local", function, statement, written)
+
+
+def constants_of(functions: list[FunctionType], passed: Mapping[str, Any]) -> list[Constant]:
+    """The first function is the kernel's, and `passed` are the arguments of its launch."""
+    kernel, found = functions[0], dict[Any, Constant]()
+    defaults = _defaults(definition_of(kernel))
+    for name, parameter in signature(kernel).parameters.items():
+        if _is_plain(value := passed.get(name, parameter.default)):
+            written = None if name in passed else defaults.get(name)
+            found[name] = Constant(name, value, "parameter", kernel, None, written)
+    for function in functions:
+        for x in (*_outer_constants(function), *_local_constants(function)):
+            found.setdefault((x.name, x.home, x.line if x.written else x.line.file), x)
+    return list(found.values())
+
+
+def shape_loops(functions: list[FunctionType], loops: Collection[str]) -> set[str]:
+    """The names from which the bounds and steps of loops are computed. `loops` name such calls."""
+    definitions = list(filter(None, map(definition_of, functions)))
+    calls = [x for own in definitions for x in ast.walk(own) if isinstance(x, ast.Call)]
+    named = [(ast.unparse(x.func).rpartition(".")[2], x) for x in calls]
+    found = {name for called, x in named if called in loops for name in names_in(x)}
+    scopes = [
+        *definitions,
+        *(_scope_round(x, home) for x in functions for home in ("closure", "module")),
+    ]  # type: ignore[arg-type]
+    for _ in range(3):  # Through so many calls of helpers.
+        for scope in scopes:
+            found.update(_feeding(scope, found))
+        for own in definitions:
+            found.update(
+                x for name, y in _defaults(own).items() if name in found for x in names_in(y)
+            )
+            if found & {x.arg for x in (*own.args.args, *own.args.kwonlyargs)}:
+                found.update(
+                    name for called, x in named if called == own.name for name in names_in(x)
+                )
+    return found
+
+
+def _follow(constant: Constant, value: Any, functions: list[FunctionType]) -> None:
+    """Sets it, and computes again all that its scope computes from it."""
+    function, changed = constant.function, {constant.name}
+    cells = cells_of(function) if constant.home == "closure" else {}
+    read = {name for x in functions for name in (*global_names(x), *x.__code__.co_freevars)}
+
+    def evaluated(node: ast.expr) -> Any:
+        seen = function.__globals__ | {name: x.cell_contents for name, x in cells.items()}
+        return eval(compile(ast.Expression(node), constant.line.file, "eval"), seen)
+
+    def assign(name: str, new: Any) -> None:
+        if name in cells:
+            cells[name].cell_contents = new
+        else:
+            function.__globals__[name] = new
+
+    assign(constant.name, value)
+    scope = _scope_round(function, constant.home)
+    once = _assigned_once(scope)
+    for name, _, written in _assignments(scope) if scope else ():
+        if name != constant.name and names_in(written) & changed:
+            changed.add(name)
+            is_seen = name in cells if constant.home == "closure" else name in function.__globals__
+            old = cells[name].cell_contents if name in cells else function.__globals__.get(name)
+            if is_seen and name in once and (_is_plain(old) or name in read):
+                assign(name, evaluated(written))
+            elif name in read:
+                raise InputError(f"{name} follows from {constant.name} in a way that is unclear.")
+    for other in (x for x in functions if x.__globals__ is function.__globals__):
+        for name, written in _defaults(definition_of(other)).items():
+            if names_in(written) & changed:
+                _set_default(other, name, evaluated(written))
+
+
+def _set_default(function: FunctionType, name: str, value: Any) -> None:
+    if name in (function.__kwdefaults__ or {}):
+        function.__kwdefaults__ = {**(function.__kwdefaults__ or {}), name: value}
+        return
+    code, old = function.__code__, function.__defaults__ or ()
+    names = code.co_varnames[code.co_argcount - len(old) : code.co_argcount]
+    function.__defaults__ = tuple(
+        value if x == name else y for x, y in zip(names, old, strict=True)
+    )
+
+
+def _local_rewrite(constant: Constant, value: Any) -> Rewrite:
+    def rewrite(definition: ast.FunctionDef) -> None:
+        statement, written = _assigned_once(definition)[constant.name]
+        assert isinstance(written, ast.Constant)
+        if isinstance(statement, ast.Assign) and len(statement.targets) > 1:
+            olds = [
+                ast.Constant(value if getattr(x, "id", "") == constant.name else written.value)
+                for x in statement.targets
+            ]
+            statement.value = ast.Tuple(list(olds), ast.Load())
+            statement.targets = [ast.Tuple(statement.targets, ast.Store())]
+        else:
+            written.value = value
+
+    return rewrite
+
+
+def set_constants(
+    values: Mapping[Constant, Any], functions: list[FunctionType]
+) -> dict[FunctionType, list[Rewrite]]:
+    """Sets those outside the functions, for the caller to undo, and gives the rewrites for those
+    inside. Parameters are left to the caller."""
+    rewrites: dict[FunctionType, list[Rewrite]] = {}
+    for constant, value in values.items():
+        if constant.home == "local":
+            rewrites.setdefault(constant.function, []).append(_local_rewrite(constant, value))
+        elif constant.home != "parameter":
+            try:
+                _follow(constant, value, functions)
+            except Exception as error:
+                raise InputError(f"{constant.name} cannot be {value!r}: {error}") from error
+    return rewrites
