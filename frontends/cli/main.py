@@ -1,4 +1,4 @@
-"""The entry point. Exit status: 0; 1 when the rules refuse or a diff fails; 2 for unusable input."""
+"""The entry point. Exit status: 0; 1 for a refusal or a slowdown; 2 for unusable input."""
 
 from __future__ import annotations
 
