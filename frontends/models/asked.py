@@ -10,15 +10,16 @@ from typing import Any
 from ascendsim.configs.errors import InputError, excerpt, need, unknown
 from ascendsim.configs.system import MAX_DIES
 from ascendsim.ops.ir.options import parse_choice, parse_count, parse_flag
-from ascendsim.ops.ir.tensors import ceil_div
+from ascendsim.ops.ir.tensors import ceil_div, round_up
 from ascendsim.reports.summary.model import Layout
 
 DEFAULT_CONTEXT = 512
 DEFAULT_MAX_DIES = 64  # Of a plan.
+_MICRO_BATCH_TOKENS = 2048  # vLLM's usual budget for one pass.
 MAX_TOKENS = 1 << 30
 MAX_DRAFTS = 15  # The library's decode kernels take 16 tokens of a sequence.
 USUAL_ACCEPTANCE = 0.7  # Of each draft in turn. The vendor's recipes state it for the first.
-_WAYS = "tp", "dp", "pp", "ep"
+WAYS = "tp", "dp", "pp", "ep"
 _CHOICES = {
     "engine": ("server", "transformers"),
     "launch": ("graph", "eager"),
@@ -55,18 +56,24 @@ class Asked:
         return usual if self.accepted is None else self.accepted
 
     def micro_batches(self, layout: Layout) -> tuple[int, int]:
-        """How many the fullest replica takes, and the sequences of each."""
-        sequences = ceil_div(self.batch, layout.dp)
-        usual = 1 if self.train else ceil_div(sequences, layout.pp)
-        each = min(sequences, self.micro_batch or usual)
-        return ceil_div(sequences, each), each
+        """How many the fullest replica takes, and the sequences of the largest.
+
+        A decode has one for each stage. The stages fill sooner if those of a prefill are short.
+        """
+        sequences, count = ceil_div(self.batch, layout.dp), layout.pp
+        if self.micro_batch or self.train:
+            count = ceil_div(sequences, self.micro_batch or 1)
+        elif layout.pp > 1 and self.tokens and self.tokens > 1:
+            count = max(count, ceil_div(sequences, max(1, _MICRO_BATCH_TOKENS // self.tokens)))
+        return min(count, sequences), ceil_div(sequences, count)
 
     def broken_rule(self, layout: Layout) -> str:
         each = self.micro_batch or 1
         if not self.train or self.batch % (layout.dp * each) == 0:
             return ""
+        whole = round_up(self.batch, layout.dp * each)
         factors = f"dp x the --micro-batch of {each:,}" if each > 1 else "dp"
-        return f"in training, {factors} must divide the --batch of {self.batch:,}"
+        return f"in training, {factors} must divide the --batch of {self.batch:,}, as it would {whole:,}"
 
     def sized(self, positions: int | None, generates: bool = True) -> tuple[int, int]:
         """The context and the new tokens, for a model that was trained for so many positions."""
@@ -112,17 +119,17 @@ def _for_training(asked: Asked) -> Asked:
 
 def parse_asked(**given: Any) -> Asked:
     known = {name: x for name, x in given.items() if x is not None}
-    keywords = [*(x.name for x in fields(Asked) if x.name != "layout"), *_WAYS]
+    keywords = [*(x.name for x in fields(Asked) if x.name != "layout"), *WAYS]
     for name in given.keys() - keywords:
         raise unknown("keyword", name, keywords)
-    for name in known.keys() & {"batch", "context", "tokens", "draft", "micro_batch", *_WAYS}:
+    for name in known.keys() & {"batch", "context", "tokens", "draft", "micro_batch", *WAYS}:
         flag = f"--{name.replace('_', '-')}"
         known[name] = parse_count(flag, known[name], 0 if name == "draft" else 1)
     for name in known.keys() & {"fused", "train"}:
         known[name] = parse_flag(name, known[name])
     for name in known.keys() & _CHOICES:
         known[name] = parse_choice(f"--{name}", known[name], _CHOICES[name])
-    layout = layout_of({name: known.pop(name) for name in _WAYS if name in known})
+    layout = layout_of({name: known.pop(name) for name in WAYS if name in known})
     if known.get("train"):  # By default each replica takes one micro-batch.
         known.setdefault("batch", (layout or Layout()).dp * known.get("micro_batch", 1))
     asked = Asked(**known, layout=layout)

@@ -49,11 +49,19 @@ def usual_counts(most: int) -> Iterator[int]:
     return takewhile(lambda n: n <= most, chain((1, 2, 4, _SERVER_DIES), servers))
 
 
+def _fast_dies(system: System) -> int:
+    """The most that links of about the best speed join."""
+    levels = system.levels.values()
+    rates = {x.dies: x.bandwidth_gb_s * (x.dies - 1 if x.topology == "mesh" else 1) for x in levels}
+    return max(dies for dies, rate in rates.items() if rate > max(rates.values()) / 3)
+
+
 def by_preference(dies: int, rules: Rules, system: System) -> list[Layout]:
-    """The legal ones. Few stages come first, and then a wide tp that stays on the fast links."""
-    near = max((x.dies for x in system.levels.values() if x.algorithm == "direct"), default=1)
-    legal = (x for x in layouts_of(dies) if x.tp <= min(near, 2 * _SERVER_DIES) and not rules(x))
-    return sorted(legal, key=lambda x: (x.pp, -x.ep, -x.tp))
+    """The legal ones, with their experts spread as far as they go. Those whose tp stays on the fast
+    links come first, then those with few stages, and then those with a wide tp."""
+    near = min(_fast_dies(system), 2 * _SERVER_DIES)
+    legal = {(x.tp, x.pp): x for x in layouts_of(dies) if not rules(x)}.values()
+    return sorted(legal, key=lambda x: (max(x.tp, near), x.pp, -x.ep, -x.tp))
 
 
 def nearest_legal(wanted: Layout, rules: Rules) -> Layout:

@@ -42,6 +42,6 @@ def memory_of(held: OnDie, device: Device, layout: Layout, is_served: bool) -> M
     )  # fmt: skip
 
 
-def shared_bytes(memory: Memory) -> int:
-    """What more dies could share."""
-    return memory.total_bytes - memory.runtime_bytes - memory.server_bytes
+def lasting_bytes(memory: Memory) -> int:
+    """What the model keeps from step to step."""
+    return memory.total_bytes - memory.runtime_bytes - memory.server_bytes - memory.activation_bytes

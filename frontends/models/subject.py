@@ -11,7 +11,7 @@ from ascendsim.configs.errors import InputError
 from ascendsim.configs.model import Device
 from ascendsim.models.asked import Asked
 from ascendsim.models.layouts import by_preference, nearest_legal, usual_counts
-from ascendsim.models.memory import OnDie, memory_of, shared_bytes, usable_bytes
+from ascendsim.models.memory import OnDie, lasting_bytes, memory_of, usable_bytes
 from ascendsim.models.precision import Precision
 from ascendsim.models.served.writer import Writer
 from ascendsim.ops.ir.finding import Finding
@@ -22,7 +22,6 @@ from ascendsim.ops.ir.trace import Launch, Storages, Trace
 from ascendsim.reports.summary.model import Layout, Memory, Step
 
 _MOST_CHOSEN_DIES = 4096
-_MOST_TRIED = 8  # Layouts of each number of dies.
 
 
 class Held(NamedTuple):
@@ -71,6 +70,11 @@ class ModelStep(Subject):
     def layout_notes(self, layout: Layout) -> Iterable[str]:
         return ()
 
+    @property
+    def gained_tokens(self) -> float:
+        """In one step, by each sequence."""
+        return self.tokens + self.asked.accepted_drafts
+
     def rule_against(self, layout: Layout) -> str:
         return self.broken_rule(layout) or self.asked.broken_rule(layout)
 
@@ -78,8 +82,7 @@ class ModelStep(Subject):
         if (layout := self.asked.layout) and (rule := self.rule_against(layout)):
             nearest = nearest_legal(layout, self.rule_against).flags or "one die, with no such flag"
             raise InputError(
-                f"{self.name} cannot run with {layout.flags}: {rule}. The nearest legal layout is "
-                f"{nearest}."
+                f"{self.name} cannot run so: {rule}. The nearest legal layout is {nearest}."
             )
 
     def memory(self, device: Device, layout: Layout) -> Memory:
@@ -90,8 +93,8 @@ class ModelStep(Subject):
         return self.memory(device, layout).total_bytes <= device.memory.hbm_bytes
 
     def least_dies(self, device: Device) -> float:
-        """If all could be cut evenly, with nothing held twice."""
-        return shared_bytes(self.memory(device, Layout())) / usable_bytes(device, self.is_served)
+        """If all that stays could be cut evenly, with nothing held twice."""
+        return lasting_bytes(self.memory(device, Layout())) / usable_bytes(device, self.is_served)
 
     def holding(self, device: Device) -> Layout | None:
         """The usual layout on the fewest dies that hold it."""
@@ -103,13 +106,11 @@ class ModelStep(Subject):
     def _find_holding(self, device: Device) -> Layout | None:
         if self.fits(device, Layout()):
             return Layout()
-        whole, system = self.memory(device, Layout()), device.system
-        least = (shared_bytes(whole) - whole.activation_bytes) / usable_bytes(
-            device, self.is_served
-        )
-        for dies in usual_counts(min(_MOST_CHOSEN_DIES, system.dies, round(16 * max(4, least)))):
-            tried = by_preference(dies, self.rule_against, system) if dies >= max(2, least) else []
-            if found := next((x for x in _varied(tried) if self.fits(device, x)), None):
+        least, system = self.least_dies(device), device.system
+        most = min(_MOST_CHOSEN_DIES, system.dies, round(16 * max(4, least)))
+        for dies in (n for n in usual_counts(most) if n >= max(2, least)):
+            ranked = by_preference(dies, self.rule_against, system)
+            if found := next((x for x in ranked if self.fits(device, x)), None):
                 return found
         return None
 
@@ -148,14 +149,3 @@ class ModelStep(Subject):
         return replace(
             trace, call=str(self.step()), notes=(*trace.notes, *self.notes), fuses=self.asked.fused
         )
-
-
-def _varied(layouts: list[Layout]) -> list[Layout]:
-    """For each number of stages the first and the last: tp shares weights, and dp any cache."""
-    by_stages: dict[int, list[Layout]] = {}
-    for layout in layouts:
-        own = by_stages.setdefault(layout.pp, [layout])
-        if layout.ep == own[0].ep and layout != own[0]:
-            own.append(layout)
-    few = [x for own in by_stages.values() for x in dict.fromkeys([*own[:2], own[-1]])]
-    return list(dict.fromkeys([*few[: _MOST_TRIED - 1], *few[-1:]]))

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from math import ceil
+from math import ceil, prod
 from typing import Any
 
 from ascendsim.api.comparing import compared
@@ -97,12 +97,13 @@ def fit_of(subject: ModelStep, device: Device, run: Run) -> Fit:
     asked, layout, step_us = subject.asked, subject.layout_on(device), run.step_us
     assert step_us is not None
     is_chosen = asked.layout or subject.holding(device)
+    filled = asked.batch / (layout.dp * prod(asked.micro_batches(layout)))  # The rest is padding.
     return Fit(
-        asked.batch * (subject.tokens + asked.accepted_drafts) / step_us * 1e6,
+        asked.batch * subject.gained_tokens / step_us * 1e6,
         subject.fits(device, asked.layout or Layout()),
         layout.dies if is_chosen else max(2, ceil(subject.least_dies(device))),
         device.memory.hbm_bytes, step_us, run.step_bound, subject.memory(device, layout), layout,
-        run.split, (run.roofline.cube_us or 0) / step_us,
+        run.split, (run.roofline.cube_us or 0) / step_us * filled,
     )  # fmt: skip
 
 

@@ -91,7 +91,7 @@ class _Call:
         gaps = [b - a for a, b in pairwise(sorted(ranks))]
         if len(set(gaps)) > 1:
             self._remark(_UNEVEN)
-        return sum(gaps) // len(gaps)
+        return -(-sum(gaps) // len(gaps))  # Rounded up, so that it spans as much as they do.
 
     def launch(self, op: str, x: Any, y: Any, peer: int | None = None) -> Any:
         """Gives `y`, which it makes from `x`. A send or a receive has a `peer` in the group."""
@@ -108,7 +108,8 @@ class _Call:
 
     def exchange(self, x: Any, y: Any) -> Any:
         """Uneven shares are timed as even ones, of the more that it sends or receives."""
-        return self.launch("all_to_all", x if x.numel() >= y.numel() else y, y)
+        self.launch("all_to_all", max(x, y, key=torch.numel), y if y.numel() else x.new_empty(1))
+        return y
 
     def send(self, x: Any, peer: int) -> None:
         self.launch("send", x, x.new_empty(1), peer)  # Reading `x` need not wait for it.

@@ -64,6 +64,7 @@ class Plan(Report):
             {
                 "Device": f"{own.product} ({own.device})" * (rank != "runner-up"), "": rank,
                 "Dies": f"{x.dies:,}", "Layout": str(x.layout), "Batch": f"{x.batch:,}",
+                "Micro-batch": str(x.micro_batch or ""),
                 "Tokens/s a die": rate_text(x.tokens_per_s_per_die),
                 "Step": duration(x.step_us) * (self.step.kind not in ("decode", "prefill")),
                 "A token": _ms_text(x.tpot_ms), "First token": _ms_text(x.ttft_ms),

@@ -25,6 +25,7 @@ class Choice:
     pp: Count
     ep: Count
     batch: Count
+    micro_batch: Count | None  # If it is not the usual one.
     step_us: float
     tokens_per_s_per_die: float
     tpot_ms: float | None

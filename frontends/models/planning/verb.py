@@ -18,10 +18,10 @@ from ascendsim.configs.errors import InputError, excerpt, need
 from ascendsim.configs.loader import DeviceLike
 from ascendsim.configs.model import Device
 from ascendsim.configs.system_loader import SystemLike
-from ascendsim.models.asked import DEFAULT_MAX_DIES, Asked, layout_of, parse_asked
+from ascendsim.models.asked import DEFAULT_MAX_DIES, WAYS, Asked, layout_of, parse_asked
 from ascendsim.models.layouts import layouts_of, usual_counts
 from ascendsim.models.memory import usable_bytes
-from ascendsim.models.planning.points import Point
+from ascendsim.models.planning.points import Point, Points
 from ascendsim.models.planning.search import MOST_SIMULATED, Search
 from ascendsim.models.subject import ModelStep
 from ascendsim.models.verbs import (
@@ -38,7 +38,6 @@ from ascendsim.reports.summary.model import Layout
 from ascendsim.reports.summary.plan import Choice, Estimate, Goal, ProductPlan
 
 MOST_DIES = 8192
-_REPEATED = "tokens", "launch", "weights", "kv", "draft", "accepted", "micro_batch"
 
 
 @dataclass(frozen=True)
@@ -62,48 +61,41 @@ def _milliseconds(flag: str, given: Any) -> float | None:
     return float(given)
 
 
+def _legal(subject: ModelStep, pinned: Mapping[str, int], most_dies: int) -> Iterator[Layout]:
+    least = (layout_of(pinned) or Layout()).dies
+    more = (least * n for n in usual_counts(most_dies // least))
+    for dies in sorted({most_dies, *usual_counts(most_dies), *more}):
+        kept = (
+            x for x in layouts_of(dies) if all(getattr(x, way) == n for way, n in pinned.items())
+        )
+        yield from (x for x in kept if not subject.rule_against(x))
+
+
 def _layouts(subject: ModelStep, task: _Task) -> Iterator[Layout]:
     """The legal ones that can hold the weights."""
-    device, pinned, goal = task.device, task.pinned, task.goal
-    most = min(goal.max_dies, device.system.dies)
-    least = (layout_of(pinned) or Layout()).dies
-    counts = {most, *usual_counts(most), *(least * n for n in usual_counts(most // least))}
+    device, goal = task.device, task.goal
     weight_bytes = subject.held(subject.precision.on(device)).weight_bytes
     # Replicas that share nothing serve no more for each die than one does.
-    copies_pay = goal.batch or "dp" in pinned or subject.has_experts
-    for dies in sorted(counts):
-        if weight_bytes <= dies * usable_bytes(device, subject.is_served):
-            yield from (
-                x
-                for x in layouts_of(dies)
-                if all(getattr(x, way) == n for way, n in pinned.items())
-                and (x.dp == 1 or copies_pay)
-                and not subject.rule_against(x)
-            )
+    copies_pay = goal.batch or "dp" in task.pinned or subject.has_experts
+    for layout in _legal(subject, task.pinned, min(goal.max_dies, device.system.dies)):
+        if weight_bytes <= layout.dies * usable_bytes(device, subject.is_served):
+            yield from [layout] * bool(layout.dp == 1 or copies_pay)
 
 
 def _check_pinned(subject: ModelStep, pinned: Mapping[str, int], goal: Goal) -> None:
-    """They are legal if they are so with one replica, or with those that the experts need."""
-    if least := layout_of(pinned):
-        spread = replace(least, ep=pinned.get("ep", least.tp * least.dp))
-        if subject.rule_against(spread):
-            subject.asking(replace(subject.asked, layout=least)).check_layout()
-        need(
-            least.dies <= goal.max_dies,
-            f"{least.flags} takes {least.dies:,} dies. Raise --max-dies to that.",
-        )
+    if (least := layout_of(pinned)) and not any(_legal(subject, pinned, goal.max_dies)):
+        legal = next(_legal(subject, pinned, max(4 * least.dies, DEFAULT_MAX_DIES)), least)
+        subject.asking(replace(subject.asked, layout=legal)).check_layout()
+        raise InputError(f"{legal.flags} takes {legal.dies:,} dies. Raise --max-dies to that.")
 
 
 def _command(task: _Task, subject: ModelStep, point: Point) -> str:
-    asked, usual = task.asked, Asked()
-    given = {"batch": point.batch, "context": subject.context} | {
-        name: getattr(asked, name)
-        for name in ("engine", *_REPEATED)
-        if getattr(asked, name) != getattr(usual, name)
-    }
-    given |= point.layout.ways or {"tp": 1}
-    words = [str(x) for name, n in given.items() for x in (f"--{name.replace('_', '-')}", n)]
-    words += [f"--{name}" for name in ("train", "fused") if getattr(asked, name)]
+    asked = replace(task.asked, batch=point.batch, context=subject.context, layout=None)
+    asked = replace(asked, micro_batch=point.micro_batch or asked.micro_batch)
+    given = {name: x for name, x in vars(asked).items() if x != getattr(Asked, name)}
+    given = {"batch": point.batch} | given | (point.layout.ways or {"tp": 1})
+    pairs = ((f"--{name.replace('_', '-')}", x) for name, x in given.items())
+    words = [str(word) for pair in pairs for word in pair if word is not True]
     return shlex.join(["ascendsim", "model", task.source, *words, *task.flags])
 
 
@@ -128,27 +120,29 @@ def _planned(
     empty = ProductPlan(device.name, device.product)
     if refusals := subject.refusals(device):
         return replace(empty, cause=refusals[0].message), []
-    search = Search(subject, device, layouts := list(_layouts(subject, task)), task.goal)
+    search = Search(
+        points := Points(subject, device), layouts := list(_layouts(subject, task)), task.goal
+    )
     search.run(progress)
-    points, each = search.points, subject.tokens + subject.asked.accepted_drafts
 
     def choice(point: Point) -> Choice:
         step_ms, prompt = points.step_us(point) / 1e3, search.prompt(point.layout)
         first_ms = points.step_us(prompt) / 1e3 if prompt else None
         return Choice(
-            **vars(point.layout), batch=point.batch, step_us=points.step_us(point),
-            tokens_per_s_per_die=search.rate(point),
-            tpot_ms=step_ms / each if subject.kind == "decode" else None,
+            **vars(point.layout), batch=point.batch, micro_batch=subject.asked.micro_batch or point.micro_batch,
+            step_us=points.step_us(point),
+            tokens_per_s_per_die=points.rate(point),
+            tpot_ms=step_ms / subject.gained_tokens if subject.kind == "decode" else None,
             ttft_ms=step_ms if subject.kind == "prefill" else first_ms,
             memory_bytes=points.memory(point).total_bytes, bound=points.runs[point].step_bound,
-            limit=search.limit(point), command=_command(task, subject, point),
+            limit=search.candidates.limit(point), command=_command(task, subject, point),
         )  # fmt: skip
 
     found = search.found()[:4]
     first = found[0] if found else search.nearest()
     if first is None:
         return replace(empty, cause=_no_room(subject, task)), []
-    frontier = (Estimate(*x[:2], points.step_us(x), search.rate(x)) for x in search.frontier())
+    frontier = (Estimate(*x[:2], points.step_us(x), points.rate(x)) for x in search.frontier())
     plan = replace(
         empty, **{"best" if found else "nearest": choice(first)},  # type: ignore[arg-type]
         runners_up=tuple(map(choice, found[1:])), frontier=tuple(frontier), layouts=len(layouts),
@@ -205,7 +199,7 @@ def plan(
     if goal.ttft_ms and not (goal.tpot_ms or flags.get("tokens") or flags.get("draft")):
         flags["tokens"] = context
     asked = parse_asked(context=context, **flags)
-    pinned = {x: getattr(asked.layout, x) for x in ("tp", "dp", "pp", "ep") if flags.get(x)}
+    pinned = {x: getattr(asked.layout, x) for x in WAYS if flags.get(x)}
     goal = replace(goal, batch=asked.batch if flags.get("batch") else None)
     if asked.train:
         need(goal.batch, "a plan for training keeps the global batch. Give --batch.")
@@ -225,4 +219,5 @@ def plan(
     ]
     plans, notes = zip(*_all_planned(tasks, subject, executor), strict=True)
     every = [*stand_ins(subject, chosen), *subject.notes, *(x for own in notes for x in own)]
+    every += ["Add your system's file to each command, with --system."] * bool(system and not named)
     return Plan(subject.step(), goal, dict(zip(chosen, plans, strict=True)), every)

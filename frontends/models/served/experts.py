@@ -93,7 +93,9 @@ class Experts:
             weights, chosen = w.launch("moe_gating", logits, steering, k=self.top, score=self.score)
         with w.module("experts"):
             x = pooled("all_gather", w.norm(x, "before") if self.norms_branches else x)
-            tokens = x.shape[0] * (1 if way == "all_gather" else w.layout.ep)
+            tokens = x.shape[0]
+            if way != "all_gather":  # Padding is not sent.
+                tokens = min(tokens * w.layout.ep, at.in_all)
             sizes = group_sizes(self.count, self.top, tokens, at.in_all, w.layout.ep)
             as_int8 = bool((narrow := w.narrow("0.gate_proj")) and narrow.inputs is DType.INT8)
             routed = Routed(x, chosen, weights, self.count, sum(sizes), as_int8)

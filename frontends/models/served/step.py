@@ -117,7 +117,8 @@ class ServedStep(ModelStep):
             yield f"a server spreads experts over all of a stage, so ep must be tp x dp = {stage:,}"
         yield from (block.broken_rule(layout, trains) for block in self._experts)
         if trains and self.context % layout.tp:
-            yield f"in training, tp must divide the --context of {self.context:,}"
+            whole = self.context + -self.context % layout.tp
+            yield f"in training, tp must divide the --context, as it would {whole:,}"
 
     def layout_notes(self, layout: Layout) -> Iterator[str]:
         asked = self.asked

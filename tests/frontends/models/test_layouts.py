@@ -325,3 +325,33 @@ def test_every_block_has_a_gradient_for_each_of_its_matrices(name, flags):
             for part in (forward, backward)
         )
         assert back == 2 * there
+
+
+def test_experts_get_only_the_tokens_that_there_are(saved):
+    def rows(batch):
+        w = subject(saved(SPARSE), ep=8, tokens=1024, batch=batch).written_on(sim.device("a3"))
+        given = (dict(x.workload.keywords) for x in w.launches)
+        return sum(next(x["group_sizes"] for x in given if "group_sizes" in x))
+
+    assert (rows(1), rows(8)) == pytest.approx((1024 * 4 / 8, 1024 * 4), rel=0.07)
+
+
+@pytest.mark.parametrize(
+    ("flags", "wanted"),
+    [
+        ({"batch": 5}, (4, 2)), ({"batch": 9}, (4, 3)), ({"batch": 3}, (3, 1)),
+        ({"batch": 13, "tokens": 4096}, (13, 1)), ({"batch": 40, "tokens": 512}, (10, 4)),
+        ({"batch": 65, "micro_batch": 32}, (3, 22)),
+    ],
+)  # fmt: skip
+def test_micro_batches_fill_the_stages_evenly(flags, wanted):
+    assert parse_asked(**flags).micro_batches(Layout(pp=4)) == wanted
+
+
+def test_the_chosen_layout_follows_the_links_speed_and_may_leave_them(tmp_path):
+    (path := tmp_path / "ring.toml").write_text(
+        'schema_version = 1\nextends = "a2"\n[levels.server]\nalgorithm = "ring"\n'
+    )
+    assert subject(MODELS / "qwen3-32b").holding(sim.device("a2", path)) == Layout(tp=2)
+    long = subject(MODELS / "qwen3-32b", train=True, batch=8, context=32768)
+    assert long.holding(sim.device("a2")) == Layout(tp=16, dp=2)

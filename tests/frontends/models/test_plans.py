@@ -122,3 +122,16 @@ def test_the_first_token_rules_out_layouts_that_prefill_slowly():
 def test_bad_input(flags, said):
     with pytest.raises(sim.InputError, match=said):
         sim.plan(CONFIG, **ASKED | flags)
+
+
+def test_flags_that_are_kept_leave_the_others_open():
+    asked = ASKED | {"context": 512, "max_dies": 8, "batch": 8}
+    best = sim.plan(DATA / "models/qwen3-30b-a3b", dp=2, ep=8, **asked).products["a3"].best
+    assert (best.tp, best.dp, best.ep, best.limit) == (4, 2, 8, "batch")
+
+
+def test_training_gets_the_micro_batch_that_fills_the_cores():
+    asked = ASKED | {"context": 256, "max_dies": 1, "batch": 8}
+    best = sim.plan(DATA / "models/qwen3-0.6b", train=True, **asked).products["a3"].best
+    assert best.micro_batch == 8
+    assert repeated(best)["step_us"] == best.step_us

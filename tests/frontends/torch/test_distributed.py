@@ -224,3 +224,16 @@ def test_a_real_group_of_one_costs_nothing(monkeypatch):
         dist.destroy_process_group()
     assert [x.name for x in result.by_op] == ["exp"]
     assert "has one rank" in str(result)
+
+
+def test_an_uneven_group_still_crosses_servers(world):
+    group = dist.new_group([0, 1, 2, 3, 8, 9, 10, 11])
+    found = sent(lambda x: dist.all_reduce(x, group=group), meta())
+    assert found == {"all_reduce": (1, f"{ELEMENTS}:bf16, dies=8, stride=2")}
+
+
+def test_a_rank_that_only_sends_pays_for_its_exchange(eight):
+    def only_sends(x):
+        dist.all_to_all_single(x[:0], x, [0] * 8, [0] * 7 + [len(x)], eight)
+
+    assert sent(only_sends, meta()) == {"all_to_all": (1, f"{ELEMENTS}:bf16, dies=8")}
