@@ -49,7 +49,7 @@ from ascendsim.pypto.experimental_ops import EXPERIMENTAL as _EXPERIMENTAL
 from ascendsim.pypto.experimental_ops import scalar_div as _scalar_div
 from ascendsim.pypto.first_jit import jit
 from ascendsim.pypto.kernel import jit as _frontend_jit
-from ascendsim.pypto.operations import cast, expand_clone, fillpad, full, ones, zeros
+from ascendsim.pypto.operations import cast, ceil, expand_clone, fillpad, full, ones, zeros
 from ascendsim.pypto.operations import function_of as _function_of
 from ascendsim.pypto.products import matmul, scaled_mm
 from ascendsim.pypto.scalars import Element, SymbolicScalar, ceildiv, max, min, symbolic_scalar
@@ -104,6 +104,7 @@ __all__ = [
     "assemble",
     "bytes_of",
     "cast",
+    "ceil",
     "ceildiv",
     "cond",
     "conv",

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from math import prod
 from typing import Any
 
 from ascendsim.configs.errors import InputError
@@ -14,9 +16,34 @@ from ascendsim.pypto.products import matmul
 from ascendsim.pypto.scalars import Element
 from ascendsim.pypto.setters import option_getter, option_setter, options
 from ascendsim.pypto.tensors import Tensor
+from ascendsim.pypto.tracer import active
 from ascendsim.pypto.windows import viewing
 
 _L1_GATHER_TILE_BYTES = 32 << 10
+
+
+def _from_its_start(cache: Any) -> Any:
+    """A paged gather gets only the address of its cache. So a view of an argument bounds no row:
+    they go on to the argument's end."""
+    tracer = active()
+    if tracer.survey or not (isinstance(cache, Tensor) and cache._rebinds and cache.dim == 2):
+        return cache
+    seen = cache._held
+    whole = tracer.argument_specs.get(seen.storage)
+    if whole is None or whole.dtype is not seen.dtype or not seen.strides[0]:
+        return cache
+    rows = int((prod(whole.shape) - seen.offset - seen.shape[1]) // seen.strides[0] + 1)
+    shape = max(rows, cache._nominal[0]), cache._nominal[1]
+    longer = Tensor._of(replace(seen, shape=(max(0, rows), seen.shape[1])), shape, window=True)
+    return longer._derived(tracer, cache)
+
+
+@forgiving
+def gather_in_ub(
+    param: Tensor, indices: Tensor, block_table: Tensor, block_size: int, axis: int = -2
+) -> Any:
+    gather = function_of("experimental.gather_in_ub")
+    return gather(_from_its_start(param), indices, block_table, block_size, axis)
 
 
 @forgiving
@@ -34,7 +61,8 @@ def gather_in_l1(
     rows = max(1, _L1_GATHER_TILE_BYTES // (columns * own_dtype(src.dtype).size_bytes))
     with options(vec_tile_shapes=(rows, columns)):
         gather = function_of("experimental.gather_in_l1")
-        return gather(src, indices, block_table, block_size, size, is_b_matrix, is_trans)
+        cache = _from_its_start(src)
+        return gather(cache, indices, block_table, block_size, size, is_b_matrix, is_trans)
 
 
 def _swap_leading_axes(tensor: Tensor) -> Tensor:
@@ -63,6 +91,7 @@ def scalar_div(tensor: Tensor, scalar: Element, is_reversed: bool = False) -> An
 EXPERIMENTAL: dict[str, Any] = {
     **{name.partition(".")[2]: function_of(name) for name in op_names() if "." in name},
     "gather_in_l1": gather_in_l1,
+    "gather_in_ub": gather_in_ub,
     "transposed_batchmatmul": transposed_batchmatmul,
     "set_operation_options": option_setter("set_operation_options"),
     "get_operation_options": option_getter("operation_options"),

@@ -51,26 +51,29 @@ class _ShortJit(JitFunction):
     ) -> Body:
         head = Line(self._code.co_filename, self._code.co_firstlineno)
         named = dict(zip(self._names(len(arguments)), arguments, strict=False))
-        groups = {name: copy(group) for name, group in self._options.items()}
-
-        def run(tensors: dict[str, Tensor]) -> None:
-            settings.change(is_first_release=True)
-            if "combine_axis" not in settings.current.get().options:  # It became the default later.
-                note_options("operation_options", {"combine_axis": False})
-            set_groups(groups, FIRST_JIT_KEYWORDS, self._decorator)
-            apply_choices(head, tensors)
-            self._function(*(named | tensors).values(), **keywords)
-
         try:
             self._signed(arguments, keywords)
             _check_tensors(named, keywords)
             operands = {n: described_operand(n, x) for n, x in named.items() if is_description(x)}
         except InputError as error:
             return self._refused(error, caller)
+        groups = {name: copy(group) for name, group in self._options.items()}
+        # A report keeps `run`, which must therefore keep no array alive.
+        positional, tensors = list(named), list(operands)
+
+        def run(given: dict[str, Any]) -> None:
+            settings.change(is_first_release=True)
+            if "combine_axis" not in settings.current.get().options:  # It became the default later.
+                note_options("operation_options", {"combine_axis": False})
+            set_groups(groups, FIRST_JIT_KEYWORDS, self._decorator)
+            apply_choices(head, {name: given[name] for name in tensors})
+            self._function(*(given[x] for x in positional), **{x: given[x] for x in keywords})
+
         note = Finding("release", "warning", "compiler", _FOR_FIRST_RELEASE, ONE_RELEASE)
         return Body(
             self._code.co_name, head, operands, run, findings=(self._decorator.holding(note),),
-            names=inspect.unwrap(self._function).__globals__, is_first_release=True,
+            function=self._function, is_first_release=True,
+            passed={name: x for name, x in {**named, **keywords}.items() if name not in operands},
         )  # fmt: skip
 
 

@@ -26,7 +26,7 @@ from ascendsim.ops.stacks.pypto.compiler.surface import check_call, check_tile, 
 from ascendsim.pypto import settings
 from ascendsim.pypto.enums import CastMode, DataType, SaturationMode, own_dtype
 from ascendsim.pypto.failures import forgiving
-from ascendsim.pypto.scalars import Element, SymbolicScalar, is_run_time, need_constants
+from ascendsim.pypto.scalars import Element, SymbolicScalar, ceildiv, is_run_time, need_constants
 from ascendsim.pypto.tensors import Extents, Tensor
 from ascendsim.pypto.tracer import Tracer, active, surveying
 from ascendsim.pypto.windows import laid_out, scalar_tensor, window
@@ -219,6 +219,7 @@ def apply(op: Op, given: Given, valid: Mapping[str, Any] | None = None) -> Any:
         tile = (*now.tile, *nominal.tensors[-1].shape[len(now.tile) :])
     judged = roles.judged(judged, held) if roles.judged else judged
     outputs = _used(tracer, judged, tile, bool(elements))
+    tracer.bodies.add(judged, tile)
 
     call = valid_call(nominal, held, tracer.warn)
     overhang = _overhang(tracer, given, nominal, held, call)
@@ -271,6 +272,17 @@ def cast(input: Tensor, dtype: DataType, mode: Any = None, satmode: Any = None) 
     return apply(
         find_op("cast"), {"input": input, "out_dtype": dtype, "mode": mode, "satmode": satmode}
     )
+
+
+_ceil = function_of("ceil")
+
+
+def ceil(*arguments: Any, **keywords: Any) -> Any:
+    """In 0.1.0 this was the name of ceildiv."""
+    if len(arguments) != 2 or not all(isinstance(x, int) for x in arguments):
+        return _ceil(*arguments, **keywords)
+    refuse("call", "ceil takes one tensor. To divide and round up, call pypto.ceildiv.", By.LATER)
+    return ceildiv(*arguments)
 
 
 def _valid(shape: Extents, valid_shape: Extents | None) -> Shape:

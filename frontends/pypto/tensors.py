@@ -197,6 +197,19 @@ class Tensor:
         return self._dtype or pypto_dtype(DType.FP32)
 
     @property
+    def ori_shape(self) -> list[int] | None:
+        """That of the tensor which from_torch was given, as are the next two."""
+        return None if self._data is None else list(self._data.shape)
+
+    @property
+    def device(self) -> Any:
+        return getattr(self._data, "device", None)
+
+    @property
+    def data_ptr(self) -> int | None:
+        return int(self._data.data_ptr()) if hasattr(self._data, "data_ptr") else None
+
+    @property
     def dim(self) -> int:
         return len(self._shape)
 

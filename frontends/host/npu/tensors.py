@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from enum import IntEnum
 from functools import partial
@@ -44,6 +44,8 @@ class NpuDevice(str):
 
 
 _defaults: list[NpuDevice | None] = [None]  # The process's device, and those of `with` blocks.
+_NO_DEVICE = {int, float, bool, slice, type(None), type(...)}
+_unseen = torch._C.DisableTorchFunction
 
 
 def _is_npu(value: Any) -> bool:
@@ -54,6 +56,19 @@ def _tensors(*trees: Any) -> list[Any]:
     return [
         x for x in tree_leaves(trees) if isinstance(x, torch.Tensor) and x.layout is torch.strided
     ]
+
+
+def _is_host_only(given: Iterable[Any]) -> bool:
+    """A quick look, since references loop over single elements. When in doubt it says no."""
+    for x in given:
+        kind = type(x)
+        if kind is torch.Tensor:
+            with _unseen():
+                if x.layout is not torch.strided or hasattr(x.untyped_storage(), "npu_format"):
+                    return False
+        elif kind not in _NO_DEVICE and not (kind in (tuple, list) and _is_host_only(x)):
+            return False
+    return True
 
 
 def _mark(tensor: Any, layout: str = "ND") -> Any:
@@ -109,6 +124,8 @@ class NpuMode(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             return NpuDevice(":".join(map(str, args)))
         if name == "pin_memory":  # It only speeds a copy to the chip up.
             return args[0].clone()
+        if not (kwargs or _defaults[-1]) and _is_host_only(args):
+            return func(*args)
         kwargs.pop("pin_memory", None)
         if _defaults[-1] and func in _device_constructors() and kwargs.get("device") is None:
             kwargs = kwargs | {"device": _defaults[-1]}

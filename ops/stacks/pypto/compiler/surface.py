@@ -66,6 +66,9 @@ def parameter_named(op: Op, keyword: str) -> str | None:
         dict(zip([*leading, *op.parameters[len(leading) :]], op.parameters, strict=True))
         for leading in _LEADING.get(op.name, ((), ()))
     )
+    if op.name == "clip" and keyword in ("min_", "max_"):  # As in 0.1.0.
+        refuse("call", f"clip has no keyword {keyword}. Write {keyword[:-1]}.", By.LATER)
+        keyword = keyword[:-1]
     if keyword in old and keyword in new:
         return new[keyword]
     ours = (old | new).get(keyword) or (keyword if keyword in op.parameters else None)
