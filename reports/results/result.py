@@ -149,7 +149,8 @@ class Result(Report):
         run = self._explained
         for listing in run.listing if run.sources else ():
             title = f"{listing.file}:{listing.first_line}{suffix}"
-            if any(line.heat for line in (lines := tuple(heated_source(run, listing)))):
+            lines = tuple(heated_source(run, listing))
+            if any(line.heat for line in lines):
                 yield Section(title, source=lines)
         if run.sources and not run.listing:
             yield Section(f"Time by source line{suffix}", table=line_table(run, 60))
