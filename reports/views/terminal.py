@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from itertools import zip_longest
 
 from ascendsim.configs.units import duration, size
 from ascendsim.ops.ir.finding import Finding
 from ascendsim.ops.ir.options import tile_text
+from ascendsim.ops.ir.program import DISPATCH
 from ascendsim.ops.rules.rule import ONE_RELEASE, is_aside
 from ascendsim.ops.stacks.pypto.setters import paste_line
 from ascendsim.reports.summary.records import Check, MemoryUse, Request, Run
@@ -130,9 +131,11 @@ def run_headline(run: Run) -> str:
     return f"{duration(run.time_us)}{on_cores}, {run.verdict}"
 
 
-def breakdown_names(runs: Iterable[Run]) -> dict[str, str]:
+def breakdown_names(runs: Collection[Run]) -> dict[str, str]:
     if all(run.is_on_links for run in runs):
         return {"launch_us": "launch", "ideal_us": "transfers"}
+    if all(run.bound == DISPATCH for run in runs):  # Its busiest pipe does no useful work.
+        return BREAKDOWN_NAMES | {"ideal_us": "starting blocks"}
     return BREAKDOWN_NAMES
 
 
