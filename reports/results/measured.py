@@ -11,7 +11,7 @@ from ascendsim.reports.results.report import Report, adapter, dump
 from ascendsim.reports.views.html import charts
 from ascendsim.reports.views.html.page import Section, headline, table_sections
 from ascendsim.reports.views.spreadsheet import Rows
-from ascendsim.reports.views.text import Table, field, printable, table
+from ascendsim.reports.views.text import Table, cut, field, printable, table
 from ascendsim.simulator.measured.calibration import FOLDS, Calibrated, FittedRow
 from ascendsim.simulator.measured.replay import Replayed, ReplayedRow
 from ascendsim.simulator.measured.scores import Score, scores
@@ -36,10 +36,6 @@ def _text(headline: str, tables: dict[str, Table], notes: tuple[str, ...]) -> st
 
 def _percentages(score: Score) -> tuple[str, str]:
     return f"{score.median:.1%}", f"{score.p90:.0%}"
-
-
-def _cut(text: str, width: int) -> str:
-    return text if len(text) <= width else f"{text[: width - 3]}..."
 
 
 def _total(times: Iterable[float | None]) -> str:
@@ -164,7 +160,7 @@ class Replay(Report):
     def _each_row(self) -> Table:
         rows: list[tuple[str, ...]] = [
             (
-                _cut(r.id, 24), _cut(r.call or r.op, 56), _total([r.predicted_us]),
+                cut(r.id, 24), cut(r.call or r.op, 56), _total([r.predicted_us]),
                 _total([r.measured_us]), _error(r),
             )
             for r in (self.rows if len(self.rows) <= _ALL_ROWS_UP_TO else ())
@@ -214,13 +210,13 @@ class Replay(Report):
             (row, predicted, _), count = groups[key][0], len(groups[key])
             mean_us = sum(us for _, _, us in groups[key]) / count
             times = (mean_us, predicted, row.floor_us or 0, max(0, lost[key]))
-            yield _cut(row.call, 56), row.device, f"{count:,}", *map(duration, times)
+            yield cut(row.call, 56), row.device, f"{count:,}", *map(duration, times)
 
     def _skipped(self) -> Table:
         groups: dict[tuple[str, ...], list[float | None]] = {}
         for row in self.rows:
             if row.skipped:
-                key = _cut(row.op, 32), row.kept_as, row.skipped.removeprefix(f"{row.op}: ")
+                key = cut(row.op, 32), row.kept_as, row.skipped.removeprefix(f"{row.op}: ")
                 groups.setdefault(key, []).append(row.measured_us)
         keys = sorted(groups, key=lambda key: -sum(filter(None, groups[key])))
         if rest := keys[3 * _SHOWN :]:

@@ -37,10 +37,16 @@ def side_by_side_text(results: Mapping[str, Result]) -> list[str]:
 def side_by_side_sections(results: Mapping[str, Result]) -> Iterator[Section]:
     shown = _distinct(results)
     for found in _tables(results, 60):
-        yield Section(f"Time by {found[0][0].lower().replace('line', 'source line')}", table=found)
+        title = f"Time by {found[0][0].lower().replace('line', 'source line')}"
+        yield Section(title, table=found, half=len(found[0]) <= 3 and found[0][0] != "Line")
     for name, result in shown.items():
         yield from result._tasks(f" on {name}", half=len(shown) > 1)
     for name, result in shown.items():
         yield from result._path(f" on {name}")
     for name, result in list(shown.items())[:1]:
         yield from result._source(f" on {name}")
+    alike: dict[Hashable, list[str]] = {}
+    for name, result in results.items():
+        alike.setdefault(result.traffic.paths, []).append(name)
+    for names in alike.values():
+        yield from results[names[0]]._memories(f" on {', '.join(names)}")

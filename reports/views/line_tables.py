@@ -8,7 +8,7 @@ from typing import Any
 
 from ascendsim.configs.units import duration, size
 from ascendsim.reports.summary.records import Run, Share, SourceTime
-from ascendsim.reports.views.text import Table
+from ascendsim.reports.views.text import Table, cut
 
 _OTHERS = "(others)"
 
@@ -44,7 +44,12 @@ def lines_by_device(runs: Mapping[str, Run], most: int) -> Table:
         return f"{duration(line.elapsed_us)} {line.share:>3.0%} {line.pipe:<6}"
 
     rows: list[tuple[str, ...]] = [
-        (key[0], *(cell(lines.get(key)) for lines in by_run), text[:40]) for key, text in texts
+        (
+            key[0],
+            *(cell(lines.get(key)) for lines in by_run),
+            cut(text, 70 if len(runs) < 3 else 40),
+        )
+        for key, text in texts
     ]
     return ("Line", *runs, "Source"), rows, f"l{'r' * len(runs)}l"
 

@@ -25,6 +25,10 @@ def remark(text: str) -> None:
         print(printable(text), file=sys.stderr or io.StringIO())
 
 
+def cut(text: str, width: int) -> str:
+    return text if len(text) <= width else f"{text[: width - 3]}..."
+
+
 def bar(share: float, width: int = 20) -> str:
     filled = round(min(1.0, share) * width)
     return "#" * filled + "." * (width - filled)

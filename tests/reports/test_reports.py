@@ -159,7 +159,7 @@ def test_users_names_stay_text(hostile, tmp_path):
 
 @pytest.mark.browser
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium on PATH")
-def test_pages_draw_offline_with_no_console_error(saved, hostile, tmp_path):
+def test_pages_draw_offline_on_a_phone_with_no_console_error(saved, hostile, tmp_path):
     from playwright.sync_api import sync_playwright
 
     reports = [sim.load_report(path) for _, path in saved.values()] + [hostile[1]]
@@ -169,6 +169,7 @@ def test_pages_draw_offline_with_no_console_error(saved, hostile, tmp_path):
             [],
         )
         page.on("console", lambda message: message.type == "error" and faults.append(message.text))
+        page.set_viewport_size({"width": 420, "height": 800})
         page.on("pageerror", lambda error: faults.append(error))
         page.on("dialog", lambda dialog: faults.append(dialog.dismiss()))
         page.on(
@@ -187,3 +188,4 @@ def test_pages_draw_offline_with_no_console_error(saved, hostile, tmp_path):
             for chart in charts:
                 chart.locator(".point, .hm image").first.wait_for(state="attached", timeout=10_000)
             assert (report.kind, faults) == (report.kind, [])
+            assert page.evaluate("document.documentElement.scrollWidth") == 420, report.kind

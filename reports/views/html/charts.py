@@ -32,8 +32,15 @@ def escape(text: object) -> str:
 
 
 def figure(
-    data: list[dict[str, Any]], height: int, x: dict[str, Any], y: dict[str, Any], **layout: Any
+    data: list[dict[str, Any]],
+    height: int,
+    x: dict[str, Any],
+    y: dict[str, Any],
+    least_width_px: int = 0,
+    **layout: Any,
 ) -> Figure:
+    """In a window that is narrower than `least_width_px`, it scrolls sideways."""
+
     def axis(given: dict[str, Any]) -> dict[str, Any]:
         title = {"text": given.get("title", ""), "standoff": 8}
         return (
@@ -47,7 +54,8 @@ def figure(
         "height": height,
         "xaxis": axis(x),
         "yaxis": axis(y),
-        "legend": legend,
+        "legend": legend | {"maxheight": 1000},  # The page makes room for all of it.
+        "meta": {"least_width_px": least_width_px},
         "colorway": COLOURS,
         "modebar": {"orientation": "v"},  # Across the top, it would hide the legend.
         "margin": {"l": 10, "r": 36, "t": 36, "b": 10},
@@ -144,12 +152,15 @@ def timeline(line: Timeline, time_us: float) -> Figure:
             )
         )
         named.add(track.pipe)
-    x = {"title": "time (us)", "range": [0, _first_stretch_us(line, time_us)]}
+    # A runtime's start-up can be far longer than the tasks that are drawn.
+    first_us = min((start for track in tracks for start in track.start_us), default=0)
+    x = {"title": "time (us)", "range": [first_us, _first_stretch_us(line, time_us)]}
     return figure(
         data,
         120 + 24 * len(rows),
         x,
         ROWS | {"fixedrange": True, "dtick": 1},
+        least_width_px=720,
         barmode="overlay",
         bargap=0.2,
     )
@@ -193,10 +204,10 @@ def _first_stretch_us(line: Timeline, time_us: float) -> float:
     spans = sorted(
         (s, s + d) for t in line.tracks for s, d in zip(t.start_us, t.duration_us, strict=True)
     )
-    reached = spans[0][1] if spans else time_us
+    first, reached = spans[0] if spans else (0, time_us)
     for start, end in [*spans, (time_us, time_us)]:
-        if line.left_out and start > 2 * reached:
-            return reached * 1.05
+        if line.left_out and start - reached > max(reached - first, first / 4):
+            return reached + 0.05 * (reached - first)
         reached = max(reached, end)
     return time_us
 
@@ -257,11 +268,12 @@ def buffers(memory: Mapping[str, MemoryUse]) -> Figure:
 
 def roofline(runs: Mapping[str, Run]) -> Figure:
     """Each device is scaled to its own peaks, so that one roof serves them all."""
-    points = {
-        name: (min(1e3, roof.compute_us / max(roof.memory_us, 1e-12)), 100 * roof.compute_share)
-        for name, run in runs.items()
-        if (roof := run.roofline).compute_us
-    }
+    names: dict[tuple[float, float], list[str]] = {}  # Equal points would hide one another.
+    for name, run in runs.items():
+        if (roof := run.roofline).compute_us:
+            intensity = min(1e3, roof.compute_us / max(roof.memory_us, 1e-12))
+            names.setdefault((intensity, 100 * roof.compute_share), []).append(name)
+    points = {", ".join(alike): point for point, alike in names.items()}
     low = min([0.05, *(x / 2 for x, _ in points.values())])
     high = max([20, *(2 * x for x, _ in points.values())])
     data = [
@@ -334,7 +346,9 @@ def heat_map(grid: TileMap) -> Figure:
         {"title": escape(name), "type": "category", "showgrid": False}
         for name in (grid.column_name, grid.row_name)
     )
-    return figure([common | legal, common | illegal], 110 + 38 * len(rows), x, y)
+    return figure(
+        [common | legal, common | illegal], 110 + 38 * len(rows), x, y, 180 + 56 * len(columns)
+    )
 
 
 def lines(over: str, series: Mapping[str, Mapping[float, float]]) -> Figure:

@@ -9,6 +9,7 @@ from ascendsim.reports.views.terminal import BREAKDOWN_NAMES
 
 _COLOURS = dict(zip(BREAKDOWN_NAMES.values(), PART_COLOURS, strict=True)) | {
     "start-up": "#cccccc",
+    "starting blocks": "#555555",
     "transfers": PART_COLOURS[1],
 }
 

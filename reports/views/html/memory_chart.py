@@ -21,11 +21,11 @@ class _Arrow(NamedTuple):
     label: Point
 
 
-_WIDTH, _HEIGHT, _BOX_HEIGHT = 480, 470, 36
+_WIDTH, _HEIGHT, _BOX_HEIGHT = 486, 470, 36
 _BOXES = {  # Left, top and width.
     "HBM": (4, 2, 472), "L2": (4, 104, 472), "L1": (4, 210, 182), "UB": (300, 210, 176),
     "L0A": (4, 314, 86), "L0B": (100, 314, 86), "CUBE": (4, 374, 182), "L0C": (208, 374, 70),
-    "VECTOR": (356, 374, 120),
+    "VECTOR": (340, 374, 136),
 }  # fmt: skip
 _ARROWS = {
     ("HBM", "L2"): _Arrow(((116, 38), (116, 104)), (127, 59)),
@@ -35,7 +35,7 @@ _ARROWS = {
     ("L2", "UB"): _Arrow(((312, 140), (312, 210)), (321, 163)),
     ("UB", "L2"): _Arrow(((402, 210), (402, 140)), (410, 163)),
     ("L1", "L0A"): _Arrow(((18, 246), (18, 314)), (29, 268)),
-    ("L1", "L0B"): _Arrow(((116, 246), (116, 314)), (127, 268)),
+    ("L1", "L0B"): _Arrow(((114, 246), (114, 314)), (124, 268)),
     ("UB", "L1"): _Arrow(((300, 228), (186, 228)), (227, 248)),
     ("L0C", "UB"): _Arrow(((278, 392), (312, 392), (312, 246)), (323, 300)),
 }
@@ -133,7 +133,7 @@ def memory_section(
         for x in paths
         if (x.source, x.target) not in _ARROWS
     ]
-    caption = "The bytes of all cores, and their rate over the whole time."
+    caption = "All cores' bytes, and their rate over the whole time."
     caption += f" Not drawn: {', '.join(others)}." * bool(others)
     if paths:
         yield Section(title, caption, drawing=_drawing(paths, busy_shares), half=True)

@@ -50,14 +50,15 @@ def _stacked(
         f"{escape(name)}<br><b>{duration(run.step_us or run.time_us)}</b>"
         for name, run in runs.items()
     ]
+    is_long = any((run.step_us or run.time_us) >= 1e6 for run in runs.values())
+    unit, unit_us = ("s", 1e6) if is_long else ("ms", 1e3)
+    hover = f"%{{x:.3f}} {unit}"
     data = [
-        bars(
-            escape(name), rows, [us / 1e3 for us in own], colours[name], hovertemplate="%{x:.3f} ms"
-        )
+        bars(escape(name), rows, [us / unit_us for us in own], colours[name], hovertemplate=hover)
         for name, own in parts_us.items()
         if any(own)
     ]
-    return figure(data, 140 + 52 * len(rows), {"title": "time (ms)"}, ROWS, barmode="stack")
+    return figure(data, 140 + 52 * len(rows), {"title": f"time ({unit})"}, ROWS, barmode="stack")
 
 
 def memory_by_part(memories: Mapping[str, tuple[Memory, int]]) -> Figure:
@@ -107,10 +108,10 @@ def frontiers(plans: Mapping[str, ProductPlan], step: Step, goal: Goal) -> Figur
         | {
             "label": {
                 "text": "target",
-                "textposition": "end",
+                "textposition": "start",
                 "textangle": 0,
-                "xanchor": "left",
-                "yanchor": "top",
+                "xanchor": "right",
+                "yanchor": "bottom",
             }
         }
         for ms in [goal.tpot_ms if is_decode else goal.ttft_ms]

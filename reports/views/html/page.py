@@ -55,12 +55,19 @@ def table_sections(tables: dict[str, Table]) -> Iterator[Section]:
     )
 
 
+def _without_empty_columns(grid: Table) -> Table:
+    header, rows, align = grid
+    kept = [at for at in range(len(header)) if any(row[at] for row in rows)]
+    header, *rows = (tuple(row[at] for at in kept) for row in (header, *rows))
+    return header, rows, "".join(align[at] for at in kept)
+
+
 @cache
 def _template() -> Template:
     from jinja2 import Environment
 
     environment = Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters["printable"] = printable
+    environment.filters |= {"printable": printable, "without_empty_columns": _without_empty_columns}
     return environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8"))
 
 
