@@ -8,7 +8,7 @@ from math import isfinite
 from typing import Any
 
 from ascendsim.configs.errors import InputError, excerpt
-from ascendsim.reports.results.diff.changes import pair_of, unlike
+from ascendsim.reports.results.diff.changes import listed, pair_of, unlike
 from ascendsim.reports.results.diff.entries import Entry, entries_of, paired
 from ascendsim.reports.results.diff.report import Diff
 from ascendsim.reports.results.loading import load_report
@@ -16,7 +16,6 @@ from ascendsim.reports.results.report import Report
 from ascendsim.reports.summary.diff import Difference
 
 Given = Report | str | os.PathLike[str] | Mapping[str, Any]
-_NAMES_SHOWN = 6
 
 
 def _share(given: float | str) -> float:
@@ -47,14 +46,12 @@ def _read(given: Given, side: str) -> tuple[str, list[Entry]]:
 
 
 def _names(entries: list[Entry]) -> str:
-    timed = [entry.name for entry in entries if entry.launches]
-    more = len(timed) - _NAMES_SHOWN
-    return "; ".join(timed[:_NAMES_SHOWN]) + f"; and {more:,} more" * (more > 0)
+    return listed([entry.name for entry in entries if entry.launches])
 
 
 def _left_out(entries: list[Entry], used: set[Entry], side: str) -> Iterator[str]:
-    if names := _names([entry for entry in entries if entry not in used]):
-        yield f"Timed only {side}, and so left out: {names}."
+    if others := [entry for entry in entries if entry.launches and entry not in used]:
+        yield f"Timed only {side}, and so left out: {_names(others)}."
 
 
 def diff(before: Given, after: Given, *, fail_over: float | str | None = None) -> Diff:

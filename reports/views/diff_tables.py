@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from ascendsim.configs.units import duration, size
 from ascendsim.reports.summary.diff import LineChange, Pair, TimeChange
-from ascendsim.reports.views.text import Table
+from ascendsim.reports.views.text import Table, cut
 
 _COLUMNS = "Before", "After", "Change", ""
 
@@ -57,7 +57,7 @@ def _place(line: LineChange) -> str:
 def _line_table(lines: Sequence[LineChange], most: int) -> Table:
     rows: list[tuple[str, ...]] = []
     for x in _with_others(lines, most):
-        place, text = (_place(x), x.name[:60]) if isinstance(x, LineChange) else (x.name, "")
+        place, text = (_place(x), cut(x.name, 70)) if isinstance(x, LineChange) else (x.name, "")
         rows.append((place, *_cells(x.before_us, x.after_us, duration), text))
     return ("Line", *_COLUMNS, "Source"), rows, "lrrrrl"
 

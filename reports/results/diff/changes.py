@@ -17,7 +17,7 @@ from ascendsim.simulator.schedule.totals import CUBE_LOADS, HELPER_LOADS
 Amounts = Callable[[Run], Mapping[str, float]]
 Change = TypeVar("Change", bound=TimeChange)
 
-_CALLS_SHOWN = 3
+_LISTED = 4
 _WAITS = {"communication_us": "communication", "host_us": "wait for host", "bubble_us": "bubble"}
 
 
@@ -55,7 +55,7 @@ def _clocks(run: Run, with_step: bool) -> dict[str, float]:
 
 
 def _pipes(before: Entry, after: Entry) -> tuple[TimeChange, ...]:
-    """A run's MTE2 is that of its busier kind of core, so it is named if the runs differ in that."""
+    """A run's MTE2 is that of its busier kind of core, so that is named if the runs differ."""
     is_mixed = len({run.cores.unit for run in before.runs + after.runs}) > 1
 
     def busy_us(run: Run) -> dict[str, float]:
@@ -115,6 +115,8 @@ def pair_of(before: Entry, after: Entry) -> Pair:
     runs = before.runs + after.runs
     has_steps = all(run.step_us for run in runs)
     kernels = _times(before, after, lambda run: {run.op: run.time_us})
+    ops = _times(before, after, lambda run: {x.name: x.time_us for x in run.by_op})
+    layers = _times(before, after, lambda run: {x.name: x.time_us for x in run.by_layer})
     return Pair(
         before.name if before.name == after.name else f"{before.name} to {after.name}",
         clock, before_us, after_us, after_us / before_us - 1, *sides,
@@ -124,14 +126,14 @@ def pair_of(before: Entry, after: Entry) -> Pair:
         traffic=_traffic(before, after),
         lines=_largest_first(line_changes(before, after)),
         by_kernel=_largest_first(kernels) if len(runs) > 2 else (),
-        by_op=_largest_first(_times(before, after, lambda run: {x.name: x.time_us for x in run.by_op})),
-        by_layer=_largest_first(_times(before, after, lambda run: {x.name: x.time_us for x in run.by_layer})),
+        by_op=_largest_first(ops),
+        by_layer=_largest_first(layers),
     )  # fmt: skip
 
 
-def _listed(texts: list[str]) -> str:
-    more = len(texts) - _CALLS_SHOWN
-    return "; ".join(texts[:_CALLS_SHOWN]) + f"; and {more:,} more" * (more > 0) or "none"
+def listed(texts: list[str]) -> str:
+    more = len(texts) - _LISTED
+    return "; ".join(texts[:_LISTED]) + f"; and {more:,} more" * (more > 0) or "none"
 
 
 def unlike(before: Entry, after: Entry) -> Iterator[str]:
@@ -146,7 +148,7 @@ def unlike(before: Entry, after: Entry) -> Iterator[str]:
         old, new = (dict.fromkeys(texts(entry)) for entry in (before, after))
         gone, added = [x for x in old if x not in new], [x for x in new if x not in old]
         if gone or added:
-            yield f"The {aspect} differ. Only before: {_listed(gone)}. Only after: {_listed(added)}."
+            yield f"The {aspect} differ. Before: {listed(gone)}. After: {listed(added)}."
     if (before.fit or after.fit) and len(_steps_us(before, after)) < 2:
         yield "Not both have the time of a model's step, so their kernels' times are compared."
     if _lacks_paths(before) or _lacks_paths(after):
