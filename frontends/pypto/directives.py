@@ -32,14 +32,14 @@ def _merges(name: str, setting: Any) -> tuple[Merge, ...]:
 
 
 def _by_modes(options: Mapping[str, Any]) -> dict[str, Any]:
-    """0.1's modes, as the settings that replaced them: 0 merges nothing, and 1 leaves it to the
-    compiler. A larger one of L1 reuse is a count. A setting that was given comes first."""
+    """0.1's modes, as the settings that replaced them: 1 leaves it to the compiler, and the others
+    merge only what a setting asks for. In 0.1.0 that of L1 reuse is itself a count."""
     settings = {}
     for mode, name in _MODES.items():
         if mode in options and not options.get(name):
-            count = parse_count(mode, options[mode], 0)
-            is_counted = count == 0 or (count > 1 and mode == "cube_l1_reuse_mode")
-            settings[name] = {EVERY_KIND: max(1, count)} if is_counted else {}
+            given = parse_count(mode, options[mode], 0)
+            count = max(1, given) if mode == "cube_l1_reuse_mode" else 1
+            settings[name] = {} if given == 1 else {EVERY_KIND: count}
     return settings
 
 

@@ -57,6 +57,13 @@ def _set_cube_tile(own: CubeTile, k_tiles: Shape, line: Line) -> None:
     change(cube_tile=tile, k_tiles=k_tiles if tile == own else (*tile.k, tile.k[1]), cube_site=line)
 
 
+def _tunable_merges() -> Sequence[str]:
+    """No one form of vec_nbuffer_setting suits all of 0.1's releases."""
+    return [
+        x for x in MERGES if not (x == "vec_nbuffer_setting" and current.get().is_first_release)
+    ]
+
+
 def apply_choices(head: Line, tensors: Mapping[str, Tensor]) -> None:
     """As lines at the top of a kernel would. Tiles that were set before it are sites too."""
     now = current.get()
@@ -64,7 +71,7 @@ def apply_choices(head: Line, tensors: Mapping[str, Tensor]) -> None:
         _set_vec_tile(now.tile, now.site)
     if now.cube_tile and now.cube_site:
         _set_cube_tile(now.cube_tile, now.k_tiles, now.cube_site)
-    for kind in MERGES:
+    for kind in _tunable_merges():
         if count := _chosen(Site(kind, head, is_new=True), None):
             note_options("pass_options", {kind: merge_setting(kind, count)})
     for name, tensor in tensors.items():
@@ -149,7 +156,7 @@ def option_setter(name: str) -> Callable[..., None]:
         if name not in SETTERS:
             message = f"PyPTO has no {name}. Give such options to jit or to set_options."
             _refuse(message, By.LATER if name in RETIRED_SETTERS else By.BOTH)
-        for kind in options.keys() & set(MERGES):
+        for kind in options.keys() & _tunable_merges():
             if count := _chosen(Site(kind, user_line()), None):
                 options[kind] = merge_setting(kind, count)
         group = name.removeprefix("set_") if name in SETTERS else RETIRED_SETTERS.get(name, "")

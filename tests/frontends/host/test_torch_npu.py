@@ -65,6 +65,29 @@ def test_moving_a_tensor_copies_it_and_its_results_stay_on_the_npu(npu):
     assert torch.nn.Linear(2, 2).npu().weight.is_npu
 
 
+def test_an_npu_tensor_is_seen_wherever_it_lies_among_the_arguments(npu):
+    host, there = torch.arange(4), torch.arange(4).npu()
+    assert torch.cat([host, there]).is_npu
+    assert torch.add(host, other=there).is_npu
+    assert host.to("npu").is_npu
+    assert not torch.cat([host[1:], host * 2]).is_npu
+
+
+def test_a_kernel_for_pypto_0_1_takes_the_format_and_the_memory_of_torchs_tensors(npu):
+    @pypto.jit
+    def square(x, out):
+        pypto.set_cube_tile_shapes([16, 16], [64, 64], [16, 16], enable_multi_data_load=True)
+        out[:] = pypto.matmul(x, x, pypto.DT_FP32, b_trans=True)
+
+    x, out = torch.randint(-4, 4, (16, 64)).bfloat16(), torch.zeros(16, 16).npu()
+    described = pypto.from_torch(npu.npu_format_cast(x.npu(), 29)), pypto.from_torch(out)
+    with sim.profile(values=False) as profile:  # The result is computed only when it is read.
+        square(*described)
+        assert torch.equal(out.cpu(), x.float() @ x.float().T)
+    assert ":NZ" in profile.results[0].to_dict()["call"]
+    assert (described[1].device, described[1].data_ptr) == (out.device, out.data_ptr())
+
+
 def test_a_tensor_remembers_its_format(npu):
     plain = torch.ones(16, 64, dtype=torch.half).npu()
     fractal = npu.npu_format_cast(plain, npu.Format.FRACTAL_NZ)
