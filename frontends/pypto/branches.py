@@ -79,5 +79,6 @@ def branch(frame: FrameType, condition: int, wrapped: bool, truth: bool) -> bool
     if tracer.survey is None:
         tracer.compare_call((code, frame.f_lineno, condition))
         tracer.compiled.turn(truth)
+        tracer.bodies.branch(condition, truth)
     tracer.graphs.branch(truth)
     return truth

@@ -94,7 +94,7 @@ class Loop:
             self._check_chunks(tracer, frame)
         entry, line = compiled.place, Line(frame.f_code.co_filename, frame.f_lineno)
         try:
-            with tracer.graphs.in_loop():
+            with tracer.graphs.in_loop(), tracer.bodies.loop(self._factors, self._in_chunks) as own:
                 for chunks, within, position in self._steps(tracer, frame, offset):
                     # Iterations must agree on their index's identity, whichever loop they are in.
                     identity = number if tracer.survey else -depth
@@ -106,6 +106,7 @@ class Loop:
                         )
                     ]
                     settings.current.set(inner)
+                    tracer.bodies.iteration(own, chunks.factor)
                     compiled.place = hash((entry, chunks.factor * self._in_chunks, within))
                     yield (index, self._length(tracer, chunks.factor)) if self._in_chunks else index
                     if tracer.survey is None:
@@ -266,7 +267,9 @@ def _at_end(index: Any, side: int, name: str) -> SymbolicScalar:
                 "for the loop. Compare the index yourself."
             )
             tracer.wrong("loop_end", message, user_line(), By.OLD)
-    return scalars.run_time(answer, name, index.shadow)
+    condition = scalars.run_time(answer, name, index.shadow)
+    tracer.bodies.ends.add(scalars.shadow_of(condition))
+    return condition
 
 
 def is_loop_begin(scalar: SymbolicScalar) -> SymbolicScalar:

@@ -219,7 +219,7 @@ def apply(op: Op, given: Given, valid: Mapping[str, Any] | None = None) -> Any:
         tile = (*now.tile, *nominal.tensors[-1].shape[len(now.tile) :])
     judged = roles.judged(judged, held) if roles.judged else judged
     outputs = _used(tracer, judged, tile, bool(elements))
-    tracer.bodies.add(judged, tile)
+    tracer.bodies.add(judged, tile, logical.sources, logical)
 
     call = valid_call(nominal, held, tracer.warn)
     overhang = _overhang(tracer, given, nominal, held, call)

@@ -14,6 +14,7 @@ import numpy as np
 from ascendsim.api.deferred import Span, deferred
 from ascendsim.configs.errors import InputError
 from ascendsim.configs.model import Device
+from ascendsim.ops.ir.bodies import Bodies
 from ascendsim.ops.ir.directives import Directives
 from ascendsim.ops.ir.finding import Finding, Level
 from ascendsim.ops.ir.folding.loops import LoopFolder
@@ -80,7 +81,7 @@ class Tracer:
     ) -> None:
         """`device` only computes the values that steer or judge the kernel."""
         self.device, self.run_options = device, options
-        self.compiled = CompiledCalls()
+        self.compiled, self.bodies = CompiledCalls(), Bodies()
         self.start_values: set[Hashable] = set()  # Tensors whose names a loop rebinds.
         self.tensors_made = 0
         self.only_first_iterations = False

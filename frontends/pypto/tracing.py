@@ -93,6 +93,7 @@ class Body:
             dataflow=dataflow,
             input_specs=tuple(x for n, x in enumerate(specs) if n not in written),
             uses=tuple(uses.values()),
+            stretches=tuple(tracers[0].bodies.stretches) if dataflow else (),
             lines=tracers[0].lines if tracers else {},
             findings=_settled(_distinct(found)),
             mixed_scopes=tuple(scopes.values()),

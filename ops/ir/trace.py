@@ -15,6 +15,7 @@ from itertools import chain
 from math import ceil
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
+from ascendsim.ops.ir.bodies import Stretch
 from ascendsim.ops.ir.dataflow import Dataflow
 from ascendsim.ops.ir.finding import Finding
 from ascendsim.ops.ir.graph import Graph
@@ -61,6 +62,7 @@ class Kernel:
     merges_axes: bool = False  # Neighbouring axes are merged first, as in a library's kernel.
     # The rest is known of a kernel that was traced from its source.
     uses: tuple[Use, ...] = ()
+    stretches: tuple[Stretch, ...] = ()  # Its code as it is compiled.
     lines: Mapping[str, Line] = field(default_factory=dict)  # By the `source` of its nodes.
     findings: tuple[Finding, ...] = ()  # Those that hold on any device.
     mixed_scopes: tuple[Finding, ...] = ()  # Those that hold where cores cannot share a task.

@@ -12,7 +12,8 @@ from ascendsim.ops.ir.program import Program, Stage
 from ascendsim.ops.ir.trace import Kernel
 from ascendsim.ops.rules.judgement import Judgement
 from ascendsim.ops.stacks.pypto.rules.kernel import judge_kernel
-from ascendsim.ops.stacks.stack import Stack, Startup
+from ascendsim.ops.stacks.stack import CompileCost, Stack, Startup
+from ascendsim.ops.stacks.triton.cost import compile_cost
 from ascendsim.ops.stacks.triton.launch import TritonKernel
 from ascendsim.ops.stacks.triton.plan import TritonPlan
 
@@ -44,6 +45,10 @@ class TritonStack(Stack):
 
             return [lower_launch(kernel, device)]
         return super().lower(kernel, device)
+
+    def compile_cost(self, kernel: Kernel, device: Device) -> CompileCost | None:
+        code = kernel.code if isinstance(kernel, TritonKernel) else None
+        return compile_cost(code) if code else None
 
     def startup(self, stages: Sequence[Stage], options: Options, used_cores: int = 1) -> Startup:
         return TritonStartup()

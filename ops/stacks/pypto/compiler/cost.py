@@ -1,27 +1,33 @@
-"""What compiling a kernel costs. PyPTO expands each op of each body into one op for each tile."""
+"""What PyPTO 0.2.0 takes to compile a kernel for A2, from the sizes of its graphs.
+
+The rates are fitted to data/pypto_compiles.csv by benchmarks/compile_costs.py.
+"""
 
 from __future__ import annotations
 
-from math import prod
+from operator import mul
 
-from ascendsim.ops.ir.graph import Node
-from ascendsim.ops.ir.options import CubeTile, Tile
-from ascendsim.ops.ir.tensors import ceil_div
+from ascendsim.ops.ir.bodies import Stretch, Tiled
 from ascendsim.ops.ir.trace import Kernel
+from ascendsim.ops.stacks.problem import OpKernel
+from ascendsim.ops.stacks.pypto.compiler.expansion import Totals, expanded
 from ascendsim.ops.stacks.stack import CompileCost
 
+SECONDS_EACH = Totals(graphs=0.298, ops=2.77e-4, gathers=9.94e-4, rows=5.38e-3, pairs=4.93e-8)
+BYTES_EACH = Totals(ops=27_700, gathers=10_800, rows=8_010)
+BASE_BYTES = 229_000_000  # Python, with torch and PyPTO loaded.
 
-def _tiles(node: Node, tile: Tile | None) -> int:
-    if isinstance(tile, CubeTile):
-        *batch, m, n = node.space
-        k = node.inputs[0].shape[-2 if node.call.keywords.get("a_trans") else -1]
-        return prod(batch) * prod(map(ceil_div, (m, k, n), (pair[0] for pair in tile)))
-    return prod(map(ceil_div, node.space, tile or ()))
+
+def totals_of(kernel: Kernel) -> Totals | None:
+    if isinstance(kernel, OpKernel) and kernel.tile and kernel.dataflow:
+        call = kernel.problem.call
+        return expanded([Stretch([Tiled(call, kernel.tile, len(call.tensors), None)])])
+    return expanded(kernel.stretches) if kernel.stretches else None
 
 
 def compile_cost(kernel: Kernel) -> CompileCost | None:
-    if kernel.dataflow is None:
+    if (totals := totals_of(kernel)) is None:
         return None
-    nodes = (node for block in kernel.dataflow.blocks for node in block.graph.nodes)
-    tile_ops = sum(_tiles(node, node.tile or kernel.tile) for node in nodes)
-    return CompileCost(4 + 4e-3 * tile_ops, 400_000_000 + 150_000 * tile_ops)
+    return CompileCost(
+        sum(map(mul, SECONDS_EACH, totals)), BASE_BYTES + round(sum(map(mul, BYTES_EACH, totals)))
+    )

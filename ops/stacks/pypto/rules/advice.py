@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ascendsim.configs.model import Device
 from ascendsim.ops.rules.rule import TILING_GUIDE, RuleSet
 
+# The vendor's limit on one op. What a whole kernel costs to compile is in compiler/cost.py.
 MAX_COMPILED_TILES, TILE_COUNT = 18_000, "tile_count"
 
 

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import cached_property
-from math import prod
 
 from ascendsim.ops.ir.finding import Finding
 from ascendsim.ops.ir.op import Objection
 from ascendsim.ops.ir.options import CubeTile, Tile
-from ascendsim.ops.ir.tensors import Shape, ceil_div
+from ascendsim.ops.ir.tensors import Shape
 from ascendsim.ops.rules.cube_tile import Held
 from ascendsim.ops.rules.judge import Judge
 from ascendsim.ops.rules.operands import CallOn
 from ascendsim.ops.rules.vector_tile import total_bytes
+from ascendsim.ops.stacks.pypto.compiler.expansion import cube_tiles, vector_tiles
 from ascendsim.ops.stacks.pypto.rules.advice import COMPILE_ADVICE, Compiled, few_enough_tiles
 from ascendsim.ops.stacks.pypto.rules.cube_tile import CUBE_FORM_RULES, CUBE_RULES, cube_footprint
 from ascendsim.ops.stacks.pypto.rules.operands import NODE_RULES, PAGE_RULES
@@ -87,12 +87,11 @@ class PyptoJudge(Judge):
         if isinstance(tile, CubeTile):
             if self._sizes is None:
                 return None
-            batch, *sizes = self._sizes
-            tiles = prod(batch) * prod(map(ceil_div, sizes, (pair[0] for pair in tile)))
+            tiles = cube_tiles(self.call, tile)
         elif self.geometry is None or self.written:
             return None
         else:
-            tiles = prod(map(ceil_div, self.geometry.space, tile))
+            tiles = vector_tiles(self.geometry.space, tile)
         return Compiled(tiles, len(self.call.tensors), ub_bytes, self.device)
 
     def is_too_many(self, tile: Tile) -> bool:
