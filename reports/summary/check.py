@@ -10,6 +10,7 @@ from ascendsim.ops.ir.options import CubeTile, Tile
 from ascendsim.ops.ir.trace import Trace
 from ascendsim.ops.rules.judgement import Judgement
 from ascendsim.ops.rules.vector_tile import total_bytes
+from ascendsim.reports.summary.compiling import compile_cost_of
 from ascendsim.reports.summary.records import BufferUse, Check, MemoryUse, PlainTile, Request
 
 
@@ -48,4 +49,5 @@ def check_of(trace: Trace, judgement: Judgement, device: Device) -> Check:
         of_kernel=not (trace.alone and trace.alone.is_an_op),
         compiler=judgement.compiler,
         beyond_compiler=judgement.beyond_compiler,
+        compile_cost=compile_cost_of(trace, device) if judgement.ok else None,
     )

@@ -7,6 +7,7 @@ from typing import Any
 
 from ascendsim.ops.ir.finding import Finding
 from ascendsim.ops.rules.judgement import PYPTO
+from ascendsim.ops.stacks.stack import CompileCost
 from ascendsim.simulator.measured.trust import Trust
 from ascendsim.simulator.pipes.links import LINKS
 from ascendsim.simulator.schedule.step import Split
@@ -188,6 +189,7 @@ class Run(Request):
     timeline: Timeline | None = None
     swimlane: Timeline | None = None  # A slice for each task.
     listing: tuple[Listing, ...] = ()
+    compile_cost: CompileCost | None = None
 
     @property
     def is_on_links(self) -> bool:
@@ -218,3 +220,4 @@ class Check(Request):
     of_kernel: bool = False  # Then each finding has its own mend, and there is no one suggestion.
     compiler: str = PYPTO  # The one that `compiles` is about.
     beyond_compiler: bool = False  # It cannot be asked about such a call.
+    compile_cost: CompileCost | None = None  # Of a kernel that passes.

@@ -13,6 +13,7 @@ from ascendsim.ops.ir.tensors import ceil_div
 from ascendsim.ops.rules.judgement import Judgement
 from ascendsim.ops.stacks.library.ai_cpu import AI_CPU
 from ascendsim.reports.summary.check import request_of
+from ascendsim.reports.summary.compiling import compile_cost_of
 from ascendsim.reports.summary.lines import critical_path, line_times
 from ascendsim.reports.summary.records import (
     Breakdown,
@@ -185,6 +186,7 @@ def summarise(timed: Timed, totals: Totals, trust: Trust, judgement: Judgement) 
         sources=line_times(timing, lines, device) if lines else (),
         critical_path=critical_path(timing, lines, device) if lines and not is_one_task else (),
         choices=None if choices is None else dict(choices),
+        compile_cost=compile_cost_of(trace, device),
         **({} if trace.alone else shares_of(timed)),
         **(vars(clock.step_time()) if trace.storages else {}),
     )

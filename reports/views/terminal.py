@@ -177,6 +177,7 @@ def run_facts(run: Run) -> dict[str, str]:
         | ({"Tasks": ", ".join(tasks)} if tasks else {})
         | sent
         | _step_fact(run)
+        | _compile_fact(run)
     )
 
 
@@ -185,6 +186,16 @@ def _step_fact(run: Run) -> dict[str, str]:
         return {}
     wall = f"{duration(run.step_us)} on the wall, bound by the {run.step_bound}"
     return {"Step": f"{wall}; the host launches for {duration(run.host_busy_us)}"}
+
+
+def _compile_fact(record: Run | Check) -> dict[str, str]:
+    if (cost := record.compile_cost) is None:
+        return {}
+    seconds = f"{cost.seconds:.1f}" if cost.seconds < 3 else f"{cost.seconds:,.0f}"
+    took = f"{seconds} s of CPU and {size(round(cost.memory_bytes >> 20, -1) << 20)}"
+    return {
+        "Compile": f"about {took} on a server's core" if cost.seconds < 3600 else "over an hour"
+    }
 
 
 def run_text(run: Run) -> str:
@@ -245,6 +256,7 @@ def check_text(check: Check) -> str:
         check.findings, lambda x: strict or x.basis == "compiler" or x.rule == ONE_RELEASE
     )
     lines += _memory_lines(check.memory)
+    lines += [field(*fact) for fact in _compile_fact(check).items()]
     lines += [field("Note", note) for note in check.notes]
     if check.of_kernel:
         return "\n".join(lines).rstrip()

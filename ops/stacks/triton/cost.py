@@ -9,7 +9,7 @@ from __future__ import annotations
 from ascendsim.ops.stacks.stack import CompileCost
 from ascendsim.ops.stacks.triton.code.statements import Code
 
-BASE_S, STATEMENT_S = 0.333, 2.89e-3
+BASE_S, STATEMENT_S = 0.335, 2.92e-3
 BASE_BYTES = 90_100_000
 
 
