@@ -33,6 +33,7 @@ class Gate:
 
     only_checks: bool = False  # Kernels are judged and computed, but not timed.
     judgements: list[Judgement] = field(default_factory=list)  # Of each launch, or each refusal.
+    checked: dict[str, Kernel] = field(default_factory=dict)  # With `only_checks`, by their calls.
     stopped_by: RuleError | None = None  # It was raised for one of those, which tells its cause.
     unchecked: list[Exception] = field(default_factory=list)  # Why a launch got no verdict.
     launches: list[tuple[Kernel, Subject]] | None = None  # If a list, each is kept for tuning.

@@ -17,7 +17,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ascendsim.api.deferred import deferred
-from ascendsim.api.path import verdict_of
 from ascendsim.api.profiles import Gate, current_profile, profile, rules_in_force
 from ascendsim.api.site_tuner import SiteTuner
 from ascendsim.configs.errors import InputError, SimError, need, unknown
@@ -28,6 +27,7 @@ from ascendsim.ops.ir.trace import Launch, Trace
 from ascendsim.ops.rules.judgement import PYPTO, together
 from ascendsim.reports.results.kernel_tuning import KernelTuning
 from ascendsim.reports.results.result import RuleError, Verdict
+from ascendsim.reports.summary.check import check_of
 from ascendsim.reports.views.text import remark
 
 if TYPE_CHECKING:
@@ -176,7 +176,8 @@ def check_script(
         if has_triton and PYPTO not in judgement.compiler
         else rules.options
     )
-    return verdict_of(Trace(script.name, call, shown, ()), judgement, rules.device)
+    whole = Trace(script.name, call, shown, ())
+    return Verdict(check_of(whole, judgement, rules.device, gate.checked.values()))
 
 
 class _Script(Subject):

@@ -151,6 +151,7 @@ def _check(
     """The script goes on past a refused kernel only if its true values can be had."""
     number = len(gate.judgements)
     gate.judgements.append(rules.judge(kernel))
+    gate.checked[kernel.call] = kernel
 
     def compute(arrays: Mapping[str, Array]) -> None:
         shown, is_computed = _with_what_values_show(kernel, rules, arrays)

@@ -192,6 +192,7 @@ def _check(bound: BoundLaunch, launch: Settled, kernel: TritonKernel, gate: Gate
     """The script goes on past a refused kernel only if its true values can be had."""
     opened, number = current_profile(), len(gate.judgements)
     gate.judgements.append(judged(Trace.of(kernel), opened.device))
+    gate.checked[kernel.call] = kernel
     if gate.launches is not None:
         gate.launches.append((kernel, bound.frozen(launch, keeps_values=True)))
     has_meaning = kernel.code and all(x.rule != WRONG_RESULT for x in kernel.findings)

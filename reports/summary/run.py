@@ -186,7 +186,7 @@ def summarise(timed: Timed, totals: Totals, trust: Trust, judgement: Judgement) 
         sources=line_times(timing, lines, device) if lines else (),
         critical_path=critical_path(timing, lines, device) if lines and not is_one_task else (),
         choices=None if choices is None else dict(choices),
-        compile_cost=compile_cost_of(trace, device),
+        compile_cost=compile_cost_of(trace.kernels, device),
         **({} if trace.alone else shares_of(timed)),
         **(vars(clock.step_time()) if trace.storages else {}),
     )
