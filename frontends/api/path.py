@@ -14,6 +14,7 @@ from ascendsim.configs.model import Device
 from ascendsim.ops.ir.program import Array
 from ascendsim.ops.ir.trace import Trace
 from ascendsim.ops.rules.judgement import Judgement, refuses, together
+from ascendsim.ops.stacks.compiling import compile_cost_of
 from ascendsim.ops.stacks.stack import stack_of
 from ascendsim.reports.results.result import Result, RuleError, Verdict
 from ascendsim.reports.summary.check import check_of
@@ -36,7 +37,7 @@ def judged(trace: Trace, device: Device) -> Judgement:
 
 
 def verdict_of(trace: Trace, judgement: Judgement, device: Device) -> Verdict:
-    return Verdict(check_of(trace, judgement, device))
+    return Verdict(check_of(trace, judgement, device, compile_cost_of(trace.kernels, device)))
 
 
 def outcome(trace: Trace, device: Device) -> Result | Verdict:
@@ -74,4 +75,6 @@ def result_of(
 ) -> Result:
     totals = totals_of(timed.whole, timed.device)
     trust = trust_in(timed.trace, timed.whole, totals, timed.device)
-    return Result(summarise(timed, totals, trust, judgement), outputs, Explainer(timed, advises))
+    cost = compile_cost_of(timed.trace.kernels, timed.device)
+    summary = summarise(timed, totals, trust, judgement, cost)
+    return Result(summary, outputs, Explainer(timed, advises))

@@ -25,6 +25,7 @@ from ascendsim.ops.ir.sites import Choices, Params
 from ascendsim.ops.ir.subject import Bindable, Editors, Need, Subject
 from ascendsim.ops.ir.trace import Launch, Trace
 from ascendsim.ops.rules.judgement import PYPTO, together
+from ascendsim.ops.stacks.compiling import compile_cost_of
 from ascendsim.reports.results.kernel_tuning import KernelTuning
 from ascendsim.reports.results.result import RuleError, Verdict
 from ascendsim.reports.summary.check import check_of
@@ -177,7 +178,8 @@ def check_script(
         else rules.options
     )
     whole = Trace(script.name, call, shown, ())
-    return Verdict(check_of(whole, judgement, rules.device, gate.checked.values()))
+    cost = compile_cost_of(gate.checked.values(), rules.device)
+    return Verdict(check_of(whole, judgement, rules.device, cost))
 
 
 class _Script(Subject):

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from ascendsim.configs.model import Device
+from ascendsim.ops.ir.compile_cost import CompileCost as CompileCost
 from ascendsim.ops.ir.dataflow import Dataflow
 from ascendsim.ops.ir.directives import Dispatch
 from ascendsim.ops.ir.op import Call
@@ -52,14 +52,6 @@ class Tiling(NamedTuple):
     options: Options
     tile: Tile | None = None  # If it has no rule, the fastest of a few tiles is taken.
     ranked_under: Options | None = None  # With these, the likeliest is taken, and none simulated.
-
-
-@dataclass(frozen=True, slots=True)
-class CompileCost:
-    """What the real compiler is expected to take for one kernel, on one core of a server."""
-
-    seconds: float  # Of CPU time.
-    memory_bytes: int  # At the peak of its largest process.
 
 
 class Stack(ABC):

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import fields
 from itertools import accumulate
 
 from ascendsim.configs.model import Device
+from ascendsim.ops.ir.compile_cost import CompileCost
 from ascendsim.ops.ir.options import CubeTile, Tile
-from ascendsim.ops.ir.trace import Kernel, Trace
+from ascendsim.ops.ir.trace import Trace
 from ascendsim.ops.rules.judgement import Judgement
 from ascendsim.ops.rules.vector_tile import total_bytes
-from ascendsim.reports.summary.compiling import compile_cost_of
 from ascendsim.reports.summary.records import BufferUse, Check, MemoryUse, PlainTile, Request
 
 
@@ -32,10 +31,7 @@ def request_of(trace: Trace, device: Device) -> Request:
     )  # fmt: skip
 
 
-def check_of(
-    trace: Trace, judgement: Judgement, device: Device, kernels: Iterable[Kernel] = ()
-) -> Check:
-    """`kernels` are those of a script, whose trace keeps no launches."""
+def check_of(trace: Trace, judgement: Judgement, device: Device, cost: CompileCost | None) -> Check:
     memory = {}
     for name, (capacity_bytes, terms) in judgement.footprint.items():
         starts = accumulate((term.size_bytes for term in terms), initial=0)
@@ -53,5 +49,5 @@ def check_of(
         of_kernel=not (trace.alone and trace.alone.is_an_op),
         compiler=judgement.compiler,
         beyond_compiler=judgement.beyond_compiler,
-        compile_cost=compile_cost_of(kernels or trace.kernels, device) if judgement.ok else None,
+        compile_cost=cost if judgement.ok else None,
     )

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+from ascendsim.ops.ir.compile_cost import CompileCost
 from ascendsim.ops.ir.finding import Finding
 from ascendsim.ops.rules.judgement import PYPTO
-from ascendsim.ops.stacks.stack import CompileCost
 from ascendsim.simulator.measured.trust import Trust
 from ascendsim.simulator.pipes.links import LINKS
 from ascendsim.simulator.schedule.step import Split

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import cast
 
 from ascendsim.configs.model import Device
+from ascendsim.ops.ir.compile_cost import CompileCost
 from ascendsim.ops.ir.cube import capacities
 from ascendsim.ops.ir.dataflow import Dataflow
 from ascendsim.ops.ir.program import DISPATCH, SCALAR, Program, Stage, walk
@@ -13,7 +14,6 @@ from ascendsim.ops.ir.tensors import ceil_div
 from ascendsim.ops.rules.judgement import Judgement
 from ascendsim.ops.stacks.library.ai_cpu import AI_CPU
 from ascendsim.reports.summary.check import request_of
-from ascendsim.reports.summary.compiling import compile_cost_of
 from ascendsim.reports.summary.lines import critical_path, line_times
 from ascendsim.reports.summary.records import (
     Breakdown,
@@ -135,7 +135,9 @@ def _notes(timed: Timed) -> tuple[str, ...]:
     return (*timed.trace.notes, *kernel.notes, *lowering[: _NOTES_SHOWN if kernel.lines else None])
 
 
-def summarise(timed: Timed, totals: Totals, trust: Trust, judgement: Judgement) -> Run:
+def summarise(
+    timed: Timed, totals: Totals, trust: Trust, judgement: Judgement, cost: CompileCost | None
+) -> Run:
     trace, device, timing = timed.trace, timed.device, timed.whole
     clock_mhz, peak_gb_s = device.clock_mhz, device.bandwidth.hbm_peak_gb_s
     time_us, bound, hbm_bytes = (
@@ -186,7 +188,7 @@ def summarise(timed: Timed, totals: Totals, trust: Trust, judgement: Judgement) 
         sources=line_times(timing, lines, device) if lines else (),
         critical_path=critical_path(timing, lines, device) if lines and not is_one_task else (),
         choices=None if choices is None else dict(choices),
-        compile_cost=compile_cost_of(trace.kernels, device),
+        compile_cost=cost,
         **({} if trace.alone else shares_of(timed)),
         **(vars(clock.step_time()) if trace.storages else {}),
     )

@@ -6,27 +6,16 @@ There is a graph for the code between the edges of loops, for each unroll factor
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import prod
 from typing import NamedTuple
 
-from ascendsim.ops.catalogue.cube.matmul import sizes_of
 from ascendsim.ops.ir.bodies import LoopBodies, Stretch
-from ascendsim.ops.ir.graph import graph_of
-from ascendsim.ops.ir.op import Call, MeaninglessCallError
+from ascendsim.ops.ir.graph import Node, graph_of
+from ascendsim.ops.ir.op import Call, Geometry, MeaninglessCallError
 from ascendsim.ops.ir.options import CubeTile, Tile
-from ascendsim.ops.ir.tensors import Shape, ceil_div
+from ascendsim.ops.ir.tensors import Shape
+from ascendsim.ops.stacks.pypto.tile_counts import cube_tiles, vector_tiles
 
 _MOST_PATHS, _MOST_COPIES = 2.0**40, 24  # Far past any patience. They keep the sums finite.
-
-
-def vector_tiles(space: Shape, tile: Shape) -> int:
-    return prod(map(ceil_div, space, tile))
-
-
-def cube_tiles(call: Call, tile: CubeTile, in_l1: bool = False) -> int:
-    """A matmul's multiplies, or with `in_l1` its loads of each operand."""
-    batch, *sizes = sizes_of(call)
-    return prod(batch) * prod(map(ceil_div, sizes, (tile.m[0], tile.k[in_l1], tile.n[0])))
 
 
 class Size(NamedTuple):
@@ -60,10 +49,8 @@ class Totals(NamedTuple):
         return Totals(ops > 0, ops, size.gathers, size.rows, ops * subgraphs)
 
 
-def _mixed(*parts: tuple[float, Sequence[float]]) -> list[float]:
-    """Each part times its weight, summed."""
-    weighted = ([weight * x for x in part] for weight, part in parts)
-    return [sum(column) for column in zip(*weighted, strict=True)]
+def _plus(a: Sequence[float], b: Sequence[float], times: float = 1) -> list[float]:
+    return [x + times * y for x, y in zip(a, b, strict=True)]
 
 
 class _Rest(NamedTuple):
@@ -87,8 +74,10 @@ def _of_matmul(call: Call, tile: CubeTile, fed_on: Tile | None) -> Size:
 def _of_vector_op(call: Call, tile: Shape, loads: int, in_loop: bool) -> Size:
     """A load is an op, and so is a broadcast. A reduction takes two."""
     ops = widest = rows = 0
-    parts = [(x.call, x) for x in graph_of(call).nodes] if call.op.expand else ()
-    for own, part in parts or [(call, call.op.geometry(call))]:
+    parts: Sequence[Node | Geometry]
+    parts = graph_of(call).nodes if call.op.expand else [call.op.geometry(call)]
+    for part in parts:
+        own = part.call if isinstance(part, Node) else call
         tiles = vector_tiles(part.space, tile)
         broadcasts = sum(x.shape != part.space for x in own.tensors)
         ops += tiles * (1 + broadcasts + bool(part.reduced))
@@ -109,21 +98,21 @@ def _size(stretch: Stretch) -> Size:
 
 def _unrolled(body: _Rest, copies: int) -> Totals:
     paths = min(body.paths * body.forks ** min(copies - 1, _MOST_COPIES), _MOST_PATHS)
-    first = Totals.of(Size(*_mixed((1, body.first), (copies - 1, body.first_within))))
-    one = Totals(*_mixed((1, first), (copies, body.later)))
+    first = Totals.of(Size(*_plus(body.first, body.first_within, copies - 1)))
+    one = Totals(*_plus(first, body.later, copies))
     # Paths share their addresses.
-    return Totals(*_mixed((paths, one)))._replace(rows=one.rows)
+    return Totals(*(paths * x for x in one))._replace(rows=one.rows)
 
 
 def _of_loop(loop: LoopBodies, rests: dict[int, _Rest]) -> Totals:
-    parts = [Totals()]
+    totals = Totals()
     for factor in loop.factors if loop.starts else ():
         traced = min(loop.starts, key=lambda x: max(x / factor, factor / x))
         body = rests[loop.starts[traced]]
         if loop.in_chunks:  # A factor that never ran is scaled from the nearest that did.
-            body = body._replace(first=Size(*_mixed((factor / traced, body.first))))
-        parts.append(_unrolled(body, 1 if loop.in_chunks else factor))
-    return Totals(*_mixed(*((1, part) for part in parts)))
+            body = body._replace(first=Size(*(x * factor / traced for x in body.first)))
+        totals = Totals(*_plus(totals, _unrolled(body, 1 if loop.in_chunks else factor)))
+    return totals
 
 
 def _of_branch(stretch: Stretch, rests: dict[int, _Rest]) -> _Rest:
@@ -133,7 +122,7 @@ def _of_branch(stretch: Stretch, rests: dict[int, _Rest]) -> _Rest:
     share = yes.paths / (no.paths + yes.paths)
 
     def mean(a: Sequence[float], b: Sequence[float]) -> list[float]:
-        return _mixed((1 - share, a), (share, b))
+        return [x + share * (y - x) for x, y in zip(a, b, strict=True)]
 
     # Only the first copy can begin a loop, and only the last can end it.
     if stretch.tests_an_end:
@@ -155,8 +144,8 @@ def expanded(stretches: Sequence[Stretch]) -> Totals | None:
         rest = _Rest()
         if loop := stretch.loop:
             after = rests[loop.after]
-            later = _of_loop(loop, rests), Totals.of(after.first), after.later
-            rest = _Rest(after.paths, after.forks, later=Totals(*_mixed(*((1, x) for x in later))))
+            later = _plus(_of_loop(loop, rests), _plus(Totals.of(after.first), after.later))
+            rest = _Rest(after.paths, after.forks, later=Totals(*later))
         elif stretch.sides:
             rest = _of_branch(stretch, rests)
         try:

@@ -13,7 +13,6 @@ from ascendsim.ops.rules.cube_tile import Held
 from ascendsim.ops.rules.judge import Judge
 from ascendsim.ops.rules.operands import CallOn
 from ascendsim.ops.rules.vector_tile import total_bytes
-from ascendsim.ops.stacks.pypto.compiler.expansion import cube_tiles, vector_tiles
 from ascendsim.ops.stacks.pypto.rules.advice import COMPILE_ADVICE, Compiled, few_enough_tiles
 from ascendsim.ops.stacks.pypto.rules.cube_tile import CUBE_FORM_RULES, CUBE_RULES, cube_footprint
 from ascendsim.ops.stacks.pypto.rules.operands import NODE_RULES, PAGE_RULES
@@ -24,6 +23,7 @@ from ascendsim.ops.stacks.pypto.rules.vector_tile import (
     VectorTileOn,
     hungriest,
 )
+from ascendsim.ops.stacks.pypto.tile_counts import cube_tiles, vector_tiles
 
 
 class PyptoJudge(Judge):
