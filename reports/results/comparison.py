@@ -96,7 +96,8 @@ class Comparison(Report):
         yield Section("Side by side", figure=charts.breakdown(runs), table=self._table())
         yield from side_by_side_sections(self.results)
         if not any(run.is_on_links for run in runs.values()):
-            yield Section("Roofline", "Each device against its own peaks.", charts.roofline(runs))
+            caption = "Each device against its own peaks."
+            yield Section("Roofline", caption, charts.roofline(runs), half=True)
 
     def _fields(self) -> dict[str, Any]:
         return {

@@ -9,7 +9,7 @@ from typing import Any, Self
 from ascendsim.configs.units import duration
 from ascendsim.reports.results.report import Report, adapter, dump
 from ascendsim.reports.views.html import charts
-from ascendsim.reports.views.html.page import Section, headline, table_sections
+from ascendsim.reports.views.html.page import Section, headline
 from ascendsim.reports.views.spreadsheet import Rows
 from ascendsim.reports.views.text import Table, cut, field, printable, table
 from ascendsim.simulator.measured.calibration import FOLDS, Calibrated, FittedRow
@@ -32,6 +32,12 @@ def _text(headline: str, tables: dict[str, Table], notes: tuple[str, ...]) -> st
     parts = [f"{title}\n{table(*grid)}" for title, grid in tables.items() if grid[1]]
     remarks = "\n".join(field("Note", note) for note in notes)
     return "\n\n".join([printable(headline), *parts, remarks]).rstrip()
+
+
+def _table_sections(tables: dict[str, Table]) -> Iterator[Section]:
+    for title, grid in tables.items():
+        if grid[1]:
+            yield Section(title, _CAPTIONS.get(title, ""), table=grid, half=title in _ERRORS_BY)
 
 
 def _percentages(score: Score) -> tuple[str, str]:
@@ -261,9 +267,7 @@ class Replay(Report):
             yield Section(
                 "Predicted against measured", _DIAGONAL, charts.predicted_against_measured(points)
             )
-        for section in table_sections(self._tables()):  # Prose needs the page's whole width.
-            is_narrow = section.title in _ERRORS_BY
-            yield section._replace(caption=_CAPTIONS.get(section.title, ""), half=is_narrow)
+        yield from _table_sections(self._tables())
 
     def _fields(self) -> dict[str, Any]:
         errors = {
@@ -361,7 +365,7 @@ class Calibration(Report):
             _DIAGONAL,
             charts.predicted_against_measured(points),
         )
-        yield from table_sections(self._tables())
+        yield from _table_sections(self._tables())
 
     def _fields(self) -> dict[str, Any]:
         columns = {"before": "before_us", "after": "held_out_us"}

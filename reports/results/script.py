@@ -15,7 +15,7 @@ from ascendsim.reports.views.chrome_trace import save_trace
 from ascendsim.reports.views.html import charts
 from ascendsim.reports.views.html.page import Section, headline
 from ascendsim.reports.views.spreadsheet import Rows, run_rows
-from ascendsim.reports.views.text import Table, printable, table
+from ascendsim.reports.views.text import Table, cut, printable, table
 
 IN_FULL = 3  # How many kernels, the costliest first, get a whole report.
 _TRACED_LAUNCHES = 200
@@ -37,8 +37,11 @@ class ScriptRun(Report):
         return [examples[call] for call in sorted(totals, key=lambda call: -totals[call])[:IN_FULL]]
 
     def _on_each_device(self, launch: Result) -> dict[str, Result]:
+        """Where autotune chose otherwise, the kernel has a call that the first device lacks."""
+        calls = {x._run.call for x in self._first}
         found = {
             name: [x for x in results if x._run.call == launch._run.call]
+            or [x for x in results if x.op == launch.op and x._run.call not in calls]
             for name, results in self._by_device.items()
         }
         return {name: results[0] for name, results in found.items() if results}
@@ -63,7 +66,7 @@ class ScriptRun(Report):
                 total[result._run.call] += result.time_us  # type: ignore[assignment]
         rows: list[tuple[str, ...]] = [
             (
-                call[:90],
+                cut(call, 120),
                 f"{count:,}",
                 *(duration(total[call]) if call in total else "-" for total in times),
             )

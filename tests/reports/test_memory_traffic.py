@@ -49,6 +49,12 @@ def test_a_vector_op_passes_through_ub(cache, hits):
     assert (store.gb_s, store.peak_gb_s) == (pytest.approx(4e3 / result.time_us), 48 * 64)
 
 
+def test_every_round_of_tasks_is_counted():
+    x = sim.spec((4096, 1024), "fp32")  # 512 tasks, for 48 cores.
+    paths = moved(sim.simulate("exp", x, tile=(8, 1024), runtime="pypto"))
+    assert paths["L2", "UB"] == paths["UB", "L2"] == 16 * MIB
+
+
 def test_what_l2_cannot_hold_is_written_to_hbm():
     x = sim.spec((16384, 32768), "fp32")
     paths = moved(sim.simulate("exp", x, tile=(1, 8192)))

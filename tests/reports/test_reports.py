@@ -189,3 +189,13 @@ def test_pages_draw_offline_on_a_phone_with_no_console_error(saved, hostile, tmp
                 chart.locator(".point, .hm image").first.wait_for(state="attached", timeout=10_000)
             assert (report.kind, faults) == (report.kind, [])
             assert page.evaluate("document.documentElement.scrollWidth") == 420, report.kind
+
+
+def test_a_script_shows_each_device_though_autotune_chose_otherwise():
+    fields = json.loads((DATA / "reports" / "kernel.json").read_text())
+    launches = [
+        fields["launches"][0] | {"asked_device": name, "call": f"double(BLOCK={block})"}
+        for name, block in (("a2", 32), ("950pr", 64))
+    ]
+    report = sim.load_report(fields | {"launches": launches, "totals_us": {"a2": 1, "950pr": 1}})
+    assert "double(BLOCK=64) on " in str(report)

@@ -56,6 +56,7 @@ def figure(
         "yaxis": axis(y),
         "legend": legend | {"maxheight": 1000},  # The page makes room for all of it.
         "meta": {"least_width_px": least_width_px},
+        **dict.fromkeys(("paper_bgcolor", "plot_bgcolor"), "rgba(0, 0, 0, 0)"),
         "colorway": COLOURS,
         "modebar": {"orientation": "v"},  # Across the top, it would hide the legend.
         "margin": {"l": 10, "r": 36, "t": 36, "b": 10},
@@ -105,6 +106,8 @@ def pipes(run: Run) -> Figure:
             [share],
             _pipe_colour(name),
             text=[f"{share:.0f}%"],
+            textposition="outside",
+            cliponaxis=False,
             showlegend=False,
             hoverinfo="skip",
         )
@@ -223,7 +226,7 @@ def buffers(memory: Mapping[str, MemoryUse]) -> Figure:
         data.append(bars("", [row], [100], "#eeeeee", hoverinfo="skip"))
         top = max(top, use.peak_bytes * percent)
         for number, buffer in enumerate(use.buffers):
-            count, text = len(buffer.addresses), f"{escape(buffer.name)} {size(buffer.size_bytes)}"
+            count, text = len(buffer.addresses), f"{escape(buffer.name)}: {size(buffer.size_bytes)}"
             marker = {
                 "color": COLOURS[number % len(COLOURS)],
                 "line": {"color": "white", "width": 1.5},

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import cache
 from importlib.resources import files
 from typing import TYPE_CHECKING, NamedTuple
@@ -45,14 +45,6 @@ def finding_facts(findings: tuple[Finding, ...]) -> list[tuple[str, str]]:
         ("Advice" if f.basis == "advice" else f.level.title(), f"{f.message} [{f.code}]")
         for f in findings
     ]
-
-
-def table_sections(tables: dict[str, Table]) -> Iterator[Section]:
-    return (
-        Section(title, table=grid, half=len(grid[0]) == 4)
-        for title, grid in tables.items()
-        if grid[1]
-    )
 
 
 def _without_empty_columns(grid: Table) -> Table:
