@@ -54,7 +54,7 @@ def outcome_of(script, device, with_control):
     if with_control and run_apart(script, __file__, "--control-here").returncode != NOTICED:
         return False, "no assertion fails when its kernels do nothing"
     (time_us,) = report["totals_us"].values()
-    return True, f"{len(report['launches'])} launches, {time_us:.1f} us, run in {seconds:.0f} s"
+    return True, f"{time_us:.1f} us, launches: {len(report['launches'])}, run in {seconds:.0f} s"
 
 
 def main():
