@@ -1,4 +1,6 @@
-"""Causal flash attention over [heads, tokens, 128].
+"""Causal flash attention over [heads, tokens, 128], where BLOCK divides the tokens.
+
+It is written as one would for a GPU, and docs/guide.md makes it ten times as fast.
 
 Check its values on a small case:  ascendsim kernel examples/flash_kernel.py
 Time it at full size:              ascendsim run examples/flash_kernel.py::flash \
@@ -45,7 +47,7 @@ def flash(q: heads_type(), k: heads_type(), v: heads_type(), out: heads_type()):
 
 
 if __name__ == "__main__":
-    q, k, v = np.random.default_rng(0).normal(size=(3, 2, 384, DEPTH)).astype(np.float16)
+    q, k, v = np.random.default_rng(0).normal(size=(3, 1, 2048, DEPTH)).astype(np.float16)
     out = np.empty_like(q)
     flash(q, k, v, out)
 

@@ -1,33 +1,37 @@
-"""An autotuned matmul in Triton. Run it with: ascendsim kernel examples/triton_matmul.py
-
-The kernel is adapted from the one in tests/data/triton/kernels.py.
-"""
+"""An autotuned matmul in Triton. Run it with: ascendsim kernel examples/triton_matmul.py"""
 
 import numpy as np
 import triton
 import triton.language as tl
 
+SIZES = (64, 64, 64), (128, 128, 128), (128, 256, 128), (256, 256, 128)
+
+
+@triton.jit
+def window(matrix, height, width, top, left, HEIGHT: tl.constexpr, WIDTH: tl.constexpr):
+    """Of a matrix whose rows follow one another."""
+    return tl.make_block_ptr(
+        matrix, (height, width), (width, 1), (top, left), (HEIGHT, WIDTH), order=(1, 0)
+    )
+
 
 @triton.autotune(
-    configs=[
-        triton.Config({"BM": 64, "BN": 64, "BK": 64}),
-        triton.Config({"BM": 128, "BN": 128, "BK": 128}),
-        triton.Config({"BM": 128, "BN": 256, "BK": 128}),
-        triton.Config({"BM": 256, "BN": 256, "BK": 128}),
-    ],
+    configs=[triton.Config({"BM": bm, "BN": bn, "BK": bk}) for bm, bn, bk in SIZES],
     key=["m", "n", "k"],
 )
 @triton.jit
 def matmul(a, b, out, m, n, k, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr):
-    r = tl.program_id(0) * BM + tl.arange(0, BM)[:, None]
-    c = tl.program_id(1) * BN + tl.arange(0, BN)[None, :]
-    total = tl.zeros([BM, BN], tl.float32)
-    for start in range(0, k, BK):
-        d = start + tl.arange(0, BK)
-        left = tl.load(a + r * k + d[None, :], mask=(r < m) & (d[None, :] < k), other=0.0)
-        right = tl.load(b + d[:, None] * n + c, mask=(d[:, None] < k) & (c < n), other=0.0)
-        total = tl.dot(left, right, total)
-    tl.store(out + r * n + c, total.to(tl.float16), mask=(r < m) & (c < n))
+    top, left = tl.program_id(0) * BM, tl.program_id(1) * BN
+    product = tl.zeros([BM, BN], tl.float32)
+    for depth in range(0, k, BK):
+        rows = window(a, m, k, top, depth, BM, BK)
+        columns = window(b, k, n, depth, left, BK, BN)
+        product = tl.dot(
+            tl.load(rows, boundary_check=(0, 1), padding_option="zero"),
+            tl.load(columns, boundary_check=(0, 1), padding_option="zero"),
+            product,
+        )
+    tl.store(window(out, m, n, top, left, BM, BN), product.to(tl.float16), boundary_check=(0, 1))
 
 
 if __name__ == "__main__":

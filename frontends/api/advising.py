@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from math import inf
 
-from ascendsim.api.path import outcome
 from ascendsim.api.trying import Bench, single_values
 from ascendsim.configs.errors import SimError
 from ascendsim.configs.model import Device
 from ascendsim.ops.ir.sites import CONSTANT, Choices, Site
 from ascendsim.ops.ir.subject import Need, Subject
-from ascendsim.reports.results.result import Result
+from ascendsim.ops.ir.trace import Trace
+from ascendsim.reports.results.result import Result, Verdict
 from ascendsim.reports.summary.causes import cause_of
 from ascendsim.reports.summary.records import Run
 from ascendsim.simulator.progress import unwatched
@@ -21,13 +21,16 @@ from ascendsim.simulator.search.descent import Descent, scan
 from ascendsim.simulator.search.next_step import NextStep
 from ascendsim.simulator.search.what_if import bounds
 
+Rerun = Callable[[Trace, Device], Result | Verdict]
+
 _WORK = 2.5
 _MOST_STEPS = 4
+_DOUBT = 1.02  # What a constant that is further from the kernel's own must gain.
 _LEAST_GAIN = 0.05  # Of the whole time.
 _LEAST_ROOM = 0.2  # Nothing is tried for a kernel that is nearer than this share to its roofline.
 
 
-def next_steps(own: Timed, run: Run) -> list[NextStep]:
+def next_steps(own: Timed, run: Run, rerun: Rerun) -> list[NextStep]:
     """The best first."""
     roofline_us = max(run.roofline.compute_us, run.roofline.memory_us)
     if run.aicore_us - roofline_us < _LEAST_ROOM * run.time_us:
@@ -35,7 +38,7 @@ def next_steps(own: Timed, run: Run) -> list[NextStep]:
     most_us, steps = run.time_us * (1 - _LEAST_GAIN), list[NextStep]()
     if subject := own.trace.again:
         with suppress(SimError):  # The kernel may need something of its script that is gone.
-            steps += _Adviser(subject.exploring(), own, run).steps(most_us)
+            steps += _Adviser(subject.exploring(), own, run).steps(rerun, most_us)
     told = {step.kind for step in steps}
     steps += (x for x in bounds(own, told) if (x.time_us or inf) < most_us)
     return sorted(steps, key=lambda step: step.time_us or inf)[:_MOST_STEPS]
@@ -50,7 +53,7 @@ class _Adviser:
         )
         self._device: Device = own.device
 
-    def steps(self, most_us: float) -> Iterator[NextStep]:
+    def steps(self, rerun: Rerun, most_us: float) -> Iterator[NextStep]:
         trace = self._subject.trace(self._device, Choices(), Need.TRIAL)
         if trace.launches[0].kernel.likeness != self._likeness:  # What it reads has changed since.
             return
@@ -69,10 +72,7 @@ class _Adviser:
             if not bench.keeps_result(choices):
                 continue
             trace = self._subject.trace(self._device, choices, Need.VERDICT).folded()
-            if (
-                isinstance(other := outcome(trace, self._device), Result)
-                and other.time_us < most_us
-            ):
+            if isinstance(other := rerun(trace, self._device), Result) and other.time_us < most_us:
                 kind, cause = cause_of(self._run, other._run)
                 advice = self._advice(bench, site, choices)
                 yield NextStep(
@@ -93,7 +93,10 @@ class _Adviser:
             with trials.within(0.7 / min(2, len(bench.constants) - number)):
                 scan(site, own[site.key], base, bench.descent, descents, is_brief=True)
             tried = [x.best() for x in descents if frozenset(x.best().items()) in trials.outcomes]
-            sound = filter(bench.keeps_result, sorted(tried, key=trials.score)[:2])
+            sound = filter(
+                bench.keeps_result,
+                sorted(tried, key=lambda x: trials.score(x) * _DOUBT ** tried.index(x))[:2],
+            )
             found += (
                 [(site, best)]
                 if tried

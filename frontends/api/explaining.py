@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+from ascendsim.api.advising import Rerun, next_steps
 from ascendsim.ops.rules.advice import SPEED_ADVICE
 from ascendsim.ops.stacks.problem import OpKernel
 from ascendsim.reports.summary.lines import listing_of
@@ -17,11 +18,11 @@ from ascendsim.simulator.search.next_step import NextStep, next_step
 
 
 class Explainer:
-    """Unless it `advises`, an op's report suggests no next step."""
+    """With no `rerun`, a report suggests no next step."""
 
-    def __init__(self, timed: Timed, advises: bool) -> None:
+    def __init__(self, timed: Timed, rerun: Rerun | None) -> None:
         self.trace, self.device = replace(timed.trace, arrays=None), timed.device
-        self._advises = advises
+        self._rerun = rerun
         is_as_shown = set(timed.trace.counts) <= {1} and not timed.trace.options.exact
         self._known = timed.whole if is_as_shown else None
 
@@ -41,7 +42,7 @@ class Explainer:
             best, *later = self._next_steps(run) or [None]
             return replace(run, listing=listing_of(lines), next_step=best, later_steps=tuple(later))
         step, is_a_tile = (
-            next_step(kernel.problem, kernel.tile, self._timing) if self._advises else (None, False)
+            next_step(kernel.problem, kernel.tile, self._timing) if self._rerun else (None, False)
         )
         # What is amiss with a tile is told only if another was found to be faster.
         untold = [] if is_a_tile else [rule.name for rule in SPEED_ADVICE.rules]
@@ -49,15 +50,13 @@ class Explainer:
         return replace(run, next_step=step, findings=kept)
 
     def _next_steps(self, run: Run) -> list[Any]:
-        from ascendsim.api.advising import next_steps  # It simulates, which makes an Explainer.
-
         kernel = self.trace.alone
-        if not (self._advises and kernel and kernel.lines and kernel.choices is None):
+        if not (self._rerun and kernel and kernel.lines and kernel.choices is None):
             return []
         own = Timed(
             trace := self.trace.folded(), lowered(trace, self.device), [self._timing], self.device
         )
-        return next_steps(own, run) or [NextStep("nothing")]
+        return next_steps(own, run, self._rerun) or [NextStep("nothing")]
 
     def timeline(self, most_slices: int) -> Timeline:
         return timeline_of(self._timing, self.device, most_slices)

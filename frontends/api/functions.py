@@ -64,8 +64,9 @@ def reachable(kernel: Callable[..., Any]) -> list[FunctionType]:
 def definition_of(function: FunctionType) -> ast.FunctionDef | None:
     code = function.__code__
     for node in nodes_of(code.co_filename):
-        if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
-            if min(x.lineno for x in (node, *node.decorator_list)) == code.co_firstlineno:
+        if isinstance(node, ast.FunctionDef):
+            first = min(x.lineno for x in (node, *node.decorator_list))
+            if (node.name, first) == (code.co_name, code.co_firstlineno):
                 return node
     return None
 

@@ -24,8 +24,9 @@ from ascendsim.simulator.search.descent import Descent, scan, without_idle_chang
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
-# The work that a search may take: at least, for each tile beyond two, for each constant, and at most.
-_LEAST_WORK, _TILE_WORK, _CONSTANT_WORK, _MOST_WORK = 6, 2, 6, 40
+# A search's work: at least, for each tile beyond three, for each constant, and at most.
+_LEAST_WORK, _TILE_WORK, _CONSTANT_WORK, _MOST_WORK = 5, 2, 7, 40
+_RIVALS = 3
 _TILES = VEC_TILE, CUBE_TILE
 _ENDINGS = {
     "out of time": "The budget cut the search short, so another run may differ. Give a longer one.",
@@ -55,7 +56,7 @@ class SiteTuner:
 
     def _most_work(self) -> float:
         tiles = sum(x.kind in _TILES and not x.is_new for x in self._bench.sites)
-        work = _LEAST_WORK + _TILE_WORK * max(0, tiles - 2)
+        work = _LEAST_WORK + _TILE_WORK * max(0, tiles - 3)
         return min(_MOST_WORK, work + _CONSTANT_WORK * len(self._bench.constants))
 
     def tune(self, budget_s: float) -> KernelTuning:
@@ -86,23 +87,17 @@ class SiteTuner:
         bench, trials, descents = self._bench, self._bench.trials, [base]
         sites = bench.constants * (1 + (len(bench.constants) > 1))  # One may move another's best.
         for number, site in enumerate(sites):
-            with trials.within(0.6 / (len(sites) - number)):
+            with trials.within(0.4 / (len(sites) - number)):
                 now = self._ranked(descents, 1)[0]
                 now.glance(now.start)
                 scan(site, {**self._own, **now.fixed}[site.key], now, bench.descent, descents)
-        first, *others = self._ranked(descents, 2)
-        with trials.within(0.7 if others else 1):
-            first.search(first.best())
-        for other in others:  # Options may close the gap to the next best constants.
+        rivals = self._ranked(descents, _RIVALS)
+        with trials.within(0.6):
+            for descent in rivals * (len(rivals) > 1):  # Options may change their order.
+                descent.survey(descent.best())
+        for descent in self._ranked(rivals, _RIVALS):
             with trials.within(1):
-                options = {
-                    key: x
-                    for moves in other.options
-                    for move in moves
-                    for key, x in first.best().items()
-                    if key in move
-                }
-                other.search(other.step(other.best(), [options]))
+                descent.search(descent.best())
 
     def _ranked(self, descents: Sequence[Descent], most: int) -> list[Descent]:
         """The best of those whose constants keep the result."""

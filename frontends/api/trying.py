@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 _AHEAD = 16  # So many trials are handed to an executor before the first is waited for.
 _FREE_COMPILE_FACTOR, _FREE_COMPILE_S = 1.5, 5  # A patch may always add the larger of these.
 # The work of a trial, about in seconds: for itself, and for each thing that it has to handle.
-_WORK = {"trial": 2e-3, "op": 5e-4, "iteration": 6e-6, "stage": 1.5e-3, "task": 3e-5}
+_WORK = {"trial": 2e-3, "op": 7e-4, "iteration": 5e-6, "stage": 8e-4, "task": 2.5e-5}
 
 
 def compile_cost_of(trace: Trace, device: Device) -> CompileCost | None:

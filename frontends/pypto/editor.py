@@ -12,9 +12,9 @@ from ascendsim.ops.ir.trace import Kernel
 from ascendsim.pypto import patches
 from ascendsim.pypto.sites import MERGES, UNCACHED, UNROLL
 
-_MERGE_COUNTS = (1, 2, 4, 8, 16)
+_MERGE_COUNTS = (2, 4, 8, 16, 1)
 _MERGED_UNIT = dict(zip(MERGES, ("cube", "cube", "vector"), strict=True))
-_UNROLLS = ((1,), (2, 1), (4, 1), (8, 1))
+_UNROLLS = ((2, 1), (4, 1), (8, 1), (1,))
 _SAMPLES: dict[str, Any] = {UNROLL: (2, 1), UNCACHED: True} | dict.fromkeys(MERGES, 2)
 _WORTH_BYPASSING_BYTES = 256 << 10
 
@@ -41,7 +41,8 @@ class PyptoEditor(Editor):
             if _MERGED_UNIT.get(site.kind) in units:
                 found.append([{site.key: count} for count in _MERGE_COUNTS])
             elif site.kind == UNROLL:
-                found.append([{site.key: factors} for factors in _UNROLLS])
+                # It comes first, since only tasks of one body can be merged.
+                found.insert(0, [{site.key: factors} for factors in _UNROLLS])
         uncached = [site.key for site in sites if site.kind == UNCACHED]
         each = ({key: x} for key in uncached for x in (True, False))
         return [*found, [dict.fromkeys(uncached, True), *each]]

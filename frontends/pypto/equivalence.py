@@ -71,7 +71,8 @@ class Reference:
 
     def _results(self, kernel: Kernel) -> list[Array]:
         kernel = on_our_tiles(kernel)
-        assert kernel.dataflow is not None and self._own.dataflow is not None
+        assert kernel.dataflow is not None
+        assert self._own.dataflow is not None
         programs = stack_of(kernel.options).lower(kernel, self._device)
         return results_in(
             windows_of(self._own.dataflow), kernel.dataflow, programs, self._arguments

@@ -13,7 +13,7 @@ from enum import Enum
 from functools import cached_property
 from itertools import chain
 from math import ceil
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from ascendsim.ops.ir.bodies import Stretch
 from ascendsim.ops.ir.dataflow import Dataflow
@@ -24,9 +24,6 @@ from ascendsim.ops.ir.options import Options, Tile
 from ascendsim.ops.ir.program import Array, Program
 from ascendsim.ops.ir.sites import Choices, Line, Move, SiteValues
 from ascendsim.ops.ir.tensors import Spec
-
-if TYPE_CHECKING:
-    from ascendsim.ops.ir.subject import Subject
 
 
 class Use(NamedTuple):
@@ -195,7 +192,7 @@ class Trace:
     fuses: bool = False  # Launches may be joined, as a graph compiler would join them.
     pipeline: Pipeline = Pipeline()  # noqa: RUF009  It is frozen.
     is_served: bool = False  # The die waits while a server prepares the step.
-    again: Subject | None = None  # It traces a kernel anew, for the next steps of its report.
+    again: Any = None  # A Subject that traces the kernel anew, for the next steps of its report.
 
     def __getstate__(self) -> dict[str, Any]:
         """The user's code stays in this process."""

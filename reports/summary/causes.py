@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ascendsim.configs.units import size
-from ascendsim.ops.ir.program import SCALAR
+from ascendsim.ops.ir.program import DISPATCH, SCALAR
 from ascendsim.reports.summary.records import Run
 from ascendsim.simulator.search.next_step import Loss
 
@@ -21,7 +21,7 @@ def cause_of(own: Run, better: Run) -> tuple[Loss, str]:
     saved_us = {key: us - getattr(better.breakdown, key) for key, us in vars(own.breakdown).items()}
     part, (count, pieces) = max(saved_us, key=saved_us.__getitem__), _pieces(own)
     before, after = own.traffic, better.traffic
-    if part == "launch_us":
+    if part == "launch_us" or (own.bound == DISPATCH != better.bound):
         return "dispatch", f"its {count:,} {pieces} are too small for their dispatch"
     if part == "uneven_cores_us":
         if _pieces(better)[0] > count:

@@ -14,6 +14,8 @@ from ascendsim.simulator.search.trials import WORTH_A_CHANGE, Trials
 _FIRST_TRIES, _LATER_TRIES = 4, 32  # Of far tiles, for each site.
 _RESTARTS = 8
 _WORSE_IN_A_ROW = 2
+_MOST_CLIMBED = 5
+_MUCH_WORSE = 1.1
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Descent:
     fixed: Move = field(default_factory=dict)
     mends: Move = field(default_factory=dict)  # Of the tiles that are refused.
     _runners_up: list[Choices] = field(default_factory=list)
+    _too_fine: dict[tuple[str, ...], int] = field(default_factory=dict)  # In pieces, by the ops.
 
     def moved(self, choices: Mapping[str, Any], move: Move) -> Choices:
         every = {**choices, **move}.items()
@@ -43,24 +46,42 @@ class Descent:
         return self.trials.best(is_own) or self.start
 
     def step(self, now: Choices, moves: Iterable[Move], keep_next: bool = False) -> Choices:
-        self.trials.run(tried := [now, *(self.moved(now, move) for move in moves)])
-        best, *others = sorted(tried, key=self.trials.score)
+        tried = [self.moved(now, move) for move in moves]
+        self.trials.run([now, *tried])
+        ranked = sorted(tried, key=self.trials.score)
         if keep_next:
-            self._runners_up.extend([best, *others[:2]])
-        return (
-            best if self.trials.score(best) < self.trials.score(now) * (1 - WORTH_A_CHANGE) else now
-        )
+            self._runners_up.extend(ranked[:3])
+        least = self.trials.score(now) * (1 - WORTH_A_CHANGE)
+        return ranked[0] if ranked and self.trials.score(ranked[0]) < least else now
 
     def climb(self, now: Choices, moves: Sequence[Move], keep_next: bool = False) -> Choices:
-        """For one site whose values rise: a time that has risen twice is past its trough."""
-        if len({key for move in moves for key in move}) > 1 or len(moves) > 5:
+        """Where trials are dear, the values of an option are tried only while they gain."""
+        is_a_range = len({key for move in moves for key in move}) == 1
+        if not self.trials.are_dear or (is_a_range and len(moves) > _MOST_CLIMBED):
             return self.step(now, moves, keep_next)
-        best, worse = now, 0
-        for move in (x for x in moves if self.moved(now, x) != now):
-            better = self.step(best, [move], keep_next)
-            best, worse = better, (worse + 1) * (better == best)
-            if worse == _WORSE_IN_A_ROW and not keep_next:
+        reached = [n + 1 for n, x in enumerate(moves) if self.moved(now, x) == now]
+        for move in moves[min(reached, default=0) % len(moves) :] if moves else ():
+            if (better := self.step(now, [move])) == now:
                 break
+            now = better
+        return now
+
+    def retile(
+        self, now: Choices, sites: TileSites, moves: list[Move], keep_next: bool = False
+    ) -> Choices:
+        """Where trials are dear, a cut that has proved much too fine rules out all finer ones."""
+        if not self.trials.are_dear:
+            return self.step(now, moves, keep_next)
+        key, best = (sites.kind, *sorted(x.line.where for x in sites.uses)), now
+        own = sites.pieces(now.get(sites.keys[0], self.own.get(sites.keys[0])))
+        for pieces, move in sorted(
+            ((sites.pieces(x[sites.keys[0]]), x) for x in moves), key=lambda x: x[0]
+        ):
+            if pieces < self._too_fine.get(key, inf) and not (sites.is_new and pieces == own):
+                best = self.step(best, [move], keep_next)
+                loss = self.trials.score(self.moved(best, move)) / self.trials.score(best)
+                if pieces > own and _MUCH_WORSE < loss < inf:
+                    self._too_fine[key] = pieces
         return best
 
     def glance(self, now: Choices) -> Choices:
@@ -78,7 +99,7 @@ class Descent:
         while now != before:
             before = now
             for sites in self._in_use(now):
-                now = self.step(now, sites.near({**self.own, **now}))
+                now = self.retile(now, sites, sites.near({**self.own, **now}))
             for moves in self.options:
                 now = self.climb(now, moves, keep_next)
         return now
@@ -86,14 +107,22 @@ class Descent:
     def _in_use(self, now: Choices) -> list[TileSites]:
         return [x for x in self.tiles if not x.is_new or x.keys[0] in now]
 
-    def search(self, now: Choices) -> None:
+    def survey(self, now: Choices) -> Choices:
+        """Merging favours other tiles, so they get a second glance."""
         now = self.glance(now)
         for moves in self.options:
             now = self.climb(now, moves)
+        return self.glance(now)
+
+    def search(self, now: Choices) -> None:
+        now = self.survey(now)
+        now = self.settle(now) if self.trials.are_dear else now
         for most in (_FIRST_TRIES, _LATER_TRIES):
             for sites in self.tiles:
                 is_added = sites.is_new and sites.keys[0] not in now
-                now = self.step(now, sites.far(_FIRST_TRIES if is_added else most), not is_added)
+                now = self.retile(
+                    now, sites, sites.far(_FIRST_TRIES if is_added else most), not is_added
+                )
             now = self.settle(now, keep_next=True)
         # Tiles and options gain together where neither does alone, so runners-up get their turn.
         others = {frozenset(x.items()): x for x in self._runners_up if x != now}
@@ -109,16 +138,17 @@ def scan(
 ) -> None:
     """Adds a descent for each value of a constant that is worth one, as it has glanced at it.
 
-    Sizes are tried outwards from its own, until they have twice been no better. A brief scan tries
-    other tiles only where the kernel's own do not gain.
+    Sizes are tried outwards from its own, until they have twice been no better. A brief scan takes
+    longer steps, and tries other tiles only where the kernel's own do not gain.
     """
     is_open = site.is_open and type(own) is int
-    runs = [site.trials]
+    runs = [list(site.trials)]
     if is_open:
-        runs = [
-            tuple(sorted(x for x in site.trials if x > own)),
-            tuple(x for x in site.trials if x < own),
-        ]
+        larger, smaller = (
+            sorted(x for x in site.trials if x > own),
+            [x for x in site.trials if x < own],
+        )
+        runs = [larger[1::2], larger[:1], smaller] if is_brief else [larger, smaller]
     least = base.trials.score(base.start if is_brief else base.best())
     for values in runs:
         worse, start = 0, least

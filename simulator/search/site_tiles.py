@@ -40,11 +40,12 @@ def _steps(extent: int, length: int, unit: int, cores: int) -> list[int]:
     return sorted({min(n, round_up(length, unit)) for n in near if n} - {extent})
 
 
-def _interleaved(tiles: Iterable[Any], rough: Callable[[Any, int], float], cores: int) -> list[Any]:
-    """The best if the op has all cores to itself, then the best if a loop fills them, and so on."""
+def _orders(
+    tiles: Iterable[Any], rough: Callable[[Any, int], float], cores: int
+) -> list[list[Tile]]:
+    """The best first if the op has all cores to itself, and the best first if a loop fills them."""
     listed = list(dict.fromkeys(tiles))
-    orders = (sorted(listed, key=lambda tile: rough(tile, n)) for n in (cores, 1))
-    return list(dict.fromkeys(chain.from_iterable(zip(*orders, strict=True))))
+    return [sorted(listed, key=lambda tile: rough(tile, n)) for n in (cores, 1)]
 
 
 class VectorTiles:
@@ -61,7 +62,7 @@ class VectorTiles:
         axes = zip(tile, self._space, self._units, strict=True)
         return tuple(round_up(max(1, min(n, whole)), unit) for n, whole, unit in axes)
 
-    def far(self) -> list[Tile]:
+    def far(self) -> list[list[Tile]]:
         length, unit = self._space[-1], self._units[-1]
         least = min(length, unit * _SHORTEST_ROW_BYTES // 32)
         widths = [n for n in _halvings(length, unit, _VECTOR_ELEMENTS[-1]) if n >= least]
@@ -71,13 +72,15 @@ class VectorTiles:
             for whole in self._space[-2::-1]:
                 tile.insert(0, min(whole, max(1, elements // prod(tile))))
             tiles.append(self._within(tile))
-        return _interleaved(tiles, self._rough, self._cores)
+        return _orders(tiles, self._rough, self._cores)
+
+    def pieces(self, tile: Shape) -> int:
+        return prod(map(ceil_div, self._space, tile))
 
     def _rough(self, tile: Shape, cores: int) -> float:
         """In elements, with a task's own cost and that of each row counted as so many."""
-        tiles = prod(map(ceil_div, self._space, tile))
         rows = prod(tile[:-1]) * (tile[-1] < self._space[-1])
-        return ceil_div(tiles, cores) * (prod(tile) + 8192 + 64 * rows)
+        return ceil_div(self.pieces(tile), cores) * (prod(tile) + 8192 + 64 * rows)
 
     def near(self, tile: Shape) -> Iterator[Tile]:
         tile = self._within(tile)
@@ -111,7 +114,7 @@ class CubeTiles:
         )
         return CubeTile((m, m), (inner, max(outer, default=inner)), (n, n))
 
-    def far(self) -> list[Tile]:
+    def far(self) -> list[list[Tile]]:
         cores, rows, columns = self._device.cube_cores, set[int](), set[int]()
         for _, m, _, n in self._sizes:
             rows.update(_halvings(m, self._unit, _LONGEST_CUBE_EXTENT))
@@ -122,7 +125,11 @@ class CubeTiles:
         tiles = (
             self._deep(m, n) for m, n in product(sorted(rows), sorted(columns)) if m * n <= room
         )
-        return _interleaved(tiles, self._rough, cores)
+        return _orders(tiles, self._rough, cores)
+
+    def pieces(self, tile: CubeTile) -> int:
+        m, n = tile.m[0], tile.n[0]
+        return sum(ceil_div(x.m, m) * ceil_div(x.n, n) for x in self._sizes)
 
     def _rough(self, tile: CubeTile, cores: int) -> float:
         """In elements loaded, with a task's own cost counted as so many."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from itertools import islice, pairwise
+from itertools import chain, islice, pairwise, zip_longest
 from typing import Any
 
 from ascendsim.configs.model import Device
@@ -86,9 +86,15 @@ class TileSites:
             if all(self._judge.accepts(use, tile) for use in self.uses):
                 yield dict.fromkeys(self.keys, tile)
 
+    def pieces(self, tile: Tile | None) -> int:
+        """Into how many it cuts its ops. With None, as its own tile does."""
+        return int(self._tiles.pieces(tile or self._own))
+
     def far(self, most: int) -> list[Move]:
         """The likeliest first."""
-        return list(islice(self._moves(self._tiles.far()), most))
+        orders = (islice(self._moves(order), most) for order in self._tiles.far())
+        in_turn = filter(None, chain.from_iterable(zip_longest(*orders)))
+        return list({move[self.keys[0]]: move for move in in_turn}.values())[:most]
 
     def near(self, now: Mapping[str, Any]) -> list[Move]:
         """For several sites, also the tile of each for them all."""
@@ -102,7 +108,7 @@ class TileSites:
             return {}
         problems = [self._judge.problem(refused[0]), *self._problems]
         nearest = filter(None, [shared_suggestion(problems, refused[0].tile)])
-        return next(self._moves([*nearest, *self._tiles.far()]), {})
+        return next(self._moves([*nearest, *self._tiles.far()[0]]), {})
 
 
 def _is_under(use: Use, site: Site) -> bool:

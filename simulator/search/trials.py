@@ -12,6 +12,7 @@ from ascendsim.ops.ir.sites import Choices
 from ascendsim.simulator.progress import Progress
 
 WORTH_A_CHANGE = 0.003
+_AMPLE_TRIALS = 120
 
 
 class Outcome(NamedTuple):
@@ -66,6 +67,11 @@ class Trials:
                 yield
         finally:
             self._work_limit = outer
+
+    @property
+    def are_dear(self) -> bool:
+        """Whether the work is too little for trying all that might gain."""
+        return self.work * _AMPLE_TRIALS > self.most_work * len(self.outcomes)
 
     def score(self, choices: Choices) -> float:
         self.run([choices])

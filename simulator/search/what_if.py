@@ -13,7 +13,7 @@ from typing import NamedTuple
 from ascendsim.configs.loader import with_figures
 from ascendsim.configs.model import Device
 from ascendsim.configs.units import size
-from ascendsim.ops.ir.program import SCALAR, Instruction, VectorWork
+from ascendsim.ops.ir.program import DISPATCH, SCALAR, Instruction, VectorWork
 from ascendsim.ops.ir.recipes import ON_SCALAR_UNIT
 from ascendsim.ops.ir.trace import Trace
 from ascendsim.simulator.pipes.costs import Cost
@@ -95,7 +95,8 @@ def _what_ifs(own: Timed, totals: Totals) -> Iterator[_WhatIf]:
         return cost.cycles
 
     yield _WhatIf(
-        "dispatch", timing.handover_cycles / cycles, _NO_DISPATCH, any_work,
+        "dispatch", max(timing.handover_cycles, totals.busy.get(DISPATCH, 0)) / cycles,
+        _NO_DISPATCH, any_work,
         f"its {pieces} are too small for their dispatch", f"give each of its {pieces} more work",
     )  # fmt: skip
     yield _WhatIf(

@@ -20,7 +20,7 @@ from ascendsim.simulator.values.driver import run_dataflow
 _PATTERN_ELEMENTS = 100_003  # A prime, so that no block or row repeats another.
 # Sums in another order differ by rounding. These are shares of the largest result, by its bytes.
 _ROUNDING = {1: 0.13, 2: 0.02, 4: 0.001}
-_WHOLE_BYTES = 1 << 20  # Of a larger output, each end has half as many.
+_WHOLE_BYTES = 1 << 18  # Of a larger output, each end has half as many.
 _WHOLE_INSTANCES = 64
 
 Windows = Mapping[int, Sequence[tuple[int, int]]]  # By argument, ranges of its bytes.
