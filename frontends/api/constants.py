@@ -193,7 +193,7 @@ def shape_loops(functions: list[FunctionType], loops: Collection[str]) -> set[st
     scopes = [
         *definitions,
         *(_scope_round(x, home) for x in functions for home in ("closure", "module")),
-    ]  # type: ignore[arg-type]
+    ]
     for _ in range(3):  # Through so many calls of helpers.
         for scope in scopes:
             found.update(_feeding(scope, found))

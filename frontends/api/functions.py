@@ -65,7 +65,7 @@ def definition_of(function: FunctionType) -> ast.FunctionDef | None:
     code = function.__code__
     for node in nodes_of(code.co_filename):
         if isinstance(node, ast.FunctionDef):
-            first = min(x.lineno for x in (node, *node.decorator_list))
+            first = min([node.lineno, *(x.lineno for x in node.decorator_list)])
             if (node.name, first) == (code.co_name, code.co_firstlineno):
                 return node
     return None

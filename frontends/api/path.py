@@ -77,4 +77,4 @@ def result_of(
     trust = trust_in(timed.trace, timed.whole, totals, timed.device)
     cost = compile_cost_of(timed.trace.kernels, timed.device)
     summary = summarise(timed, totals, trust, judgement, cost)
-    return Result(summary, outputs, Explainer(timed, advises))
+    return Result(summary, outputs, Explainer(timed, outcome if advises else None))

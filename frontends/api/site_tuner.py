@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING
 
 from ascendsim.api.path import outcome
 from ascendsim.api.progress import shown
-from ascendsim.api.trying import Bench, compile_cost_of, single_values, sites_of
+from ascendsim.api.trying import Bench, single_values, sites_of
 from ascendsim.configs.errors import InputError
 from ascendsim.configs.model import Device
 from ascendsim.ops.ir.sites import CONSTANT, CUBE_TILE, VEC_TILE, Choices, Move, Site
 from ascendsim.ops.ir.subject import Need, Subject
 from ascendsim.ops.ir.trace import Trace
+from ascendsim.ops.stacks.compiling import compile_cost_of
 from ascendsim.reports.results.kernel_tuning import MODEL_ERROR, Change, KernelTuning
 from ascendsim.reports.results.result import Result, RuleError, Verdict
 from ascendsim.reports.summary.records import Run
@@ -178,7 +179,7 @@ class SiteTuner:
             list(own), results, counts, [self._change(site, best, best_us) for site in changed],
             "".join(diffs.values()), len(bench.trials.outcomes), list(filter(None, said)),
             [list(x.alternatives) for x in self._trace.kernels], tuple(diffs),
-            [compile_cost_of(x, self._device) for x in (self._trace, trace)],
+            [compile_cost_of(x.kernels, self._device) for x in (self._trace, trace)],
         )  # fmt: skip
 
     def _with_tiles(self, choices: Choices) -> Choices:

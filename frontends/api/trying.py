@@ -14,7 +14,8 @@ from ascendsim.ops.ir.finding import has_error
 from ascendsim.ops.ir.sites import CONSTANT, Choices, Move, Site, SiteValues, all_sites, is_constant
 from ascendsim.ops.ir.subject import Need, Subject
 from ascendsim.ops.ir.trace import Trace
-from ascendsim.ops.stacks.stack import CompileCost, stack_of
+from ascendsim.ops.stacks.compiling import compile_cost_of
+from ascendsim.ops.stacks.stack import stack_of
 from ascendsim.reports.results.kernel_tuning import MODEL_ERROR
 from ascendsim.reports.summary.records import Run
 from ascendsim.simulator.progress import Progress
@@ -30,22 +31,16 @@ if TYPE_CHECKING:
 
 _AHEAD = 16  # So many trials are handed to an executor before the first is waited for.
 _FREE_COMPILE_FACTOR, _FREE_COMPILE_S = 1.5, 5  # A patch may always add the larger of these.
-# The work of a trial, about in seconds: for itself, and for each thing that it has to handle.
-_WORK = {"trial": 2e-3, "op": 7e-4, "iteration": 5e-6, "stage": 8e-4, "task": 2.5e-5}
-
-
-def compile_cost_of(trace: Trace, device: Device) -> CompileCost | None:
-    costs = list(filter(None, (stack_of(x.options).compile_cost(x, device) for x in trace.kernels)))
-    if not costs:
-        return None
-    return CompileCost(sum(x.seconds for x in costs), max(x.memory_bytes for x in costs))
+# The work of a trial, about in seconds: for each thing that it has to handle.
+_WORK = {"block": 3e-3, "op": 7e-4, "iteration": 5e-6, "stage": 8e-4, "task": 2.5e-5}
 
 
 def _tracing_work(trace: Trace) -> float:
     flows = [x.dataflow for x in trace.kernels if x.dataflow]
     ops = sum(len(block.graph.nodes) for flow in flows for block in flow.blocks)
     iterations = sum(flow.instances for flow in flows)
-    return _WORK["trial"] + _WORK["op"] * ops + _WORK["iteration"] * iterations
+    blocks = max(1, sum(len(flow.blocks) for flow in flows))
+    return _WORK["block"] * blocks + _WORK["op"] * ops + _WORK["iteration"] * iterations
 
 
 def _timing_work(found: Timed) -> float:
@@ -62,7 +57,7 @@ def _outcome(trace: Trace, device: Device, free_s: float) -> Outcome:
         return REFUSED._replace(work=_tracing_work(trace))
     time_us, cost = (
         sum(x.aicore_cycles for x in found.timings) / device.clock_mhz,
-        compile_cost_of(trace, device),
+        compile_cost_of(trace.kernels, device),
     )
     doublings = max(0, ceil(log2(cost.seconds / free_s))) if cost else 0
     work = _tracing_work(trace) + _timing_work(found)
@@ -87,7 +82,7 @@ class Bench:
         )
         self.sites = self.changeable(own)
         self.constants = [site for site in self.sites if site.kind == CONSTANT]
-        own_s = cost.seconds if (cost := compile_cost_of(own, device)) else inf
+        own_s = cost.seconds if (cost := compile_cost_of(own.kernels, device)) else inf
         self._free_s = max(_FREE_COMPILE_FACTOR * own_s, own_s + _FREE_COMPILE_S)
         self._refused_work = _tracing_work(own)
         self._proven: dict[frozenset[tuple[str, Any]], bool] = {}

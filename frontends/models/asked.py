@@ -73,7 +73,8 @@ class Asked:
             return ""
         whole = round_up(self.batch, layout.dp * each)
         factors = f"dp x the --micro-batch of {each:,}" if each > 1 else "dp"
-        return f"in training, {factors} must divide the --batch of {self.batch:,}, as it would {whole:,}"
+        rule = f"in training, {factors} must divide the --batch of {self.batch:,}"
+        return f"{rule}, as it would {whole:,}"
 
     def sized(self, positions: int | None, generates: bool = True) -> tuple[int, int]:
         """The context and the new tokens, for a model that was trained for so many positions."""

@@ -125,7 +125,7 @@ class BoundKernel(Subject):
 
     def _traced(self, device: Device, choices: Choices | None, need: Need) -> tuple[Trace, bool]:
         arrays = arrays_of(self.body.operands) if need is Need.VALUES else None
-        wanted = choices or {}
+        wanted = choices or Choices()
         has_constants = any(map(is_constant, wanted))
         values = {
             x: wanted[x.site().key]

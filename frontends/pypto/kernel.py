@@ -140,7 +140,7 @@ class JitFunction(Bindable):
 
         def run(named: dict[str, Any]) -> None:
             check_operands(specs, annotations or {}, caller or head)
-            given = inspect.BoundArguments(signature, named)  # type: ignore[arg-type]
+            given = inspect.BoundArguments(signature, named)
             set_groups(groups, JIT_KEYWORDS, self._decorator)
             active().graphs.renames_targets = bool(groups.get("create_new_logical_tensor"))
             active().uses_old_front_end = not groups.get("new_ir", True)

@@ -38,7 +38,7 @@ def _bodies(definition: ast.AST) -> Iterator[list[ast.stmt]]:
 
 def _starts(functions: list[FunctionType]) -> dict[tuple[str, int], int]:
     """For each line of a plain statement that begins a line, the first line of that statement."""
-    found = {}
+    found: dict[tuple[str, int], int] = {}
     for function in functions:
         file, definition = function.__code__.co_filename, definition_of(function)
         for body in _bodies(definition) if definition and name_of_pypto(file) else ():

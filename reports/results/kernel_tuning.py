@@ -8,8 +8,8 @@ from math import inf
 from typing import Any, Self
 
 from ascendsim.configs.units import duration, size
+from ascendsim.ops.ir.compile_cost import CompileCost
 from ascendsim.ops.ir.trace import Alternative
-from ascendsim.ops.stacks.stack import CompileCost
 from ascendsim.reports.results.comparison import refusal_text
 from ascendsim.reports.results.report import Report, adapter, dump
 from ascendsim.reports.results.result import Result, Verdict

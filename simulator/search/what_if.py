@@ -11,7 +11,6 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ascendsim.configs.loader import with_figures
-from ascendsim.configs.model import Device
 from ascendsim.configs.units import size
 from ascendsim.ops.ir.program import DISPATCH, SCALAR, Instruction, VectorWork
 from ascendsim.ops.ir.recipes import ON_SCALAR_UNIT
@@ -104,8 +103,8 @@ def _what_ifs(own: Timed, totals: Totals) -> Iterator[_WhatIf]:
         "a chain of tasks leaves cores idle", "work on more independent pieces at once",
     )  # fmt: skip
     yield _WhatIf(
-        "narrow", _by_line(own, _short_bursts).total() / core_cycles, _NO_SHORT_BURSTS, _short_bursts,
-        "its transfers have narrow rows", "move longer runs of neighbouring elements",
+        "narrow", _by_line(own, _short_bursts).total() / core_cycles, _NO_SHORT_BURSTS,
+        _short_bursts, "its transfers have narrow rows", "move longer runs of neighbouring elements",
     )  # fmt: skip
     yield _WhatIf(
         "scalar", _by_line(own, _scalar).total() / core_cycles, _NO_SCALAR_WORK, _scalar,
@@ -123,31 +122,29 @@ def _what_ifs(own: Timed, totals: Totals) -> Iterator[_WhatIf]:
     spilt_bytes = totals.write_bytes - sum(argument_bytes[n] for n in written)
     storing = max(totals.busy["MTE3"], totals.busy["FIXP"]) / cycles
     yield _WhatIf(
-        "spill", storing * spilt_bytes / max(1, totals.write_bytes) * bool(kernel.uses), _FREE_STORES,
-        lambda instruction, cost: cost.write_bytes,
+        "spill", storing * spilt_bytes / max(1, totals.write_bytes) * bool(kernel.uses),
+        _FREE_STORES, lambda instruction, cost: cost.write_bytes,
         f"{size(max(0, round(spilt_bytes)))} of intermediate results spill to global memory",
         "keep them on the core, with tiles that agree from op to op",
     )  # fmt: skip
 
 
-def _time_us(trace: Trace, own: Timed, device: Device) -> float:
+def _time_us(own: Timed, figures: Mapping[str, float] | None) -> float:
     """With the programs that it has, so that only the costs differ."""
-    programs = {trace.launches[0].kernel: own.programs[own.trace.launches[0].kernel]}
-    return time(trace, programs, device)[0].cycles / device.clock_mhz
+    kernel = own.trace.launches[0].kernel
+    changed = replace(kernel, is_unordered=figures is None)
+    device = with_figures(own.device, figures or {}, "a what-if")
+    (timing,) = time(Trace.of(changed), {changed: own.programs[kernel]}, device)
+    return timing.cycles / device.clock_mhz
 
 
-def bounds(own: Timed, told: Collection[str]) -> Iterator[NextStep]:
+def bounds(own: Timed, told: Collection[Loss | None]) -> Iterator[NextStep]:
     """For the kinds of loss that are large, and not among those that were `told` already."""
     lines = own.trace.launches[0].kernel.lines
     for x in _what_ifs(own, totals_of(own.whole, own.device)):
         if x.share > _LEAST_SHARE and x.kind not in told:
-            trace = own.trace.with_kernels(
-                lambda kernel, x=x: replace(kernel, is_unordered=x.figures is None)
-            )  # type: ignore[misc]
-            time_us = _time_us(trace, own, with_figures(own.device, x.figures or {}, "a what-if"))
-            blamed = (
-                lines[source].where
-                for source, _ in _by_line(own, x.weight).most_common()
-                if source in lines
+            blamed = (source for source, _ in _by_line(own, x.weight).most_common())
+            where = next((lines[source].where for source in blamed if source in lines), "")
+            yield NextStep(
+                x.advice, _time_us(own, x.figures), where, x.cause, x.kind, is_bound=True
             )
-            yield NextStep(x.advice, time_us, next(blamed, ""), x.cause, x.kind, is_bound=True)

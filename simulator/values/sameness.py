@@ -65,7 +65,8 @@ def _spans(block: Block, views: Sequence[View], row: int) -> Iterator[tuple[int,
             start = places.offsets_bytes[row] + view.dtype.bytes_of(view.offset)
             stop = start + view.dtype.bytes_of(sum(steps) + 1)
             is_known = not isinstance(view, Indexed) and min(steps, default=0) >= 0
-            yield int(places.storages[row]), *((start, stop) if is_known else (0, np.inf))
+            storage = int(places.storages[row])
+            yield (storage, start, stop) if is_known else (storage, 0, np.inf)
 
 
 def _needed(dataflow: Dataflow, windows: Windows) -> Array:

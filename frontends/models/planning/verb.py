@@ -129,8 +129,8 @@ def _planned(
         step_ms, prompt = points.step_us(point) / 1e3, search.prompt(point.layout)
         first_ms = points.step_us(prompt) / 1e3 if prompt else None
         return Choice(
-            **vars(point.layout), batch=point.batch, micro_batch=subject.asked.micro_batch or point.micro_batch,
-            step_us=points.step_us(point),
+            **vars(point.layout), batch=point.batch, step_us=points.step_us(point),
+            micro_batch=subject.asked.micro_batch or point.micro_batch,
             tokens_per_s_per_die=points.rate(point),
             tpot_ms=step_ms / subject.gained_tokens if subject.kind == "decode" else None,
             ttft_ms=step_ms if subject.kind == "prefill" else first_ms,

@@ -136,7 +136,9 @@ class _Writer:
     def _cores_of(self, step: Step) -> Sequence[int]:
         if step.pipe == SCALAR and not step.buffers:  # Each core works its own addresses out.
             return sorted({0, *self._peers})
-        return [0] if step.on_cube else self._peers
+        # Where a path joins them, the cube hands each vector core its share.
+        hands_over = step.write is not None and step.write.memory == "UB"
+        return [0] if step.on_cube and not hands_over else self._peers
 
     def _instructions(
         self, step: Step, course: Course, helper: int
@@ -152,8 +154,8 @@ class _Writer:
             ]
         work = tuple(x for own in step.work for x in self._work(own, step, helper))
         made = Instruction(
-            step.name, step.pipe, reads, write, waits=tuple(waits), helper=helper,
-            source=step.line.where, work=work,
+            step.name, step.pipe, reads, write, waits=tuple(waits), source=step.line.where,
+            helper=helper * (not step.on_cube or step.pipe == SCALAR), work=work,
             in_place=step.updates or step.name == CARRY or step in self._plan.in_place,
         )  # fmt: skip
         if step.name == "dot":

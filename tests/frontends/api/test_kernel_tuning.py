@@ -13,7 +13,7 @@ from support import annotated, command
 
 import ascendsim as sim
 from ascendsim import pypto
-from ascendsim.api import site_tuner
+from ascendsim.api import trying
 from ascendsim.host.scripts import named_kernel, tune_script
 from ascendsim.ops.ir.sites import Choices
 from ascendsim.simulator.search.descent import Descent
@@ -66,15 +66,15 @@ def test_a_refused_kernel_is_mended_if_tiles_can_mend_it():
 
 
 def test_ctrl_c_and_the_budget_give_the_best_so_far(monkeypatch):
-    assert "budget ended" in str(sim.tune(two_sites((1, 64)), X, X, budget_s=1e-9))
-    timed, calls = site_tuner._aicore_us, iter(range(4))
+    assert "budget cut the search short" in str(sim.tune(two_sites((1, 64)), X, X, budget_s=1e-9))
+    timed, calls = trying._outcome, iter(range(4))
 
     def interrupted(*job):
         if next(calls, None) is None:
             raise KeyboardInterrupt
         return timed(*job)
 
-    monkeypatch.setattr(site_tuner, "_aicore_us", interrupted)
+    monkeypatch.setattr(trying, "_outcome", interrupted)
     tuned = sim.tune(two_sites((1, 64)), X, X)
     assert "interrupted" in str(tuned)
     assert tuned.best.aicore_us < tuned.own.aicore_us
@@ -216,25 +216,16 @@ def test_a_launch_that_cannot_be_traced_again_is_refused(tmp_path):
 def test_no_trial_is_refused_unrolls_an_outer_loop_or_uncaches_an_output(tmp_path, monkeypatch):
     times = {}
 
-    def run(search, start, budget_s):
-        moves = [move for group in search._options for move in group]
+    def run(search, start):
+        moves = [move for group in search.options for move in group]
         assert {key for move in moves for key in move if "unroll" in key or "cached" in key} == {
             "s.py:7 unroll_list",
             "s.py:3 uncached x",
         }
         for tile in ((8, 256), (8, 7)):  # Rows of 28 B are not aligned.
-            times[tile] = search.time_of(Choices({"s.py:5 vec_tile": tile}))
+            times[tile] = search.trials.score(Choices({"s.py:5 vec_tile": tile}))
 
-    monkeypatch.setattr(Descent, "run", run)
+    monkeypatch.setattr(Descent, "search", run)
     (script := tmp_path / "s.py").write_text(NESTED)
-    tune_script(script, (), "a2", {}, {}, 1, None)
+    tune_script(script, (), "a2", {}, {}, 60, None)
     assert times[8, 256] < times[8, 7] == float("inf")
-
-
-def test_a_change_that_a_later_one_makes_idle_is_dropped():
-    def timer(trials):
-        return (5.0 if "b" in x else 8.0 if "a" in x else 10.0 for x in trials)
-
-    search = Descent(timer, {}, [], [[{"a": 2}], [{"b": 2}]], lambda done, total: None)
-    search.run({}, 60)
-    assert search.best == {"b": 2}

@@ -1,0 +1,285 @@
+"""Searching a kernel's constants, and the next steps that its report gives."""
+
+import gc
+import subprocess
+import textwrap
+import weakref
+
+import numpy as np
+import pytest
+from support import annotated
+from triton_kernels import example
+
+import ascendsim as sim
+from ascendsim import pypto
+from ascendsim.api import site_tuner, trying
+from ascendsim.host.scripts import named_kernel, run_script, tune_script
+from ascendsim.ops.ir.compile_cost import CompileCost
+
+X = sim.spec((2048, 256), "fp32")
+NORM = """
+import numpy as np
+import pypto
+
+{head}
+
+@pypto.frontend.jit
+def norm(x: pypto.Tensor(), out: pypto.Tensor(){parameter}):
+    {first}
+    pypto.set_vec_tile_shapes(8, 256)
+    for i in pypto.loop(0, 2048, {step}):
+        rows = x[i : i + {step}]
+        out[i:] = rows * (rows * rows).sum({axis}, True).rsqrt()
+
+if __name__ == "__main__":
+    x = np.random.default_rng(0).normal(size=(2048, 256)).astype(np.float32)
+    out = np.zeros_like(x)
+    norm(x, out)
+    np.testing.assert_allclose(out, x / np.linalg.norm(x, axis=1, keepdims=True), rtol=1e-2)
+"""
+
+
+@pytest.fixture
+def script(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(site_tuner, "_LEAST_WORK", 0.1)
+    monkeypatch.setattr(site_tuner, "_CONSTANT_WORK", 0.3)
+
+    def write(text=NORM, head="CHUNK = 2", parameter="", first="pass", step="CHUNK", axis=-1):
+        filled = text.format(head=head, parameter=parameter, first=first, step=step, axis=axis)
+        (path := tmp_path / "s.py").write_text(textwrap.dedent(filled))
+        return path
+
+    return write
+
+
+def tuned(path, **params):
+    with named_kernel(f"{path}::norm") as kernel:
+        return sim.tune(kernel, X, X, params=params)
+
+
+def patched_us(path, patch):
+    subprocess.run(["git", "apply"], input=patch.encode(), cwd=path.parent, check=True)
+    with sim.profile() as profile:
+        assert run_script(path, ()) == 0  # Its own assertion holds.
+    return profile.time_us
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        {},
+        {"head": "CHUNK = OTHER = 2", "first": "assert OTHER == 2"},
+        {"head": "OTHER, CHUNK = 5, 2"},
+        {"head": "CHUNK: int = 1\nSTEP = 2 * CHUNK", "step": "STEP"},
+        {"head": "CHUNK = 2", "parameter": ", step=CHUNK", "step": "step"},
+        {"head": "CHUNK = 2\ndef step():\n    return CHUNK", "step": "step()"},
+        {"head": "", "parameter": ", CHUNK=2"},
+        {"head": "", "first": "CHUNK = 2"},
+        {"head": "", "first": "CHUNK = other = 2; assert other == 2"},
+    ],
+    ids=repr,
+)
+def test_the_patch_of_a_constant_takes_the_time_that_was_found(script, form):
+    found = tuned(path := script(**form), CHUNK=[64])
+    assert found.best.aicore_us < found.own.aicore_us / 3
+    assert "CHUNK" in str(found)
+    assert patched_us(path, found.patch) == found.best.time_us
+
+
+def test_sizes_are_searched_unlisted_and_in_a_script_and_can_be_simulated(script):
+    path = script()
+    found = tune_script(path, (), "a2", {}, {"CHUNK": None}, 60, None)
+    assert found.best.tile["s.py:5 constant CHUNK"] >= 8
+    with named_kernel(f"{path}::norm") as kernel:
+        assert sim.simulate(kernel, X, X, tile=found.best.tile).time_us == found.best.time_us
+        assert sim.simulate(kernel, X, X).time_us == found.own.time_us  # Nothing stays changed.
+
+
+def test_a_constant_of_the_function_that_built_it_is_searched_too():
+    def built(rows):
+        @pypto.frontend.jit
+        @annotated
+        def kernel(x, out):
+            pypto.set_vec_tile_shapes(8, 256)
+            for i in pypto.loop(0, 2048, rows):
+                out[i:] = x[i : i + rows] * 2.0
+
+        return kernel
+
+    found = sim.tune(built(2), X, X, params={"rows": [64]})
+    assert [x for key, x in found.best.tile.items() if key.endswith(" rows")] == [64]
+    assert (found.patch, "by hand" in str(found)) == ("", True)
+
+
+@pytest.mark.parametrize(
+    ("text", "form", "value"),
+    [
+        (NORM, {"axis": 0}, 64),  # It sums down a chunk, so the chunk decides the result.
+        (NORM.replace("i : i + {step}", "i : i + 2"), {}, 64),  # Rows are passed over.
+        (NORM.replace("0, 2048, {step}", "0, 2048 // {step} * {step}, {step}"), {}, 300),  # A tail.
+        (NORM.replace("2048, {step}", "2048 // {step} * 2, 2").replace("+ {step}", "+ 2"), {}, 64),
+    ],
+)
+def test_a_value_that_changes_the_result_or_writes_less_is_dropped(script, text, form, value):
+    found = tuned(script(text, **form), CHUNK=[value])
+    assert "CHUNK" not in str(found.best.tile) + "".join(x[:7] for x in found.patch.split("\n+"))
+
+
+def test_a_result_that_differs_only_at_the_end_of_a_long_output_is_seen(script):
+    text = NORM.replace(
+        "        out[i:] =",
+        "        if pypto.is_loop_end(i):\n            rows = -rows\n        out[i:] =",
+    )
+    assert "CHUNK" not in str(tuned(script(text), CHUNK=[64]).best.tile)
+
+
+@pytest.mark.parametrize(
+    ("head", "name", "said"),
+    [
+        ("CHUNK = 2", "CHUNKS", "Did you mean 'CHUNK'"),
+        ("CHUNK = 2\nEPS = 0.5", "EPS", "List its values"),
+    ],
+)
+def test_a_name_that_cannot_be_searched(script, head, name, said):
+    with pytest.raises(sim.InputError, match=said):
+        tuned(script(head=head, first="print(EPS)" if "EPS" in head else "pass"), **{name: None})
+
+
+def test_tune_without_the_constant_points_to_it(script):
+    assert "add --param CHUNK" in " ".join(str(tuned(script())).split())
+
+
+def test_the_work_and_not_the_clock_ends_a_search(script, monkeypatch):
+    path, ticks = script(), iter(range(0, 10**9, 1))
+    quick = tuned(path, CHUNK=None)
+    monkeypatch.setattr("ascendsim.simulator.search.trials.monotonic", lambda: next(ticks) / 2)
+    slow = tuned(path, CHUNK=None)
+    assert (slow.patch, slow.tried) == (quick.patch, quick.tried)
+    monkeypatch.setattr("ascendsim.simulator.search.trials.monotonic", lambda: next(ticks) * 100)
+    assert "The budget cut the search short" in str(tuned(path, CHUNK=None))
+
+
+def test_a_slower_compile_must_gain_more_than_the_models_error(script, monkeypatch):
+    def chosen(slow_s):
+        def cost(kernels, device):
+            is_slow = any((x.choices or {}).get("s.py:5 constant CHUNK") == 4 for x in kernels)
+            return CompileCost(slow_s if is_slow else 1, 0)
+
+        monkeypatch.setattr(trying, "compile_cost_of", cost)
+        return "s.py:5 constant CHUNK" in tuned(script(), CHUNK=[4]).best.tile
+
+    # It gains about a half, which pays for one doubling beyond 6 s and not for eight.
+    assert (chosen(12), chosen(6 * 2**8)) == (True, False)
+
+
+TWO_SHAPES = """
+import numpy as np
+import pypto
+
+@pypto.frontend.jit
+def norm(x: pypto.Tensor(), out: pypto.Tensor()):
+    pypto.set_vec_tile_shapes(32, 256)
+    powers = x.exp().reshape([65536, 8])
+    out[:] = (powers * 2.0).sqrt().reshape([2048, 256])
+
+if __name__ == "__main__":
+    x = np.random.default_rng(0).normal(size=(2048, 256)).astype(np.float32)
+    norm(x, out := np.zeros_like(x))
+    np.testing.assert_allclose(out, np.sqrt(2 * np.exp(x)), rtol=1e-4)
+"""
+
+
+def test_a_patch_adds_a_setter_where_the_shapes_change(script, monkeypatch):
+    monkeypatch.setattr(site_tuner, "_LEAST_WORK", 1)
+    found = tuned(path := script(TWO_SHAPES))
+    assert "s.py:9 vec_tile new" in found.best.tile
+    assert patched_us(path, found.patch) == found.best.time_us
+    assert path.read_text().count("set_vec_tile_shapes") == 2
+
+
+def steps_of(result):
+    fields = result.to_dict()
+    return [fields["next_step"], *fields["later_steps"]]
+
+
+def test_a_report_names_the_constant_its_cause_and_a_time_that_is_simulated(script):
+    with named_kernel(f"{script()}::norm") as kernel:
+        result = sim.simulate(kernel, X, X, against="rms_norm")
+        steps = steps_of(result)
+        assert (steps[0]["source"], steps[0]["constant"]) == ("s.py:5", "CHUNK")
+        assert steps[0]["cause"] == "its 1,024 tasks are too small for their dispatch"
+        assert [x["time_us"] for x in steps] == sorted(x["time_us"] for x in steps)
+        for step in (x for x in steps if not x["is_bound"]):
+            assert sim.simulate(kernel, X, X, tile=step["choices"]).time_us == step["time_us"]
+    library = sim.simulate("rms_norm", X, force=True)
+    said = " ".join(str(result).split())
+    assert f"This takes {result.time_us / library.time_us:.1f} times as long" in said
+    assert "`ascendsim tune --param CHUNK`" in said
+    assert str(sim.load_report(result.to_dict())) == str(result)
+
+
+def test_a_report_never_advises_a_constant_that_changes_the_result(script):
+    with named_kernel(f"{script(axis=0)}::norm") as kernel:
+        assert "CHUNK" not in str(steps_of(sim.simulate(kernel, X, X)))
+
+
+def test_a_launch_is_advised_as_it_was_and_keeps_no_array_alive():
+    rows = 2
+
+    @pypto.frontend.jit
+    @annotated
+    def kernel(x, out):
+        pypto.set_vec_tile_shapes(8, 256)
+        for i in pypto.loop(0, 1024, rows):
+            out[i:] = x[i : i + rows] * 2.0
+
+    with sim.profile() as profile:
+        kernel(x := np.ones((1024, 256), np.float32), np.zeros_like(x))
+    alive, x, rows = weakref.ref(x), None, 1024
+    assert steps_of(profile.results[0])[0]["constant"] == "rows"
+    assert rows == 1024
+    gc.collect()
+    assert alive() is None
+
+
+def kinds_of(body, *operands, **options):
+    kernel = pypto.frontend.jit(annotated(body))
+    return {x["kind"]: x for x in steps_of(sim.simulate(kernel, *operands, **options))}
+
+
+def test_a_tensor_that_is_read_again_from_hbm_is_told_with_its_line():
+    def twice(x, out):
+        pypto.set_vec_tile_shapes(4, 4096)
+        for n in pypto.loop(2):
+            for i in pypto.loop(16):
+                out[n, i * 2048 :] = x[i * 2048 : i * 2048 + 2048].amax(-1, True)
+
+    shapes = (32768, 4096), (2, 32768, 1)
+    step = kinds_of(twice, *(sim.spec(x, "fp32") for x in shapes), runtime="static")["reread"]
+    assert step["source"].endswith(f":{twice.__code__.co_firstlineno + 4}")
+    assert step["cause"].startswith("512 MiB come from HBM again")
+
+
+def test_narrow_rows_are_told():
+    def column(x, out):
+        pypto.set_vec_tile_shapes(1024, 8)
+        out[:] = x[:, :8] * 2.0
+
+    operands = sim.spec((1 << 18, 256), "fp32"), sim.spec((1 << 18, 8), "fp32")
+    assert kinds_of(column, *operands, runtime="static")["narrow"]["is_bound"]
+
+
+def test_a_triton_kernel_is_told_its_constexpr():
+    x = sim.spec((4096, 1000), "fp32")
+    result = sim.simulate(example("softmax")[(4096,)], x, x, 4096, 1000, ROWS=1, BLOCK=1024)
+    step = steps_of(result)[0]
+    assert ("ROWS" in step["advice"], step["kind"]) == (True, "dispatch")
+    assert step["time_us"] < result.time_us / 3
+
+
+@pytest.mark.parametrize("device", ["a2", "950pr"])
+def test_a_triton_kernel_hands_its_products_to_the_vector_cores(device):
+    x, launch = sim.spec((1, 256, 128), "fp16"), example("flash")[(4, 1)]
+    result = sim.simulate(launch, x, x, x, x, 256, 0.1, BM=64, BN=64, WIDTH=128, device=device)
+    assert all(result.pipes[name].busy_us for name in ("CUBE", "FIXP", "VECTOR"))
