@@ -256,7 +256,7 @@ def option_faults(
         elif as_keywords and not option.has_keyword:
             message = f"Only set_options takes {name}. Write pypto.set_options({group}=...)."
             yield message, By.LATER if name in _ONCE_KEYWORDS else By.BOTH
-            if wrong := name in _ONCE_KEYWORDS and _fault(option.old, name, value):
+            if name in _ONCE_KEYWORDS and (wrong := _fault(option.old, name, value)):
                 yield wrong, By.BOTH
         else:
             old = "" if old_ignores and not option.old else _fault(option.old, name, value)
