@@ -17,6 +17,7 @@ from pathlib import Path
 import ascendsim as sim
 from ascendsim.api.path import outcome
 from ascendsim.api.profiles import Gate, rules_in_force
+from ascendsim.host.scripts import named_kernel
 from ascendsim.host.standins import stand_ins
 from ascendsim.ops.ir.options import CubeTile
 from ascendsim.ops.ir.sites import CUBE_TILE, VEC_TILE, Choices
@@ -27,7 +28,7 @@ from ascendsim.pypto.editor import PyptoEditor
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from sample_kernels import ffn, flash, fused_norm
 
-WITHIN = 1.02
+WITHIN, MOST_S = 1.02, 10
 MODELS = {
     "deepseek_v32_exp/deepseekv32_lightning_indexer_prolog_quant.py": "test_b4_s1_2_s2_64k",
     "glm_v4_5/glm_ffn_shared_expert_quant.py": "test_ffn_share",
@@ -70,7 +71,10 @@ CASES = [
 def against_grid(kernel, operands, grids, device):
     began = time.process_time()
     tuned = sim.tune(kernel, *operands, device=device)
-    seconds, keys = time.process_time() - began, [key for key in tuned.best.tile if "tile" in key]
+    seconds, keys = (
+        time.process_time() - began,
+        [key for key in tuned.best.tile if key.endswith("_tile")],
+    )
     times = []
     for tiles in product(*grids):
         with suppress(sim.RuleError):
@@ -81,7 +85,7 @@ def against_grid(kernel, operands, grids, device):
         f"as the best of {len(times)}, {tuned.best.aicore_us:.1f} tuned in {seconds:.0f} s",
         flush=True,
     )
-    return tuned.best.aicore_us <= WITHIN * min(times)
+    return tuned.best.aicore_us <= WITHIN * min(times) and seconds <= MOST_S
 
 
 class FromPlain(Subject):
@@ -117,10 +121,14 @@ def against_authors(path, test):
         gate = profile.gate = Gate(only_checks=True, launches=[])
         with suppress(AssertionError):  # No values are computed.
             runpy.run_path(str(path))[test]()
-        (traced, retrace), rules = gate.launches[0], rules_in_force()
+        (traced, subject), rules = gate.launches[0], rules_in_force()
+
+        def retrace(choices, need):
+            return subject.trace(rules.device, choices, need).launches[0].kernel
+
         plain = plain_tiles(traced, retrace, rules)
 
-        tuned = sim.tune(FromPlain(retrace, plain), budget_s=30)
+        tuned = sim.tune(FromPlain(retrace, plain))
         authors = outcome(Trace.of(traced), rules.device)
     print(
         f"{traced.name}: {tuned.own.aicore_us:.1f} us on plain tiles, {tuned.best.aicore_us:.1f} "
@@ -132,9 +140,26 @@ def against_authors(path, test):
         del sys.modules[name]  # Each model has its own.
 
 
+def the_guides_walk():
+    """Does what the report of the flash example says."""
+    x, library = (
+        sim.spec((32, 4096, 128), "fp16"),
+        {"layout": "BSH", "num_heads": 1, "causal": True},
+    )
+    with named_kernel(f"{Path(__file__).parent.parent}/examples/flash_kernel.py::flash") as kernel:
+        report = sim.simulate(kernel, x, x, x, x, against=("attention", library)).to_dict()
+        best = sim.tune(kernel, x, x, x, x, params=[report["next_step"]["constant"]]).best
+    ratio = best.time_us / report["library"]["time_us"]
+    print(
+        f"the example: {report['time_us']:,.0f} us becomes {best.time_us:,.0f}, {ratio:.2f}x the library"
+    )
+    return ratio <= 2
+
+
 if __name__ == "__main__":
     if sys.argv[1:]:
         for file, test in MODELS.items():
             against_authors(Path(sys.argv[1]) / "models" / file, test)
     else:
-        sys.exit(not all([against_grid(*case, on) for case in CASES for on in ("a2", "950dt")]))
+        met = [against_grid(*case, on) for case in CASES for on in ("a2", "950dt")]
+        sys.exit(not all([*met, the_guides_walk()]))

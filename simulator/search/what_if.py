@@ -104,7 +104,7 @@ def _what_ifs(own: Timed, totals: Totals) -> Iterator[_WhatIf]:
     )  # fmt: skip
     yield _WhatIf(
         "narrow", _by_line(own, _short_bursts).total() / core_cycles, _NO_SHORT_BURSTS,
-        _short_bursts, "its transfers have narrow rows", "move longer runs of neighbouring elements",
+        _short_bursts, "its transfers have narrow rows", "move longer runs of elements at once",
     )  # fmt: skip
     yield _WhatIf(
         "scalar", _by_line(own, _scalar).total() / core_cycles, _NO_SCALAR_WORK, _scalar,
