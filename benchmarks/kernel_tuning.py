@@ -150,9 +150,8 @@ def the_guides_walk():
         report = sim.simulate(kernel, x, x, x, x, against=("attention", library)).to_dict()
         best = sim.tune(kernel, x, x, x, x, params=[report["next_step"]["constant"]]).best
     ratio = best.time_us / report["library"]["time_us"]
-    print(
-        f"the example: {report['time_us']:,.0f} us becomes {best.time_us:,.0f}, {ratio:.2f}x the library"
-    )
+    before_us = report["time_us"]
+    print(f"the example: {before_us:,.0f} us becomes {best.time_us:,.0f}, {ratio:.2f}x the library")
     return ratio <= 2
 
 
