@@ -8,9 +8,10 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from inspect import signature
 from types import FunctionType
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from ascendsim.api.functions import Rewrite, cells_of, definition_of, global_names
 from ascendsim.api.patching import Edit, nodes_of, replacing, start_of, stop_of
@@ -19,6 +20,13 @@ from ascendsim.ops.ir.sites import CONSTANT, Line, Site, sizes_round
 
 Home = Literal["module", "closure", "local", "parameter"]
 Scope = ast.Module | ast.FunctionDef
+
+
+class Readers(NamedTuple):
+    """All that a patch of a constant would reach, in the scope that assigns it."""
+
+    kernels: set[str]
+    host_lines: list[int]  # Of the code that no kernel runs.
 
 
 @dataclass(frozen=True)
@@ -39,9 +47,15 @@ class Constant:
     def follows_others(self) -> bool:
         return bool(self.written and names_in(self.written))
 
+    @cached_property
+    def readers(self) -> Readers:
+        is_shared = self.home in ("module", "closure")
+        scope = _scope_round(self.function, self.home) if is_shared else None
+        return _readers(scope, self.name) if scope else Readers(set(), [])
+
     def site(self, listed: tuple[Any, ...] | None = ()) -> Site:
         trials = sizes_round(self.value) if listed is None else listed
-        return Site(CONSTANT, self.line, self.name, False, trials, self, listed is None)
+        return Site(CONSTANT, self.line, self.name, False, trials, self, listed is None, True)
 
     def edits(self, value: Any) -> list[Edit]:
         statement, written = self.statement, self.written
@@ -138,6 +152,38 @@ def _feeding(scope: ast.AST | None, names: Iterable[str]) -> list[str]:
         )
         found += [x for x in dict.fromkeys(sources) if x not in found]
     return found
+
+
+def _readers(scope: ast.AST, name: str) -> Readers:
+    functions = {
+        x.name: x for x in ast.walk(scope) if isinstance(x, ast.FunctionDef) and x is not scope
+    }
+    # An assignment that only computes with names passes the constant on, and does not use it.
+    formulas = [
+        (target, value)
+        for target, _, value in _assignments(scope)
+        if not any(isinstance(x, ast.Attribute) for x in ast.walk(value))
+    ]
+    values = {name}
+    for target, value in formulas:
+        values.update([target] * bool(names_in(value) & values))
+    kernels, on_cores = set[str](), set[ast.AST]()
+    for own in functions.values():
+        if any("jit" in ast.unparse(x) for x in own.decorator_list):
+            called = [own]
+            for caller in called:
+                called += [
+                    functions[x]
+                    for x in names_in(caller) & functions.keys()
+                    if functions[x] not in called
+                ]
+            on_cores.update(x for function in called for x in ast.walk(function))
+            kernels.update([own.name] * any(names_in(x) & values for x in called))
+    passing = on_cores | {x for _, value in formulas for x in ast.walk(value)}
+    loads = (x for x in ast.walk(scope) if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Load))
+    return Readers(
+        kernels, sorted({x.lineno for x in loads if x.id in values and x not in passing})
+    )
 
 
 def _outer_constants(function: FunctionType) -> Iterator[Constant]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from ascendsim.api.path import outcome
 from ascendsim.api.progress import shown
 from ascendsim.api.trying import Bench, single_values, sites_of
-from ascendsim.configs.errors import InputError
+from ascendsim.configs.errors import InputError, need
 from ascendsim.configs.model import Device
 from ascendsim.ops.ir.sites import CONSTANT, CUBE_TILE, VEC_TILE, Choices, Move, Site
 from ascendsim.ops.ir.subject import Need, Subject
@@ -44,6 +44,8 @@ class SiteTuner:
         self._subject, self._trace, self._device = subject, own, device
         self._bench = Bench(subject, own, device, executor)
         self._own = single_values(self._bench.sites)
+        for site in sites_of(own):
+            need(not (why := subject.editor.hindrance(site, own.kernels)), why)
 
     def _outcomes(self, trace: Trace) -> list[Result | Verdict]:
         """One for each different kernel."""
@@ -138,6 +140,16 @@ class SiteTuner:
                         f"it with the tiles, add --param {site.argument}."
                     )
 
+    def _dropped(self) -> Iterator[str]:
+        """The values that the user asked for, and that nothing made sound."""
+        for site in (x for x in self._bench.sites if x.is_asked):
+            by_reason: dict[str, list[str]] = {}
+            for value in sorted(site.trials) if site.is_open else site.trials:
+                if reason := self._bench.refusals.get((site.key, value)):
+                    by_reason.setdefault(reason, []).append(str(value))
+            for reason, values in by_reason.items():
+                yield f"{site.argument} cannot be {' or '.join(values)}: {reason}"
+
     def _change(self, site: Site, best: Choices, best_us: float) -> Change:
         editor, known = self._subject.editor, self._bench.trials.outcomes
         without = known.get(frozenset(x for x in best.items() if x[0] != site.key))
@@ -171,7 +183,7 @@ class SiteTuner:
         ]
         stay = f"A patch cannot rewrite the tiles at {', '.join(sorted(fixed))}, so they stay."
         diffs = editor.patch(changed, sites)
-        said = [*hints, _ENDINGS.get(bench.trials.ending), stay * bool(fixed)]
+        said = [*hints, *self._dropped(), _ENDINGS.get(bench.trials.ending), stay * bool(fixed)]
         said.append(editor.caveat_on(changed) if changed else "")
         if changed and not diffs and editor.kinds:
             said.append("No line was found that a patch could safely change, so set these by hand.")

@@ -86,6 +86,7 @@ class Bench:
         self._free_s = max(_FREE_COMPILE_FACTOR * own_s, own_s + _FREE_COMPILE_S)
         self._refused_work = _tracing_work(own)
         self._proven: dict[frozenset[tuple[str, Any]], bool] = {}
+        self.refusals: dict[tuple[str, Any], str] = {}  # Why, by site and value.
         self._shares, self._units = dict[str, float](), set[str]()
 
     def changeable(self, trace: Trace) -> dict[Site, set[Any]]:
@@ -129,8 +130,14 @@ class Bench:
                 if choices
                 else self.own
             )
-        except SimError:
+        except SimError as error:
+            self._note(choices, str(error))
             return None
+
+    def _note(self, choices: Mapping[str, Any], reason: str) -> None:
+        """Only a value that was in doubt alone is to blame."""
+        if len(doubted := self._in_doubt(Choices(choices))) == 1:
+            self.refusals.setdefault(next(iter(doubted)), reason)
 
     def descent(self, constants: Move, mends: Move | None = None) -> Descent | None:
         if (trace := self.traced(constants)) is None:
@@ -190,8 +197,9 @@ class Bench:
         if (key := self._in_doubt(choices)) and key not in self._proven:
             try:
                 self._proven[key] = bool(self.subject.trace(self.device, choices, Need.VERDICT))
-            except InputError:
+            except InputError as error:
                 self._proven[key] = False
+                self._note(choices, str(error))
         return self._proven.get(key, True)
 
     def best(self) -> Choices:

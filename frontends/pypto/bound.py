@@ -18,7 +18,7 @@ from ascendsim.api.profiles import profile
 from ascendsim.configs.errors import need, unknown
 from ascendsim.configs.model import Device
 from ascendsim.ops.ir.options import Options
-from ascendsim.ops.ir.sites import Choices, Params, Site, is_constant
+from ascendsim.ops.ir.sites import Choices, Params, Site, check_like, is_constant
 from ascendsim.ops.ir.subject import Need, Subject
 from ascendsim.ops.ir.trace import Kernel, Trace
 from ascendsim.pypto.editor import PyptoEditor
@@ -70,6 +70,7 @@ class BoundKernel(Subject):
         for name in params.keys() - names:
             raise unknown("constant", name, names, "" if names else "The kernel reads none.")
         for name in params:
+            check_like(name, names[name], params[name] or ())
             is_size = type(names[name]) is int and names[name] > 0
             need(
                 params[name] or is_size, f"{name} is no size. List its values, as in {name}=A,B,C."

@@ -25,7 +25,7 @@ class PyptoEditor(Editor):
     def may_change(self, site: Site, values: set[Any], kernels: Collection[Kernel]) -> bool:
         """Its source must have a form that a patch can rewrite, if it has a source at all."""
         if site.kind == CONSTANT:
-            return True
+            return not self.hindrance(site, kernels)
         users = (kernel for kernel in kernels if site in kernel.sites)
         if site.kind == UNCACHED and not all(_only_reads(kernel, site) for kernel in users):
             return False
@@ -34,6 +34,22 @@ class PyptoEditor(Editor):
         if site.kind == UNROLL and not patches.is_innermost_loop(site):
             return False
         return patches.can_rewrite(site, _SAMPLES.get(site.kind, next(iter(values))), values)
+
+    def hindrance(self, site: Site, kernels: Collection[Kernel]) -> str:
+        readers = site.detail.readers.kernels if site.kind == CONSTANT else set()
+        if others := sorted(readers - {kernel.name for kernel in kernels}):
+            return (
+                f"the kernel {others[0]} reads {site.argument} too, and a patch could break it "
+                "unseen. Tune a script that launches both, or give each a constant of its own."
+            )
+        return ""
+
+    def caveat_on(self, changes: Mapping[Site, Any]) -> str:
+        constants = (x for x in changes if x.kind == CONSTANT and x.detail.readers.host_lines)
+        return " ".join([super().caveat_on(changes), *(
+            f"Line {x.detail.readers.host_lines[0]} uses {x.argument} outside the kernel, so the "
+            "patched script may run other sizes." for x in constants
+        )])  # fmt: skip
 
     def moves(self, sites: SiteValues, units: Collection[str]) -> list[list[Move]]:
         found: list[list[Move]] = []

@@ -15,7 +15,7 @@ from ascendsim.ops.ir.trace import Kernel
 from ascendsim.ops.rules.rule import TRAP, WRONG_RESULT
 from ascendsim.ops.stacks.stack import stack_of
 from ascendsim.pypto.parameters import Passed, storages_of
-from ascendsim.pypto.traps import unwritten_shares
+from ascendsim.pypto.traps import untouched_shares
 from ascendsim.simulator.values.memory import as_storage
 from ascendsim.simulator.values.sameness import all_agree, random_bytes, results_in, windows_of
 
@@ -43,49 +43,55 @@ class Reference:
         self._proven: dict[Hashable, bool] = {}
 
     def insist(self, other: Kernel, constants: Hashable, with_values: bool) -> None:
-        """Raises InputError if it differs. Without values, only what it writes is compared."""
+        """Raises InputError if it differs. Without values, only what it touches is compared."""
         own, changed = self._own.dataflow, other.dataflow
         is_alike = own and changed and _traps(other) <= _traps(self._own)
-        need(is_alike, "with these constants the kernel makes a mistake.")
+        need(is_alike, "the kernel then makes a mistake.")
         assert changed is not None
-        is_covered = np.allclose(unwritten_shares(changed), self._unwritten, 0, 1e-9)
-        need(is_covered, "with these constants the kernel writes other parts of its outputs.")
+        for by_reads, what in enumerate(
+            ("writes other parts of its outputs", "reads other parts of its inputs")
+        ):
+            shares = untouched_shares(changed, bool(by_reads)), self._untouched[by_reads]
+            need(np.allclose(*shares, 0, 1e-9), f"the kernel then {what}.")
         if with_values and constants not in self._proven:
             self._proven[constants] = self._is_matched_by(other)
-        need(self._proven.get(constants, True), "with these constants it gives another result.")
+        need(self._proven.get(constants, True), "the kernel then gives another result.")
 
     @cached_property
-    def _unwritten(self) -> list[float]:
+    def _untouched(self) -> list[list[float]]:
         assert self._own.dataflow is not None
-        return unwritten_shares(self._own.dataflow)
+        return [untouched_shares(self._own.dataflow, by_reads) for by_reads in (False, True)]
 
     @cached_property
-    def _arguments(self) -> list[Array]:
-        """The caller's own floats might be all zero, and so hide a difference."""
-        return [
+    def _data(self) -> list[list[Array]]:
+        """Random floats, since the caller's might be all zero, and then the caller's too."""
+        arrays = [as_storage(x.array) for x in self._operands if x.array is not None]
+        drawn = [
             as_storage(x.array)
             if x.array is not None and (x.spec.dtype.kind != "f" or n in self._own.steering)
             else random_bytes(x.spec.dtype, x.spec.size_bytes, n)
             for n, x in enumerate(self._operands)
         ]
+        return [drawn, arrays] if len(arrays) == len(drawn) else [drawn]
 
-    def _results(self, kernel: Kernel) -> list[Array]:
+    def _results(self, kernel: Kernel, arguments: list[Array]) -> list[Array]:
         kernel = on_our_tiles(kernel)
         assert kernel.dataflow is not None
         assert self._own.dataflow is not None
         programs = stack_of(kernel.options).lower(kernel, self._device)
-        return results_in(
-            windows_of(self._own.dataflow), kernel.dataflow, programs, self._arguments
-        )
+        return results_in(windows_of(self._own.dataflow), kernel.dataflow, programs, arguments)
 
     @cached_property
-    def _expected(self) -> list[Array]:
-        return self._results(self._own)
+    def _expected(self) -> list[list[Array]]:
+        return [self._results(self._own, arguments) for arguments in self._data]
 
     def _is_matched_by(self, other: Kernel) -> bool:
         assert self._own.dataflow is not None
         windows, specs = windows_of(self._own.dataflow), [x.spec for x in self._operands]
         try:
-            return all_agree(windows, specs, self._expected, self._results(other))
+            return all(
+                all_agree(windows, specs, self._expected[n], self._results(other, x), bool(n))
+                for n, x in enumerate(self._data)
+            )
         except SimError:
             return False

@@ -80,10 +80,10 @@ def check_reads(tracer: Tracer, dataflow: Dataflow, allocations: Array) -> None:
             tracer.trap("unwritten_read", message, line, ASIDE if meant else TRAP)
 
 
-def unwritten_shares(dataflow: Dataflow) -> list[float]:
-    """For each argument, the share that no op writes."""
+def untouched_shares(dataflow: Dataflow, by_reads: bool = False) -> list[float]:
+    """For each argument, the share that no op writes, or that none reads."""
     chosen = np.arange(len(dataflow.storage_bytes)) < dataflow.arguments
-    touches = [touch for _, touch in _touches(dataflow, chosen, reads=False)]
+    touches = [x for _, x in _touches(dataflow, chosen, by_reads) if x.writes != by_reads]
     if not touches:
         return [1.0] * dataflow.arguments
     past = history(touches, dataflow.families)
@@ -110,7 +110,7 @@ def check_outputs(
             if block.places[view.storage].storages.min() < dataflow.arguments
         )
     )
-    unwritten, told = unwritten_shares(dataflow), []
+    unwritten, told = untouched_shares(dataflow), []
     for name, storage in storages.items():
         if 0 < unwritten[storage] < 1 and storage not in read:
             # A cache is updated in part on purpose, at places that the kernel reads from data.
@@ -130,7 +130,10 @@ def check_outputs(
         and min(unwritten) == 1
         and dataflow.storage_bytes[: dataflow.arguments].all()
     ):
-        message = "The kernel writes none of its arguments. Use out[:] = ..., not return."
+        message = (
+            "The kernel writes none of its arguments. Use out[:] = ..., not return, and see that "
+            "its loops run."
+        )
         told.append(("nothing_written", message, TRAP))
     for code_name, message, rule in told:
         finding = Finding(code_name, "warning", "advice", message, rule)

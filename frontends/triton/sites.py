@@ -10,7 +10,7 @@ from typing import Any
 
 from ascendsim.configs.errors import InputError, SimError, need
 from ascendsim.configs.model import Device
-from ascendsim.ops.ir.sites import Line, Move, Params, Site, sizes_round
+from ascendsim.ops.ir.sites import Line, Move, Params, Site, check_like, sizes_round
 from ascendsim.ops.ir.tensors import Shape, ceil_div, with_extent
 from ascendsim.triton.editor import (
     CONFIG,
@@ -85,6 +85,7 @@ class Search:
             trials = self.params.get(name) or (sizes_round(sizes[name]) if name in sizes else ())
             if is_asked and not trials:
                 raise InputError(f"{name} is no size. List its values, as in {name}=A,B,C.")
+            check_like(name, sizes.get(name), self.params.get(name) or ())
             if name in self.autotuned:
                 yield Site(CONFIG, source.line, name, trials=trials * is_asked)
             elif is_asked or (by_default and name in sizes and name in self.passed):
@@ -97,6 +98,7 @@ class Search:
                         name,
                         trials=trials,
                         detail=Passing(position, axis, was_run),
+                        is_asked=is_asked,
                     )
 
     @cached_property
@@ -149,7 +151,7 @@ class Search:
         launch = self.changed(({GRID: grid} if grid != self.own.grid else {}) | settings)
         references = [self._reference, *self._proofs] if is_proven else [self._reference]
         is_same = not settings or all(x.is_matched_by(launch, self.device) for x in references)
-        need(is_same, "with these settings the kernel gives another result.")
+        need(is_same, "the kernel then gives another result.")
         return launch
 
 

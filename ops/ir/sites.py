@@ -7,9 +7,11 @@ import os
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from numbers import Real
 from types import FrameType
 from typing import Any, NamedTuple
 
+from ascendsim.configs.errors import excerpt, need
 from ascendsim.ops.ir.finding import Finding
 
 
@@ -65,6 +67,7 @@ class Site(NamedTuple):
     trials: tuple[Any, ...] = ()  # The values worth trying. Tiles need none: they are searched.
     detail: Any = None  # What its language needs to know of it.
     is_open: bool = False  # Its trials are sizes that nobody listed, so not all need be tried.
+    is_asked: bool = False  # The user named it.
 
     @property
     def key(self) -> str:
@@ -94,6 +97,14 @@ SiteValues = Mapping[Site, set[Any]]  # The values that each site took when it w
 
 def is_constant(key: str) -> bool:
     return key.split(" ")[-2:-1] == [CONSTANT]
+
+
+def check_like(name: str, own: Any, listed: Iterable[Any]) -> None:
+    """A word among the values of a number is a slip of the hand."""
+    for value in listed if isinstance(own, int | float) else ():
+        need(
+            isinstance(value, Real), f"{name} is a number, and {excerpt(value)} is not. Correct it."
+        )
 
 
 def sizes_round(size: int) -> tuple[int, ...]:

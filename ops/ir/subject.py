@@ -42,6 +42,10 @@ class Editor:
     def may_change(self, site: Site, values: set[Any], kernels: Collection[Kernel]) -> bool:
         return True
 
+    def hindrance(self, site: Site, kernels: Collection[Kernel]) -> str:
+        """Why a constant must stay as it is, if it must."""
+        return ""
+
     def moves(self, sites: SiteValues, units: Collection[str]) -> list[list[Move]]:
         """For each setting that is no tile, what to try. `units` are the kinds of core at work."""
         return [[{site.key: value} for value in site.trials] for site in sites if site.trials]
@@ -71,6 +75,13 @@ class Editors(Editor):
 
     def may_change(self, site: Site, values: set[Any], kernels: Collection[Kernel]) -> bool:
         return self._by_kind[site.kind].may_change(site, values, kernels)
+
+    def hindrance(self, site: Site, kernels: Collection[Kernel]) -> str:
+        return self._by_kind[site.kind].hindrance(site, kernels)
+
+    def caveat_on(self, changes: Mapping[Site, Any]) -> str:
+        said = (x.caveat_on(own) for x in self._editors if (own := _own(x, changes)))
+        return max(said, key=len, default="")
 
     def moves(self, sites: SiteValues, units: Collection[str]) -> list[list[Move]]:
         return [x for editor in self._editors for x in editor.moves(_own(editor, sites), units)]

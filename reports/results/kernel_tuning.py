@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from math import inf
 from typing import Any, Self
 
-from ascendsim.configs.units import duration, size
+from ascendsim.configs.units import duration
 from ascendsim.ops.ir.compile_cost import CompileCost
 from ascendsim.ops.ir.trace import Alternative
 from ascendsim.reports.results.comparison import refusal_text
@@ -17,7 +17,7 @@ from ascendsim.reports.views.html import charts
 from ascendsim.reports.views.html.page import Section, headline
 from ascendsim.reports.views.line_tables import lines_by_device
 from ascendsim.reports.views.spreadsheet import Rows, run_row
-from ascendsim.reports.views.terminal import request_text, trust_text
+from ascendsim.reports.views.terminal import compile_text, request_text, trust_text
 from ascendsim.reports.views.text import Table, field, printable, table
 
 MODEL_ERROR = 0.13  # The median on a source that the fit has not seen: see docs/accuracy.md.
@@ -125,7 +125,7 @@ class KernelTuning(Report):
                 doubt = f"The gain is within the model's error, of about {MODEL_ERROR:.0%}"
                 remarks.append(("Gain", f"{doubt}. Measure it on a chip before you rely on it."))
         if self._changes and len(costs := list(filter(None, self._compiles))) == 2:
-            yours, patched = (f"{x.seconds:,.0f} s and {size(x.memory_bytes)}" for x in costs)
+            yours, patched = map(compile_text, costs)
             remarks.append(("Compile", f"About {yours} as it is, and {patched} with the changes."))
         remarks += [
             ("Tried", f"{self.tried + sum(len(x[1:]) for x in self._configs):,} settings."),

@@ -94,7 +94,7 @@ def load_report(source: str | os.PathLike[str] | Mapping[str, Any]) -> Any:
         RecursionError,
     ) as error:
         raise InputError(
-            f"{where} is not a report that --json or --report wrote ({excerpt(error)})."
+            f"{where} is not a report that --json or --report wrote. Give one of those."
         ) from error
     raise InputError(
         f"{where} has schema_version {excerpt(version)}, and this release reads {SCHEMA_VERSION}. "

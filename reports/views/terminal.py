@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from itertools import zip_longest
 
 from ascendsim.configs.units import duration, size
+from ascendsim.ops.ir.compile_cost import CompileCost
 from ascendsim.ops.ir.finding import Finding
 from ascendsim.ops.ir.options import tile_text
 from ascendsim.ops.ir.program import DISPATCH
@@ -54,6 +55,9 @@ def trust_text(run: Run) -> str:
     return run.trust.basis
 
 
+_FAR_FROM_ROOFLINE = 2
+
+
 def _step_text(step: NextStep, run: Run) -> str:
     if step.time_us is None:
         return f"{step.advice}. No tile or option that was tried is faster."
@@ -76,6 +80,8 @@ def next_steps(run: Run) -> list[tuple[str, str]]:
         )
     if op := run.library:
         ratio = f"This takes {run.time_us / op.time_us:,.1f} times as long"
+        if run.cores.tasks:  # A runtime's start-up may be most of that.
+            ratio += f", and {run.aicore_us / op.time_us:,.1f} on the cores"
         said.append(("Library", f"{op.call} takes {duration(op.time_us)}. {ratio}."))
     said += [
         (f"Try {n}" if len(steps) > 1 else "Try", _step_text(x, run))
@@ -86,6 +92,8 @@ def next_steps(run: Run) -> list[tuple[str, str]]:
         said.append(
             ("Then", f"`ascendsim tune{flags}` searches these together, and writes a patch.")
         )
+    elif run.sources and run.aicore_us > _FAR_FROM_ROOFLINE * least_us:
+        said.append(("Then", "`ascendsim tune` tries changes together, and may find more."))
     return said
 
 
@@ -188,14 +196,16 @@ def _step_fact(run: Run) -> dict[str, str]:
     return {"Step": f"{wall}; the host launches for {duration(run.host_busy_us)}"}
 
 
+def compile_text(cost: CompileCost) -> str:
+    seconds = f"{cost.seconds:.1f}" if cost.seconds < 3 else f"{cost.seconds:,.0f}"
+    return f"{seconds} s of CPU and {size(round(cost.memory_bytes >> 20, -1) << 20)}"
+
+
 def _compile_fact(record: Run | Check) -> dict[str, str]:
     if (cost := record.compile_cost) is None:
         return {}
-    seconds = f"{cost.seconds:.1f}" if cost.seconds < 3 else f"{cost.seconds:,.0f}"
-    took = f"{seconds} s of CPU and {size(round(cost.memory_bytes >> 20, -1) << 20)}"
-    return {
-        "Compile": f"about {took} on a server's core" if cost.seconds < 3600 else "over an hour"
-    }
+    took = f"about {compile_text(cost)} on a server's core"
+    return {"Compile": took if cost.seconds < 3600 else "over an hour"}
 
 
 def run_text(run: Run) -> str:

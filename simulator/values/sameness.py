@@ -18,8 +18,10 @@ from ascendsim.simulator.progress import unwatched
 from ascendsim.simulator.values.driver import run_dataflow
 
 _PATTERN_ELEMENTS = 100_003  # A prime, so that no block or row repeats another.
-# Sums in another order differ by rounding. These are shares of the largest result, by its bytes.
-_ROUNDING = {1: 0.13, 2: 0.02, 4: 0.001}
+_RUN_ELEMENTS, _HALVINGS = 16, 6  # Each run has a size of its own, so that grouping shows.
+# Sums in another order differ by rounding: so many last places on average, and at most.
+_MEAN_PLACES, _MOST_PLACES = 0.75, 16
+_FINEST_PLACE = 2.0**-11  # A result in fp32 may have passed through 16 bits.
 _WHOLE_BYTES = 1 << 18  # Of a larger output, each end has half as many.
 _WHOLE_INSTANCES = 64
 
@@ -29,8 +31,9 @@ Windows = Mapping[int, Sequence[tuple[int, int]]]  # By argument, ranges of its 
 def random_bytes(dtype: DType, size_bytes: int, seed: int) -> Array:
     """Integers that have no values may be indices, so they are only 0 or 1."""
     random = np.random.default_rng(seed)
+    sizes = 0.5 ** random.integers(0, _HALVINGS, _PATTERN_ELEMENTS // _RUN_ELEMENTS + 1)
     pattern = (
-        random.uniform(-1, 1, _PATTERN_ELEMENTS)
+        random.uniform(-1, 1, _PATTERN_ELEMENTS) * sizes.repeat(_RUN_ELEMENTS)[:_PATTERN_ELEMENTS]
         if dtype.kind == "f"
         else random.integers(0, 2, _PATTERN_ELEMENTS)
     )
@@ -40,12 +43,17 @@ def random_bytes(dtype: DType, size_bytes: int, seed: int) -> Array:
 def agree(wanted: Array, found: Array, dtype: DType, may_be_all_nan: bool = False) -> bool:
     if dtype.kind != "f":
         return bool(np.array_equal(wanted, found))
-    tolerance = _ROUNDING[wanted.itemsize]
-    wanted, found = (x.astype(np.float32) for x in (wanted, found))
-    scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
-    # A result that is NaN everywhere shows nothing.
-    shows = may_be_all_nan or not np.isnan(wanted).all()
-    return shows and np.allclose(found, wanted, 0, tolerance * scale, True)
+    place = max(_FINEST_PLACE, float(np.spacing(np.ones(1, wanted.dtype))[0]))
+    wanted, found = (x.astype(np.float64) for x in (wanted, found))
+    is_finite = np.isfinite(wanted)
+    if not np.array_equal(wanted[~is_finite], found[~is_finite], equal_nan=True):
+        return False
+    sizes, errors = np.abs(wanted[is_finite]), np.abs(found[is_finite] - wanted[is_finite])
+    if not sizes.any():  # A result that is NaN everywhere shows nothing.
+        return not errors.any() and (may_be_all_nan or not np.isnan(wanted).all())
+    # A sum that cancels keeps the error of its terms, for which the typical result stands.
+    places = errors / (place * np.maximum(sizes, np.median(sizes[sizes > 0])))
+    return bool(places.mean() <= _MEAN_PLACES and places.max() <= _MOST_PLACES)
 
 
 def windows_of(dataflow: Dataflow) -> Windows:
@@ -126,10 +134,14 @@ def results_in(
 
 
 def all_agree(
-    windows: Windows, specs: Sequence[Spec], wanted: list[Array], found: list[Array]
+    windows: Windows,
+    specs: Sequence[Spec],
+    wanted: list[Array],
+    found: list[Array],
+    may_be_all_nan: bool,
 ) -> bool:
     dtypes = [specs[n].dtype for n, own in windows.items() for _ in own]
     return all(
-        agree(x.view(dtype.numpy), y.view(dtype.numpy), dtype)
+        agree(x.view(dtype.numpy), y.view(dtype.numpy), dtype, may_be_all_nan)
         for x, y, dtype in zip(wanted, found, dtypes, strict=True)
     )

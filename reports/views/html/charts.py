@@ -11,7 +11,7 @@ from ascendsim.configs.units import duration, size
 from ascendsim.ops.ir.program import DISPATCH, SCALAR
 from ascendsim.reports.summary.records import MemoryUse, Run
 from ascendsim.reports.views.chrome_trace import core_name, lane_name
-from ascendsim.reports.views.terminal import breakdown_names
+from ascendsim.reports.views.terminal import breakdown_names, time_parts
 from ascendsim.reports.views.text import printable
 from ascendsim.simulator.schedule.totals import PIPES
 from ascendsim.simulator.schedule.tracks import Timeline
@@ -81,18 +81,29 @@ def bars(
 ROWS = {"type": "category", "autorange": "reversed", "ticklabelstandoff": 8}
 
 
+_START_UP_COLOUR = "#d5d8dc"
+
+
 def breakdown(runs: Mapping[str, Run]) -> Figure:
     rows = [f"{escape(name)}<br><b>{duration(run.time_us)}</b>" for name, run in runs.items()]
     names = breakdown_names(runs.values())
+    parts = {
+        name: [getattr(run.breakdown, key) for run in runs.values()] for key, name in names.items()
+    }
+    colours = list(PART_COLOURS)
+    if all(run.cores.tasks for run in runs.values()):
+        each = list(map(time_parts, runs.values()))
+        parts = {name: [x[name] for x in each] for name in each[0]}
+        colours.insert(0, _START_UP_COLOUR)
     data = [
         bars(
             name,
             rows,
-            [getattr(run.breakdown, key) for run in runs.values()],
+            times,
             colour,
             hovertemplate="%{x:.2f} us",
         )
-        for (key, name), colour in zip(names.items(), PART_COLOURS, strict=False)
+        for (name, times), colour in zip(parts.items(), colours, strict=False)
     ]
     return figure(data, 110 + 52 * len(rows), {"title": "time (us)"}, ROWS, barmode="stack")
 

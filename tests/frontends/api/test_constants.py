@@ -15,6 +15,7 @@ from ascendsim import pypto
 from ascendsim.api import site_tuner, trying
 from ascendsim.host.scripts import named_kernel, run_script, tune_script
 from ascendsim.ops.ir.compile_cost import CompileCost
+from ascendsim.simulator.values.sameness import agree, random_bytes
 
 X = sim.spec((2048, 256), "fp32")
 NORM = """
@@ -283,3 +284,85 @@ def test_a_triton_kernel_hands_its_products_to_the_vector_cores(device):
     x, launch = sim.spec((1, 256, 128), "fp16"), example("flash")[(4, 1)]
     result = sim.simulate(launch, x, x, x, x, 256, 0.1, BM=64, BN=64, WIDTH=128, device=device)
     assert all(result.pipes[name].busy_us for name in ("CUBE", "FIXP", "VECTOR"))
+
+
+SQUARES = """
+import pypto
+
+STEP = 64
+
+@pypto.frontend.jit
+def norm(x: pypto.Tensor(), out: pypto.Tensor()):
+    pypto.set_vec_tile_shapes(8, 2048)
+    total = pypto.full([32, 1], 0.0, pypto.DT_FP32)
+    for k in pypto.loop(x.shape[1] // STEP):
+        part = pypto.cast(pypto.view(x, [32, STEP], [0, k * STEP]), pypto.DT_FP32)
+        total[:] = total + pypto.sum(part * part, -1, keepdim=True)
+    out[:] = pypto.cast(pypto.sqrt(total), pypto.DT_BF16)
+"""
+
+
+def test_a_value_that_skips_a_little_of_the_input_is_dropped_with_the_reason(script):
+    """4,096 leaves out 64 of 4,160 columns, which moves the norm by less than bf16 shows."""
+    with named_kernel(f"{script(SQUARES)}::norm") as kernel:
+        given = sim.spec((32, 4160), "bf16"), sim.spec((32, 1), "bf16")
+        found = sim.tune(kernel, *given, params={"STEP": [320, 4096]})
+    assert "+STEP = 320" in found.patch
+    assert "STEP cannot be 4096: the kernel then reads other parts" in " ".join(str(found).split())
+
+
+def test_values_that_leave_a_loop_empty_do_not_hide_the_constant(script):
+    with named_kernel(f"{script(SQUARES)}::norm") as kernel:
+        result = sim.simulate(kernel, sim.spec((32, 4096), "bf16"), sim.spec((32, 1), "bf16"))
+        assert result.to_dict()["next_step"]["constant"] == "STEP"
+
+
+@pytest.mark.parametrize("dtype", ["fp32", "fp16", "bf16"])
+def test_rounding_passes_for_the_same_result_and_coarser_groups_do_not(dtype):
+    kind = sim.spec(1, dtype).dtype
+    x = random_bytes(kind, kind.bytes_of(1 << 16), 0).view(kind.numpy).astype(np.float32)
+
+    def quantised(group):
+        scales = np.abs(x.reshape(-1, group)).max(1, keepdims=True) / 127
+        return (np.rint(x.reshape(-1, group) / scales) * scales).ravel().astype(kind.numpy)
+
+    def summed(order):
+        return np.cumsum(x.reshape(-1, 64)[:, ::order], 1)[:, -1].astype(kind.numpy)
+
+    assert agree(summed(1), summed(-1), kind)
+    assert not agree(quantised(32), quantised(8192), kind)
+
+
+def test_one_large_result_excuses_no_error_in_the_others():
+    wanted = np.float16([200, *[0.5] * 999])
+    assert not agree(wanted, np.float16([200, 0, *[0.5] * 998]), sim.spec(1, "fp16").dtype)
+
+
+SECOND_KERNEL = """CHUNK = 2
+ROWS = 4 * CHUNK
+
+def helper(x):
+    return x[:ROWS]
+
+@pypto.frontend.jit
+def other(x: pypto.Tensor(), out: pypto.Tensor()):
+    out[:] = helper(x)
+"""
+
+
+def test_a_constant_that_another_kernel_reads_is_neither_searched_nor_advised(script):
+    path = script(head=SECOND_KERNEL)
+    with pytest.raises(sim.InputError, match="the kernel other reads CHUNK too"):
+        tuned(path, CHUNK=[64])
+    with named_kernel(f"{path}::norm") as kernel:
+        assert "CHUNK" not in str(sim.simulate(kernel, X, X))
+
+
+def test_a_constant_that_sizes_the_scripts_data_is_told(script):
+    found = tuned(script(head="CHUNK = 2\nN = CHUNK * 8\ny = np.zeros(N)"), CHUNK=[64])
+    assert "Line 7 uses CHUNK outside the kernel" in " ".join(str(found).split())
+
+
+def test_a_word_among_a_numbers_values_is_refused(script):
+    with pytest.raises(sim.InputError, match="CHUNK is a number, and 'abc' is not"):
+        tuned(script(), CHUNK=["abc", 16])
