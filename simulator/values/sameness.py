@@ -11,6 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from ascendsim.configs.dtypes import DType
+from ascendsim.ops.ir.conversions import widened
 from ascendsim.ops.ir.dataflow import Block, Dataflow, Places
 from ascendsim.ops.ir.program import Array, Program
 from ascendsim.ops.ir.tensors import Indexed, Spec, View
@@ -21,7 +22,9 @@ _PATTERN_ELEMENTS = 100_003  # A prime, so that no block or row repeats another.
 _RUN_ELEMENTS, _HALVINGS = 16, 6  # Each run has a size of its own, so that grouping shows.
 # Sums in another order differ by rounding: so many last places on average, and at most.
 _MEAN_PLACES, _MOST_PLACES = 0.75, 16
-_FINEST_PLACE = 2.0**-11  # A result in fp32 may have passed through 16 bits.
+# As a share of the number. A result in fp32 may have passed through 16 bits.
+_LAST_PLACES = {DType.FP32: 2.0**-11, DType.FP16: 2.0**-10, DType.BF16: 2.0**-7}
+_LAST_PLACE_OF_A_BYTE = 2.0**-3
 _WHOLE_BYTES = 1 << 18  # Of a larger output, each end has half as many.
 _WHOLE_INSTANCES = 64
 
@@ -43,8 +46,8 @@ def random_bytes(dtype: DType, size_bytes: int, seed: int) -> Array:
 def agree(wanted: Array, found: Array, dtype: DType, may_be_all_nan: bool = False) -> bool:
     if dtype.kind != "f":
         return bool(np.array_equal(wanted, found))
-    place = max(_FINEST_PLACE, float(np.spacing(np.ones(1, wanted.dtype))[0]))
-    wanted, found = (x.astype(np.float64) for x in (wanted, found))
+    place = _LAST_PLACES.get(dtype, _LAST_PLACE_OF_A_BYTE)
+    wanted, found = (widened(x).astype(np.float64) for x in (wanted, found))
     is_finite = np.isfinite(wanted)
     if not np.array_equal(wanted[~is_finite], found[~is_finite], equal_nan=True):
         return False
