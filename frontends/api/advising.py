@@ -32,7 +32,10 @@ _LEAST_ROOM = 0.2  # Nothing is tried for a kernel that is nearer than this shar
 
 def next_steps(own: Timed, run: Run, rerun: Rerun) -> list[NextStep]:
     """The best first."""
-    roofline_us = max(run.roofline.compute_us, run.roofline.memory_us)
+    flow, memory_us = own.trace.launches[0].kernel.dataflow, run.roofline.memory_us
+    if flow is not None and run.traffic.hbm_bytes:  # What crosses HBM twice is room to gain.
+        memory_us *= min(1, flow.storage_bytes[: flow.arguments].sum() / run.traffic.hbm_bytes)
+    roofline_us = max(run.roofline.compute_us, memory_us)
     if run.aicore_us - roofline_us < _LEAST_ROOM * run.time_us:
         return []
     most_us, steps = run.time_us * (1 - _LEAST_GAIN), list[NextStep]()

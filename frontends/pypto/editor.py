@@ -14,7 +14,7 @@ from ascendsim.pypto.sites import MERGES, UNCACHED, UNROLL
 
 _MERGE_COUNTS = (2, 4, 8, 16, 1)
 _MERGED_UNIT = dict(zip(MERGES, ("cube", "cube", "vector"), strict=True))
-_UNROLLS = ((2, 1), (4, 1), (8, 1), (1,))
+_UNROLLS = ((2, 1), (4, 1), (4, 2, 1), (8, 1), (1,))
 _SAMPLES: dict[str, Any] = {UNROLL: (2, 1), UNCACHED: True} | dict.fromkeys(MERGES, 2)
 _WORTH_BYPASSING_BYTES = 256 << 10
 

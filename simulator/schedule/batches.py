@@ -27,7 +27,7 @@ from ascendsim.simulator.schedule.tasks import Wave
 from ascendsim.simulator.schedule.timing import Batch, Timing, add_up, cost_program, refuse_endless
 
 # So many tasks are scheduled, and further batches are scaled from those nearest in their work.
-SCHEDULED_TASKS = 20_000
+SCHEDULED_TASKS = 24_000
 _TRIAL_TASKS = 1000
 _REPEAT_COST = 0.2  # Finding that a batch was scheduled before costs this share of scheduling it.
 _LEAST_EFFORT = 40  # In tasks, for a batch however small.

@@ -16,6 +16,8 @@ from ascendsim.reports.summary.model import Layout
 
 _MOST_SECOND_SIZE = 256
 _DRAWN_HALVINGS = 7
+# A step's time jumps where a collective changes its algorithm, and a first line may span the jump.
+_FIRST_DOUBT = 1.3
 
 
 class GivenBatch:
@@ -135,10 +137,15 @@ class GrowingBatch:
             if layout not in self._sizes:
                 self._begin(layout)
         guesses = {layout: self._guess(layout) for layout in layouts}
+        doubted = {x for x in layouts if x.pp == 1 and len(self._sizes[x]) < 3}
         while guesses:
-            layout = max(guesses, key=lambda x: (guesses[x][0], -x.dies))
+            layout = max(
+                guesses, key=lambda x: (guesses[x][0] * _FIRST_DOUBT ** (x in doubted), -x.dies)
+            )
             size, seen = guesses.pop(layout)[1], self._sizes.get(layout, set())
-            if size and not (wanted := {1, size, self._rounder(size)}) <= seen:
+            wanted = {1, size, self._rounder(size)} if size else set()
+            if layout in doubted or not wanted <= seen:
+                doubted.discard(layout)
                 self._sizes[layout] = seen | wanted
                 guesses[layout] = self._guess(layout)
             elif size:
