@@ -22,13 +22,12 @@ from ascendsim.simulator.measured.reading import read_measurements
 from ascendsim.simulator.measured.scores import scores
 
 DATA = Path(__file__).resolve().parent.parent / "data"
-TABLES = ("kernels", "tile_sweeps", "operators", "pypto_kernels", "profiles")
+TABLES = "kernels tile_sweeps operators pypto_kernels profiles a3_kernels serving_kernels".split()
 READ = {
     row.id: (table, row) for table in TABLES for row in read_measurements(DATA / f"{table}.csv")
 }
-ROWS = TypeAdapter(list[FittedRow]).validate_python(
-    json.loads(Path(sys.argv[1]).read_text())["rows"]
-)
+REPORT = json.loads(Path(sys.argv[1]).read_text())
+ROWS, PIPES = (TypeAdapter(list[FittedRow]).validate_python(REPORT[x]) for x in ("rows", "pipes"))
 CASES = [Case(READ[row.id][1].workload, published_device(row.device)) for row in ROWS]
 MEASURED_US = np.array([row.measured_us for row in ROWS])
 
@@ -91,13 +90,14 @@ def print_table(columns):
     )
     groupings = (
         ["**All**"] * len(ROWS),
+        ["Without `serving_kernels.csv`" * (READ[x.id][0] != "serving_kernels") for x in ROWS],
         [f"`{READ[row.id][0]}.csv`" for row in ROWS],
         [row.family for row in ROWS],
         [case.device.product for case in CASES],
     )
     for groups in groupings:
         found = [scores(zip(groups, times, MEASURED_US, strict=True)) for times in columns.values()]
-        for name, first in found[0].items():
+        for name, first in ((name, x) for name, x in found[0].items() if name):
             cells = [f"{each[name].median:.1%} / {each[name].p90:.0%}" for each in found]
             own = [
                 x
@@ -127,4 +127,6 @@ if __name__ == "__main__":
             "Roofline formula": roofline_held_out(),
         }
     )
+    for column in ("held_out_us", "other_sources_us"):
+        print("Pipes,", column, scores(("all", getattr(x, column), x.measured_us) for x in PIPES))
     print("PyPTO, with each op left out:", pypto_with_each_op_left_out())

@@ -14,6 +14,8 @@ from ascendsim.ops.ir.op import find_op
 from ascendsim.ops.ir.tensors import Spec
 from ascendsim.simulator.measured.attributes import guesses_work
 from ascendsim.simulator.measured.reading import read_measurements
+from ascendsim.simulator.measured.timers import telling
+from ascendsim.simulator.schedule.counters import COUNTERS
 
 COLUMNS = (
     "id",
@@ -27,6 +29,7 @@ COLUMNS = (
     "samples",
     "median_us",
     "source",
+    *(f"{name}_time(us)" for name in COUNTERS),
 )
 FAMILIES = ("elementwise", "reduction", "normalisation", "matmul")
 SOURCES = {"deepseek_v3_prefill": "msopmodeling"}  # Rows of kernels.csv come from the same runs.
@@ -54,6 +57,7 @@ def cells_of(workload):
             "b_format": operands[1].format,
         }
         operands += filter(None, [attrs.pop("bias", None)])
+    attrs["compiled"] = workload.options.form is not None
     inputs = ";".join("x".join(map(str, x.shape or (1,))) for x in operands)
     text = json.dumps({k: x for k, x in attrs.items() if x}, separators=(",", ":"))
     dtypes, options = ";".join(x.dtype for x in operands), workload.options
@@ -68,7 +72,13 @@ if __name__ == "__main__":
         device = load_device(chip)
         for row in read_measurements(path):
             if row.workload and row.measured_us and (cells := cells_of(row.workload_on(device))):
-                times.setdefault(cells, []).append(row.measured_us)
+                times.setdefault(cells, []).append(row)
         for number, (cells, found) in enumerate(times.items(), 1):
-            figures = len(found), round(median(found), 2), SOURCES.get(model, model)
-            writer.writerow((f"{model}-{number}", chip, *cells, *figures))
+            time_us = median(x.measured_us for x in found)
+            counted = [x.counters_us for x in found if x.counters_us]
+            busy_us = telling(
+                counted and {k: median(x[k] for x in counted) for k in COUNTERS}, time_us
+            )
+            figures = len(found), round(time_us, 2), SOURCES.get(model, model)
+            pipes = (round(busy_us[name], 2) if name in busy_us else "" for name in COUNTERS)
+            writer.writerow((f"{model}-{number}", chip, *cells, *figures, *pipes))

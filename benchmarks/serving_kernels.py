@@ -1,12 +1,14 @@
 """Compares the operators of a server with measured kernels, by op.
 
-Usage: uv run python benchmarks/serving_kernels.py serving_kernels.csv [--rows] [OP...]
+Usage: uv run python benchmarks/serving_kernels.py serving_kernels.csv [--rows] [--for-fit] [OP...]
 """
 
 import argparse
 import csv
 import json
+import sys
 from collections import Counter, defaultdict
+from contextlib import suppress
 from functools import partial
 from math import prod
 from typing import NamedTuple
@@ -227,12 +229,38 @@ CALLS = {
 }
 
 
-def predicted_us(cells):
-    """The sum of its launches, each in the row's state of L2."""
+def calls_of(cells):
     need(cells["op"] in CALLS, "we have no such op")
     pairs = zip(cells["inputs"].split(";"), cells["dtypes"].split(";"), strict=True)
     inputs = [sim.spec([*map(int, x.split("x"))], dtype) if x else None for x, dtype in pairs]
-    calls = list(CALLS[cells["op"]](Row(inputs, json.loads(cells["attributes"]), cells["kernels"])))
+    return list(CALLS[cells["op"]](Row(inputs, json.loads(cells["attributes"]), cells["kernels"])))
+
+
+def write_table(rows):
+    """In our own format, the rows that are one launch, whose tensors are all operands."""
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow("id device op inputs dtypes attrs cores cache median_us source timer".split())
+    for cells in rows:
+        with suppress(SkippedError, sim.SimError, TypeError):
+            (op, operands, keywords), *others = calls_of(cells)
+            need(not others and all(x is None or x.format == "ND" for x in operands), "")
+            predicted_us(cells)
+            while operands[-1] is None:
+                operands = operands[:-1]
+            attrs = {k: x for k, x in keywords.items() if x is not None}
+            writer.writerow([
+                cells["id"], cells["device"], op,
+                ";".join("x".join(map(str, x.shape)) if x else "" for x in operands),
+                ";".join(x.dtype if x else "" for x in operands),
+                json.dumps(attrs, separators=(",", ":"), default=np.ndarray.tolist) * bool(attrs),
+                *(cells[key] for key in ("cores", "cache", "median_us", "source")),
+                "events" * (cells["source"] == "aiconfigurator-npu"),
+            ])  # fmt: skip
+
+
+def predicted_us(cells):
+    """The sum of its launches, each in the row's state of L2."""
+    calls = calls_of(cells)
     cache = cells["cache"].replace("unknown", "cold")
     options = {"device": cells["device"], "cache": cache, "force": True}
     return sum(sim.simulate(op, *x, **keywords, **options).time_us for op, x, keywords in calls)
@@ -243,9 +271,13 @@ def main():
     parser.add_argument("table")
     parser.add_argument("ops", nargs="*", help="only these ops of the table")
     parser.add_argument("--rows", action="store_true", help="print each row too")
+    parser.add_argument("--for-fit", action="store_true", help="print data/serving_kernels.csv")
     asked, ratios, skipped = parser.parse_intermixed_args(), defaultdict(list), Counter()
     with open(asked.table, newline="") as table:
         rows = [x for x in csv.DictReader(table) if not asked.ops or x["op"] in asked.ops]
+    if asked.for_fit:
+        write_table(rows)
+        return
     for cells in sorted(rows, key=lambda x: (x["op"], x["device"], float(x["median_us"]))):
         op, chip, real_us = cells["op"], cells["device"], float(cells["median_us"])
         try:

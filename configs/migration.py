@@ -1,4 +1,4 @@
-"""Device files of the first release, in today's figures."""
+"""Device files of earlier releases, in today's figures."""
 
 from __future__ import annotations
 
@@ -8,7 +8,13 @@ _RETIRED = ("launch.cold_code_factor", "launch.cold_code_factor_per_core", "laun
 
 
 def migrated(own: Figures, base: Figures) -> Figures:
-    """Those files gave the fetch of cold code as a share of the launch, and not as a time."""
+    # `mask` stood in for the steps of causal attention, which are now those of the library.
+    kept = {key: x for key, x in own.items() if not key.startswith("vector.instructions.mask.")}
+    return _with_fetch_times(kept, base)
+
+
+def _with_fetch_times(own: Figures, base: Figures) -> Figures:
+    """The first files gave the fetch of cold code as a share of the launch, and not as a time."""
     known = {k: x for k, (x, _) in (base | own).items() if isinstance(x, int | float) and x >= 0}
     retired = own.keys() & known.keys() & set(_RETIRED)  # Any other value is refused as unknown.
     if not retired:

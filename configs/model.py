@@ -21,8 +21,8 @@ VectorInstruction = Literal[
     "add", "mul", "max", "adds", "muls", "maxs", "abs", "madd",
     "exp", "ln", "sqrt", "div", "div_precise",
     "and", "not", "xor", "shift", "cmp", "cmps", "sel",
-    "dup", "copy", "cvt", "brcb", "row_expand", "gather", "transpose", "reorder", "sort", "mask",
-    "row_sum", "row_max", "column",
+    "dup", "copy", "cvt", "brcb", "row_expand", "gather", "transpose", "reorder", "sort",
+    "row_sum", "row_max", "block_reduce", "column",
 ]  # fmt: skip
 _KERNEL_FORMATS = ("ND", "NHWC", "NC1HWC0", "FRACTAL_Z")
 
@@ -113,11 +113,14 @@ class Transfer(Frozen):
     cube_core_hbm_gb_s: Rate
     miss_latency_ns: Amount  # On top of the L2 latency.
     nd_to_nz_latency_ns: Amount
+    nd_to_nz_bytes_per_cycle: Amount = 0  # The most that a load converts. 0 sets no limit.
     hidden_latency_share: Share  # How much of the latency passes while a transfer is queued.
+    follower_wait_share: Share = 0  # Of a miss, for a core that asks for a line already on its way.
     issue_cycles: Rate  # The least that a transfer holds its pipe.
     padded_row_cycles: Amount  # Per row that must be padded to a block on its way.
     request_bytes: Bytes  # A burst is rounded up to this.
     line_bytes: Bytes
+    picked_burst_bytes: Amount = 0  # What HBM loses on a part of a line that an index has picked.
     misaligned_burst_bytes: Amount  # What a burst pays for straddling one more line.
     short_store_cycles: Amount = 0  # The least for a stored burst that is under one block.
     # In SIMT mode a warp's threads each fetch an element, and those in one request share it.
@@ -146,6 +149,7 @@ class Vector(Frozen):
     emulation_factor: Rate  # Cost of a dtype with no instruction, against the 32-bit one.
     scalar_element_ns: Rate
     scalar_read_ns: Amount = 0  # The vector unit idles while the scalar unit takes a row's result.
+    radix_pass_ns: Amount = 0  # The same while it searches one histogram of a radix selection.
     instructions: dict[VectorInstruction, InstructionCost]
     casts: dict[str, str] = Field({})  # For each dtype, those that one instruction turns it into.
 
@@ -196,7 +200,10 @@ class LaunchCosts(Frozen):
     code_fetch_us: Amount = 0  # For a kernel that streams flat tensors.
     code_fetch_per_core_us: Amount = 0
     strided_fetch_factor: Amount = 1  # How many times as long a kernel that reduces waits for it.
+    medium_fetch_factor: Amount = 1  # The same for one that broadcasts, or has a simple algorithm.
     cube_fetch_factor: Amount = 1
+    # Once L2 was flushed, a library kernel with medium or long code fetches part of it again.
+    flushed_per_core_us: Amount = 0
     reduction_setup_us: Amount = 0  # For each reduction. No built-in chip has it.
 
 
@@ -223,6 +230,7 @@ class Scalar(Frozen):
 
     operation_ns: Amount  # One addition, comparison or branch.
     issue_ns: Amount  # To set up one call of a vector or transfer routine.
+    multiply_ns: Amount = 0  # For the library's general matmul to set up a multiply and its moves.
     gm_read_ns: Amount  # One element from global memory that its cache does not hold.
     gm_write_ns: Amount  # One element of a scatter, which goes as a transfer of its own.
 

@@ -98,7 +98,8 @@ def _ranked_tiles(kernel: OpKernel, top: int) -> Tuning:
     kernels = [kernel_of(problem, *found) for found in search.best()]
     results = [result_or_raise(Trace.of(x), device) for x in kernels]
     best = cast(Tile, min(zip(results, kernels, strict=True), key=lambda x: x[0].time_us)[1].tile)
-    own = outcome(Trace.of(kernel), device) if kernel.tile else None
+    options = problem.stack.tiling(problem.call, device, problem.options).options
+    own = outcome(Trace.of(with_tile(kernel)), device) if kernel.tile or options.form else None
     return Tuning(
         sorted(results, key=lambda x: x.time_us), own, len(search.legal), len(search.timed),
         partial(tile_map, problem, best), partial(_second_opinion, problem, best),

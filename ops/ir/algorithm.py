@@ -53,12 +53,13 @@ def picked(
     tile: Shape,
     index: Callable[..., Any],
     weights: bool = False,
+    by_table: bool = False,
 ) -> Region:
     """A tile of `tensor` that `index` picks. For its timing, the tensor is taken to lie over the
     space with `shape` and `strides`."""
     strides = tuple(stride * (n > 1) for n, stride in zip(shape, strides, strict=True))
     view = replace(tensor, shape=shape, strides=strides)
-    return Region(view, clip(tile, shape), weights=weights, picks=Picks(tensor, index))
+    return Region(view, clip(tile, shape), weights=weights, picks=Picks(tensor, index, by_table))
 
 
 def even_extent(length: int, most: int, unit: int) -> int:

@@ -15,7 +15,7 @@ from ascendsim.ops.ir.options import Options
 from ascendsim.ops.ir.program import Array
 from ascendsim.ops.ir.tensors import Spec, spec
 
-OPTION_NAMES = tuple(option.name for option in fields(Options))
+OPTION_NAMES = tuple(option.name for option in fields(Options) if option.name != "form")
 
 
 def signature(op: Op) -> str:

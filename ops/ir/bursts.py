@@ -14,6 +14,7 @@ class Bursts(NamedTuple):
     straddling: float  # The share of runs that touch one line more than their length needs.
     padded_rows: int  # Rows that the transfer has to pad to a block, one by one.
     by_threads: bool = False  # Each run is one request of a warp in SIMT mode.
+    transfers: int = 1  # The copy engine follows no index, so each pick is a transfer of its own.
 
 
 def _by_element(view: Indexed, shape: Shape, device: Device, stored: bool) -> Bursts:
@@ -65,7 +66,15 @@ def bursts(region: Region, device: Device, by_rows: bool = False, from_ub: bool 
     straddling = 1 - (slack // alignment + 1) * alignment / line_bytes
     row = axes[0][1] if axes and axes[0][0] == 1 else 1
     padded = elements // row if bytes_of(row) % device.memory.block_bytes else 0
-    return Bursts(elements // run, run_bytes, straddling, padded)
+    return Bursts(elements // run, run_bytes, straddling, padded, transfers=picks)
+
+
+def has_odd_rows(region: Region, device: Device) -> bool:
+    """Whether its rows end inside a request. The conversion to NZ then takes them one by one."""
+    pairs = zip(region.view.strides, region.view.shape, strict=True)
+    columns = max((extent for stride, extent in pairs if stride == 1), default=0)
+    row_bytes, request_bytes = region.view.dtype.bytes_of(columns), device.transfer.request_bytes
+    return row_bytes > request_bytes and row_bytes % request_bytes > 0
 
 
 def held_bytes(view: View, device: Device) -> int:

@@ -142,7 +142,6 @@ class Op:
     unit: Literal["vector", "cube"] = "vector"
     cube_tiled: bool = False  # It takes a cube tile, and not a vector one.
     cube_setter: str = ""  # The function of PyPTO's that sets that tile, if PyPTO has the op.
-    by_rows: bool = False  # The library tiles it as it does a norm, though it is of another family.
     in_kernel: InKernel = InKernel()
     fuses: bool = True  # False if it needs a stage to itself.
     listed: bool = True

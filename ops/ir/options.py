@@ -9,6 +9,7 @@ from numbers import Integral
 from typing import Any, NamedTuple
 
 from ascendsim.configs.errors import InputError, excerpt, unknown
+from ascendsim.ops.ir.form import Form
 from ascendsim.ops.ir.tensors import Shape, integers
 
 CACHE_STATES = ("cold", "warm", "in-model", "in-loop")  # In a loop, its code is still cached.
@@ -38,6 +39,7 @@ class Options:
     exact: bool = False
     force: bool = False
     strict: bool = False
+    form: Form | None = None  # No keyword: the library sets it, for a call that is left to it.
 
     @property
     def in_a_model(self) -> bool:

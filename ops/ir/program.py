@@ -67,6 +67,7 @@ class Picks:
 
     tensor: View
     index: Callable[..., tuple[tuple[Any, ...], Any]]
+    by_table: bool = False  # Such as of pages, so that neighbouring tiles lie far apart.
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,12 +134,14 @@ class CubeWork(NamedTuple):
     m: int
     k: int
     n: int
+    pads_k: bool = True  # To whole fractals. If not, it stands for a step that ends on one.
 
 
 class MoveWork(NamedTuple):
-    """From L1 to L0, for a tile whose first axis is not the one that is summed over."""
+    """From L1 to L0. Without it, a tile's first axis is the one that is summed over."""
 
     k: int
+    pads_k: bool = True
 
 
 class ScalarWork(NamedTuple):
@@ -170,6 +173,7 @@ class Instruction:
     folds: bool = False  # It reduces a tile, for which the scalar unit has more to set up.
     lag: int = 0  # It is issued this many steps late, so that it overlaps with later steps.
     in_place: bool = False  # It writes the slot that is current, and takes no new one.
+    is_a_flag: bool = False  # It only hands a buffer on, and takes no time.
 
 
 @dataclass(frozen=True, slots=True)
@@ -217,8 +221,10 @@ class Stage:
     prologue: tuple[Instruction, ...] = ()  # Run once by each core: loads that every tile shares.
     band: tuple[int, int] | None = None  # (axis, tiles): see `position`.
     row_bursts: bool = False  # Rows move one by one, even where they are contiguous.
+    splits_ragged_rows: bool = False  # As for a Form.
     tile_by_tile: bool = False  # Its instructions compute one tile at a time, and no batch of them.
     general: bool = False  # As for an Op.
+    is_paced: bool = False  # Each multiply is set up by the library's general matmul routine.
     # What starts a block of a launch. Its scalar part waits for every pipe.
     opening: tuple[Instruction, ...] = ()
     opens_each_tile: bool = False  # If not, each core has one block, which loops over its tiles.

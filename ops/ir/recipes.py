@@ -14,7 +14,7 @@ from ascendsim.configs.dtypes import DType
 from ascendsim.configs.errors import unknown
 from ascendsim.configs.model import Device, VectorInstruction
 from ascendsim.ops.ir.conversions import cast_route, convert, without_subnormals
-from ascendsim.ops.ir.program import Array, Compute, Constant, Mix, VectorWork
+from ascendsim.ops.ir.program import Array, Compute, Constant, Mix, ScalarWork, VectorWork
 from ascendsim.ops.ir.tensors import Indexed, Scalar, Shape, View, with_extent
 
 Costs = tuple[tuple[Mix, DType], ...]
@@ -34,7 +34,9 @@ class RowRoutine(Protocol):
 
     def compute(self, axes: Shape, *tiles: Array) -> Array: ...
 
-    def work(self, shape: Shape, axes: Shape, device: Device) -> tuple[VectorWork, ...]: ...
+    def work(
+        self, shape: Shape, axes: Shape, device: Device
+    ) -> tuple[VectorWork | ScalarWork, ...]: ...
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -238,6 +240,6 @@ class Emitter:
         if within_instruction and not expanded:
             if not along_rows:
                 return value
-            return self.map("widen to a block", None, [value], "brcb*8")
+            return self.map("widen to a block", None, [value], "brcb")
         mix = "row_expand" if along_rows else "copy"
         return self.map("expand", None, [value], mix, shape=shape)

@@ -41,7 +41,13 @@ from ascendsim.ops.ir.reduction import reduction_work
 from ascendsim.ops.ir.tensors import Shape, Spec, ceil_div, round_up, with_extent
 from ascendsim.ops.ir.tiling import Arena, flags, stretches
 
-_PIPES = {"L1": "MTE1", "L0C": "FIXP", "UB": "MTE3", "WORKSPACE": "MTE2"}  # By where data leaves.
+_PIPES = {
+    "L1": "MTE1",
+    "L0C": "FIXP",
+    "REG": "FIXP",
+    "UB": "MTE3",
+    "WORKSPACE": "MTE2",
+}  # By where data leaves.
 _BY_FRACTALS = ("L1", "L0A", "L0B", "L0C")
 
 
@@ -84,7 +90,8 @@ class TileBuilder:
 
     def reserve(self, name: str, memory: str, size_bytes: int, slots: int) -> None:
         """Lays a buffer out in advance."""
-        self._numbers[name, memory, 0] = self.arena.allocate(name, memory, size_bytes, slots)
+        if (name, memory, 0) not in self._numbers:
+            self._numbers[name, memory, 0] = self.arena.allocate(name, memory, size_bytes, slots)
 
     def buffer(
         self, name: str, memory: str, dtype: DType, shape: Shape, frame: Shape | None = None
@@ -105,10 +112,14 @@ class TileBuilder:
     def ledger(self, name: str, like: Spec, pipe: str) -> Operand:
         """Opens the next slot of a workspace, in which `pipe` will `enter` one part at a time."""
         whole = self.buffer(name, "WORKSPACE", like.dtype, like.shape, like.shape)
-        corner = Operand(whole.buffer, like.dtype, (1,) * len(like.shape))
-        self.emit(f"open {name}", pipe, (Constant(0, like.dtype, like.dtype),), corner)
-        self._amend(helper=self.peer * (pipe == "MTE3"))
+        self.open(name, whole, pipe)
         return whole
+
+    def open(self, name: str, whole: Operand, pipe: str) -> None:
+        """Takes the next slot of a buffer, which is then filled in parts."""
+        corner = Operand(whole.buffer, whole.dtype, (1,) * len(whole.shape))
+        self.emit(f"open {name}", pipe, (Constant(0, whole.dtype, whole.dtype),), corner)
+        self._amend(helper=self.peer * (pipe == "MTE3"), is_a_flag=True)
 
     def enter(
         self,
@@ -118,11 +129,10 @@ class TileBuilder:
         compute: Compute | None = None,
         combine: np.ufunc | None = None,
     ) -> None:
-        """Into a part of a `ledger`."""
-        writers = set(self._uses[window.buffer].writers)
-        self.emit(
-            f"store {name}", _PIPES[self.memory_of(tile)], (tile,), window, compute, combine=combine
-        )
+        """Into a part of a `ledger`, or of a buffer that was opened."""
+        writers, pipe = set(self._uses[window.buffer].writers), _PIPES[self.memory_of(tile)]
+        verb = "load" if pipe == "MTE2" else "store"
+        self.emit(f"{verb} {name}", pipe, (tile,), window, compute, combine=combine)
         self._uses[window.buffer].writers = writers
         self._amend(in_place=True)
 
@@ -205,6 +215,7 @@ class TileBuilder:
         summed: int = 0,
         arrives: int | None = None,
         frame: Shape | None = None,
+        pads_k: bool = True,
     ) -> Operand:
         """Between two on-chip memories: directly, or else through a workspace in L2.
 
@@ -221,10 +232,18 @@ class TileBuilder:
             self.emit(f"{name} to {to}", _PIPES[self.memory_of(reads[0])], reads, held, *how)
             return held
 
-        work = (MoveWork(result.shape[summed]),) * bool(summed)
+        work = (MoveWork(result.shape[summed], pads_k),) * bool(summed or not pads_k)
         tile = hop((tile, *more), memory if direct else "WORKSPACE", compute, work)
         self.lag = self.lag if arrives is None else arrives
         return tile if direct else hop((tile,), memory)
+
+    def streamed(self, name: str, sums: Operand) -> Operand:
+        """The fixpipe follows the cube fractal by fractal, so the next block may begin at once."""
+        self.reserve(name, "REG", self.arena.buffers[sums.buffer].size_bytes, 1)
+        held = self.buffer(name, "REG", sums.dtype, sums.shape)
+        self.emit(f"follow {name}", "FIXP", (sums,), held)
+        self._amend(is_a_flag=True)
+        return held
 
     def sums(
         self,
@@ -248,11 +267,12 @@ class TileBuilder:
         summed: int,
         hf32: bool = False,
         scales: Sequence[Operand] = (),
+        pads_k: bool = True,
     ) -> None:
         """Adds to the part of `sums` that the two span. `scales` are the block scales of each."""
         k, shape = a.shape[summed], with_extent(tuple(map(max, a.shape, b.shape)), summed, 1)
         rate, bits = ("hf32", self.device.cube.hf32_mantissa_bits) if hf32 else (a.dtype, None)
-        work = CubeWork(rate, a.dtype, prod(a.shape) // k, k, prod(b.shape) // k)
+        work = CubeWork(rate, a.dtype, prod(a.shape) // k, k, prod(b.shape) // k, pads_k)
         compute, target = partial(contract, summed, bits), replace(sums, shape=shape)
         self.emit("mmad", "CUBE", (a, b, *scales), target, compute, (work,), np.add)
 
@@ -287,7 +307,15 @@ class TileBuilder:
         return self.each("row_expand", shape) if in_ub else ()
 
     def along_rows(self, reducer: np.ufunc, shape: Shape) -> tuple[VectorWork, ...]:
-        return reduction_work(reducer, DType.FP32, _plane(shape), (1,), self.device)
+        (rows, columns), work = _plane(shape), list[VectorWork]()
+        each = self.device.memory.block_bytes // DType.FP32.size_bytes
+        # The library's routines reduce block by block, which is quicker than folding a row.
+        while columns % each == 0 and self.device.vector.has("block_reduce", DType.FP32):
+            work += self.each("block_reduce", (rows * columns,))
+            columns //= each
+        if work and columns == 1:
+            return tuple(work)
+        return (*work, *reduction_work(reducer, DType.FP32, (rows, columns), (1,), self.device))
 
     @contextmanager
     def repeated(self, axis: int, start: int, step: int, count: int, **how: Any) -> Iterator[None]:

@@ -5,18 +5,24 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from math import prod
 
-from ascendsim.ops.ir.tensors import Shape, ceil_div, clip, round_up
+from ascendsim.ops.ir.tensors import Shape, View, ceil_div, clip, round_up
 from ascendsim.ops.lowering.vector import Pipeline
 
 SMALLEST_USEFUL_TILE_BYTES = 256
 _WORTH_A_CORE_BYTES = 16 * 1024
 
 
+def _views(pipeline: Pipeline) -> list[View]:
+    return [v.view for v in pipeline.fused.values if v.view] + [v for _, v in pipeline.fused.stores]
+
+
+def runs_along_rows(pipeline: Pipeline) -> bool:
+    return all(view.strides[-1] < 2 for view in _views(pipeline))
+
+
 def element_bytes(pipeline: Pipeline) -> int:
     """The size of the narrowest type that moves along the last axis."""
-    views = [v.view for v in pipeline.fused.values if v.view] + [
-        v for _, v in pipeline.fused.stores
-    ]
+    views = _views(pipeline)
     along = [view for view in views if view.shape[-1] == pipeline.space[-1]] or views
     return min(view.dtype.size_bytes for view in along)
 
@@ -41,12 +47,9 @@ def cut_into(pipeline: Pipeline, tiles: int, columns: int | None = None) -> Shap
 
 def column_choices(pipeline: Pipeline) -> list[int | None]:
     """Narrow tiles pay only if an outer axis is reduced, or the tensors disagree on the order."""
-    views = [v.view for v in pipeline.fused.values if v.view] + [
-        v for _, v in pipeline.fused.stores
-    ]
     last = len(pipeline.space) - 1
     line = max(1, pipeline.device.transfer.line_bytes // element_bytes(pipeline))
-    if all(axis == last for axis in pipeline.reduced) and all(v.strides[-1] < 2 for v in views):
+    if all(axis == last for axis in pipeline.reduced) and runs_along_rows(pipeline):
         # With few rows to a core, pieces of rows share out more evenly than whole ones.
         few = (
             pipeline.space[-1] > 4 * line

@@ -72,6 +72,7 @@ class CubeWriter:
         self.block = self._shape(layout.block_m, 1, layout.block_n)
         self.per: Shape | None = None
         self.single: list[str] = []
+        self.streams_sums = False  # As the library does, so that one slot of L0C is enough.
         room = capacities(device)
         for memory, held in layout.sizes(product).items():
             slots = 2 if buffers != 1 and 2 * sum(held.values()) <= room[memory] else 1
@@ -92,8 +93,20 @@ class CubeWriter:
         classes = tile_classes(space, tile, partial(self.tiles.body, self._block))
         # A band of A stays in L2 while B streams past it. A wave should be about square.
         rows = max(1, round((cores * layout.block_n / layout.block_m) ** 0.5))
+        if self.product.b.size_bytes / prod(self.product.b.shape[1:-2]) > (
+            kept_bytes := self._kept_bytes
+        ):
+            # B comes from HBM again for each band, so the bands are as tall as L2 allows.
+            rows = max(
+                rows, int(kept_bytes // self.product.dtype.bytes_of(layout.block_m * space[0]))
+            )
         band = self.m_axis, min(rows, ceil_div(space[-2], layout.block_m))
         return self.tiles.stage("cube", cores, tile, classes, band=band)
+
+    @property
+    def _kept_bytes(self) -> float:
+        """Of L2, for an operand that should stay there while the other passes."""
+        return 0.75 * self.device.cache.full_hit_share * self.device.memory.l2_bytes
 
     def _helpers(
         self, epilogue: Pipeline, asked: Shape | None, buffers: int | None
@@ -146,6 +159,9 @@ class CubeWriter:
         sums = tiles.sums("C", product.dtype, c_shape, bias, self.block)
         for depth in tiles.loop(0, k, self.layout.panel_k):
             self._panel(sums, m, depth, n)
+        is_alone = len(tiles.arena.buffers[sums.buffer].addresses) == 1
+        if self.streams_sums and is_alone and not (self.helpers and self.is_direct):
+            sums = tiles.streamed("C", sums)
         scale: tuple[Operand | Constant, ...] = ()
         if isinstance(product.scale, View):
             scale = (self._to_table("scale", "FB", product.scale, c_shape),)

@@ -76,7 +76,8 @@ def promise(product: Product, m: int, n: int, cores: int, device: Device) -> flo
     shared = device.bytes_per_cycle(
         device.bandwidth.l2_peak_gb_s * device.bandwidth.l2_read_efficiency
     )
-    rate = min(transfer.l1_load.bytes_per_cycle, shared / (busy * transfer.l1_load.l2_cost))
+    port = transfer.nd_to_nz_bytes_per_cycle or transfer.l1_load.bytes_per_cycle
+    rate = min(port, shared / (busy * transfer.l1_load.l2_cost))
     loaded = 0.0
     for view, extent, length, axis in ((product.a, m, rows, -2), (product.b, n, columns, -1)):
         run = extent * size

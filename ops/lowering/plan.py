@@ -102,6 +102,11 @@ class Plan:
         return asked or self.device.vector_cores
 
     @property
+    def _cores_for_a_row(self) -> int:
+        form = self.options.form
+        return self.vector_cores if form is None or form.shares_rows else 1
+
+    @property
     def cube_cores(self) -> int:
         return self.options.cores or self.device.cube_cores
 
@@ -154,7 +159,7 @@ class Plan:
 
     def _chunk(self, fused: Fused, tile: Shape) -> Shape | None:
         """The part of a reduction that one core takes, or None if it takes whole rows."""
-        return chunk_of(fused, tile, self.vector_cores)
+        return chunk_of(fused, tile, self._cores_for_a_row)
 
     def _combine(self, partial_results: Pipeline, draft: Draft) -> None:
         self._lower_whole_rows(partial_results, draft)
@@ -165,6 +170,10 @@ class Plan:
     def _program(self, draft: Draft) -> Program:
         graph = self.graph
         stages = (replace(x, general=True) if graph.general else x for x in draft.stages)
+        if self.options.form and self.options.form.is_paced:
+            stages = (replace(x, is_paced=True) if x.unit == "cube" else x for x in stages)
+        if self.options.form and self.options.form.splits_ragged_rows:
+            stages = (replace(x, splits_ragged_rows=True) for x in stages)
         return Program(
             tuple(stages), tuple(draft.storage_bytes), graph.inputs, graph.outputs,
             tuple(dict.fromkeys(draft.notes)), uncached=graph.uncached,
@@ -262,6 +271,7 @@ class Plan:
             own[: len(result.shape) - 1] if own and not isinstance(own, CubeTile) else None
         )
         writer = CubeWriter(product, layout, device, buffers, epilogue, helpers_tile)
+        writer.streams_sums = self.options.form is not None
         draft.stages.append(writer.stage(cores, k_chunk))
         if writer.single:
             draft.notes.append(f"Single buffers in {', '.join(writer.single)}: two do not fit.")
@@ -281,7 +291,7 @@ class Plan:
     def _pipeline_of(self, fused: Fused) -> Pipeline:
         memory = self.device.memory
         capacity_bytes = memory.ub_bytes if self.options.force else memory.ub_usable_bytes
-        return Pipeline(fused, self.device, capacity_bytes)
+        return Pipeline(fused, self.device, capacity_bytes, self.options.form)
 
     def _lower_vector(self, group: range, asked: Shape | None, draft: Draft) -> None:
         pipeline, cores, buffers = self._pipeline(group), self.vector_cores, self.options.buffers
@@ -311,7 +321,7 @@ class Plan:
         asked, fit = fit.tile, self._subdivided(pipeline, fit, draft)
         dealt = (axis for axis in range(len(asked)) if axis not in pipeline.swept)
         draft.pieces[len(draft.stages)] = prod(ceil_div(asked[a], fit.tile[a]) for a in dealt)
-        cores, buffers = self.vector_cores, self.options.buffers
+        cores, buffers = self._cores_for_a_row, self.options.buffers
         if can_split(pipeline.fused) or not pays_in_rounds(
             pipeline.fused, fit.tile, cores, self.device
         ):

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
+from math import prod
 
 from ascendsim.configs.errors import InputError
 from ascendsim.configs.model import Device
+from ascendsim.ops.ir.form import Form
 from ascendsim.ops.ir.op import Term
 from ascendsim.ops.ir.program import (
     Array,
@@ -19,6 +21,7 @@ from ascendsim.ops.ir.program import (
     Operand,
     Picks,
     Region,
+    ScalarWork,
     Source,
     Stage,
     VectorWork,
@@ -29,6 +32,8 @@ from ascendsim.ops.ir.tensors import BYTE_BITS, Indexed, Shape, View, ceil_div, 
 from ascendsim.ops.ir.tiling import Arena, flags, sweep, tile_classes
 from ascendsim.ops.lowering.fusion import Fused
 from ascendsim.ops.lowering.ordering import Action, Ordering, ordered, place_bytes, plane
+
+_Work = tuple[VectorWork | ScalarWork, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +49,10 @@ class Fit:
 class Pipeline:
     """A fused group on one device. It serves many tiles, and keeps what they share."""
 
-    def __init__(self, fused: Fused, device: Device, capacity_bytes: int) -> None:
+    def __init__(
+        self, fused: Fused, device: Device, capacity_bytes: int, form: Form | None = None
+    ) -> None:
+        self.form = form
         self.fused, self.device, self.capacity_bytes = fused, device, capacity_bytes
         self.space, self.reduced = fused.space, fused.reduced
         self.run = max((value.routine.run for value in fused.values if value.routine), default=0)
@@ -137,7 +145,7 @@ class BodyWriter:
         piped: tuple[View, Callable[[Instruction], Instruction]] | None = None,
     ) -> None:
         """`piped` is a tensor that arrives from the cube core, and what becomes of its loads."""
-        self.piped = piped
+        self.piped, self.form, self.space = piped, pipeline.form, pipeline.space
         self.device, self.reduced, self.fit = pipeline.device, pipeline.reduced, fit
         self.helper, self.first_buffer = helper, len(arena.buffers)
         self.per = chunk and tuple(n if a in self.reduced else 1 for a, n in enumerate(chunk))
@@ -170,6 +178,28 @@ class BodyWriter:
     def _hoisted(self, action: Action) -> bool:
         return action.kind == "load" and self.places[action.buffer].shared and not self.helper
 
+    def _in_form(self, action: Action, tile: Shape, work: _Work) -> _Work:
+        """The work of an instruction in the library's kernel."""
+        if self.form is None:
+            return work
+        if self.form.reads_by_scalar and action.kind == "reduce":
+            return *work, ScalarWork("vector.scalar_read_ns", prod(clip(tile, action.shape)))
+        is_of_rows = self.reduced and all(action.shape[axis] == 1 for axis in self.reduced)
+        if self.form.reads_by_scalar and action.kind == "map" and is_of_rows:
+            return ()
+        if self.form.further_work and action is self._on_every_element:
+            mix = parse_mix(self.form.further_work)
+            return *work, VectorWork(mix, action.value.dtype, *plane(self.space, tile))
+        return work
+
+    @cached_property
+    def _on_every_element(self) -> Action | None:
+        """It is given the form's further work: what is first summed, or else the widest step."""
+        summed = (x.sources[0] for x in self.actions if x.kind in ("reduce", "accumulate"))
+        maps = (x for x in self.actions if x.kind == "map" and x.shape == self.space)
+        widest = max(maps, key=lambda x: x.value.dtype.bits, default=None)
+        return next((x for x in summed if x.kind == "map"), widest)
+
     def _pass(self, actions: list[Action], shape: Shape, axes: Shape) -> Body:
         if not axes:
             return tuple(self.instruction(action, shape) for action in actions)
@@ -193,7 +223,7 @@ class BodyWriter:
         )
         name, pipe, compute, combine = value.name, "VECTOR", value.compute, None
         write: Operand | Region = self._operand(action.into or action, tile)
-        work: tuple[VectorWork, ...] = ()
+        work: _Work = ()
         if action.view is not None:
             shape = clip(tile, value.shape)
             view = action.view.distinct() if isinstance(action.view, Indexed) else action.view
@@ -228,8 +258,8 @@ class BodyWriter:
             shape = clip(tile, value.operands[0].shape)
             work = reduction_work(value.reducer, value.dtype, shape, self.reduced, self.device)
         made = Instruction(
-            name, pipe, reads, write, compute, combine, work, (), self.helper, value.source,
-            folds=kind == "reduce",
+            name, pipe, reads, write, compute, combine, self._in_form(action, tile, work), (),
+            self.helper, value.source, folds=kind == "reduce",
         )  # fmt: skip
         if kind == "load" and self.piped and action.view == self.piped[0]:
             made = self.piped[1](made)
@@ -246,6 +276,8 @@ class BodyWriter:
 
     def _work(self, action: Action, tile: Shape, costs: Costs) -> tuple[VectorWork, ...]:
         rows, columns = plane(action.shape, tile)
+        if self.form and self.form.packs_rows:
+            rows, columns = 1, rows * columns
         in_ub = [
             x
             for x in (*action.sources, action)

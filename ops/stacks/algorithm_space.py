@@ -22,14 +22,14 @@ class AlgorithmSpace:
         self.algorithm, self.unit = self.call.op.algorithm, problem.device.cube.fractal_rows
         self.sizes = tuple(round_up(n, self.unit) for n in self.algorithm.sizes(self.call))
 
-    def _likely(self) -> Iterator[CubeTile]:
+    def likely(self) -> Iterator[CubeTile]:
         tiles = self.algorithm.tiles(self.call, self.problem.device, self.problem.plan().cores)
         return iter(dict.fromkeys(islice(tiles, _LOOKED_AT)))
 
     def candidates(self) -> list[Tile]:
         """Tiles whose blocks differ from one another."""
         found: dict[Hashable, Tile] = {}
-        for tile in self._likely():
+        for tile in self.likely():
             if (
                 len(found) < self.algorithm.candidates
                 and (tile.m, tile.n) not in found
@@ -44,7 +44,7 @@ class AlgorithmSpace:
         return nearest_cube_tile(tile, self.sizes, self.unit, self.problem.is_clean)
 
     def grid(self) -> Iterable[Tile]:
-        return islice(self._likely(), _GRID_TILES)
+        return islice(self.likely(), _GRID_TILES)
 
     def _with(self, tile: CubeTile, axis: int, extent: int) -> CubeTile:
         inner = min(self.sizes[axis], round_up(max(1, extent), self.unit))

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, Self
 
 from ascendsim.configs.units import duration
+from ascendsim.reports.results.counters import Counters, pipe_cells
 from ascendsim.reports.results.report import Report, adapter, dump
 from ascendsim.reports.views.html import charts
 from ascendsim.reports.views.html.page import Section, headline
@@ -19,7 +20,9 @@ from ascendsim.simulator.measured.scores import Score, scores
 _DIAGONAL = "The solid line is a perfect prediction; the dotted ones are 50% off."
 _ERRORS_BY = {"Error by chip": ("Chip", "device"), "Error by family": ("Family", "family")}
 _SLOWEST = "Furthest above what the chip could do"
+_BY_PIPE, _BY_KERNEL = "Pipes against their counters", "The busiest pipes of the costliest kernels"
 _CAPTIONS = {
+    _BY_PIPE: "aic is a cube core and aiv a vector core. A time is that of the mean core.",
     _SLOWEST: "The roofline is the least that a call could take. The last column adds up what all "
     "its calls were measured to take beyond that.",
     "Assumed": "A profile records no attributes, so these stand in for them.",
@@ -70,6 +73,7 @@ class Replay(Report):
 
     def __init__(self, replayed: Replayed) -> None:
         self._replayed, self.rows = replayed, replayed.rows
+        self._counters = Counters(self.rows)
 
     @cached_property
     def _timed(self) -> list[tuple[ReplayedRow, float, float]]:
@@ -116,6 +120,7 @@ class Replay(Report):
                 f"{core.covered_share:.1%} of the {duration(core.measured_us)} on the AI cores is "
                 f"predicted, with an error of {core.weighted_error:.1%} weighted by time."
             )
+        notes += self._counters.notes()
         if any(whole.kept_us for whole in self._replayed.whole):
             notes.append(
                 "What is not simulated keeps its measured time on every device. Durations are "
@@ -249,6 +254,7 @@ class Replay(Report):
             ]
             if len(rows) > 1:  # A single row would repeat the headline.
                 tables[title] = (column, "Rows", "Median", "p90"), rows, "lrrr"
+        tables[_BY_PIPE], tables[_BY_KERNEL] = self._counters.by_pipe(), self._counters.by_kernel()
         header = ("Kernel", "Chip", "Calls", "Measured", "Predicted", "Roofline", "Lost in all")
         tables[_SLOWEST] = header, list(self._slowest()), "llrrrrr"
         tables["Assumed"] = ("Op", "Rows", "Predicted", "Assumption"), list(self._assumed()), "lrrl"
@@ -274,6 +280,7 @@ class Replay(Report):
             by: {n: dump(s) for n, s in self._scores(by).items()}
             for by in ("all", "device", "family", "op")
         }
+        errors["pipe"] = {name: dump(x) for name, x in self._counters.scores().items()}
         summary = {"covered_share": self._covered(), "errors": errors, "totals_us": self._totals()}
         return summary | dump(self._replayed)
 
@@ -303,6 +310,9 @@ class Replay(Report):
             for name in (whole.device for whole in self._replayed.whole):
                 predicted_us = row.by_device.get(name, row.predicted_us)
                 cells[f"{name}_whole_us"] = predicted_us or row.measured_us
+        if any(row.pipes_us for row in self.rows):
+            for cells, row in zip(rows, self.rows, strict=True):
+                cells |= {"form": row.form, **pipe_cells(row)}
         return rows
 
 
@@ -312,8 +322,8 @@ class Calibration(Report):
     def __init__(self, calibrated: Calibrated) -> None:
         self._calibrated = calibrated
 
-    def _scores(self, by: str, column: str) -> dict[str, Score]:
-        rows: list[FittedRow] = [row for row in self._calibrated.rows if getattr(row, column)]
+    def _scores(self, by: str, column: str, of: str = "rows") -> dict[str, Score]:
+        rows: list[FittedRow] = [x for x in getattr(self._calibrated, of) if getattr(x, column)]
         return scores((getattr(r, by, "all"), getattr(r, column), r.measured_us) for r in rows)
 
     def _headline(self) -> str:
@@ -329,15 +339,16 @@ class Calibration(Report):
 
     def _tables(self) -> dict[str, Table]:
         tables: dict[str, Table] = {}
-        for title, by, column in (
-            ("Error by chip", "device", "held_out_us"),
-            ("Error by family", "family", "held_out_us"),
-            ("Error with each source left out in turn", "source", "other_sources_us"),
+        for title, by, column, of in (
+            ("Error by chip", "device", "held_out_us", "rows"),
+            ("Error by family", "family", "held_out_us", "rows"),
+            ("Error with each source left out in turn", "source", "other_sources_us", "rows"),
+            ("Error of the pipes against their counters", "family", "held_out_us", "pipes"),
         ):
-            before = self._scores(by, "before_us")
+            before = self._scores(by, "before_us", of)
             rows: list[tuple[str, ...]] = [
                 (name, f"{after.rows:,}", *_percentages(before[name]), *_percentages(after))
-                for name, after in self._scores(by, column).items()
+                for name, after in self._scores(by, column, of).items()
             ]
             tables[title] = (
                 ("", "Rows", "Median before", "p90", "Median after", "p90"),

@@ -43,7 +43,8 @@ def _buffer_use(run: Run) -> str:
 
 
 class Tuning(Report):
-    """`results` are fastest first. `own` is the caller's tile: its Result, or why it is refused."""
+    """`results` are fastest first. `own` is the caller's tile, or else the library's kernel if the
+    op stands for that: its Result, or why it is refused."""
 
     kind = "tune"
 
@@ -68,6 +69,10 @@ class Tuning(Report):
     @cached_property
     def _in_pypto(self) -> str:
         return self._ask_pypto()
+
+    @property
+    def _owner(self) -> str:
+        return "Library" if isinstance(self.own, Result) and self.own._run.form else "Yours"
 
     def _headline(self) -> str:
         return f"Best tile: {tile_text(self.best.tile or ())}, {duration(self.best.time_us)}"
@@ -101,7 +106,7 @@ class Tuning(Report):
                 if gain <= 1 + TIED_WITHIN
                 else f"the best is {gain:.2f}x faster"
             )
-            remarks["Yours"] = (
+            remarks[self._owner] = (
                 f"{tile_text(self.own.tile or ())} takes {duration(self.own.time_us)}: {outcome}."
             )
         if notes := self.best._run.notes:
@@ -119,7 +124,8 @@ class Tuning(Report):
         caption = request_text(self.best._run, with_tile=False)
         yield headline(self._headline(), caption, *self._remarks().items())
         shown = [*self.results[:8], *([self.own] if isinstance(self.own, Result) else [])]
-        runs = {"yours: " * (r is self.own) + tile_text(r.tile or ()): r._run for r in shown}
+        whose = f"{self._owner.lower()}: "
+        runs = {whose * (r is self.own) + tile_text(r.tile or ()): r._run for r in shown}
         caption = (
             "Microseconds, with the other extents as in the best tile. Grey tiles are illegal."
         )

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import fields
 from itertools import accumulate
 
 from ascendsim.configs.model import Device
+from ascendsim.ops.ir.binding import OPTION_NAMES
 from ascendsim.ops.ir.compile_cost import CompileCost
-from ascendsim.ops.ir.options import CubeTile, Tile
+from ascendsim.ops.ir.options import CubeTile, Options, Tile
 from ascendsim.ops.ir.trace import Trace
 from ascendsim.ops.rules.judgement import Judgement
 from ascendsim.ops.rules.vector_tile import total_bytes
@@ -22,8 +22,8 @@ def request_of(trace: Trace, device: Device) -> Request:
     """For one op it shows the options that its stack has added, so that it can be run again."""
     kernel = trace.alone
     options = kernel.options if kernel else trace.options
-    values = ((f.name, getattr(options, f.name), f.default) for f in fields(options))
-    changed = {name: value for name, value, default in values if value != default}
+    values = {name: getattr(options, name) for name in OPTION_NAMES}
+    changed = {name: x for name, x in values.items() if x != getattr(Options(), name)}
     return Request(
         op=trace.name, call=trace.call, device=device.name, product=device.product,
         options=changed | ({"fused": True} if trace.fuses else {}),

@@ -190,6 +190,7 @@ class Run(Request):
     swimlane: Timeline | None = None  # A slice for each task.
     listing: tuple[Listing, ...] = ()
     compile_cost: CompileCost | None = None
+    form: str = ""  # Which of the library's kernels for the op it is timed as.
 
     @property
     def is_on_links(self) -> bool:

@@ -189,6 +189,7 @@ def summarise(
         critical_path=critical_path(timing, lines, device) if lines and not is_one_task else (),
         choices=None if choices is None else dict(choices),
         compile_cost=cost,
+        form=str(trace.alone.options.form or "") if trace.alone else "",
         **({} if trace.alone else shares_of(timed)),
         **(vars(clock.step_time()) if trace.storages else {}),
     )

@@ -182,6 +182,7 @@ def run_facts(run: Run) -> dict[str, str]:
                 else ""
             ),
         }
+        | ({"Kernel": f"the library's, {run.form}"} if run.form else {})
         | ({"Tasks": ", ".join(tasks)} if tasks else {})
         | sent
         | _step_fact(run)

@@ -17,6 +17,7 @@ from ascendsim.ops.ir.tensors import Spec
 from ascendsim.simulator.measured.attributes import guesses_work
 from ascendsim.simulator.measured.fitting import REACHES, Case, Model, fit, refit
 from ascendsim.simulator.measured.replay import predict
+from ascendsim.simulator.measured.timers import telling
 from ascendsim.simulator.measured.workload import Measurement, Workload
 from ascendsim.simulator.progress import Progress
 
@@ -62,6 +63,7 @@ class Calibrated:
     rows: tuple[FittedRow, ...]
     figures: tuple[FittedFigure, ...]
     notes: tuple[str, ...]
+    pipes: tuple[FittedRow, ...] = ()  # One for each counter, whose name is its `family`.
 
 
 def problem_key(workload: Workload) -> str:
@@ -108,6 +110,13 @@ def fit_architecture(
     return figures, held_out
 
 
+def _median_counters(twins: Sequence[tuple[Measurement, Device]]) -> dict[str, float]:
+    counted = [row.counters_us for row, _ in twins if row.counters_us]
+    return {
+        name: float(np.median([x.get(name, 0) for x in counted])) for name in (counted or [{}])[0]
+    }
+
+
 def calibrate(
     file: str,
     rows: Sequence[tuple[Measurement, Device]],
@@ -116,28 +125,34 @@ def calibrate(
     progress: Progress,
 ) -> Calibrated:
     """Equal kernels are fitted once, at the median of their times."""
-    equal: dict[tuple[Workload, str, str], list[tuple[Measurement, Device]]] = {}
+    equal: dict[tuple[Workload, str, str, str], list[tuple[Measurement, Device]]] = {}
     for row, device in rows:
         if row.workload and row.measured_us and not (row.off_core or guesses_work(row.workload)):
-            equal.setdefault((row.workload_on(device), device.name, row.source), []).append(
-                (row, device)
-            )
+            key = row.workload_on(device), device.name, row.source, row.timer
+            equal.setdefault(key, []).append((row, device))
     if len(equal) > MAX_FITTED_KERNELS:
         raise InputError(
             f"{file} has {len(equal):,} different kernels; the limit is "
             f"{MAX_FITTED_KERNELS:,}. Take a sample."
         )
     cases, fitted, used = list[Case](), list[FittedRow](), 0
-    for (workload, name, source), twins in equal.items():
+    for (workload, name, source, timer), twins in equal.items():
         row, device = twins[0]
         if (before := predict(workload, device, own_cores=True)).time_us:
             measured_us = float(np.median([twin.measured_us or 0 for twin, _ in twins]))
             family = find_op(workload.op).family
-            cases.append(Case(workload, device))
+            cases.append(Case(workload, device, timer=timer))
             conditions = Conditions(workload.op, workload.options.cache, workload.options.runtime)
             times = measured_us, before.time_us, 0, None
             fitted.append(FittedRow(row.id, before.call, family, name, source, *times, conditions))
             used += len(twins)
+            for counter, busy_us in telling(_median_counters(twins), measured_us).items():
+                ours_us = (before.pipes_us or {}).get(counter)
+                if ours_us:  # Else our kernel has no such pipe, and no figure would mend that.
+                    cases.append(Case(workload, device, counter))
+                    fitted.append(
+                        replace(fitted[-1], family=counter, measured_us=busy_us, before_us=ours_us)
+                    )
     folds = folds_of([case.workload for case in cases])
     if len(set(folds)) < 2:
         raise InputError(
@@ -171,4 +186,8 @@ def calibrate(
             )
     notes = [f"{len(rows) - used:,} rows could not be used; `ascendsim replay` says why."]
     figures = tuple(figure for found, _ in outcomes for figure in found)
-    return Calibrated(file, tuple(fitted), figures, tuple(notes[: used < len(rows)]))
+    kernels, pipes = (
+        tuple(x for x, case in zip(fitted, cases, strict=True) if bool(case.counter) is are_pipes)
+        for are_pipes in (False, True)
+    )
+    return Calibrated(file, kernels, figures, tuple(notes[: used < len(rows)]), pipes)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cache, cached_property
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import cache, cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -16,8 +16,11 @@ from ascendsim.ops.ir.options import Options
 from ascendsim.ops.ir.program import Array, Program
 from ascendsim.ops.stacks.stack import Startup, stack_of
 from ascendsim.simulator.measured.parameters import PARAMETERS, Parameter
+from ascendsim.simulator.measured.timers import TIMERS_US
 from ascendsim.simulator.measured.workload import Workload
-from ascendsim.simulator.schedule.timing import cost_program, time_program
+from ascendsim.simulator.pipes.costs import server_rates
+from ascendsim.simulator.schedule.counters import counters_us
+from ascendsim.simulator.schedule.timing import Timing, cost_program, time_program
 
 # The longest step of each round, which chooses the tiles and measures the slopes anew.
 REACHES = (0.5, 0.4, 0.25, 0.12)
@@ -31,12 +34,17 @@ _LEAST_FIRMNESS = 0.05
 _TASK_FIRMNESS = 0.15  # Unless tiles vary, the cost of bytes passes for that of a task.
 # How one problem's time changes with its tile tests the mechanism, whatever its source adds.
 _SWEEP_WEIGHT = 10.0
+_COUNTER_WEIGHT = 0.5  # A kernel has several counters, and what the user asks for is its time.
+_TIMER_FIRMNESS = 0.15
+TIMER = "its timer"  # The scope of what a way of timing adds. No device has such a figure.
 
 
 @dataclass(frozen=True)
 class Case:
     workload: Workload
     device: Device
+    counter: str = ""  # With one, what was measured is how long that pipe was busy.
+    timer: str = ""
 
 
 @dataclass(frozen=True)
@@ -44,10 +52,24 @@ class _Lowered:
     program: Program
     options: Options
     launch: Startup
+    _timings: dict[Hashable, Timing] = field(default_factory=dict)
 
     @cached_property
     def by_algorithm(self) -> bool:
         return any(stage.tile_by_tile for stage in self.program.stages)
+
+    def timing(self, device: Device) -> Timing:
+        """Most figures leave a kernel as it is, and to cost it is quicker than to run it."""
+        rounds = cost_program(self.program, device, self.options)
+        costs = tuple(
+            step.cost for own in rounds for costed, _ in own for step, _ in costed.steps()
+        )
+        key = costs, server_rates(device), device.runtime
+        if key not in self._timings:
+            if len(self._timings) > 1:  # The first is that of the anchor, and the last may repeat.
+                self._timings.popitem()
+            self._timings[key] = time_program(self.program, rounds, device, self.options)
+        return self._timings[key]
 
     def feels(self, parameter: Parameter) -> bool:
         """Whether its timeline may change with that figure."""
@@ -55,8 +77,6 @@ class _Lowered:
             return bool(self.program.task_groups)
         if parameter.acts_on == "blocks":
             return any(stage.opening for stage in self.program.stages)
-        if parameter.acts_on == "algorithms":
-            return self.by_algorithm
         on_cube = any(stage.unit == "cube" for stage in self.program.stages)
         return parameter.acts_on in ("both", "cube" if on_cube else "vector")
 
@@ -89,9 +109,14 @@ class Model:
         for device in self.devices.values():
             figures = device.figures()
             for parameter in PARAMETERS:
-                if figures.get(parameter.key):  # Zero means that the hardware has no such cost.
+                # Zero means that the hardware has no such cost.
+                if figures.get(parameter.key) and parameter.only_on in ("", device.architecture):
                     start = figures[parameter.key], _firmness(parameter, device)
                     starts.setdefault((parameter, parameter.scope(device)), start)
+        for timer in sorted({case.timer for case in cases} - {""}):
+            usual_us = TIMERS_US[timer]
+            parameter = Parameter(f"timer.{timer}_us", usual_us / 10, usual_us * 4, "launch")
+            starts[parameter, TIMER] = usual_us, _TIMER_FIRMNESS
         self.unknowns = list(starts)
         self.start = np.log([value for value, _ in starts.values()])
         self.firmness = np.array([firmness for _, firmness in starts.values()])
@@ -115,24 +140,26 @@ class Model:
         }
 
     def _lower(self, point: Array, rows: Sequence[int]) -> list[_Lowered]:
-        devices, found = self._devices(point), []
-        for case in (self.cases[row] for row in rows):
-            device = devices[case.device.name]
-            kernel = case.workload.kernel(device)
-            (program,) = (stack := stack_of(kernel.options)).lower(kernel, device)
-            startup = stack.startup(program.stages, kernel.options)
-            found.append(_Lowered(program, kernel.options, startup))
-        return found
+        devices = self._devices(point)
+
+        @cache
+        def lowered(workload: Workload, name: str) -> _Lowered:
+            kernel = workload.kernel(devices[name])
+            (program,) = (stack := stack_of(kernel.options)).lower(kernel, devices[name])
+            return _Lowered(program, kernel.options, stack.startup(program.stages, kernel.options))
+
+        return [lowered(self.cases[row].workload, self.cases[row].device.name) for row in rows]
 
     def _cycles(self, point: Array, rows: Sequence[int], lowered: Sequence[_Lowered]) -> Array:
         devices, cycles = self._devices(point), []
         for row, at in zip(rows, lowered, strict=True):
-            device = devices[self.cases[row].device.name]
-            timing = time_program(
-                at.program, cost_program(at.program, device, at.options), device, at.options
-            )
-            cycles.append(max(1.0, timing.cycles - timing.startup_cycles))
-        return np.array(cycles)
+            case = self.cases[row]
+            timing = at.timing(device := devices[case.device.name])
+            if case.counter:
+                cycles.append(counters_us(timing, device)[case.counter] * device.clock_mhz)
+            else:
+                cycles.append(timing.cycles - timing.startup_cycles)
+        return np.maximum(1.0, cycles)
 
     def timeline_cycles(self, point: Array, rows: Sequence[int]) -> Array:
         return self._cycles(point, rows, [self._lowered[row] for row in rows])
@@ -145,12 +172,21 @@ class Model:
         cycles[quick] = self.timeline_cycles(point, [rows[n] for n in quick])
         return cycles
 
-    def launch_cycles(self, point: Array, rows: Sequence[int]) -> Array:
-        """The fit asks this thousands of times, so no device is built and checked anew."""
-        tables: dict[str, dict[str, float]] = {"launch": {}, "runtime": {}, "triton": {}}
+    def launch_cycles(
+        self, point: Array, rows: Sequence[int], lowered: Sequence[_Lowered] = ()
+    ) -> Array:
+        """With what a row's timer adds beyond the usual. The fit asks this thousands of times, so
+        no device is built and checked anew."""
+        tables: dict[str, dict[str, float]] = {
+            "launch": {},
+            "runtime": {},
+            "triton": {},
+            "timer": {},
+        }
         for column in np.flatnonzero(self.of_launch):
             table, name = self.unknowns[column][0].key.split(".")
             tables[table][name] = math.exp(point[column])
+        timers_us = tables.pop("timer")
 
         @cache
         def device(name: str) -> Device:
@@ -158,17 +194,23 @@ class Model:
             changed = {k: getattr(old, k).model_copy(update=x) for k, x in tables.items()}
             return old.model_copy(update=changed)
 
-        cycles = cache(lambda launch, name: sum(launch.cycles(device(name)).values()))
-        return np.array([cycles(self._lowered[r].launch, self.cases[r].device.name) for r in rows])
+        @lru_cache(maxsize=None, typed=True)  # Two stacks' startups may be equal as tuples.
+        def cycles(launch: Startup, name: str, timer: str) -> float:
+            beyond_us = timers_us[f"{timer}_us"] - TIMERS_US[timer] if timer else 0
+            return sum(launch.cycles(device(name)).values()) + beyond_us * device(name).clock_mhz
+
+        pairs = zip(
+            (self.cases[r] for r in rows), lowered or (self._lowered[r] for r in rows), strict=True
+        )
+        return np.array(
+            [0 if x.counter else cycles(at.launch, x.device.name, x.timer) for x, at in pairs]
+        )
 
     def predicted_us(self, point: Array, rows: Sequence[int]) -> Array:
         """As `replay` would give it: with the tiles chosen for these very figures."""
-        devices, lowered = self._devices(point), self._lower(point, rows)
-        at = [devices[self.cases[row].device.name] for row in rows]
-        launch = [
-            sum(x.launch.cycles(device).values()) for x, device in zip(lowered, at, strict=True)
-        ]
-        return np.asarray((self._cycles(point, rows, lowered) + launch) / [d.clock_mhz for d in at])
+        lowered = self._lower(point, rows)
+        cycles = self._cycles(point, rows, lowered) + self.launch_cycles(point, rows, lowered)
+        return np.asarray(cycles.clip(1) / [self.cases[row].device.clock_mhz for row in rows])
 
     def nudged(self, point: Array, column: int) -> tuple[Array, float]:
         moved, nudge = (
@@ -209,12 +251,14 @@ class _Objective:
         self._measured = measured_us[rows] * [case.device.clock_mhz for case in cases]
         sweeps: dict[object, list[int]] = {}
         for place, case in enumerate(cases):
-            if (workload := case.workload).tile:
+            if (workload := case.workload).tile and not case.counter:
                 key = workload.op, workload.operands, workload.keywords, workload.options.runtime
                 sweeps.setdefault((*key, case.device.name), []).append(place)
         self._sweeps = [places for places in sweeps.values() if len(places) > 1]
         swept = sum(map(len, self._sweeps))
-        self._weights = np.repeat([1, _SWEEP_WEIGHT], [len(rows), swept])
+        self._weights = np.array(
+            [_COUNTER_WEIGHT if x.counter else 1 for x in cases] + [_SWEEP_WEIGHT] * swept
+        )
 
     def _with_sweeps(self, errors: Array) -> Array:
         return np.concatenate([errors, *(errors[x] - errors[x].mean(0) for x in self._sweeps)])
@@ -225,7 +269,10 @@ class _Objective:
     def _residuals(self, point: Array, total_cycles: Array) -> Array:
         """Their squares add up to a loss that is quadratic in small errors, and grows a little
         slower than large ones."""
-        model, errors = self._model, self._with_sweeps(np.log(total_cycles / self._measured))
+        model, errors = (
+            self._model,
+            self._with_sweeps(np.log(total_cycles.clip(1) / self._measured)),
+        )
         spread = np.expm1(_LOSS_POWER * np.log1p((errors / _TYPICAL_ERROR) ** 2)) / _LOSS_POWER
         robust = np.sign(errors) * _TYPICAL_ERROR * np.sqrt(self._weights * spread)
         return np.concatenate([robust, model.firmness * (point - model.start)])

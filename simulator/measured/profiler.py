@@ -7,13 +7,14 @@ then stated, and never taken from a time.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from types import MappingProxyType
 from typing import Any
 
 from ascendsim.configs.errors import InputError, excerpt
+from ascendsim.ops.ir.form import COMPILED
 from ascendsim.simulator.measured.formats import shape_cell, stored_tensors
 from ascendsim.simulator.measured.library.experts import GATINGS, PERMUTES
 from ascendsim.simulator.measured.library.table import TAKE_IMAGES, rule_of, workload_of
@@ -26,6 +27,7 @@ __all__ = [
     "profiled_workload",
     "routing_of",
     "shape_cell",
+    "was_compiled",
 ]
 
 PROFILE_AGAIN = (
@@ -37,6 +39,9 @@ COLLECTIVES = "collectives"
 _COLLECTIVE_TYPES = re.compile(
     r"hcom|hccl|moedistribute|.*(allreduce|allgather|reducescatter|alltoall)"
 )
+
+# These have their axes and bounds built in, so the library holds no general kernel of them.
+_ONLY_COMPILED = ("reducesumd", "reducemeand", "stridedsliced", "transposed", "sliced")
 
 Cells = Mapping[str, str]
 
@@ -80,6 +85,13 @@ def routing_of(rows: Iterable[Cells]) -> dict[str, Any]:
     return {"routing": (frozenset(n for n, _ in buffers), min(buffers)[1], *experts)}
 
 
+def was_compiled(names: Iterable[str], rows: Collection[Cells]) -> bool:
+    """Whether a profile without the column `OP State` is of kernels compiled for their shapes."""
+    if any("opstate" in cells for cells in rows) or any(x.startswith("aclnn") for x in names):
+        return False
+    return any(cells["type"].lower() in _ONLY_COMPILED for cells in rows)
+
+
 def profiled_workload(
     cells: Cells, attributes: Mapping[str, Any] = MappingProxyType({})
 ) -> Workload:
@@ -112,4 +124,5 @@ def profiled_workload(
     )
     blocks = re.fullmatch(r"(\d{1,6})([.,]0*)?", cells["blocks"])
     cores = (blocks and int(blocks[1])) or None
-    return replace(workload, options=replace(workload.options, cores=cores))
+    form = COMPILED if cells.get("opstate", "").lower() == "static" else None
+    return replace(workload, options=replace(workload.options, cores=cores, form=form))

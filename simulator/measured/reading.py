@@ -5,12 +5,14 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 from ascendsim.configs.errors import InputError, excerpt
 from ascendsim.ops.ir.cube import MX_BLOCK
+from ascendsim.ops.ir.form import COMPILED
 from ascendsim.ops.ir.op import Argument, find_op
 from ascendsim.ops.ir.options import parse_flag, parse_options
 from ascendsim.ops.ir.tensors import Shape, Spec, ceil_div, pad_rank, spec
@@ -27,13 +29,16 @@ from ascendsim.simulator.measured.profiler import (
     off_core,
     profiled_workload,
     routing_of,
+    was_compiled,
 )
 from ascendsim.simulator.measured.table import Table, column_key, durations, read_table
+from ascendsim.simulator.measured.timers import COUNTER_COLUMNS, TIMERS_US, read_counters, timer_of
 from ascendsim.simulator.measured.workload import Measurement, Workload
 from ascendsim.simulator.schedule.code import code_ages_bytes
 
 _BEYOND_ANY_L2_BYTES = 1e12
 _OWN = ("op", "inputs", "dtypes", "attrs", "cores", "cache", "tile")
+_OPTIONAL = ("timer", "opstate")  # No other title is taken for a slip of these.
 _OPTIONS_IN_ATTRS = ("buffers", "l2_bypass", "inplace", "runtime", "grid")
 _PROFILED = (
     "inputshapes",
@@ -93,7 +98,7 @@ def _check_titles(table: Table, wanted: Collection[str]) -> None:
     own = "op" in keys and "inputs" in keys
     absent = {key for key in wanted if key not in keys}
     absent -= {key for names in _SYNONYMS.values() if keys & set(names) for key in names}
-    for title in (title for title in table.titles if column_key(title) not in wanted):
+    for title in (x for x in table.titles if column_key(x) not in (*wanted, *_OPTIONAL)):
         words = re.findall(r"[a-z]+", title.lower())
         meant = get_close_matches(column_key(title), absent, cutoff=0.8 if own else 0.9)
         if own and len(words) <= 2:
@@ -156,7 +161,9 @@ def own_workload(cells: Mapping[str, str]) -> Workload:
     shapes, dtypes = cells["inputs"].split(";"), cells["dtypes"].split(";")
     if len(shapes) != len(dtypes):
         raise InputError(f"it has {len(shapes)} inputs but {len(dtypes)} dtypes.")
-    tensors = [spec(_sizes(shape), dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
+    absent = [place for place, shape in enumerate(shapes) if place and not shape.strip()]
+    pairs = (x for place, x in enumerate(zip(shapes, dtypes, strict=True)) if place not in absent)
+    tensors = [spec(_sizes(shape), dtype) for shape, dtype in pairs]
     if op.family == "matmul" and len(tensors) > 1:
         attributes.pop("bias", None)  # It is the third input.
         tensors[1] = spec(tensors[1].shape, tensors[1].dtype, attributes.pop("b_format", "ND"))
@@ -165,14 +172,18 @@ def own_workload(cells: Mapping[str, str]) -> Workload:
     if len(tensors) == 2 and needs_scales:  # Its block scales are not listed.
         tensors += _block_scales(tensors, attributes)
     operands: list[Argument] = [*tensors]
+    for place in absent:
+        operands.insert(place, None)
     if parse_flag("scalar", attributes.pop("scalar", False)):
         operands[-1] = 1
+    is_compiled = parse_flag("compiled", attributes.pop("compiled", False))
     given = {name: attributes.pop(name, None) for name in _OPTIONS_IN_ATTRS}
     cache, cores = cells.get("cache", "").lower(), cells.get("cores")
     given |= {"cache": None if cache in ("", "unknown") else cache, "force": True}
     if cores and len(_sizes(cores)) > 1:
         raise InputError(f"cores is one number, such as 48, not {excerpt(cores)}.")
     options = parse_options(given | {"cores": _sizes(cores)[0] if cores else None})
+    options = replace(options, form=COMPILED) if is_compiled else options
     tile = _sizes(cells["tile"]) if cells.get("tile") else ()
     workload = Workload(op.name, tuple(operands), tuple(sorted(attributes.items())), options, tile)
     try:
@@ -231,11 +242,14 @@ def read_measurements(path: Path, given: Sequence[Given] = ()) -> list[Measureme
         *(k for keys in _SYNONYMS.values() for k in keys),
     }
     kinds: dict[tuple[str, ...], Mapping[str, str]] = {}
-    rows, times, host_times = [], [], []
+    rows, times, host_times, timers = [], [], [], []
     table = read_table(path, _is_header, _EXPECTED)
     _check_titles(table, wanted)
+    counters: dict[str, list[tuple[int, str]]] = {
+        key: [] for key in map(column_key, table.titles) if key in COUNTER_COLUMNS
+    }
     sent_bytes = {} if "inputs" in map(column_key, table.titles) else sent_bytes_beside(path)
-    for line, cells in table.rows(wanted):
+    for line, cells in table.rows({*wanted, *_OPTIONAL, *counters}):
         for name, keys in _SYNONYMS.items():
             cells[name] = next((cells[key] for key in keys if key in cells), "")
         if not _is_kernel(cells):
@@ -243,23 +257,34 @@ def read_measurements(path: Path, given: Sequence[Given] = ()) -> list[Measureme
         own, cells["sentbytes"] = _is_own(cells), str(sent_bytes.get(cells["id"], ""))
         key = tuple(
             cells.get(k, "")
-            for k in (_OWN if own else ("type", "engine", "blocks", "sentbytes", *_PROFILED))
+            for k in (
+                _OWN if own else ("type", "engine", "blocks", "sentbytes", "opstate", *_PROFILED)
+            )
         )
         kinds.setdefault(key, cells)
         identity = cells["id"] or f"line {line}", cells["op" if own else "type"]
         rows.append((*identity, cells.get("device", ""), cells.get("source", ""), key))
         times.append((line, cells["time"]))
         host_times.append((line, cells.get("hostus", "")))
+        timers.append(timer_of(cells.get("timer", ""), f"{path}, line {line}"))
+        for column, found in counters.items():
+            found.append((line, cells[column]))
     if not rows:
         raise InputError(f"{path} has a header but no rows.")
     if not any(name for _, name, *_ in rows) and "op" not in cells:
         raise InputError(f"{path} has no op types or shapes, as at Level 0. {PROFILE_AGAIN}")
     measured = durations(table, times)
-    for at, host_us in enumerate(durations(table, host_times)):
-        if host_us and (whole_us := measured[at]):
+    for at, own_us in enumerate(durations(table, host_times)):
+        timers[at] *= own_us is None  # What the row says replaces what is usual for its timer.
+        if (host_us := own_us or TIMERS_US.get(timers[at])) and (whole_us := measured[at]):
             if host_us >= whole_us:
-                raise InputError(f"{path}, line {times[at][0]}: host_us must be below the time.")
+                raise InputError(
+                    f"{path}, line {times[at][0]}: host_us must be below the time."
+                    + f" With that timer it is {host_us} unless you give it." * bool(timers[at])
+                )
             measured[at] = whole_us - host_us
+    if was_compiled([name for name, *_ in rows], kinds.values()):
+        kinds = {key: {**cells, "opstate": "static"} for key, cells in kinds.items()}
     routing = routing_of(kinds.values()) | expert_dies_of(kinds.values())
     known = {
         key: _reading(cells, routing | attributes_for(cells["type"], given))
@@ -274,9 +299,9 @@ def read_measurements(path: Path, given: Sequence[Given] = ()) -> list[Measureme
     launches = {key: _launch(known[key][0], cells) for key, cells in kinds.items()}
     ages = code_ages_bytes(launches[key] for *_, key in rows)
     measurements = [
-        Measurement(row_id, name, device, source, time_us, *known[key], age)
-        for (row_id, name, device, source, key), time_us, age in zip(
-            rows, measured, ages, strict=True
+        Measurement(row_id, name, device, source, time_us, *known[key], age, busy_us, timer)
+        for (row_id, name, device, source, key), time_us, age, busy_us, timer in zip(
+            rows, measured, ages, read_counters(table, counters, measured), timers, strict=True
         )
     ]
     check_used(given, measurements)

@@ -14,6 +14,7 @@ from ascendsim.configs.system import System
 from ascendsim.ops.ir.op import find_op
 from ascendsim.ops.ir.trace import Trace
 from ascendsim.ops.stacks.stack import stack_of
+from ascendsim.simulator.measured.timers import TIMERS_US
 from ascendsim.simulator.measured.whole import (
     NOT_MODELLED,
     CoreTime,
@@ -25,6 +26,7 @@ from ascendsim.simulator.measured.whole import (
 from ascendsim.simulator.measured.workload import Measurement, Workload
 from ascendsim.simulator.progress import Progress
 from ascendsim.simulator.schedule.code import with_code_state
+from ascendsim.simulator.schedule.counters import counters_us
 from ascendsim.simulator.schedule.launches import timed
 from ascendsim.simulator.schedule.totals import totals_of
 
@@ -39,6 +41,8 @@ class Prediction(NamedTuple):
     call: str = ""
     family: str = ""
     skipped: str | None = None
+    pipes_us: dict[str, float] | None = None
+    form: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +60,9 @@ class ReplayedRow:
     by_device: dict[str, float | None]  # Only when several devices were asked for.
     kept_as: str = ""  # With no prediction, the heading under which its measured time is kept.
     assumes: tuple[str, ...] = ()
+    pipes_us: dict[str, float] | None = None  # How long each is busy, by msprof's names for them.
+    measured_pipes_us: dict[str, float] | None = None
+    form: str = ""  # Which of the library's kernels for the op it is timed as.
 
 
 @dataclass(frozen=True)
@@ -77,7 +84,8 @@ def _on_links(workload: Workload, device: Device) -> Prediction:
         return Prediction(None, skipped=judgement.findings[0].message)
     timing = timed(Trace.of(kernel), device).whole
     bound, family = totals_of(timing, device).bound(timing), kernel.op_call.op.family
-    return Prediction(timing.cycles / device.clock_mhz, None, bound, kernel.call, family)
+    time_us, pipes_us = timing.cycles / device.clock_mhz, counters_us(timing, device)
+    return Prediction(time_us, None, bound, kernel.call, family, pipes_us=pipes_us)
 
 
 def predict(workload: Workload, device: Device, own_cores: bool) -> Prediction:
@@ -91,7 +99,11 @@ def predict(workload: Workload, device: Device, own_cores: bool) -> Prediction:
     totals, family = totals_of(timing, device), kernel.problem.call.op.family
     floor_us = device.launch.base_us + max(totals.roofline_us(device))
     time_us = timing.cycles / device.clock_mhz
-    return Prediction(time_us, floor_us, totals.bound(timing), kernel.call, family)
+    pipes_us, form = counters_us(timing, device), kernel.options.form
+    return Prediction(
+        time_us, floor_us, totals.bound(timing), kernel.call, family, None, pipes_us,
+        form.name if form else "",
+    )  # fmt: skip
 
 
 def replay(
@@ -167,6 +179,9 @@ def replay(
                 by_device,
                 "" if first.time_us is not None else row.off_core or NOT_MODELLED,
                 _assumptions(row),
+                first.pipes_us,
+                row.counters_us,
+                first.form,
             )
         )
     notes = []
@@ -181,6 +196,8 @@ def replay(
             "A collective's measured time includes its wait for the slowest die, and its "
             "prediction does not."
         )
+    for timer in sorted({row.timer for row in measurements} - {""}):
+        notes.append(f"With timer={timer}, {TIMERS_US[timer]} us are taken off the measured time.")
     if len(devices) > 1:
         notes.append(f"Errors are those of the first device, {next(iter(devices))}.")
     notes += (

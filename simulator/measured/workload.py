@@ -148,6 +148,8 @@ class Measurement:
     skipped: str = ""  # Why there is no workload.
     off_core: str = ""  # What runs it, if the AI cores do not.
     code_age_bytes: float = inf  # In a profile: what has passed since its kernel last ran.
+    counters_us: dict[str, float] | None = None  # How long each pipe was busy.
+    timer: str = ""  # If not the profiler's. Its usual part has been taken off `measured_us`.
 
     def workload_on(self, device: Device) -> Workload:
         assert self.workload is not None

@@ -227,9 +227,9 @@ class Core:
             assert step is not None
             cycles, _, latency, hidden = step.cost[:4]
             if step.rates is None:
-                free_at = start + cycles
+                free_at = start + max(cycles, step.cost.issue_cycles)
                 busy += cycles * job.weight
-                done_at = free_at + latency
+                done_at = start + cycles + latency
             else:
                 if start > env.now:
                     yield simpy.Timeout(env, start - env.now)

@@ -45,6 +45,16 @@ def picks_to_hbm(view: Indexed, first_miss: float, cores: int, device: Device) -
     return first * first_miss + (1 - first) * later_miss
 
 
+def filled_bytes(view: View, run_bytes: int, device: Device) -> float:
+    """What L2 fetches for each scattered store that is shorter than a request: the line round it,
+    unless an earlier one has brought that."""
+    if not isinstance(view, Indexed) or not view.lookups:
+        return 0.0
+    table_bytes = view.reach_bytes()
+    each_bytes = min(device.transfer.line_bytes, table_bytes * run_bytes / view.size_bytes)
+    return each_bytes * (1 - hit_share(table_bytes, device))
+
+
 def _grid(stage: Stage) -> list[tuple[int, float]]:
     """The loops over tiles from the outermost in, as (axis, count)."""
     counts = stage.counts

@@ -30,7 +30,8 @@ def _moves(step: Step, stage: Stage) -> Iterator[tuple[Ends, float]]:
     if cost.write_bytes:
         yield (drained, "L2"), cost.write_bytes
         yield ("L2", "HBM"), cost.hbm_bytes
-    if instruction.pipe in _TRANSFER_PIPES and cost.demand is None:  # It asks nothing of L2.
+    is_moving = instruction.pipe in _TRANSFER_PIPES and not instruction.is_a_flag
+    if is_moving and cost.demand is None:  # It asks nothing of L2.
         source, target = instruction.reads[0], instruction.write
         assert isinstance(source, Operand)
         assert isinstance(target, Operand)

@@ -60,7 +60,9 @@ class _Alternative(NamedTuple):
 
 def _alternatives(problem: Problem, tile: Tile, timing: Timing) -> Iterator[_Alternative]:
     options, changes = problem.options, {}
-    if (chosen := choose_tile(problem)) is not None:
+    # With a tile of the caller's, the op is no longer the library's kernel.
+    own = problem.under(replace(options, form=None)) if options.form else problem
+    if (chosen := choose_tile(own)) is not None:
         yield _Alternative(chosen[1].cycles, f"the tile {tile_text(chosen[0].tile)}", True)
     if options.buffers == 1:
         changes["double buffers (buffers=2)"] = replace(options, buffers=None)

@@ -229,7 +229,10 @@ def with_best_tiles(trace: Trace, device: Device, budget_s: float) -> Trace:
     end, best = monotonic() + budget_s, dict[Kernel, Kernel]()
     cycles = {x: cycles_alone(x, device) for x in trace.kernels if isinstance(x, OpKernel)}
     for kernel in sorted(cycles, key=lambda x: -cycles[x] * trace.kernels[x]):
-        found = monotonic() < end and choose_tile(kernel.problem, THOROUGH)
+        # The library launches cores by its own rule, and a better tile may want fewer.
+        options = replace(kernel.options, form=None, cores=trace.options.cores)
+        problem = kernel.problem.under(options) if kernel.options.form else kernel.problem
+        found = monotonic() < end and choose_tile(problem, THOROUGH)
         if found and found[1].cycles < cycles[kernel]:
-            best[kernel] = kernel_of(kernel.problem, *found)
+            best[kernel] = kernel_of(problem, *found)
     return trace.with_kernels(lambda kernel: best.get(kernel, kernel))

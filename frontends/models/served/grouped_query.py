@@ -10,7 +10,7 @@ from ascendsim.configs.dtypes import DType
 from ascendsim.models.layouts import Cut
 from ascendsim.models.served.linear import joined, linear
 from ascendsim.models.served.peers import among, gathered, summed
-from ascendsim.models.served.writer import Pass, Tensor, Writer
+from ascendsim.models.served.writer import PAGE_TOKENS, Pass, Tensor, Writer
 
 _FUSED_HEAD = 128  # The server's compiler joins the norms and the rope only for such heads.
 
@@ -126,5 +126,5 @@ class GroupedQuery:
             w(
                 "attention", *operands, into=(into,), layout="BNSD" if scales else None,
                 causal=queries > 1, window=self.window if slides else None,
-                k_scale=scales, v_scale=scales,
+                k_scale=scales, v_scale=scales, page_size=PAGE_TOKENS if at.earlier else None,
             )  # fmt: skip

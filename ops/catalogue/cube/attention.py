@@ -1,11 +1,13 @@
 """Flash attention over all keys, or those that a mask, a length or a window leaves.
 
-A tile's m is query rows, its n the keys of one step, and its k the depth of one multiply.
+A tile's m is query rows, its n the keys of one step, and its k the depth of one multiply. On A2 and
+A3, nL1 keys make a step, and the cube takes nL0 of them at a time.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 from ascendsim.configs.model import Device
@@ -18,7 +20,7 @@ from ascendsim.ops.catalogue.cube.attention_operands import (
     reading,
     too_many_heads,
 )
-from ascendsim.ops.catalogue.cube.attention_plan import Steps, merge_stage, plan, tiles
+from ascendsim.ops.catalogue.cube.attention_plan import Steps, is_staged, merge_stage, plan, tiles
 from ascendsim.ops.catalogue.cube.attention_quantised import (
     ExpandingFlash,
     lacked_dtypes,
@@ -28,13 +30,14 @@ from ascendsim.ops.catalogue.cube.attention_quantised import (
     widen,
     widens,
 )
+from ascendsim.ops.catalogue.cube.attention_staged import StagedFlash
 from ascendsim.ops.catalogue.cube.attention_steps import Blocks, Flash, Walk
 from ascendsim.ops.catalogue.cube.numbers import numbers_keyword
 from ascendsim.ops.ir.algorithm import Algorithm, Job
 from ascendsim.ops.ir.op import Call, Geometry, Keyword, Objection, Op, Page, declare
 from ascendsim.ops.ir.options import parse_count, parse_flag
 from ascendsim.ops.ir.program import Operand, Stage, TileClass
-from ascendsim.ops.ir.tensors import Shape, Spec, View
+from ascendsim.ops.ir.tensors import Shape, Spec, View, clip
 from ascendsim.ops.ir.tile_builder import TileBuilder
 
 
@@ -54,6 +57,13 @@ def _fetch(
     return [load(steps.keys, "L1")]
 
 
+def _load_piece(
+    t: TileBuilder, heads: Heads, steps: Steps, name: str, cache: View, keys: int, columns: int
+) -> Operand:
+    region, shape = heads.keys_of(cache, keys, steps.rows), (1, 1, 1, keys, columns)
+    return t.load(name, replace(region, shape=clip(shape, region.shape)), "L1", shape)
+
+
 def _tile(t: TileBuilder, job: Job, heads: Heads, rows: int, steps: Steps) -> None:
     blocks = Blocks(
         dtype=heads.q.dtype, scale=heads.scale, rows=steps.rows, keys=steps.keys, depth=heads.depth,
@@ -62,7 +72,12 @@ def _tile(t: TileBuilder, job: Job, heads: Heads, rows: int, steps: Steps) -> No
         head_start=heads.is_quantised,
     )  # fmt: skip
     flash = Flash(t, blocks, rows)
-    if terms := terms_of(heads, job.device):
+    if is_staged(heads, job.tile, job.device):
+        loads = (
+            partial(_load_piece, t, heads, steps, *x) for x in (("K", heads.k), ("V", heads.v))
+        )
+        flash = StagedFlash(t, blocks, rows, min(job.tile.n[0], steps.keys), *loads)
+    elif terms := terms_of(heads, job.device):
         scales = map(heads.scales_of, (heads.k_scale, heads.v_scale), (heads.depth, heads.width))
         flash = ExpandingFlash(t, blocks, rows, list(scales), heads.k.dtype, terms)
 
@@ -79,6 +94,8 @@ def _tile(t: TileBuilder, job: Job, heads: Heads, rows: int, steps: Steps) -> No
         marks=mask if heads.mask else None,
     ))  # fmt: skip
     flash.end(steps.targets)
+    if isinstance(flash, StagedFlash) and heads.causal and not heads.values_are_keys:
+        flash.drain()
 
 
 def _write(job: Job) -> Iterator[Stage]:

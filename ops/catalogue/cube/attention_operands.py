@@ -272,9 +272,8 @@ class Heads:
             (self.batch, self.heads, 1, self.span(self.rows), tensor.shape[3]),
             self.queries < self.keys,
         )
-        return picked(
-            tensor, shape, (batch, head, 0, key, last), (1, 1, 1, keys, shape[4]), index, is_cache
-        )
+        strides, tile = (batch, head, 0, key, last), (1, 1, 1, keys, shape[4])
+        return picked(tensor, shape, strides, tile, index, is_cache, bool(self.page_size))
 
 
 def _as_read(call: Call) -> tuple[Layout, View, View] | None:

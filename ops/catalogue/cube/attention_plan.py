@@ -24,6 +24,8 @@ from ascendsim.ops.ir.tiling import bands, stretches, tile_classes
 _BANDS = 4  # Tiles of unequal length fall into so many classes, each timed at its mean.
 _SAMPLES = 64  # On an axis, for that mean.
 _LONG_RUN_WAVES = 32
+_STAGED_KEYS, _PIECE_KEYS = 512, 128  # The library's step, and what its cube takes at once.
+_STEPS_OF_A_DIAGONAL = 4
 _STEPS_OF_A_TILE = 2  # What beginning and ending a tile costs, in steps over keys.
 _STEPS_OF_A_MERGE = 3  # What a stage that merges split keys costs, in the same steps.
 
@@ -58,12 +60,22 @@ def key_unit(heads: Heads, device: Device) -> int:
     return device.cube.fractal_rows * (peers if heads.is_quantised else 1)
 
 
+def can_stage(heads: Heads, device: Device) -> bool:
+    """Whether a step may be longer than L0C holds, since it passes through a workspace anyway."""
+    return not heads.is_quantised and device.transfer.path("L0C", "UB") is None
+
+
+def is_staged(heads: Heads, tile: CubeTile, device: Device) -> bool:
+    is_tall = min(tile.m[0], heads.rows) > device.cube.fractal_rows
+    return can_stage(heads, device) and (is_tall or tile.n[1] > tile.n[0])
+
+
 def plan(job: Job, heads: Heads) -> tuple[Shape, list[tuple[Box, Steps]], tuple[View, ...]]:
     """The stage's tile, its classes with the whole tiles first, and the partial results if any."""
     unit, memory = job.device.cube.fractal_rows, job.device.memory
     rows = min(job.tile.m[0], heads.rows)
     span = heads.span(rows)
-    keys = min(job.tile.n[0], round_up(span, unit))
+    keys = min(job.tile.n[is_staged(heads, job.tile, job.device)], round_up(span, unit))
     keys = round_up(keys, key_unit(heads, job.device)) if heads.is_quantised else keys
     steps, tiles = ceil_div(span, keys), heads.batch * heads.heads * ceil_div(heads.rows, rows)
     chunk = keys * ceil_div(steps, parts_of_keys(tiles, steps, job.cores))
@@ -162,6 +174,21 @@ def tiles(call: Call, device: Device, cores: int) -> Iterator[CubeTile]:
     heads, unit, memory = Heads(call), device.cube.fractal_rows, device.memory
     terms = terms_of(heads, device)
     terms, dtype = (terms, heads.k.dtype) if terms else (1, call.dtype)
+    for most_rows in (128, 64, 32) if can_stage(heads, device) and heads.rows > unit else ():
+        rows = even_extent(heads.rows, most_rows, unit)
+        span, most = heads.span(rows), memory.l1_bytes // 6 // dtype.bytes_of(heads.depth)
+        piece = even_extent(span, min(_PIECE_KEYS, most), unit)
+        # The library cuts a causal block's last step short. Shorter steps stand in for that.
+        is_ragged = heads.causal and heads.queries > _PIECE_KEYS
+        step = min(
+            _STAGED_KEYS, max(_PIECE_KEYS, span // _STEPS_OF_A_DIAGONAL) if is_ragged else span
+        )
+        pieces = ceil_div(even_extent(span, round_up(step, piece), piece), piece)
+        depth = even_extent(
+            heads.depth, memory.l0b_bytes // 2 // dtype.bytes_of(max(rows, piece)), unit
+        )
+        if 4 * rows // 2 * heads.width <= memory.ub_usable_bytes // 3:  # A vector core's results.
+            yield CubeTile((rows, rows), (depth, depth), (piece, pieces * piece))
     for most_rows, most_keys in sorted(
         product((128, 64, 32, 16), (1024, 512, 256, 128, 64, 32, 16)),
         key=lambda x: -(min(x[0], heads.rows) ** 1.5) * min(x[1], heads.span(x[0])),

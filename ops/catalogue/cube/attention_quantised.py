@@ -150,14 +150,14 @@ class ExpandingFlash(Flash):
             "P", lambda *seen: self._terms(softmax.exponentials(*seen)), reads, like, work
         )
 
-    def _update(self, new: Operand) -> None:
+    def _update(self, name: str, new: Operand) -> None:
         def update(old: Array, state: Array, sums: Array) -> Array:
             return faded_sum(old, state, self._joined(sums))
 
-        mixed, state = self.mixed[self.t.peer], self.state[self.t.peer]
+        mixed, state = self.mixed[self.t.peer, name], self.state[self.t.peer, name]
         self.t.vector("mixed", update, (mixed, state, new), mixed.spec, f"{self.joining} add")
 
-    def _values(self) -> Operand:
-        mixed = super()._values()
+    def _values(self, name: str) -> Operand:
+        mixed = super()._values(name)
         reads = mixed, scales_in_ub(self.t, "v scale", self.value_scales)
         return self.t.vector("mixed", _scaled, reads, mixed.spec, "mul")

@@ -63,7 +63,7 @@ class Softmax:
         scaling = t.each("muls", shape)
         for mark in marks:  # It is compared into bits, on which the scores are selected.
             scaling += t.each("cvt cmps", mark.shape, DType.FP16) + t.each("sel", shape)
-        peaks = t.along_rows(np.maximum, shape) + t.each("max add exp mul add dup*8", shape[:KEY])
+        peaks = t.along_rows(np.maximum, shape) + t.each("max add exp mul add dup", shape[:KEY])
         t.vector(name, self._next_state, reads, state.spec, scaling, peaks)
         return reads
 

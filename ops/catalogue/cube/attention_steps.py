@@ -13,7 +13,6 @@ from ascendsim.configs.dtypes import DType
 from ascendsim.ops.catalogue.cube.attention_operands import DEPTH, KEY, ROW
 from ascendsim.ops.catalogue.cube.attention_softmax import (
     FP32,
-    STATE_SIZE,
     ZERO,
     Softmax,
     faded_sum,
@@ -24,7 +23,7 @@ from ascendsim.ops.ir.program import Array, Operand, Region, Source
 from ascendsim.ops.ir.tensors import Spec
 from ascendsim.ops.ir.tile_builder import TileBuilder, part
 
-_VALUES_LAG, _UPDATE_LAG = 2, 3  # In steps: the cube has other work while a softmax is under way.
+VALUES_LAG, UPDATE_LAG = 2, 3  # In steps: the cube has other work while a softmax is under way.
 
 # Brings a step's keys or values into L1, at the builder's lag, in equal pieces along the keys.
 Fetch = Callable[[], Sequence[Operand]]
@@ -61,10 +60,16 @@ class Blocks:
 class Flash:
     def __init__(self, t: TileBuilder, blocks: Blocks, rows: int) -> None:
         self.t, self.blocks, self.rows = t, blocks, rows
-        self.state, self.mixed = dict[int, Operand](), dict[int, Operand]()
+        # By vector core, and by the slice of its rows.
+        self.state: dict[tuple[int, str], Operand] = {}
+        self.mixed: dict[tuple[int, str], Operand] = {}
 
     def _peers(self) -> Iterator[int]:
         return self.t.peers(ROW, self.rows, self.t.share_of(self.blocks.rows))
+
+    def _slices(self) -> Iterator[tuple[str, int]]:
+        """The rows that a vector core takes at once, each with what ends its buffers' names."""
+        return (("", own) for own in self._peers())
 
     def _lag(self, steps: int) -> int:
         self.t.lag = self.blocks.head_start + steps
@@ -86,15 +91,16 @@ class Flash:
         t, blocks = self.t, self.blocks
         self._lag(0)
         self._load_queries(queries)
-        for own in self._peers():
+        for name, own in self._slices():
             self._lag(0)
             wide = Spec((1, 1, own, 1, blocks.width), FP32)
             # Only the steps on an edge are masked, so that is paid for once, here.
-            masking = t.each("mask", (own, STATE_SIZE)) + t.each("sel", (own, blocks.keys))
+            masking = t.each("cvt muls add", (own, blocks.keys))
             first = t.load("sinks", sinks(own), "UB") if sinks else None
-            self.state[t.peer] = first_state(t, "state", own, first, masking * blocks.edges)
-            self._lag(_UPDATE_LAG)
-            self.mixed[t.peer] = t.vector("mixed", None, (ZERO,), wide, "dup")
+            work = masking * blocks.edges
+            self.state[t.peer, name] = first_state(t, f"state{name}", own, first, work)
+            self._lag(UPDATE_LAG)
+            self.mixed[t.peer, name] = t.vector(f"mixed{name}", None, (ZERO,), wide, "dup")
 
     def walk(self, walk: Walk) -> None:
         t, blocks, weights = self.t, self.blocks, {}
@@ -107,21 +113,21 @@ class Flash:
                 self._lag(0)
                 marks = [walk.marks(own)] if walk.marks else []
                 arrived = self._scores(t.move("S", part(scores, ROW, own), "UB"))
-                reads = softmax.advance("state", self.state[t.peer], arrived, marks)
+                reads = softmax.advance("state", self.state[t.peer, ""], arrived, marks)
                 found = self._weights(softmax, reads)
-                weights[t.peer] = t.move("P", found, "L1", arrives=t.lag + _VALUES_LAG)
+                weights[t.peer] = t.move("P", found, "L1", arrives=t.lag + VALUES_LAG)
 
             added = self._multiply_values(weights, walk.values() if walk.values else keys)
             for own in self._peers():
-                update_lag = self._lag(_VALUES_LAG) + _UPDATE_LAG - _VALUES_LAG
-                self._update(t.move("O", part(added, ROW, own), "UB", arrives=update_lag))
+                update_lag = self._lag(VALUES_LAG) + UPDATE_LAG - VALUES_LAG
+                self._update("", t.move("O", part(added, ROW, own), "UB", arrives=update_lag))
 
     def end(self, targets: Callable[[int], tuple[Region, Region | None]]) -> None:
         """For so many rows: where the result goes, and if it is partial, the log of its total."""
         t = self.t
-        for own in self._peers():
-            self._lag(_UPDATE_LAG)
-            (result, logs), reads = targets(own), (self._values(), self.state[t.peer])
+        for name, own in self._slices():
+            self._lag(UPDATE_LAG)
+            (result, logs), reads = targets(own), (self._values(name), self.state[t.peer, name])
             like = Spec(reads[0].shape, result.view.dtype)
             t.store("result", t.vector("result", normalised, reads, like, "div cvt"), result)
             if logs is not None:
@@ -133,7 +139,8 @@ class Flash:
 
     def _multiply_keys(self, keys: Sequence[Operand]) -> Operand:
         t, blocks = self.t, self.blocks
-        scores = t.sums("S", blocks.dtype, (1, 1, self.rows, blocks.keys, 1))
+        count = sum(piece.shape[KEY] for piece in keys)
+        scores = t.sums("S", blocks.dtype, (1, 1, self.rows, count, 1))
         for depth in t.loop(DEPTH, blocks.depth, blocks.depth_in_l0):
             left = t.move("Q", part(self.queries, DEPTH, depth), "L0A", summed=DEPTH)
             for piece in self._pieces(keys):
@@ -159,13 +166,13 @@ class Flash:
                     t.multiply(left, right, added, KEY)
         return added
 
-    def _update(self, new: Operand) -> None:
-        reads = self.mixed[self.t.peer], self.state[self.t.peer], new
-        self.t.vector("mixed", faded_sum, reads, new.spec, "mul add")
+    def _update(self, name: str, new: Operand) -> None:
+        reads = self.mixed[self.t.peer, name], self.state[self.t.peer, name], new
+        self.t.vector(f"mixed{name}", faded_sum, reads, new.spec, "mul add")
 
-    def _values(self) -> Operand:
+    def _values(self, name: str) -> Operand:
         """The weighted sum that a peer has found."""
-        return self.mixed[self.t.peer]
+        return self.mixed[self.t.peer, name]
 
 
 def _log_total(state: Array) -> Array:

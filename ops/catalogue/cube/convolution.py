@@ -226,26 +226,35 @@ def in_3d(view: View) -> View:
     return view if len(view.shape) == 5 else in_3d(view.unsqueezed(2))
 
 
+def as_stored(region: Region, device: Device) -> Region:
+    """Where the library keeps images in blocks of channels, a load has nothing to convert."""
+    is_blocked = "Conv" in device.library.formats
+    return replace(region, view=replace(region.view, format="NZ")) if is_blocked else region
+
+
 def _block(t: TileBuilder, job: Job, window: Window, shape: Shape) -> None:
     x, w, bias = cast(tuple[Any, ...], job.node.call.arguments)
     block, result = with_extent(shape, CHANNEL, 1), job.node.outputs[0]
     start = t.table("bias", window.bias(bias, block), "BT") if bias else None
     sums = t.sums("C", x.dtype, block, start, block)
+    # The chip steps through whole blocks of channels, a few taps at a time, and so pads no step.
+    pads_k = bool(x.dtype.bytes_of(shape[CHANNEL]) % job.device.memory.block_bytes)
     for channels in t.loop(CHANNEL, shape[CHANNEL], max(1, job.tile.k[0] // window.taps)):
         depth = channels * window.taps
         region, spanned = window.patch(in_3d(x), with_extent(shape, CHANNEL, channels))
         patch, filters = (
-            t.load("patch", region, "L1", spanned, spanned),
+            t.load("patch", as_stored(region, job.device), "L1", spanned, spanned),
             (depth, 1, 1, 1, 1, shape[FILTER]),
         )
         weights = t.load("weights", window.weights(in_3d(w), filters), "L1", filters, filters)
         pixels = Spec((depth, *block[1:FILTER], 1), x.dtype)
         t.multiply(
-            t.move("patch", patch, "L0A", window.unfolded, like=pixels),
-            t.move("weights", weights, "L0B"),
+            t.move("patch", patch, "L0A", window.unfolded, like=pixels, pads_k=pads_k),
+            t.move("weights", weights, "L0B", pads_k=pads_k),
             sums,
             CHANNEL,
             _rate(job.node.call) == "hf32",
+            pads_k=pads_k,
         )
     t.store(
         "C",

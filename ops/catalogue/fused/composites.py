@@ -192,7 +192,7 @@ elementwise(
 declare(
     Op(
         name="swiglu", family="elementwise", operands=UNARY, kinds="f", page=_FLOAT_PAGE,
-        geometry=_swiglu_geometry, keywords={"dim": axis_keyword()}, expand=_swiglu, by_rows=True,
+        geometry=_swiglu_geometry, keywords={"dim": axis_keyword()}, expand=_swiglu,
     )
 )  # fmt: skip
 

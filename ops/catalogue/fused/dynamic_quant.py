@@ -11,7 +11,6 @@ from ascendsim.ops.catalogue.fused.composites import (
     normalised,
     widened,
 )
-from ascendsim.ops.catalogue.move.parts import one_tile, part
 from ascendsim.ops.ir.graph import Builder
 from ascendsim.ops.ir.op import (
     BROADCASTS,
@@ -23,32 +22,15 @@ from ascendsim.ops.ir.op import (
     Page,
     declare,
 )
-from ascendsim.ops.ir.recipes import Emitter, Value
 from ascendsim.ops.ir.tensors import Spec, View
 
 _LARGEST_CODE = 127.0
 _LEAST_PEAK = 2.0**-119  # 127 over this is still finite, so a row of zeros gives zeros.
 
 
-def _read(emit: Emitter, call: Call, x: Value) -> Value:
-    if emit.library_routines and emit.device.vector.scalar_read_ns:
-        return emit.map("read as a scalar", None, [x], "scalar_read")
-    return x
-
-
-_READ = part("the read of a row's result", ("input",), _read, one_tile)
-
-
-def as_scalars(graph: Builder, of_rows: View) -> View:
-    """The library takes each row's result through the scalar unit, where it has no registers."""
-    result = graph.allocate(Spec(of_rows.shape, of_rows.dtype))
-    graph.place(_READ, [of_rows], [result], of_rows.shape)
-    return result
-
-
 def _quantised(graph: Builder, x: View) -> tuple[View, View]:
     """Codes and scales such that x is about code * scale."""
-    peak = as_scalars(graph, graph("amax", graph("abs", x), dim=-1, keepdim=True))
+    peak = graph("amax", graph("abs", x), dim=-1, keepdim=True)
     factor = divided(graph, _LARGEST_CODE, graph("maximum", peak, _LEAST_PEAK))
     # No instruction casts fp32 to int8. Rounding comes first, so the later hops are exact.
     codes = graph("cast", graph("mul", x, factor), out_dtype=DType.INT16, mode="RINT")

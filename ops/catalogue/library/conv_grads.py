@@ -20,6 +20,7 @@ from ascendsim.ops.catalogue.cube.convolution import (
     IMAGE,
     ROW,
     Window,
+    as_stored,
     conv_sizes,
     conv_stage,
     conv_tiles,
@@ -125,9 +126,11 @@ def _dw_block(t: TileBuilder, job: Job, window: Window, shape: Shape) -> None:
         for rows in t.loop(ROW, shape[ROW], tall):
             for columns in t.loop(COLUMN, shape[COLUMN], wide):
                 region, spanned = window.patch(in_3d(x), (shape[CHANNEL], 1, 1, rows, columns, 1))
-                patch = t.load("patch", region, "L1", spanned, spanned)
+                patch = t.load("patch", as_stored(region, job.device), "L1", spanned, spanned)
                 some = 1, 1, 1, rows, columns, filters
-                slopes = t.load("dY", window.output(in_3d(dy), some), "L1", some, some)
+                slopes = t.load(
+                    "dY", as_stored(window.output(in_3d(dy), some), job.device), "L1", some, some
+                )
                 unfolded = Spec((depth, 1, 1, rows, columns, 1), x.dtype)
                 reads = (
                     t.move("patch", patch, "L0A", window.unfolded, like=unfolded),

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from ascendsim.configs.dtypes import DType
 from ascendsim.ops.catalogue.fused.composites import widened
-from ascendsim.ops.catalogue.fused.dynamic_quant import as_scalars
 from ascendsim.ops.catalogue.library.declaring import ANYTHING, library_op, listed_op
 from ascendsim.ops.catalogue.library.moves import put_rows, zeroed
 from ascendsim.ops.catalogue.library.quantisers import quantised_by_row
@@ -78,8 +77,7 @@ def moe_unpermute(
     """Each token's weighted sum, plus its residuals. A row first gets its expert's bias."""
     picked = widened(graph, graph("index_select", rows, places, dim=0))
     factors = widened(graph, weights.unsqueezed(2))
-    if bias:  # MoeFinalizeRoutingV2 has this form. It waits for the scalar unit for each copy.
-        factors = as_scalars(graph, factors)
+    if bias:
         picked = graph("add", picked, widened(graph, graph("index_select", bias, chosen, dim=0)))
     weighted = graph("mul", picked, factors)
     # The sum keeps its axis, so that what follows lies in the same tiles.

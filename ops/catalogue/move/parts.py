@@ -133,13 +133,13 @@ def one_tile(at: Footprint) -> list[list[Term]]:
     return [[at.buffer("tile", at.call.dtype)]]
 
 
-def transposed(emit: Emitter, x: Value, instruction: str = "transpose") -> Value:
+def transposed(emit: Emitter, x: Value, instruction: str = "transpose", times: float = 1) -> Value:
     """Turns a tile over in UB, so that it leaves in the target's order. Values do not change:
     where each element goes is in the strides of the view that it is stored to."""
     if emit.has(instruction, x.dtype):
-        return emit.map("transpose", None, [x], instruction, scratch_tiles=1)
+        return emit.map("transpose", None, [x], f"{instruction}*{times}", scratch_tiles=1)
     words = x.dtype.size_bytes / DType.FP32.size_bytes  # Bits are only moved, so none is emulated.
-    mix = f"{instruction}*{words}"
+    mix = f"{instruction}*{words * times}"
     return emit.map("transpose", None, [x], mix, scratch_tiles=words, costed_as=DType.FP32)
 
 
@@ -150,8 +150,13 @@ def _transpose(emit: Emitter, call: Call, x: Value) -> Value:
     rows = (source.shape[axis] for axis in call.keywords["turned"])
     ragged = [n for n in rows if x.dtype.bytes_of(n) % block_bytes]
     in_blocks = (x.dtype.bits == 16 and not ragged) or "by_blocks" in call.keywords
-    if in_blocks and ragged:  # Profiles of TransData show a cost for each such row, however short.
-        x = emit.map("align rows", None, [x], f"scalar*{1 / max(ragged):.9f}")
+    short = [n for n in ragged if x.dtype.bytes_of(n) < emit.device.transfer.line_bytes]
+    # They are loaded together. The scalar unit then steps through them, a block at least for each.
+    if in_blocks and short and emit.device.vector.operands_in == "ub":
+        issue = emit.device.scalar.issue_ns / emit.device.vector.scalar_element_ns
+        row_bytes = x.dtype.bytes_of(max(short))
+        x = emit.map("align rows", None, [x], f"scalar*{issue / max(short):.9f}")
+        return transposed(emit, x, "reorder", max(1, block_bytes / row_bytes))
     general = emit.library_routines and not in_blocks and emit.has("reorder", DType.FP32)
     return transposed(emit, x, "reorder" if general else "transpose")
 

@@ -13,13 +13,15 @@ import numpy as np
 
 from ascendsim.configs.dtypes import DType
 from ascendsim.configs.model import Device
-from ascendsim.ops.ir.program import Array, VectorWork
+from ascendsim.ops.ir.program import Array, ScalarWork, VectorWork
 from ascendsim.ops.ir.recipes import parse_mix
 from ascendsim.ops.ir.tensors import Shape
 
 RECORD = DType.UINT64
 WAYS = 4  # How many sorted lists one merge instruction takes.
 _FIRST_RUN = 32  # How many elements the first sorting instruction puts in order.
+# An estimate of a pass of a radix selection: a byte of each key, its count, and those that stay.
+_COUNTING = "shift and*2 cmp*2 add*8 sel gather*4"
 _SIGN = np.uint32(1 << 31)
 
 
@@ -58,6 +60,7 @@ class SortRun:
     keep: int
     dtype: DType
     descending: bool
+    by_radix: bool = False  # The kept ones are first found by counting, a byte of the key a pass.
     carried: None = None
 
     def compute(self, axes: Shape, *tiles: Array) -> Array:
@@ -66,17 +69,29 @@ class SortRun:
             records = np.sort(records, within)[(slice(None),) * within + (slice(self.keep),)]
         return records
 
-    def work(self, shape: Shape, axes: Shape, device: Device) -> tuple[VectorWork, ...]:
-        """One pass sorts 32 at a time, and each further one merges four lists, of
-        which only the first `keep` records matter. An outer axis is transposed first."""
+    def work(
+        self, shape: Shape, axes: Shape, device: Device
+    ) -> tuple[VectorWork | ScalarWork, ...]:
+        """An outer axis is transposed first."""
         length = prod(shape[axis] for axis in axes)
-        rows, sort = prod(shape) // length, parse_mix("sort")
-        work = [VectorWork(sort, DType.FP32, rows, length, rows, 3)]
+        rows, work = prod(shape) // length, list[VectorWork | ScalarWork]()
         if axes and prod(shape[axes[0] + 1 :]) > 1:
             work.append(VectorWork(parse_mix("transpose"), self.dtype, rows, length, 1, 2))
-        run = _FIRST_RUN
-        while run < length:
-            live = max(1, length * min(run, self.keep) // run)
-            work.append(VectorWork(sort, DType.FP32, rows, live, rows, 4))
-            run *= WAYS
-        return tuple(work)
+        if self.by_radix and self.keep < length:
+            passes = rows * self.dtype.size_bytes
+            work.append(VectorWork(parse_mix(_COUNTING), DType.INT32, passes, length, passes, 2))
+            work.append(ScalarWork("vector.radix_pass_ns", passes))
+            length = self.keep
+        return (*merge_sort(rows, length, self.keep), *work)
+
+
+def merge_sort(rows: int, length: int, keep: int) -> tuple[VectorWork, ...]:
+    """One pass sorts 32 at a time, and each further one merges four lists, of which only the
+    first `keep` records matter."""
+    sort, run = parse_mix("sort"), _FIRST_RUN
+    work = [VectorWork(sort, DType.FP32, rows, length, rows, 3)]
+    while run < length:
+        live = max(1, length * min(run, keep) // run)
+        work.append(VectorWork(sort, DType.FP32, rows, live, rows, 4))
+        run *= WAYS
+    return tuple(work)

@@ -77,7 +77,9 @@ def _delivered(emit: Emitter, call: Call, records: Value) -> tuple[Value, ...]:
 
 def _sort_runs(emit: Emitter, call: Call, x: Value) -> tuple[Value, ...]:
     keywords, (axis,) = call.keywords, emit.reduced
-    routine = SortRun(keywords["run"], keywords["keep"], x.dtype, keywords["descending"])
+    routine = SortRun(
+        keywords["run"], keywords["keep"], x.dtype, keywords["descending"], keywords["radix"]
+    )
     index = emit.index(axis - len(x.shape), x.shape[axis])
     shape = with_extent(x.shape, axis, keywords["keep"])
     return _delivered(emit, call, emit.along_rows("sort", routine, [x, index], RECORD, shape, 1))
@@ -174,7 +176,6 @@ def _topk_geometry(call: Call) -> Geometry:
 def _topk(
     graph: Builder, x: View, k: int, dim: int | None, largest: bool, algo: str
 ) -> tuple[View, ...]:
-    """An estimate: RADIX_SELECT is timed as MERGE_SORT."""
     return _sort(graph, x, -1 if dim is None else dim, k, largest, "both", algo == "RADIX_SELECT")
 
 

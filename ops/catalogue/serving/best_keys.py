@@ -9,7 +9,7 @@ import numpy as np
 
 from ascendsim.configs.dtypes import DType
 from ascendsim.ops.catalogue.cube.attention_operands import BATCH, DEPTH, KEY
-from ascendsim.ops.catalogue.reduce.records import RECORD, SortRun, indices_in, records_of
+from ascendsim.ops.catalogue.reduce.records import RECORD, indices_in, merge_sort, records_of
 from ascendsim.ops.catalogue.serving.reach import Reach
 from ascendsim.ops.catalogue.serving.sparse_operands import QUERY
 from ascendsim.ops.ir.algorithm import Job, spread
@@ -77,7 +77,7 @@ class Best:
         t, keys = self.t, sum(x.shape[KEY] for x in scores)
         places = Coordinate(QUERY, 1), Coordinate(KEY, keys)
         numbering = t.each("dup adds*2" + " cvt mul" * bool(scales), (keys,))
-        sorting = SortRun(keys, keys, FP32, True).work((keys,), (0,), t.device)
+        sorting = merge_sort(1, keys, keys)
         reads = self._held[t.peer], *places, scales or _ONE, *scores
         self._become(compute, reads, numbering, sorting, self._merging(keys))
 

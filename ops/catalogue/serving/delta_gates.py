@@ -58,7 +58,7 @@ def _gated_rms_norm(graph: Builder, x: View, gate: View, gamma: View, epsilon: f
 declare(Op(
     name="delta_gates", family="elementwise", operands=("a", "b", "a_log", "dt_bias"),
     uniform=("a", "b"), kinds="f", geometry=_gates_geometry, page=FLOAT_PAGE, expand=_gates,
-    objections=all_floats, by_rows=True,
+    objections=all_floats,
 ))  # fmt: skip
 declare(Op(
     name="l2_norm", family="normalisation", operands=("x",), uniform=("x",), kinds="f",

@@ -13,7 +13,7 @@ import numpy as np
 
 from ascendsim.configs.dtypes import DType
 from ascendsim.ops.catalogue.common import parse_real
-from ascendsim.ops.catalogue.reduce.records import SortRun
+from ascendsim.ops.catalogue.reduce.records import merge_sort
 from ascendsim.ops.catalogue.signatures import (
     FLOAT_PAGE,
     by_column,
@@ -24,7 +24,7 @@ from ascendsim.ops.catalogue.signatures import (
 from ascendsim.ops.ir.graph import Node
 from ascendsim.ops.ir.op import Call, Geometry, Keyword, Op, declare
 from ascendsim.ops.ir.options import parse_choice, parse_count, parse_flag
-from ascendsim.ops.ir.program import Array, Operand, Region, Stage, VectorWork
+from ascendsim.ops.ir.program import Array, Operand, Region, Stage
 from ascendsim.ops.ir.tensors import Shape, Spec, View, ceil_div
 from ascendsim.ops.ir.tile_builder import TileBuilder
 from ascendsim.ops.ir.tiling import tile_classes
@@ -79,10 +79,6 @@ def _weights(call: Call, scores: Array, chosen: Array) -> Array:
     return np.asarray(weights / total * np.float32(call.keywords["scale"]))
 
 
-def _sorting(t: TileBuilder, tokens: int, length: int, kept: int) -> tuple[VectorWork, ...]:
-    return SortRun(length, kept, FP32, True).work((tokens, length), (1,), t.device)
-
-
 def _tile(t: TileBuilder, job: VectorJob, bias: list[Operand], shape: Shape) -> None:
     call, (tokens, experts) = job.node.call, shape
     k, score, groups = (call.keywords[name] for name in ("k", "score", "groups"))
@@ -94,9 +90,9 @@ def _tile(t: TileBuilder, job: VectorJob, bias: list[Operand], shape: Shape) -> 
     scores = t.vector("scores", partial(_scores, score), (logits,), Spec(shape, FP32), work)
 
     t.buffer("records and their merge", "UB", FP32, (4 * tokens, experts))
-    work = t.each("add", shape) * len(bias) + _sorting(t, tokens, experts, k)
+    work = t.each("add", shape) * len(bias) + merge_sort(tokens, experts, k)
     if kept := call.keywords["top_groups"]:
-        work += t.each("gather add", (tokens, 2 * groups)) + _sorting(t, tokens, groups, kept)
+        work += t.each("gather add", (tokens, 2 * groups)) + merge_sort(tokens, groups, kept)
     few = Spec((tokens, k), DType.INT32)
     chosen = t.vector("chosen", partial(_chosen, call), (scores, *bias), few, work, "gather")
 

@@ -10,6 +10,7 @@ from ascendsim.ops.ir.options import Options
 from ascendsim.ops.ir.program import Stage
 from ascendsim.ops.ir.trace import Kernel
 from ascendsim.ops.rules.judgement import Judgement
+from ascendsim.ops.stacks.library.plan import LibraryPlan
 from ascendsim.ops.stacks.library.startup import LibraryStartup
 from ascendsim.ops.stacks.library.tiling import library_tiling
 from ascendsim.ops.stacks.pypto.rules.judge import PyptoJudge
@@ -22,6 +23,7 @@ class LibraryStack(Stack):
 
     name = "static"
     judge_type = PyptoJudge
+    plan_type = LibraryPlan
 
     def judge(self, kernel: Kernel, device: Device) -> Judgement:
         return judge_kernel(kernel, device)
