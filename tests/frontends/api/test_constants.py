@@ -181,7 +181,7 @@ import pypto
 @pypto.frontend.jit
 def norm(x: pypto.Tensor(), out: pypto.Tensor()):
     pypto.set_vec_tile_shapes(32, 256)
-    powers = x.exp().reshape([65536, 8])
+    powers = x.exp().reshape([4, 131072])
     out[:] = (powers * 2.0).sqrt().reshape([2048, 256])
 
 if __name__ == "__main__":

@@ -106,7 +106,7 @@ def test_its_stack_judges_it():
 
 
 def test_it_is_tuned_over_a_site_of_its_own_kind_within_its_stacks_rules():
-    x = np.zeros((48 * 8, 256), np.float32)
+    x = np.zeros((48 * 64, 256), np.float32)
     times = {n: sim.simulate(Words("abs", x, rows=n)).time_us for n in (1, 2, 4)}
     unjudged = sim.simulate(Words("abs", x, rows=8, runtime="static")).time_us
     assert unjudged < sim.simulate(Words("abs", x, rows=4, runtime="static")).time_us

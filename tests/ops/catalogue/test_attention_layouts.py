@@ -63,7 +63,8 @@ def test_heads_first_does_the_same_work_as_tokens_first():
     by_token = timed(*[(1, 4096, 32, 128)] * 2)
     by_head = timed(*[(1, 32, 4096, 128)] * 2, layout="BNSD")
     assert by_head.pipes["CUBE"].busy_us == pytest.approx(by_token.pipes["CUBE"].busy_us)
-    assert by_head.time_us == pytest.approx(by_token.time_us, rel=0.1)
+    # With tokens first, each head of 256 B is a burst of its own, and a burst costs 41 B more.
+    assert 1 <= by_token.time_us / by_head.time_us <= 1 + 41 / 256
 
 
 def test_a_heads_keys_are_one_long_burst_only_with_heads_first():

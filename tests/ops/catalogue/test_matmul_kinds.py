@@ -145,14 +145,15 @@ def test_narrow_weights_cross_hbm_at_their_own_size(dtype, bits):
     assert result.traffic.hbm_bytes == pytest.approx(4096 * 8192 * bits / 8, rel=0.02)
 
 
-def test_a_large_fp4_product_reaches_the_950prs_published_rate():
+def test_the_librarys_large_fp4_product_comes_near_the_950prs_peak():
     x = sim.spec((8192, 8192), "fp4_e2m1")
     scales = (sim.spec(shape, "fp8e8m0") for shape in ((8192, 128, 2), (128, 8192, 2)))
     for result in (
-        sim.simulate("matmul", x, x, device="950pr"),
-        sim.simulate("scaled_mm", x, x, *scales, device="950pr"),
+        sim.simulate("matmul", x, x, device="950pr", force=True),
+        sim.simulate("scaled_mm", x, x, *scales, device="950pr", force=True),
     ):
-        assert 1550 < 2 * 8192**3 / result.time_us / 1e6 < 1690
+        peak_us = 8192**3 / (32 * 16384 * 1650)  # Cores, MACs a cycle, and MHz.
+        assert 0.92 < peak_us / result.time_us < 1
 
 
 @pytest.mark.parametrize(("dtype", "bias", "split", "words"), [

@@ -57,7 +57,7 @@ def test_experts_are_chosen_from_the_best_groups(ours):
 def test_gating_shares_a_few_tokens_among_the_cores():
     def time_us(tokens):
         given = sim.spec((tokens, 256), "bf16"), sim.spec(256, "bf16")
-        return sim.simulate("moe_gating", *given, k=8, score="sigmoid", force=True).time_us
+        return sim.simulate("moe_gating", *given, k=8, score="sigmoid", force=True).aicore_us
 
     assert time_us(48) < 2 * time_us(1)
 
@@ -72,7 +72,8 @@ def test_routing_waits_for_the_scalar_unit():
     assert by_token.time_us > together.time_us + 3 * a_wait_each_us
     rows, places = sim.spec((tokens, 64), "bf16"), sim.spec((tokens, 1), "int32")
     given = rows, places, sim.spec(places.shape, "bf16")
-    assert sim.simulate("moe_unpermute", *given, bias=rows, chosen=places).time_us > a_wait_each_us
+    biased = sim.simulate("moe_unpermute", *given, bias=rows, chosen=places, force=True)
+    assert biased.time_us > a_wait_each_us
 
 
 def test_tokens_go_to_their_experts_and_come_back(ours):

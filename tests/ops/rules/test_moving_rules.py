@@ -147,8 +147,8 @@ def test_time_does_not_grow_with_a_table_that_is_only_indexed(op):
         "index_select": (0, i(512)), "gather": (0, i(512, 128)), "index_add_": (0, i(512), rows),
         "scatter_": (0, i(512, 128), rows), "scatter_update": (-2, i(4, 128), rows),
     }[op]  # fmt: skip
-    # Both are larger than gather's 512 x 128 requests of 128 B, so no pick meets another in L2.
-    small, large = (sim.simulate(op, f(n, 128), *operands) for n in (20_000, 10_000_000))
+    # Both are several times the size of L2, so no pick finds a line that another has brought.
+    small, large = (sim.simulate(op, f(n, 128), *operands) for n in (1_000_000, 10_000_000))
     assert small.time_us == pytest.approx(large.time_us, rel=0.02)
 
 

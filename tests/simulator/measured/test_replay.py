@@ -12,10 +12,13 @@ from support import DATA, ROOT, command
 
 import ascendsim as sim
 from ascendsim.configs.loader import with_figures
+from ascendsim.ops.ir.form import COMPILED
+from ascendsim.ops.ir.options import Options
 from ascendsim.simulator.measured.calibration import folds_of
 from ascendsim.simulator.measured.reading import own_workload, read_measurements
 from ascendsim.simulator.measured.replay import predict, replay
 from ascendsim.simulator.measured.scores import scores
+from ascendsim.simulator.measured.workload import Workload
 
 PROFILE = DATA / "kernel_details.csv"
 
@@ -74,10 +77,12 @@ def test_pyptos_kernels_are_replayed_under_its_runtime():
 
 
 def test_the_launch_is_no_one_sources_offset():
-    total = sim.simulate(
-        "sum", sim.spec(12288, "fp32"), dim=0, cores=48, cache="in-model", force=True
-    )
-    assert total.time_us < 2 * 3.68  # As a GPT's training step measured it.
+    total = Workload(
+        "sum", (sim.spec(12288, "fp32"),), (("dim", 0),),
+        Options(cores=48, cache="in-loop", force=True, form=COMPILED),
+    )  # fmt: skip
+    # As a GPT's training step measured it, compiled for its shape and with its code in L2.
+    assert predict(total, sim.device("a2"), True).time_us < 2 * 3.68
     how = {"device": "950dt", "cache": "in-model"}
     int8, bf16 = (
         [sim.spec(x, dtype) for x in ((32, 7168), (7168, 4096))] for dtype in ("int8", "bf16")

@@ -27,10 +27,11 @@ def test_an_age_counts_the_bytes_since_that_code_last_began():
     assert list(code_ages_bytes(launches)) == [inf, inf, 210, 3000, 3201]
 
 
-def test_each_core_that_gets_a_tile_fetches_the_code():
+def test_each_core_that_is_launched_fetches_the_code():
     x, launch = sim.spec(10 * 1024, "fp32"), A2.launch
-    wanted = launch.code_fetch_us + 9 * launch.code_fetch_per_core_us
-    assert fetch_us("add", x, x, cores=40, tile=(1024,)) == pytest.approx(wanted)
+    for cores, launched in ((None, 10), (40, 40)):  # There are ten tiles.
+        wanted = launch.code_fetch_us + (launched - 1) * launch.code_fetch_per_core_us
+        assert fetch_us("add", x, x, cores=cores, tile=(1024,)) == pytest.approx(wanted)
 
 
 def test_a_reduction_has_longer_code():
