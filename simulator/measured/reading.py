@@ -101,6 +101,7 @@ def _check_titles(table: Table, wanted: Collection[str]) -> None:
     for title in (x for x in table.titles if column_key(x) not in (*wanted, *_OPTIONAL)):
         words = re.findall(r"[a-z]+", title.lower())
         meant = get_close_matches(column_key(title), absent, cutoff=0.8 if own else 0.9)
+        meant += ["timer"] * (own and column_key(title).startswith("timer"))
         if own and len(words) <= 2:
             meant += [_HINTS[word] for word in words if _HINTS.get(word) in absent]
         if meant := [key for key in meant if key not in (*_SYNONYMS["id"], "source")]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
@@ -16,6 +17,7 @@ TIMERS_US = {"profiler": 0.0, "events": 2.5, "host": 30.0}
 COUNTER_COLUMNS = {column_key(f"{name}_time(us)"): name for name in COUNTERS}
 _LEAST_KERNEL_US, _LEAST_BUSY_SHARE = 20, 1 / 3
 TELLING = f"busy for a third of a kernel of {_LEAST_KERNEL_US} us or more"
+_NUMBER = re.compile(r"\d[\d.,]*([eE][-+]?\d{1,2})?")
 _SLACK = 1.1  # A pipe that was busy for longer than its kernel ran has a corrupt counter.
 
 
@@ -33,8 +35,9 @@ def read_counters(
     """For each row. A profile is of use without them, so unreadable ones are left out."""
     read = {}
     for key, cells in columns.items():
+        numbers = [(line, x if _NUMBER.fullmatch(x) else "") for line, x in cells]
         with suppress(InputError):
-            read[COUNTER_COLUMNS[key]] = durations(table, cells)
+            read[COUNTER_COLUMNS[key]] = durations(table, numbers)
     found: list[dict[str, float] | None] = []
     for place, time_us in enumerate(times_us):
         busy = {name: us for name, column in read.items() if (us := column[place]) is not None}

@@ -50,6 +50,8 @@ def counters_us(timing: Timing, device: Device) -> dict[str, float]:
             issuing = step.cost.issue_cycles or issue_cycles * (
                 1 if in_registers else _issues(step)
             )
+            if costed.stage.is_paced and step.instruction.pipe == "MTE1":
+                issuing = 0  # A multiply's set-up includes that of its moves.
             cycles[f"{kinds[step.pipe]}_scalar"] += uses * times * (issuing + waited)
             cycles["aiv_vec"] -= uses * times * waited
     if timing.as_tasks:  # They move from core to core.
@@ -58,8 +60,12 @@ def counters_us(timing: Timing, device: Device) -> dict[str, float]:
     is_general = any(x.costed.stage.general for x in timing.uses)
     keys = (key for key in SETUPS if not (is_general and key == "operator_setup_us"))
     setup = sum(timing.delays.cycles.get(f"launch.{key}", 0) for key in keys)
+    # Issuing delays nothing on the timeline, so its sum may come to more than the kernel took.
+    most = timing.cycles
     return {
-        name: (x / count + setup * name.endswith("scalar")) / device.clock_mhz if count else 0.0
+        name: min(x / count + setup * name.endswith("scalar"), most) / device.clock_mhz
+        if count
+        else 0.0
         for name, x in cycles.items()
         for count in [cores[name[:3]]]
     }

@@ -98,6 +98,8 @@ def _facts(problem: Problem) -> dict[str, Fact]:
         "is_by_rows": False,
         "broadcasts": len({x.elements for x in call.tensors} - {1}) > 1,
     }
+    if isinstance(dim := call.keywords.get("dim"), int):
+        facts["on_last_axis"] = dim in (-1, len(call.tensors[0].shape) - 1)
     if (node := problem.rules.written) and problem.rules.on_cube:
         m, groups = node.call.op.algorithm.sizes(node.call)[0], call.keywords.get("groups")
         return facts | {"m": m, "groups": groups or 1}
@@ -110,6 +112,7 @@ def _facts(problem: Problem) -> dict[str, Fact]:
         return facts | {
             "m": m, "batch": prod(batch), "k_a_core": k / plan.cores,
             "k_bytes": product.dtype.bytes_of(k), "b_trans": product.b.strides[0] == 1,
+            "is_plain": not (product.bias or product.scale is not None or product.relu),
             "result": problem.rules.graph.outputs[0].dtype,
         }  # fmt: skip
     if (geometry := call.op.geometry(call)).reduced:

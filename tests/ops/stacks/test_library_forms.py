@@ -94,6 +94,23 @@ def test_a_form_changes_no_value(device):
     np.testing.assert_array_equal(places, np.argsort(-x)[:, :5])
 
 
+@pytest.mark.parametrize("device", ["a2", "950pr"])
+@pytest.mark.parametrize("more", [{"bias": sim.spec(128, "fp32")}, {"relu": True}])
+def test_a_matmul_that_cannot_be_split_is_still_spread_over_cores(device, more):
+    run = library("matmul", bf16(128, 16384), bf16(16384, 128), device=device, **more)
+    assert run.cores.used >= 8
+
+
+@pytest.mark.parametrize("device", ["a2", "950pr"])
+def test_picks_along_the_last_axis_are_not_shared_out_as_rows(device):
+    def time_us(rows):
+        return library(
+            "index_select", bf16(rows, 1024), 1, sim.spec(40000, "int32"), device=device
+        ).time_us
+
+    assert time_us(32) < 1.2 * time_us(31)
+
+
 def test_an_int8_matmul_to_bf16_is_scaled_on_a2s_vector_cores():
     a, b, scale = sim.spec((512, 512), "int8"), sim.spec((512, 512), "int8"), sim.spec(512, "fp32")
     fixpipe, vector = (library("matmul", a, b, scale=scale, out_dtype=x) for x in ("fp16", "bf16"))

@@ -5,7 +5,7 @@ import json
 from itertools import product
 
 import pytest
-from support import command
+from support import ROOT, command
 
 import ascendsim as sim
 from ascendsim.configs.loader import published_device, with_figures
@@ -122,6 +122,29 @@ def test_what_a_timer_adds_is_fitted_apart_from_the_chip(tmp_path):
     )
     command("calibrate", "t.csv", "-d", "a2", "--out", "board.toml", cwd=tmp_path)
     assert "timer" not in (tmp_path / "board.toml").read_text()
+
+
+def test_no_pipe_is_busy_for_longer_than_its_kernel():
+    for row in read_measurements(ROOT / "data" / "a3_kernels.csv"):
+        ours = predict(row.workload, sim.device(row.device), True)
+        assert 0 <= min(ours.pipes_us.values()) < max(ours.pipes_us.values()) <= ours.time_us
+
+
+@pytest.mark.parametrize("cell", ["abc", "-30", "N/A"])
+def test_a_bad_counter_leaves_those_of_other_rows(cell, tmp_path):
+    rows = [
+        "op,inputs,dtypes,median_us,aiv_vec_time(us)",
+        f"exp,64,fp32,90,{cell}",
+        "exp,9,fp32,90,50",
+    ]
+    (tmp_path / "t.csv").write_text("\n".join(rows))
+    assert [x.counters_us for x in read_measurements(tmp_path / "t.csv")] == [None, {"aiv_vec": 50}]
+
+
+def test_a_slip_in_the_title_timer_is_refused(tmp_path):
+    (tmp_path / "t.csv").write_text("op,inputs,dtypes,median_us,timers\nexp,64,fp32,90,host\n")
+    with pytest.raises(sim.SimError, match="timer"):
+        read_measurements(tmp_path / "t.csv")
 
 
 def test_an_unknown_timer_is_named(tmp_path):
