@@ -38,6 +38,41 @@ def run(program, folder):
     return done.stdout
 
 
+def identity(program, folder):
+    """Equal for programs that do the same. None for one that writes a file, which a later one may read."""
+    text = program if isinstance(program, str) else " ".join(map(str, program))
+    if re.search(r"--(out|report|save|patch|trace)|\.save\(", text):
+        return None
+    files = (folder / x for x in re.findall(r"(?:examples|tests)/[\w./-]+", text))
+    return text, *(x.read_bytes() for x in files if x.is_file())
+
+
+@pytest.mark.docs
+def test_the_programs_in_the_docs_of_the_releases_still_run(tmp_path):
+    tested = {identity(x, ROOT) for path in PAGES for x in programs(path.read_text("utf-8"))}
+    for release in ("56503dc", "e315822"):
+        archive = subprocess.run(["git", "archive", release], capture_output=True, cwd=ROOT)
+        if archive.returncode:
+            pytest.skip("this clone lacks the release")
+        (folder := tmp_path / release).mkdir()
+        wanted = ("README.md", "docs", "examples", "tests")
+        subprocess.run(["tar", "x", *wanted], input=archive.stdout, cwd=folder, check=True)
+        found = []
+        for path in [folder / "README.md", *(folder / "docs").glob("*.md")]:
+            found += programs(page := path.read_text("utf-8"))
+            for text in blocks(page, "toml"):
+                (folder / "chip.toml").write_text(text)
+                assert sim.device(folder / "chip.toml").name == "chip"
+        for script in (folder / "examples").glob("*.py"):
+            is_kernel = script.stem.endswith("_kernel") or script.stem.startswith("triton_")
+            command_words = "ascendsim", "kernel", f"examples/{script.name}"
+            found.append(command_words if is_kernel else script.read_text())
+        for program in found:
+            if (key := identity(program, folder)) is None or key not in tested:
+                run(program, folder)
+                tested.add(key)
+
+
 @pytest.mark.parametrize("path", PAGES, ids=lambda page: page.name)
 @pytest.mark.docs
 def test_a_page(path, tmp_path):
@@ -60,25 +95,6 @@ def test_a_page(path, tmp_path):
         assert all(row.workload for row in read_measurements(tmp_path / "rows.csv"))
     for link in re.findall(r"\]\(([^)#:]+)[)#]", page):
         assert (path.parent / link).exists(), link
-
-
-@pytest.mark.parametrize("release", ["e315822", "56503dc"])
-@pytest.mark.docs
-def test_the_programs_in_the_docs_of_a_release_still_run(release, tmp_path):
-    archive = subprocess.run(["git", "archive", release], capture_output=True, cwd=ROOT)
-    if archive.returncode:
-        pytest.skip("this clone lacks the release")
-    wanted = ("README.md", "docs", "examples", "tests")
-    subprocess.run(["tar", "x", *wanted], input=archive.stdout, cwd=tmp_path, check=True)
-    for path in [tmp_path / "README.md", *(tmp_path / "docs").glob("*.md")]:
-        for program in programs(page := path.read_text("utf-8")):
-            run(program, tmp_path)
-        for text in blocks(page, "toml"):
-            (tmp_path / "chip.toml").write_text(text)
-            assert sim.device(tmp_path / "chip.toml").name == "chip"
-    for script in (tmp_path / "examples").glob("*.py"):
-        is_kernel = script.stem.endswith("_kernel") or script.stem.startswith("triton_")
-        run(("ascendsim", "kernel", script) if is_kernel else script.read_text(), tmp_path)
 
 
 @pytest.mark.parametrize(
