@@ -23,7 +23,7 @@ from ascendsim.ops.ir.tiling import bands, stretches, tile_classes
 
 _BANDS = 4  # Tiles of unequal length fall into so many classes, each timed at its mean.
 _SAMPLES = 64  # On an axis, for that mean.
-_LONG_RUN_WAVES = 32
+_LONG_RUN_WAVES, _LONG_RUN_QUERIES = 32, 1 << 15
 _STAGED_KEYS, _PIECE_KEYS = 512, 128  # The library's step, and what its cube takes at once.
 _STEPS_OF_A_DIAGONAL = 4
 _STEPS_OF_A_TILE = 2  # What beginning and ending a tile costs, in steps over keys.
@@ -109,7 +109,7 @@ def plan(job: Job, heads: Heads) -> tuple[Shape, list[tuple[Box, Steps]], tuple[
     coarse = tiles > _BANDS * job.cores or (heads.is_ragged and heads.causal and heads.rows > rows)
     most = _BANDS // 2 if coarse else _BANDS
     # In a long run, bands of whole waves keep the cores in step, so that one stands for all.
-    is_long = tiles >= _LONG_RUN_WAVES * job.cores
+    is_long = tiles >= _LONG_RUN_WAVES * job.cores or heads.queries >= _LONG_RUN_QUERIES
     to_a_wave = job.cores // gcd(job.cores, heads.batch * heads.heads * parts) if is_long else 1
     axes = (
         bands(heads.batch, 1, most if heads.is_ragged else 1), stretches(heads.heads, 1),
