@@ -13,6 +13,7 @@ from triton_kernels import example
 import ascendsim as sim
 from ascendsim import pypto
 from ascendsim.api import site_tuner, trying
+from ascendsim.configs.loader import with_figures
 from ascendsim.host.scripts import named_kernel, run_script, tune_script
 from ascendsim.ops.ir.compile_cost import CompileCost
 from ascendsim.simulator.values.sameness import agree, random_bytes
@@ -257,7 +258,10 @@ def test_a_tensor_that_is_read_again_from_hbm_is_told_with_its_line():
                 out[n, i * 2048 :] = x[i * 2048 : i * 2048 + 2048].amax(-1, True)
 
     shapes = (32768, 4096), (2, 32768, 1)
-    step = kinds_of(twice, *(sim.spec(x, "fp32") for x in shapes), runtime="static")["reread"]
+    # At this efficiency it is at its roofline, which counts both reads.
+    device = with_figures(sim.device("a2"), {"bandwidth.hbm_efficiency": 0.99}, "")
+    operands = (sim.spec(x, "fp32") for x in shapes)
+    step = kinds_of(twice, *operands, runtime="static", device=device)["reread"]
     assert step["source"].endswith(f":{twice.__code__.co_firstlineno + 4}")
     assert step["cause"].startswith("512 MiB come from HBM again")
 
