@@ -41,13 +41,8 @@ from ascendsim.ops.ir.reduction import reduction_work
 from ascendsim.ops.ir.tensors import Shape, Spec, ceil_div, round_up, with_extent
 from ascendsim.ops.ir.tiling import Arena, flags, stretches
 
-_PIPES = {
-    "L1": "MTE1",
-    "L0C": "FIXP",
-    "REG": "FIXP",
-    "UB": "MTE3",
-    "WORKSPACE": "MTE2",
-}  # By where data leaves.
+# By where data leaves.
+_PIPES = {"L1": "MTE1", "L0C": "FIXP", "REG": "FIXP", "UB": "MTE3", "WORKSPACE": "MTE2"}
 _BY_FRACTALS = ("L1", "L0A", "L0B", "L0C")
 
 

@@ -93,20 +93,15 @@ class CubeWriter:
         classes = tile_classes(space, tile, partial(self.tiles.body, self._block))
         # A band of A stays in L2 while B streams past it. A wave should be about square.
         rows = max(1, round((cores * layout.block_n / layout.block_m) ** 0.5))
-        if self.product.b.size_bytes / prod(self.product.b.shape[1:-2]) > (
-            kept_bytes := self._kept_bytes
-        ):
+        # Of L2, for an operand that should stay there while the other passes.
+        kept_bytes = 0.75 * self.device.cache.full_hit_share * self.device.memory.l2_bytes
+        if self.product.b.size_bytes / prod(self.product.b.shape[1:-2]) > kept_bytes:
             # B comes from HBM again for each band, so the bands are as tall as L2 allows.
             rows = max(
                 rows, int(kept_bytes // self.product.dtype.bytes_of(layout.block_m * space[0]))
             )
         band = self.m_axis, min(rows, ceil_div(space[-2], layout.block_m))
         return self.tiles.stage("cube", cores, tile, classes, band=band)
-
-    @property
-    def _kept_bytes(self) -> float:
-        """Of L2, for an operand that should stay there while the other passes."""
-        return 0.75 * self.device.cache.full_hit_share * self.device.memory.l2_bytes
 
     def _helpers(
         self, epilogue: Pipeline, asked: Shape | None, buffers: int | None

@@ -269,10 +269,8 @@ class _Objective:
     def _residuals(self, point: Array, total_cycles: Array) -> Array:
         """Their squares add up to a loss that is quadratic in small errors, and grows a little
         slower than large ones."""
-        model, errors = (
-            self._model,
-            self._with_sweeps(np.log(total_cycles.clip(1) / self._measured)),
-        )
+        model = self._model
+        errors = self._with_sweeps(np.log(total_cycles.clip(1) / self._measured))
         spread = np.expm1(_LOSS_POWER * np.log1p((errors / _TYPICAL_ERROR) ** 2)) / _LOSS_POWER
         robust = np.sign(errors) * _TYPICAL_ERROR * np.sqrt(self._weights * spread)
         return np.concatenate([robust, model.firmness * (point - model.start)])

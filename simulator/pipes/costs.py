@@ -182,17 +182,15 @@ def _to_l0(target: Operand, work: MoveWork, memory: str, device: Device) -> Cost
     rates = {"L0A": cube.l0a_bytes_per_cycle, "L0B": cube.l0b_bytes_per_cycle}
     moved = elements = prod(target.shape)
     if memory in rates:  # Whole fractals move.
-        depth = max(1, int(device.memory.block_bytes / size) * work.pads_k)
+        depth = max(1, int(device.memory.block_bytes / size)) if work.pads_k else 1
         moved = round_up(work.k, depth) * round_up(elements // work.k, cube.fractal_rows)
     rate = rates.get(memory, cube.table_bytes_per_cycle) / size
     return Cost(cube.l0_issue_cycles + moved / rate, elements / rate, cube.l0_latency_cycles)
 
 
 def _multiply(work: CubeWork, device: Device) -> Cost:
-    cube, depth = (
-        device.cube,
-        max(1, 8 * device.memory.block_bytes // work.dtype.bits * work.pads_k),
-    )
+    cube = device.cube
+    depth = max(1, 8 * device.memory.block_bytes // work.dtype.bits) if work.pads_k else 1
     rows, rate = cube.fractal_rows, cube.rate(work.rate)
     padded = round_up(work.m, rows) * round_up(work.n, rows) * round_up(work.k, depth)
     return Cost(cube.startup_cycles + padded / rate, work.m * work.k * work.n / rate)

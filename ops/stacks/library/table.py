@@ -49,9 +49,8 @@ class Cut(_Entry):
     blocks: tuple[Block, ...] = ()
     small_blocks: tuple[Block, ...] = ()
     filled_waves: int = 0  # With fewer waves of blocks, they are made lower to fill the last.
-    units: tuple[
-        tuple[float, int], ...
-    ] = ()  # A share of up to so many columns is rounded to this.
+    # Each pair is the most columns of a share, and the multiple that such a share is rounded to.
+    units: tuple[tuple[float, int], ...] = ()
     block: Block = (0, 0)  # The largest, among those that an algorithm lists.
 
 
