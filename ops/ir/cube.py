@@ -19,6 +19,10 @@ def fractal(dtype: DType, device: Device) -> int:
     return max(device.cube.fractal_rows, 8 * device.memory.block_bytes // dtype.bits)
 
 
+def sums_dtype(factors: DType) -> DType:
+    return DType.FP32 if factors.kind == "f" else DType.INT32
+
+
 def capacities(device: Device) -> dict[str, int]:
     memory = device.memory
     return {

@@ -19,7 +19,7 @@ import numpy as np
 from ascendsim.configs.dtypes import DType, parse_dtype
 from ascendsim.configs.model import Device
 from ascendsim.ops.ir.conversions import widened
-from ascendsim.ops.ir.cube import capacities, rounded
+from ascendsim.ops.ir.cube import capacities, rounded, sums_dtype
 from ascendsim.ops.ir.program import (
     Array,
     Body,
@@ -249,7 +249,7 @@ class TileBuilder:
         frame: Shape | None = None,
     ) -> Operand:
         """Opens a block of L0C, for products of `dtype`."""
-        wide = DType.FP32 if dtype.kind == "f" else DType.INT32
+        wide = sums_dtype(dtype)
         held = self.buffer(name, "L0C", wide, shape, frame)
         self.emit("start block", "CUBE", (start or Constant(0, wide, wide),), held)
         return held

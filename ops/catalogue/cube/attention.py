@@ -23,6 +23,7 @@ from ascendsim.ops.catalogue.cube.attention_operands import (
 from ascendsim.ops.catalogue.cube.attention_plan import Steps, is_staged, merge_stage, plan, tiles
 from ascendsim.ops.catalogue.cube.attention_quantised import (
     ExpandingFlash,
+    StagedRoundingFlash,
     lacked_dtypes,
     scales_in_ub,
     terms_of,
@@ -64,22 +65,28 @@ def _load_piece(
     return t.load(name, replace(region, shape=clip(shape, region.shape)), "L1", shape)
 
 
-def _tile(t: TileBuilder, job: Job, heads: Heads, rows: int, steps: Steps) -> None:
+def _flash(t: TileBuilder, job: Job, heads: Heads, rows: int, steps: Steps) -> Flash:
+    terms = terms_of(heads, job.device)
     blocks = Blocks(
-        dtype=heads.q.dtype, scale=heads.scale, rows=steps.rows, keys=steps.keys, depth=heads.depth,
-        width=heads.width, depth_in_l0=job.tile.k[0], keys_in_l0=steps.keys_in_l0,
-        edges=heads.causal + bool(heads.window and heads.queries > 1),
+        dtype=(heads.k if terms else heads.q).dtype, scale=heads.scale, rows=steps.rows,
+        keys=steps.keys, depth=heads.depth, width=heads.width, depth_in_l0=job.tile.k[0],
+        keys_in_l0=steps.keys_in_l0, edges=heads.causal + bool(heads.window and heads.queries > 1),
         head_start=heads.is_quantised,
     )  # fmt: skip
-    flash = Flash(t, blocks, rows)
-    if is_staged(heads, job.tile, job.device):
-        loads = (
-            partial(_load_piece, t, heads, steps, *x) for x in (("K", heads.k), ("V", heads.v))
-        )
-        flash = StagedFlash(t, blocks, rows, min(job.tile.n[0], steps.keys), *loads)
-    elif terms := terms_of(heads, job.device):
-        scales = map(heads.scales_of, (heads.k_scale, heads.v_scale), (heads.depth, heads.width))
-        flash = ExpandingFlash(t, blocks, rows, list(scales), heads.k.dtype, terms)
+    scales = [*map(heads.scales_of, (heads.k_scale, heads.v_scale), (heads.depth, heads.width))]
+    if not is_staged(heads, job.tile, job.device):
+        if terms:
+            return ExpandingFlash(t, blocks, rows, scales=scales, count=terms)
+        return Flash(t, blocks, rows)
+    keys, values = (
+        partial(_load_piece, t, heads, steps, *x) for x in (("K", heads.k), ("V", heads.v))
+    )
+    staged = t, blocks, rows, min(job.tile.n[0], steps.keys), keys, values
+    return StagedRoundingFlash(*staged, scales=scales, count=1) if terms else StagedFlash(*staged)
+
+
+def _tile(t: TileBuilder, job: Job, heads: Heads, rows: int, steps: Steps) -> None:
+    flash = _flash(t, job, heads, rows, steps)
 
     def mask(own: int) -> Operand:
         region = heads.mask_of(own, steps.keys, steps.rows)

@@ -62,7 +62,8 @@ def key_unit(heads: Heads, device: Device) -> int:
 
 def can_stage(heads: Heads, device: Device) -> bool:
     """Whether a step may be longer than L0C holds, since it passes through a workspace anyway."""
-    return not heads.is_quantised and device.transfer.path("L0C", "UB") is None
+    is_one_term = heads.rounds_queries or not heads.is_quantised
+    return is_one_term and device.transfer.path("L0C", "UB") is None
 
 
 def is_staged(heads: Heads, tile: CubeTile, device: Device) -> bool:

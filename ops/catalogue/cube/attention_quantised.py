@@ -9,6 +9,7 @@ one term of the cache's type, which is quicker and less exact.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +18,8 @@ from ascendsim.configs.model import Device
 from ascendsim.ops.catalogue.common import EVERY_DTYPE
 from ascendsim.ops.catalogue.cube.attention_operands import DEPTH, HEAD, KEY, Heads
 from ascendsim.ops.catalogue.cube.attention_softmax import FP32, Softmax, faded_sum, shape_of_scores
-from ascendsim.ops.catalogue.cube.attention_steps import Blocks, Flash
+from ascendsim.ops.catalogue.cube.attention_staged import StagedFlash
+from ascendsim.ops.catalogue.cube.attention_steps import Flash
 from ascendsim.ops.ir.op import Call, Objection
 from ascendsim.ops.ir.program import Array, Constant, Operand, Region, Source
 from ascendsim.ops.ir.tensors import Spec, with_extent
@@ -80,23 +82,15 @@ def _row_peaks(q: Array, scales: Array) -> Array:
     return np.asarray(np.abs(_scaled(q, scales)).max(-1, keepdims=True))
 
 
-class ExpandingFlash(Flash):
+class _Coding(Flash):
     """The keys' scales go into the queries, and the values' scales into the result."""
 
-    def __init__(
-        self,
-        t: TileBuilder,
-        blocks: Blocks,
-        rows: int,
-        scales: Sequence[Region | None],
-        codes: DType,
-        count: int,
-    ) -> None:
-        super().__init__(t, blocks, rows)
-        self.codes, self.count = codes, count
+    def __init__(self, *flash: Any, scales: Sequence[Region | None], count: int) -> None:
+        super().__init__(*flash)
+        self.codes, self.count = self.blocks.dtype, count
         self.expanding, self.joining = _MIXES[count]
         self.key_scales, self.value_scales = scales
-        self.peaks, self.terms = dict[int, Operand](), dict[int, Operand]()
+        self.peaks = dict[tuple[int, str], Operand]()
 
     def _terms(self, fractions: Array) -> Array:
         """Of numbers from -1 to 1."""
@@ -112,32 +106,20 @@ class ExpandingFlash(Flash):
     def _query_terms(self, q: Array, scales: Array, peaks: Array) -> Array:
         return self._terms(_scaled(q, scales) / np.where(peaks == 0, 1, peaks))
 
-    def _load_queries(self, queries: Callable[[int], Region]) -> None:
+    def _coded_queries(self, name: str, queries: Region) -> Operand:
         t = self.t
-        for own in self._peers():
-            t.lag = 0  # The terms are made while the cube is still on the tile before.
-            q = t.load("Q", queries(own), "UB")
-            reads = q, scales_in_ub(t, "k scale", self.key_scales)
-            work = t.each("cvt mul abs", q.shape) + t.along_rows(np.maximum, q.shape)
-            like = Spec(with_extent(q.shape, DEPTH, 1), FP32)
-            peaks = self.peaks[t.peer] = t.vector("peaks", _row_peaks, reads, like, work)
-            like = Spec(with_extent(q.shape, HEAD, self.count), self.codes)
-            work = t.each(self.expanding, q.shape)
-            terms = t.vector("terms", self._query_terms, (*reads, peaks), like, work)
-            self.terms[t.peer] = t.move("Q", terms, "L1", arrives=self.blocks.head_start)
+        t.lag = 0  # The terms are made while the cube is still on the tile before.
+        q = t.load("Q", queries, "UB")
+        reads = q, scales_in_ub(t, "k scale", self.key_scales)
+        work = t.each("cvt mul abs", q.shape) + t.along_rows(np.maximum, q.shape)
+        like = Spec(with_extent(q.shape, DEPTH, 1), FP32)
+        peaks = self.peaks[t.peer, name] = t.vector(f"peaks{name}", _row_peaks, reads, like, work)
+        like = Spec(with_extent(q.shape, HEAD, self.count), self.codes)
+        work = t.each(self.expanding, q.shape)
+        return t.vector("terms", self._query_terms, (*reads, peaks), like, work)
 
-    def _multiply_keys(self, keys: Sequence[Operand]) -> Operand:
-        t, blocks = self.t, self.blocks
-        scores = t.sums("S", self.codes, (1, self.count, self.rows, blocks.keys, 1))
-        for depth in t.loop(DEPTH, blocks.depth, blocks.depth_in_l0):
-            right = t.move("K", part(keys[0], DEPTH, depth), "L0B", summed=DEPTH)
-            for _ in self._peers():
-                left = t.move("Q", part(self.terms[t.peer], DEPTH, depth), "L0A", summed=DEPTH)
-                t.multiply(left, right, scores, DEPTH)
-        return scores
-
-    def _scores(self, sums: Operand) -> Operand:
-        reads, like = (sums, self.peaks[self.t.peer]), Spec(with_extent(sums.shape, HEAD, 1), FP32)
+    def _scores(self, name: str, sums: Operand) -> Operand:
+        reads, like = (sums, self.peaks[self.t.peer, name]), Spec(with_extent(sums.shape, HEAD, 1), FP32)
         return self.t.vector(
             "scores", lambda s, peaks: self._joined(s) * peaks, reads, like, self.joining
         )
@@ -155,9 +137,40 @@ class ExpandingFlash(Flash):
             return faded_sum(old, state, self._joined(sums))
 
         mixed, state = self.mixed[self.t.peer, name], self.state[self.t.peer, name]
-        self.t.vector("mixed", update, (mixed, state, new), mixed.spec, f"{self.joining} add")
+        self.t.vector(f"mixed{name}", update, (mixed, state, new), mixed.spec, f"{self.joining} add")
 
     def _values(self, name: str) -> Operand:
         mixed = super()._values(name)
         reads = mixed, scales_in_ub(self.t, "v scale", self.value_scales)
-        return self.t.vector("mixed", _scaled, reads, mixed.spec, "mul")
+        return self.t.vector(f"mixed{name}", _scaled, reads, mixed.spec, "mul")
+
+
+class ExpandingFlash(_Coding):
+    def _load_queries(self, queries: Callable[[int], Region]) -> None:
+        t, self.terms = self.t, dict[int, Operand]()
+        for own in self._peers():
+            terms = self._coded_queries("", queries(own))
+            self.terms[t.peer] = t.move("Q", terms, "L1", arrives=self.blocks.head_start)
+
+    def _multiply_keys(self, keys: Sequence[Operand]) -> Operand:
+        t, blocks = self.t, self.blocks
+        scores = t.sums("S", self.codes, (1, self.count, self.rows, blocks.keys, 1))
+        for depth in t.loop(DEPTH, blocks.depth, blocks.depth_in_l0):
+            right = t.move("K", part(keys[0], DEPTH, depth), "L0B", summed=DEPTH)
+            for _ in self._peers():
+                left = t.move("Q", part(self.terms[t.peer], DEPTH, depth), "L0A", summed=DEPTH)
+                t.multiply(left, right, scores, DEPTH)
+        return scores
+
+
+class StagedRoundingFlash(_Coding, StagedFlash):
+    """With one term, the steps can be as long as over a wide cache."""
+
+    slices_in_ub = 12  # It holds the queries too, and the scores both as sums and scaled.
+
+    def _load_queries(self, queries: Callable[[int], Region]) -> None:
+        terms = dict[int, Operand]()
+        for name, own in self._slices():
+            self._hand_over("Q", terms, self._coded_queries(name, queries(own)))
+        self._lag(0)
+        self.queries = self._take_over("Q", terms)

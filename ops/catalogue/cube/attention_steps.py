@@ -45,7 +45,7 @@ class Walk(NamedTuple):
 class Blocks:
     """What all the blocks of a stage have in common."""
 
-    dtype: DType
+    dtype: DType  # That the cube multiplies.
     scale: float
     rows: int  # Of a whole block.
     keys: int  # Of a step.
@@ -112,7 +112,7 @@ class Flash:
             for own in self._peers():
                 self._lag(0)
                 marks = [walk.marks(own)] if walk.marks else []
-                arrived = self._scores(t.move("S", part(scores, ROW, own), "UB"))
+                arrived = self._scores("", t.move("S", part(scores, ROW, own), "UB"))
                 reads = softmax.advance("state", self.state[t.peer, ""], arrived, marks)
                 found = self._weights(softmax, reads)
                 weights[t.peer] = t.move("P", found, "L1", arrives=t.lag + VALUES_LAG)
@@ -148,7 +148,7 @@ class Flash:
                 t.multiply(left, right, scores, DEPTH)
         return scores
 
-    def _scores(self, sums: Operand) -> Operand:
+    def _scores(self, name: str, sums: Operand) -> Operand:
         return sums
 
     def _weights(self, softmax: Softmax, reads: tuple[Source, ...]) -> Operand:

@@ -108,6 +108,36 @@ def test_rounded_queries_are_quicker_and_less_exact(device, exact):
     assert rounded.time_us < wide.time_us
 
 
+@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize("latent", [False, True])
+def test_rounded_queries_take_long_steps_through_the_workspace(latent, exact):
+    q = normal(2, 3, 30, 576)  # Rows of several sizes, which the vector cores take in slices.
+    q *= np.geomspace(0.1, 1, 30).astype(q.dtype)[:, None]
+    k, v = ((30 * normal(2, 700, 1, n, seed=n)).clip(-127, 127).astype(np.int8) for n in (576, 512))
+    k_scale, v_scale = (0.02 + np.abs(normal(1, n, dtype=np.float32)) / 60 for n in (576, 512))
+    given = {"value_size": 512} if latent else {"v": v, "v_scale": v_scale}
+    result = sim.simulate(
+        "attention", q, k, k_scale=k_scale, causal=True, round_queries=True, exact=exact, cores=2,
+        cube_tile=((64, 64), (192, 192), (128, 512)), **given,
+    )  # fmt: skip
+    keys = k.astype(np.float32) * k_scale
+    values = keys[..., :512] if latent else v.astype(np.float32) * v_scale
+    wanted = expected(q, keys, values, outside_window(3, 700, 700, [700]))
+    # The weights are rounded to 127ths of a step's peak, so the small ones are a few percent off.
+    misses = np.linalg.norm(result.output.astype(np.float32) - wanted, axis=-1)
+    assert (misses < 0.06 * np.linalg.norm(wanted, axis=-1)).all()
+
+
+@pytest.mark.parametrize("heads", [16, 32, 128])
+def test_a_latent_cache_of_int8_is_read_sooner_than_a_wide_one(heads):
+    def time_us(dtype):
+        q, k = sim.spec((48, 2, heads, 576), "bf16"), sim.spec((48, 4096, 1, 576), dtype)
+        how = {"value_size": 512, "round_queries": dtype == "int8", "cache": "in-model"}
+        return sim.simulate("attention", q, k, causal=True, device="a3", **how).time_us
+
+    assert time_us("int8") < 0.8 * time_us("bf16")
+
+
 @pytest.mark.parametrize("device", ["a2", "950dt"])
 def test_a_core_keeps_the_state_of_one_tile_while_it_begins_the_next(device):
     q, k, v = (normal(2, 64, 2, 16, seed=n) for n in range(3))
