@@ -37,11 +37,14 @@ class Hccl(Frozen):
     """What the vendor's library of collectives costs besides the links."""
 
     start_us: Amount
-    peer_us: Amount  # For each die that it talks to directly.
+    peer_us: Amount  # For each die that it talks to directly, in a scatter and again in a gather.
+    one_step_most_bytes: Count  # An all_reduce of no more pays that once.
     exchange_peer_us: Amount  # The same in an all_to_all, which works through them in pairs.
     aiv_start_us: Amount  # The two for a collective that runs on the vector cores.
     aiv_peer_us: Amount
     aiv_most_share_bytes: Count  # With more for each die, it falls back to the usual way.
+    aiv_most_summed_share_bytes: Count  # The same for one that sums.
+    aiv_any_size_dies: Count  # Among so many neighbours it never falls back.
     wait_peer_us: Amount  # In a model, for each direct peer: the dies do not arrive together.
     staging_gb_s: Rate  # The input is first copied to a buffer that the peers can reach.
     # The factor on a transfer that adds to a share off a block's edge.

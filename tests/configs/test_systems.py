@@ -30,7 +30,7 @@ def test_files_extend_one_another_and_a_device_can_name_one(tmp_path):
     (tmp_path / "chip.toml").write_text('extends = "a2"\nsystem = "child.toml"')
     usual, hccl = sim.simulate("all_reduce", X, dies=8), load_system("a2").hccl
     changed = sim.simulate("all_reduce", X, dies=8, device=tmp_path / "chip.toml")
-    more_us = 1000 - hccl.start_us - 7 * hccl.peer_us
+    more_us = 1000 - hccl.start_us - 2 * 7 * hccl.peer_us  # A scatter and a gather.
     assert changed.time_us == pytest.approx(usual.time_us + more_us)
     assert "expect" in str(usual)
     assert "extrapolated" in str(changed)

@@ -70,19 +70,27 @@ def _scatter(name: str, tiers: Sequence[Tier], whole_bytes: float, cost: float =
     return [_leg(name, tier, n, cost) for tier, n in zip(tiers, left, strict=True)]
 
 
+def _on_vector_cores(call: Call, system: System, share_bytes: float) -> bool:
+    hccl, sums = system.hccl, "scatter" in call.op.collective.steps
+    most_bytes = hccl.aiv_most_summed_share_bytes if sums else hccl.aiv_most_share_bytes
+    ranks = call.keywords["dies"] * call.keywords["stride"]
+    return call.keywords["aiv"] and (share_bytes <= most_bytes or ranks <= hccl.aiv_any_size_dies)
+
+
 def _start_us(call: Call, system: System, share_bytes: float, peers: int) -> dict[str, float]:
-    hccl, steps = system.hccl, call.op.collective.steps
-    if call.keywords["aiv"] and share_bytes <= hccl.aiv_most_share_bytes:
-        return {
-            "hccl.aiv_start_us": hccl.aiv_start_us,
-            "hccl.aiv_peer_us": hccl.aiv_peer_us * peers * len(steps),
-        }
+    """In each step a die signals to each of its peers."""
+    hccl, steps, input_bytes = system.hccl, call.op.collective.steps, call.tensors[0].size_bytes
+    # Sums are made in the buffer that the peers can reach. A gather then takes them out of it, and
+    # else a copy.
+    staged_bytes = input_bytes + share_bytes * (steps[-1] == "scatter")
+    staging_us = {"hccl.staging_gb_s": staged_bytes / hccl.staging_gb_s / 1e3}
+    if _on_vector_cores(call, system, share_bytes):
+        signals_us = hccl.aiv_peer_us * peers * len(steps)
+        return {"hccl.aiv_start_us": hccl.aiv_start_us, "hccl.aiv_peer_us": signals_us} | staging_us
     each = "exchange_peer_us" if "exchange" in steps else "peer_us"
-    return {
-        "hccl.start_us": hccl.start_us,
-        f"hccl.{each}": getattr(hccl, each) * peers,
-        "hccl.staging_gb_s": call.tensors[0].size_bytes / hccl.staging_gb_s / 1e3,
-    }
+    signals = peers * (len(steps) if input_bytes > hccl.one_step_most_bytes else 1)
+    signals_us = getattr(hccl, each) * signals
+    return {"hccl.start_us": hccl.start_us, f"hccl.{each}": signals_us} | staging_us
 
 
 def _routed(call: Call, system: System, peers: dict[str, int]) -> Exchange:

@@ -47,10 +47,19 @@ def test_transfers_take_their_bytes_and_rounds(op, dies, stride, expected_us):
     assert time_us(op, 1_920_000, dies, stride=stride) == pytest.approx(expected_us, abs=0.05)
 
 
-def test_a_start_counts_each_partner_and_the_copy():
+@pytest.mark.parametrize(
+    ("op", "size", "signals", "copied"),
+    [
+        ("all_reduce", 1_920_000, 2 * (7 + 2), 1_920_000),
+        ("all_reduce", 256 * 1024, 7 + 2, 256 * 1024),  # HCCL's source takes it in one step.
+        ("reduce_scatter", 1_920_000, 7 + 2, 1_920_000 + 60_000),
+        ("all_gather", 1_920_000, 7 + 2, 60_000),
+    ],
+)
+def test_a_start_counts_each_partner_in_each_step_and_the_copies(op, size, signals, copied):
     changes = {"hccl.start_us": 30, "hccl.peer_us": 5, "hccl.staging_gb_s": 100}
-    more_us = time_us("all_reduce", 1_920_000, 32, changes) - time_us("all_reduce", 1_920_000, 32)
-    assert more_us == pytest.approx(30 + 5 * (7 + 2) + 19.2, abs=0.05)
+    more_us = time_us(op, size, 32, changes) - time_us(op, size, 32)
+    assert more_us == pytest.approx(30 + 5 * signals + copied / 100e3, abs=0.05)
 
 
 def test_the_pieces_of_a_large_tensor_use_both_levels_at_once():
@@ -74,6 +83,23 @@ def test_the_vector_cores_run_only_small_ones():
 
     assert saved_us(8 * 465 * 1024) > 100  # Measured: 30 us, and 155 for the next.
     assert saved_us(8 * 596 * 1024) == 0
+
+
+@pytest.mark.parametrize(
+    ("op", "share_kib", "dies", "device", "is_taken"),
+    [
+        ("all_reduce", 1024, 16, "a3", True),
+        ("all_reduce", 1025, 16, "a3", False),
+        ("all_to_all", 513, 16, "a3", False),
+        ("all_reduce", 8192, 8, "a2", True),
+        ("reduce_scatter", 257, 16, "a2", False),
+    ],
+)
+def test_the_vector_cores_take_what_hccls_source_gives_them(op, share_kib, dies, device, is_taken):
+    usual, asked = (
+        run(op, dies * share_kib * 1024, dies, device=device, aiv=x) for x in (False, True)
+    )
+    assert (asked.time_us < usual.time_us) == is_taken
 
 
 @pytest.mark.parametrize("op", OPS)
