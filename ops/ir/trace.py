@@ -132,7 +132,7 @@ class Launch(NamedTuple):
     issue: Issue = Issue.CALL
     part: int = 0  # See `Pipeline`.
     times: int = 1  # It runs so many times in a row.
-    overlaps: bool = False  # A collective that the die does not wait for until it needs the result.
+    overlaps: bool = False  # The die does not wait for it until it needs the result.
 
 
 @dataclass

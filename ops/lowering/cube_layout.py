@@ -10,7 +10,14 @@ from typing import Any
 from ascendsim.configs.dtypes import DType
 from ascendsim.configs.errors import InputError
 from ascendsim.configs.model import Device
-from ascendsim.ops.ir.cube import ACCUMULATOR_BYTES, MX_BLOCK, SCALE_BYTES, capacities, fractal, sums_dtype
+from ascendsim.ops.ir.cube import (
+    ACCUMULATOR_BYTES,
+    MX_BLOCK,
+    SCALE_BYTES,
+    capacities,
+    fractal,
+    sums_dtype,
+)
 from ascendsim.ops.ir.graph import Node
 from ascendsim.ops.ir.options import CubeTile
 from ascendsim.ops.ir.program import Array, Picks, Region

@@ -1,7 +1,8 @@
 """A trace on the wall's clock, with its host, its links and its pipeline.
 
 The host issues launches in order, and runs ahead of the die. A collective holds the die, unless
-it overlaps: then only what reads its result waits for it, and whatever needs its ports.
+it overlaps: then only what reads its result waits for it, and whatever needs its ports. Kernels
+that overlap run likewise, one after another on a second stream.
 """
 
 from __future__ import annotations
@@ -16,6 +17,8 @@ from ascendsim.configs.model import Host
 from ascendsim.ops.ir.trace import Issue, Trace
 from ascendsim.simulator.schedule.pipeline import Span, Task, pipelined, step_us_of
 from ascendsim.simulator.schedule.timing import Timing
+
+_SECOND_STREAM = frozenset({"second stream"})  # It is held as a port is.
 
 
 class Cost(NamedTuple):
@@ -74,7 +77,8 @@ class Playing:
         self.host_us = self.die_us = self.done_us = 0.0  # Until when each is busy.
         self.compute_us = self.communication_us = 0.0
         self._ports_us = defaultdict[Hashable, float](float)
-        self._arriving_us: dict[int, float] = {}  # By storage, for results that overlap.
+        # By storage, for results that overlap: when each is there, and whether links bring it.
+        self._arriving: dict[int, tuple[float, bool]] = {}
 
     def play(self, parts: Sequence[int]) -> Iterator[Played]:
         """A launch that runs several times in a row is one long entry."""
@@ -83,20 +87,25 @@ class Playing:
             call_us, called_us = self._issue_us[launch.issue], self.host_us
             self.host_us += call_us * launch.times
             start_us = free_us = max(self.die_us, called_us + call_us)
-            if self._arriving_us:
+            is_collective = awaits_links = bool(ports)
+            if self._arriving:
                 touched = (x.storage for x in launch.reads + launch.writes if x)
-                start_us = max([free_us, *(self._arriving_us.get(x, 0) for x in touched)])
+                arrivals = filter(None, map(self._arriving.get, touched))
+                start_us, awaits_links = max([(free_us, is_collective), *arrivals])
+            ports = _SECOND_STREAM if launch.overlaps and ports is None else ports
             if ports:
                 start_us = max(start_us, *(self._ports_us[port] for port in ports))
             end_us = max(start_us + run_us * launch.times, self.host_us + run_us)
             self.done_us = max(self.done_us, end_us)
             self._ports_us.update(dict.fromkeys(ports or (), end_us))
             if launch.overlaps:
-                self._arriving_us |= {x.storage: end_us for x in launch.writes if x}
+                self._arriving |= {x.storage: (end_us, is_collective) for x in launch.writes if x}
             else:
                 self.die_us = end_us
-                self.communication_us += start_us - free_us + run_us * launch.times * bool(ports)
-                self.compute_us += run_us * launch.times * (not ports)
+                waited_us, ran_us = start_us - free_us, run_us * launch.times
+                on_links_us = waited_us * awaits_links + ran_us * is_collective
+                self.communication_us += on_links_us
+                self.compute_us += waited_us + ran_us - on_links_us
             yield Played(place, called_us, self.host_us, start_us, end_us)
 
 

@@ -9,7 +9,7 @@ from ascendsim.configs.dtypes import DType
 from ascendsim.models.layouts import Cut
 from ascendsim.models.served.grouped_query import cache_scales
 from ascendsim.models.served.latent import Indexer, turned
-from ascendsim.models.served.linear import by_head, linear
+from ascendsim.models.served.linear import by_head, input_of, linear
 from ascendsim.models.served.peers import gathered, summed
 from ascendsim.models.served.writer import Pass, Tensor, Writer
 
@@ -37,18 +37,35 @@ class Compressed:
     def write(self, w: Writer, x: Tensor, at: Pass) -> Tensor:
         x = gathered(w, x)
         with w.between_graphs():
-            low_q = w.norm(linear(w, x, "q_a_proj", self.q_rank), "q_a_norm")
-            q = linear(w, low_q, "q_b_proj", self.heads * self.depth)
-            q = w("rms_norm", q.view(-1, self.depth)).view(*q.shape)
-            kv = w.norm(linear(w, x, "kv_proj", self.depth), "kv_norm")
-            turned(w, q, self.heads, self.rotary)
-            turned(w, kv, 1, self.rotary)
-            w("cache_tokens", w.given((at.rows,), DType.INT32), kv)
+            low_q, q = self._front(w, at, x)
             mixed = self._attend(w, at, x, low_q, q).view(at.rows, self.heads * self.depth)
             turned(w, mixed, self.heads, self.rotary)
             each = mixed.shape[1] // self.groups
             low = by_head(w, mixed, w.weight("o_a_proj", self.groups, each, self.group_rank))
             return summed(w, linear(w, low, "o_b_proj", x.shape[1]))
+
+    def _front(self, w: Writer, at: Pass, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The queries, before and after their second matrix.
+
+        The new keys are made beside them, on the vector cores while they need the cube, and on the
+        cube while they need the vector cores.
+        """
+        for_q = input_of(w, x, "q_a_proj")
+        with w.beside():
+            for_kv = input_of(w, x, "kv_proj")
+        low_q = linear(w, for_q, "q_a_proj", self.q_rank)
+        with w.beside():
+            kv = linear(w, for_kv, "kv_proj", self.depth)
+        for_q = input_of(w, low_q := w.norm(low_q, "q_a_norm"), "q_b_proj")
+        w.meet()
+        with w.beside():
+            kv = turned(w, w.norm(kv, "kv_norm"), 1, self.rotary).view(*kv.shape)
+            w("cache_tokens", w.given((at.rows,), DType.INT32), kv)
+        q = linear(w, for_q, "q_b_proj", self.heads * self.depth)
+        w.meet()
+        q = w("rms_norm", q.view(-1, self.depth)).view(*q.shape)
+        turned(w, q, self.heads, self.rotary)
+        return low_q, q
 
     def _compress(self, w: Writer, at: Pass, x: Tensor, depth: int, dtype: DType) -> Tensor:
         """Gives the cache of compressed keys, with the new ones in it."""

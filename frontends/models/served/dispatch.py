@@ -9,7 +9,7 @@ from statistics import NormalDist
 from typing import Literal, NamedTuple
 
 from ascendsim.configs.dtypes import DType
-from ascendsim.models.served.linear import Codes, quantised
+from ascendsim.models.served.linear import Codes, arrived_codes, quantised
 from ascendsim.models.served.peers import among
 from ascendsim.models.served.writer import MOST_CAPTURED_ROWS, Pass, Tensor, Writer
 from ascendsim.ops.ir.tensors import round_up
@@ -57,7 +57,7 @@ class Routed(NamedTuple):
     weights: Tensor
     experts: int
     rows: int  # That its own experts get.
-    as_int8: bool  # They take them so.
+    codes: DType | None  # They take them quantised to this.
 
 
 Compute = Callable[[Tensor | Codes], Tensor]
@@ -69,7 +69,8 @@ def _rows(x: Tensor, count: int) -> Tensor:
 
 def by_permuting(w: Writer, routed: Routed, compute: Compute) -> Tensor:
     """The die has all tokens, and gives the terms of its own experts."""
-    x, chosen, weights, _, rows, as_int8 = routed
+    x, chosen, weights, _, rows, codes = routed
+    as_int8 = codes is DType.INT8
     op = "moe_permute_quant" if as_int8 else "moe_permute"
     *given, order = w.launch(op, x, chosen, routed=rows)
     results = compute(Codes(*given) if as_int8 else given[0])
@@ -77,18 +78,18 @@ def by_permuting(w: Writer, routed: Routed, compute: Compute) -> Tensor:
 
 
 def by_fused_kernels(w: Writer, routed: Routed, compute: Compute) -> Tensor:
-    x, chosen, weights, experts, rows, as_int8 = routed
+    x, chosen, weights, experts, rows, codes = routed
     needed_bytes = _BUFFER_BYTES_PER_ELEMENT * x.elements * (experts + chosen.shape[1])
     w.dispatch_buffer_bytes = max(w.dispatch_buffer_bytes, needed_bytes)
-    sent = replace(x, dtype=DType.INT8) if as_int8 else x  # The kernel quantises what it sends.
+    sent = replace(x, dtype=codes or x.dtype)  # The kernel quantises what it sends.
     got = _rows(among(w, "ep", "moe_dispatch", sent, chosen, experts=experts), rows)
-    results = compute(Codes(got, w.fresh((rows,), DType.FP32)) if as_int8 else got)
+    results = compute(arrived_codes(w, got) if codes else got)
     back = _rows(results, chosen.elements)
     return among(w, "ep", "moe_combine", back, chosen, weights, experts=experts)
 
 
 def by_exchanging(w: Writer, routed: Routed, compute: Compute) -> Tensor:
-    x, chosen, weights, experts, rows, as_int8 = routed
+    x, chosen, weights, experts, rows, codes = routed
     sent_rows = round_up(chosen.elements, w.layout.ep)
 
     def exchanged(tensor: Tensor, arriving: int) -> Tensor:
@@ -97,7 +98,7 @@ def by_exchanging(w: Writer, routed: Routed, compute: Compute) -> Tensor:
     among(w, "ep", "all_gather", w.fresh((experts,), DType.INT32))  # Each expert's count.
     by_die, order = w.launch("moe_permute", x, chosen, routed=chosen.elements)
     scales = None
-    if as_int8:
+    if codes is DType.INT8:
         by_die, scales = quantised(w, by_die, DType.INT8)
         scales = exchanged(scales, rows)
     got, places = exchanged(by_die, rows), None

@@ -75,7 +75,7 @@ class Experts:
     def _shared(self, w: Writer, x: Tensor) -> Tensor:
         assert self.shared is not None
         with w.module(self.shared.module):
-            shared = self.shared.term(w, x)
+            shared = self.shared.term(w, x, is_shared_expert=True)
             shared = w.norm(shared, "after") if self.norms_branches else shared
             if self.gates_shared:
                 shared = w("mul", shared, w("sigmoid", wide_linear(w, x, "gate", 1)))
@@ -97,8 +97,8 @@ class Experts:
             if way != "all_gather":  # Padding is not sent.
                 tokens = min(tokens * w.layout.ep, at.in_all)
             sizes = group_sizes(self.count, self.top, tokens, at.in_all, w.layout.ep)
-            as_int8 = bool((narrow := w.narrow("0.gate_proj")) and narrow.inputs is DType.INT8)
-            routed = Routed(x, chosen, weights, self.count, sum(sizes), as_int8)
+            codes = _codes(w.narrow("0.gate_proj"))
+            routed = Routed(x, chosen, weights, self.count, sum(sizes), codes)
             x = pooled("reduce_scatter", _WAYS[way](w, routed, partial(self._own, w, sizes)))
             return w.norm(x, "after") if self.norms_branches else x
 
@@ -131,9 +131,8 @@ class Experts:
         columns: int,
         sizes: tuple[int, ...],
     ) -> Tensor:
-        if narrow and narrow.inputs and isinstance(x, Tensor):
-            # Experts of 4 bits take their inputs in 8.
-            x = quantised(w, x, DType.FP8E4M3 if narrow.inputs.kind == "f" else narrow.inputs)
+        if (codes := _codes(narrow)) and isinstance(x, Tensor):
+            x = quantised(w, x, codes)
         rows = x.values if isinstance(x, Codes) else x
         bias = w.weight(f"{name} bias", len(sizes), columns) if self.bias else None
         common = {"bias": bias, "group_sizes": sizes, "out_dtype": w.dtype}
@@ -146,6 +145,12 @@ class Experts:
         if narrow.dtype.kind == "f":
             return w("grouped_matmul", rows, weight, scale_a=x.scales, scale_b=scales, **common)
         return w("grouped_matmul", rows, weight, scale=scales, token_scale=x.scales, **common)
+
+
+def _codes(narrow: Narrow | None) -> DType | None:
+    """What experts take their inputs in, unless that is wide. Those of 4 bits take 8."""
+    inputs = narrow.inputs if narrow else None
+    return DType.FP8E4M3 if inputs and inputs.kind == "f" else inputs
 
 
 def _narrow(

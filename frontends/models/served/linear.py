@@ -8,6 +8,8 @@ from typing import NamedTuple
 from ascendsim.configs.dtypes import DType
 from ascendsim.models.precision import Narrow
 from ascendsim.models.served.writer import Tensor, Writer
+from ascendsim.ops.catalogue.fused.microscaling import PAIR
+from ascendsim.ops.ir.tensors import ceil_div
 
 _BLOCK_BYTES = 32
 
@@ -25,6 +27,14 @@ def quantised(w: Writer, x: Tensor, dtype: DType) -> Codes:
     return Codes(*w.launch("dynamic_quant", x))
 
 
+def arrived_codes(w: Writer, values: Tensor) -> Codes:
+    """With the scales that a kernel sent along with them."""
+    rows, width = values.shape
+    if values.dtype.kind == "f":
+        return Codes(values, w.fresh((rows, ceil_div(width, PAIR), 2), DType.FP8E8M0))
+    return Codes(values, w.fresh((rows,), DType.FP32))
+
+
 def narrow_weight(w: Writer, name: str, narrow: Narrow, *shape: int) -> Tensor:
     """Whole numbers are kept in the cube's own format, if they fill its blocks."""
     fills = not any(narrow.dtype.bytes_of(n) % _BLOCK_BYTES for n in shape[-2:])
@@ -38,20 +48,29 @@ def wide_linear(w: Writer, x: Tensor, name: str, columns: int, bias: bool = Fals
     return w("matmul", x, weight, added, b_trans=True)
 
 
-def linear(w: Writer, x: Tensor, name: str, columns: int, bias: bool = False) -> Tensor:
+def input_of(w: Writer, x: Tensor | Codes, name: str) -> Tensor | Codes:
+    """As the matrix of this name takes it."""
+    narrow = w.narrow(name)
+    return (
+        quantised(w, x, narrow.inputs) if narrow and narrow.inputs and isinstance(x, Tensor) else x
+    )
+
+
+def linear(w: Writer, x: Tensor | Codes, name: str, columns: int, bias: bool = False) -> Tensor:
     """`name` is that of a checkpoint's matrix."""
+    x = input_of(w, x, name)
+    rows = x.values if isinstance(x, Codes) else x
     if (narrow := w.narrow(name)) is None:
-        return wide_linear(w, x, name, columns, bias)
-    depth = x.shape[-1]
+        return wide_linear(w, rows, name, columns, bias)
+    depth = rows.shape[-1]
     weight = narrow_weight(w, name, narrow, depth, columns)
     scales = w.scales(name, narrow.scales(depth, columns, w.dtype))
     added = w.weight(f"{name} bias", columns) if bias else None
-    if narrow.inputs is None:
-        return w("matmul", x, weight, added, scales)
-    codes = quantised(w, x, narrow.inputs)
+    if not isinstance(x, Codes):
+        return w("matmul", rows, weight, added, scales)
     if narrow.dtype.kind == "f":
-        return w("scaled_mm", codes.values, weight, codes.scales, scales, added, out_dtype=w.dtype)
-    return w("matmul", codes.values, weight, added, scales, codes.scales, out_dtype=w.dtype)
+        return w("scaled_mm", rows, weight, x.scales, scales, added, out_dtype=w.dtype)
+    return w("matmul", rows, weight, added, scales, x.scales, out_dtype=w.dtype)
 
 
 def joined(w: Writer, x: Tensor, columns: Mapping[str, int], bias: bool = False) -> Tensor:

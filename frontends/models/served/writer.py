@@ -113,7 +113,11 @@ class Writer:
         self._held: dict[Hashable, Tensor] = {}
         self._part, self._times = -1, 1
         self._module = self._label = self._one_label = ""
-        self._in_graph = self._has_replayed = self._is_whole_graph = False
+        self._in_graph = self._has_replayed = self._is_whole_graph = self._is_beside = False
+        self._last_beside: tuple[
+            Stored, ...
+        ] = ()  # The results of the second stream's last launch.
+        self._awaited: tuple[Stored, ...] = ()
 
     def new_part(self) -> int:
         """What follows runs wherever `pipeline` names the number that this gives."""
@@ -142,6 +146,17 @@ class Writer:
         self._in_graph &= self._is_whole_graph
         yield
         self._in_graph, self._has_replayed = before, self._has_replayed and self._is_whole_graph
+
+    @contextmanager
+    def beside(self) -> Iterator[None]:
+        """On a server's second stream, for the cores that the first leaves idle."""
+        self._is_beside = not self.trains
+        yield
+        self._is_beside = False
+
+    def meet(self) -> None:
+        """The first stream's next launch waits for what the second has been given so far."""
+        self._awaited, self._last_beside = self._last_beside, ()
 
     @contextmanager
     def module(self, name: str, label: str = "") -> Iterator[None]:
@@ -251,10 +266,15 @@ class Writer:
         # What a layer launches outside its blocks joins them to the residual stream.
         label = self._one_label or self._label + ".norms" * self._label.endswith("*")
         eager = Issue.TRITON if triton else Issue.COLLECTIVE if is_collective else Issue.CALL
+        awaited = () if self._is_beside else self._awaited
         self.launches.append(Written(
-            workload, reads, tuple(x.stored for x in results), label,
-            self._issue(eager), self._part, self._times, overlaps,
+            workload, reads + awaited, tuple(x.stored for x in results), label,
+            self._issue(eager), self._part, self._times, overlaps or self._is_beside,
         ))  # fmt: skip
+        if self._is_beside:
+            self._last_beside = self.launches[-1].writes
+        else:
+            self._awaited = ()
         if self.is_taping:
             self.tapes[self._part].append(Taped(op, named, results, label))
         return results

@@ -119,7 +119,10 @@ class _Coding(Flash):
         return t.vector("terms", self._query_terms, (*reads, peaks), like, work)
 
     def _scores(self, name: str, sums: Operand) -> Operand:
-        reads, like = (sums, self.peaks[self.t.peer, name]), Spec(with_extent(sums.shape, HEAD, 1), FP32)
+        reads, like = (
+            (sums, self.peaks[self.t.peer, name]),
+            Spec(with_extent(sums.shape, HEAD, 1), FP32),
+        )
         return self.t.vector(
             "scores", lambda s, peaks: self._joined(s) * peaks, reads, like, self.joining
         )
@@ -137,7 +140,9 @@ class _Coding(Flash):
             return faded_sum(old, state, self._joined(sums))
 
         mixed, state = self.mixed[self.t.peer, name], self.state[self.t.peer, name]
-        self.t.vector(f"mixed{name}", update, (mixed, state, new), mixed.spec, f"{self.joining} add")
+        self.t.vector(
+            f"mixed{name}", update, (mixed, state, new), mixed.spec, f"{self.joining} add"
+        )
 
     def _values(self, name: str) -> Operand:
         mixed = super()._values(name)

@@ -237,6 +237,26 @@ def test_sparse_attention_does_not_grow_with_the_context(name):
     assert share(long, "sparse_attention").time_us < 2 * share(short, "sparse_attention").time_us
 
 
+def test_deepseek_v4_makes_its_keys_on_a_second_stream():
+    found = sim.model(MODELS / "deepseek-v4-flash", batch=4, tp=1, device="950dt")
+    result, fit = found.results["950dt"], found.products["950dt"]
+    assert fit.split.communication_us == 0
+    assert fit.split.compute_us + fit.split.host_us == pytest.approx(fit.step_us)
+    # Five short kernels of each of the 43 layers run beside others, and one is partly waited for.
+    assert 43 * 4 * 2 < result.time_us - fit.split.compute_us < 43 * 5 * 10
+
+
+@pytest.mark.parametrize(
+    ("device", "codes", "quantiser", "launches"),
+    [("a3", "int8", "swiglu_quant", 58), ("950dt", "fp8e4m3", "quant_mx", 61 * 2 + 3 * 2 + 58 * 3)],
+)
+def test_experts_get_their_tokens_quantised_by_the_dispatch(device, codes, quantiser, launches):
+    """Of 61 layers, 58 have experts. Attention quantises twice, as does an MLP or a shared expert."""
+    result = sim.model(MODELS / "deepseek-r1", batch=32, ep=32, device=device).results[device]
+    assert share(result, "moe_dispatch").longest.startswith(f"moe_dispatch(1x7168:{codes},")
+    assert share(result, quantiser).launches == launches
+
+
 def test_a_long_prefill_of_a_hybrid(saved):
     """The sizes of Qwen3.5-27B. In int8 on a 950PR, a chip takes at most 20 s."""
     sizes = {"hidden_size": 5120, "intermediate_size": 17408, "num_hidden_layers": 64}
