@@ -123,7 +123,10 @@ class _Passing:
         fills = self._clock[-1] / device.memory.l2_bytes
         # Where nothing is touched twice, the clock alone tells how many bytes have passed.
         count = min(_MOST_EPOCHS, int(fills * _EPOCHS_TO_FILL) + 1) if before.max() >= 0 else 1
-        self._epochs = np.minimum(count - 1, self._clock / self._clock[-1] * count).astype(np.int32)
+        epochs = np.minimum(count - 1, self._clock / self._clock[-1] * count).astype(np.int32)
+        # Those in which no instance begins are left out, which keeps the table of few small.
+        self._epochs = np.cumsum(np.diff(epochs, prepend=0) > 0, dtype=np.int32)
+        count = int(self._epochs[-1]) + 1
         # Row a sums, up to each epoch, the bytes that were last touched before epoch a.
         pairs = np.where(before < 0, 0, self._epochs[before] + 1) * count + self._epochs[past.when]
         table = np.bincount(pairs, size_bytes, (count + 1) * count).reshape(-1, count)

@@ -57,7 +57,7 @@ class ServedStep(ModelStep):
         self.asked, self.is_served, self._holding = asked, not asked.train, {}
         self.context, self.tokens = asked.sized(self._positions)
         self.kind = "train" if asked.train else "decode" if self.tokens == 1 else "prefill"
-        self._written = cache(self._write)
+        self._written: dict[tuple[Precision, Layout, System], Writer] = {}
         self.notes = list(self._notes())
 
     def asking(self, asked: Asked) -> ServedStep:
@@ -151,7 +151,10 @@ class ServedStep(ModelStep):
 
     def _writer(self, precision: Precision, layout: Layout, system: System) -> Writer:
         """One die does the same in any system."""
-        return self._written(precision, layout, system if layout.dies > 1 else load_system("a2"))
+        key = precision, layout, system if layout.dies > 1 else load_system("a2")
+        if key not in self._written:
+            self._written[key] = self._write(*key)
+        return self._written[key]
 
     def written_on(self, device: Device) -> Writer:
         return self._writer(self.precision.on(device), self.layout_on(device), device.system)
