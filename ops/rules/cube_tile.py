@@ -106,7 +106,8 @@ def algorithm_footprint(
     room, found = capacities(device) | {"UB": device.memory.ub_usable_bytes}, {}
     write = node.call.op.algorithm.write
     if isinstance(tile, CubeTile):
-        stage = next(iter(write(Job(node, tile, device, device.cube_cores, 1, Builder().allocate))))
+        stages = write(Job(node, tile, device, device.cube_cores, 1, Builder().allocate))
+        stage = next(x for x in stages if x.unit == "cube")
     else:
         stage = write(VectorJob.of(node, tile, device, device.vector_cores, 1))
     for memory, capacity_bytes in room.items():

@@ -1,7 +1,7 @@
 """A matmul whose rows fall into groups, each with weights of its own.
 
-Weights narrower than the activations are widened by the vector cores on their way to the cube.
-The cube applies block scales itself.
+Weights narrower than the activations are widened by the vector cores on their way to the cube,
+unless there are few rows. The cube applies block scales itself.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ import numpy as np
 from ascendsim.configs.dtypes import DType
 from ascendsim.configs.model import Device
 from ascendsim.ops.catalogue.common import EVERY_DTYPE
+from ascendsim.ops.catalogue.cube import few_rows
 from ascendsim.ops.ir.algorithm import Algorithm, Job, cube_tile, even_extent, picked
 from ascendsim.ops.ir.binding import make_call
 from ascendsim.ops.ir.cube import MX_BLOCK, fixpipe, fractal
@@ -193,6 +194,9 @@ def _block(t: TileBuilder, job: Job, blocks: _Blocks, shape: Shape) -> None:
 
 def _write(job: Job) -> Iterator[Stage]:
     call, t = job.node.call, job.builder()
+    if digits := few_rows.digits_of(call, job.device):
+        yield from few_rows.stages(job, digits)
+        return
     most_rows, depth, length = _sizes(call)
     blocks = _Blocks(call.keywords["group_sizes"].values, min(job.tile.m[0], most_rows), depth)
     tile = depth, blocks.height, min(job.tile.n[0], length)
@@ -209,6 +213,9 @@ def _sizes(call: Call) -> Shape:
 
 
 def _tiles(call: Call, device: Device, cores: int) -> Iterator[CubeTile]:
+    if digits := few_rows.digits_of(call, device):
+        yield from few_rows.tiles(call, digits, device, cores)
+        return
     (most_rows, depth, length), sizes = _sizes(call), call.keywords["group_sizes"].values
     unit, dtype, memory = fractal(call.dtype, device), call.dtype, device.memory
 

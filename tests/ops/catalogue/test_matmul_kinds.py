@@ -82,6 +82,36 @@ def test_narrow_weights_under_16_bit_activations(scale_shape, dtype, most, tile,
     assert_near(result, wide(x) @ (wide(w) * steps.repeat(160 // len(steps), 0)))
 
 
+@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize("tile", [None, ((16, 16), (64, 192), (64, 64))])
+@pytest.mark.parametrize(
+    ("dtype", "most", "rows", "group", "step"),
+    [(np.int8, 127, 1, 4480, 127 * 254), (np.int8, 127, 37, 4480, 127 * 254),
+     (ml_dtypes.int4, 7, 1, 128, 7 * 14 * 14), (ml_dtypes.int4, 7, 7, 64, 7 * 14 * 14)],
+)  # fmt: skip
+def test_a_few_rows_are_narrowed_to_the_weights_type(dtype, most, rows, group, step, tile, exact):
+    """Each element of a row is rounded to a `step`-th of the row's peak."""
+    x, w = normal(rows, 4480), whole(4480, 192, most=most, dtype=dtype)
+    x[-1] *= rows == 1  # A row of zeros has no peak.
+    scale, bias = normal(4480 // group, 192) / 64, normal(192)
+    result = sim.simulate("matmul", x, w, bias, scale, cube_tile=tile, exact=exact)
+    weights = wide(w) * wide(scale).repeat(group, 0)
+    wanted = wide(x) @ weights + wide(bias)
+    # Roundings of up to half a step add up as a random walk, here within five deviations.
+    walk = np.abs(wide(x)).max(1, keepdims=True) / step * np.linalg.norm(weights, axis=0) / 12**0.5
+    assert (np.abs(wide(result.output) - wanted) <= 5 * walk + 2**-10 * np.abs(wanted)).all()
+
+
+@pytest.mark.parametrize(
+    ("m", "k", "n", "measured_us"),
+    [(1, 8192, 8192, 73.0), (2, 4096, 12288, 56.4), (32, 28672, 8192, 281.6)],
+)
+def test_int8_weights_under_a_few_rows_take_what_cann_bench_measured(m, k, n, measured_us):
+    operands = sim.spec((m, k), "bf16"), sim.spec((k, n), "int8"), None, sim.spec(n, "bf16")
+    result = sim.simulate("matmul", *operands, device="910B2", force=True)
+    assert result.time_us == pytest.approx(measured_us, rel=0.3)
+
+
 @every_way
 @pytest.mark.parametrize("split_k", [False, 3])
 def test_int8_takes_a_float_bias_after_its_scale(split_k, how):
