@@ -69,6 +69,10 @@ def changes_in(
     for key, (value, origin) in own.items():
         if value is None and any(other.startswith(f"{key}.") for other in base):
             continue  # A table with nothing in it.
+        if isinstance(value, list) and f"{key}." in open_tables:
+            raise InputError(
+                f"{path}: {key} are tables by name. Write [{key}.NAME], not [[{key}]]."
+            )
         if key not in base and not key.startswith(open_tables):
             raise unknown_key(key, base, str(path), listing)
         if value is None:

@@ -110,7 +110,8 @@ class System(Frozen):
             if large.dies % small.dies or large.dies == small.dies:
                 raise ValueError(
                     f"the {large.dies:,} dies of {outer} are not several groups of the "
-                    f"{small.dies:,} of {inner}. Make each level's dies a multiple of the last's"
+                    f"{small.dies:,} of {inner}. Make each level's dies a multiple of the last's, "
+                    f"as levels.{outer}.dies = {max(2, large.dies // small.dies) * small.dies} is"
                 )
         for name, level in self.levels.items():
             if level.port and level.port not in self.levels:

@@ -14,6 +14,7 @@ from typer import Argument, Exit, Option
 
 from ascendsim.api import verbs
 from ascendsim.api.tuning import DEFAULT_BUDGET_S
+from ascendsim.api.workers import processes
 from ascendsim.cli.operands import (
     array_paths,
     cube_tile_argument,
@@ -25,7 +26,7 @@ from ascendsim.cli.operands import (
     whole_numbers,
 )
 from ascendsim.cli.output import Json, Output, ReportFile, TraceFile
-from ascendsim.cli.workers import Jobs, processes
+from ascendsim.cli.workers import Jobs
 from ascendsim.configs.errors import InputError, need
 from ascendsim.configs.files import is_within_reach, replacing
 from ascendsim.configs.loader import DEFAULT_DEVICE

@@ -9,7 +9,7 @@ from typer import Argument, Exit, Option
 
 from ascendsim.cli.calls import DeviceNames, SystemName, split_devices
 from ascendsim.cli.output import Json, Output, ReportFile, TraceFile
-from ascendsim.cli.workers import Jobs, processes
+from ascendsim.cli.workers import Jobs
 from ascendsim.models import verbs
 from ascendsim.models.asked import DEFAULT_CONTEXT, DEFAULT_MAX_DIES
 
@@ -97,11 +97,10 @@ def plan(
 
     output, names = Output(as_json, report), split_devices(device)
     output.check(_inputs(config, names, system))
-    with processes(jobs) as executor:
-        found = verb.plan(
-            config, context=context, tpot_ms=tpot_ms, ttft_ms=ttft_ms, max_dies=max_dies,
-            batch=batch, tokens=tokens, engine=engine, launch=launch, weights=weights, kv=kv,
-            draft=draft, accepted=accepted, fused=fused, train=train, tp=tp, dp=dp, pp=pp, ep=ep,
-            micro_batch=micro_batch, system=system, devices=names, executor=executor,
-        )  # fmt: skip
+    found = verb.plan(
+        config, context=context, tpot_ms=tpot_ms, ttft_ms=ttft_ms, max_dies=max_dies,
+        batch=batch, tokens=tokens, engine=engine, launch=launch, weights=weights, kv=kv,
+        draft=draft, accepted=accepted, fused=fused, train=train, tp=tp, dp=dp, pp=pp, ep=ep,
+        micro_batch=micro_batch, system=system, devices=names, jobs=jobs,
+    )  # fmt: skip
     output.send(found)

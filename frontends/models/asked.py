@@ -74,7 +74,7 @@ class Asked:
         whole = round_up(self.batch, layout.dp * each)
         factors = f"dp x the --micro-batch of {each:,}" if each > 1 else "dp"
         rule = f"in training, {factors} must divide the --batch of {self.batch:,}"
-        return f"{rule}, as it would {whole:,}"
+        return f"{rule}. A --batch of {whole:,} would do"
 
     def sized(self, positions: int | None, generates: bool = True) -> tuple[int, int]:
         """The context and the new tokens, for a model that was trained for so many positions."""
@@ -108,11 +108,11 @@ def _for_training(asked: Asked) -> Asked:
         asked.weights in (None, "bf16", "fp16", "fp32"),
         f"training in {asked.weights} is not modelled. Give --weights bf16.",
     )
-    each = asked.micro_batch or 1
+    each, replicas = asked.micro_batch or 1, asked.layout.dp if asked.layout else 1
     need(
         asked.batch % each == 0,
-        f"--batch is the global batch, so a --micro-batch of {each:,} must divide it. Make it "
-        f"{ceil_div(asked.batch, each) * each:,}.",
+        f"--batch is the global batch, so a --micro-batch of {each:,} must divide it. Give "
+        f"--batch {round_up(asked.batch, each * replicas):,}.",
     )
     # A trainer keeps its fp32 weights in the optimiser.
     return replace(asked, weights=asked.weights or ("bf16" if asked.engine == "server" else None))

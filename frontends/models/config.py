@@ -14,11 +14,13 @@ from ascendsim.models.remote_code import without_remote_code, without_remote_con
 
 _MOST_LAYERS = 1024
 _DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
+_DTYPES = "dtype", "torch_dtype"
 _COUNTS_LAYERS = re.compile(r"(?<!window_)layers$|^n_layer$|^depths?$|^layers_per_|^n(um)?_blocks$")
 # The step has its own attention and experts, and reads how the weights are held by itself.
 _IGNORED = re.compile(r"_?(attn|experts)_implementation\w*|quantization_config")
 _MOST_CONFIG_BYTES = 1 << 26
-_MODELOPT_FILE = "hf_quant_config.json"  # ModelOpt may say only here how it quantised.
+# These tools may say only in a file of their own how they quantised.
+_MODELSLIM_FILE, _MODELOPT_FILE = "quant_model_description.json", "hf_quant_config.json"
 
 
 def cause_of(error: BaseException) -> str:
@@ -53,14 +55,14 @@ def _from_hub(name: str) -> Any:
         ) from error
 
 
-def _modelopt_file(source: str) -> Path | None:
+def _beside(source: str, name: str) -> Path | None:
     path = Path(source).expanduser()
     if not path.exists():
         try:
-            return Path(transformers.utils.cached_file(source, _MODELOPT_FILE))
+            return Path(transformers.utils.cached_file(source, name))
         except OSError:  # Most have none.
             return None
-    beside = (path.parent if path.name == "config.json" else path) / _MODELOPT_FILE
+    beside = (path.parent if path.name == "config.json" else path) / name
     return beside if beside.is_file() else None
 
 
@@ -79,9 +81,11 @@ def read_config(source: str) -> dict[str, Any]:
         raise InputError(
             f'the config of {source} is no JSON object, like {{"model_type": "gpt2"}}.'
         )
-    if not given.get("quantization_config") and (beside := _modelopt_file(source)):
-        return given | {"quantization_config": _from_file(beside)}
-    return given
+    # As in vllm-ascend, ModelSlim's file counts for more than the config.
+    beside = _beside(source, _MODELSLIM_FILE)
+    if not (beside or given.get("quantization_config")):
+        beside = _beside(source, _MODELOPT_FILE)
+    return given | {"quantization_config": _from_file(beside)} if beside else given
 
 
 def named_class(given: dict[str, Any]) -> Any:
@@ -96,7 +100,8 @@ def named_class(given: dict[str, Any]) -> Any:
 def _vetted(given: Any, name: str = "") -> Any:
     """A config at any depth, without the keys that choose code, and with its layers in bounds."""
     if isinstance(given, dict):
-        return {key: _vetted(x, key) for key, x in given.items() if not _IGNORED.fullmatch(key)}
+        kept = (x for x in given.items() if not _IGNORED.fullmatch(x[0]))
+        return {key: _vetted(x, key) for key, x in kept if not (key in _DTYPES and x == "auto")}
     if isinstance(given, list):
         return [_vetted(x, name) for x in given]
     is_count = isinstance(given, int | float) and _COUNTS_LAYERS.search(name)

@@ -10,6 +10,7 @@ from ascendsim.configs.dtypes import DType
 from ascendsim.configs.errors import InputError
 from ascendsim.configs.model import Device
 from ascendsim.models.asked import Asked
+from ascendsim.models.modelslim import listed_rules
 from ascendsim.models.schemes import (
     NARROW,
     Names,
@@ -97,10 +98,19 @@ def _declared(given: Mapping[str, Any], *keys: str) -> Any:
     return next((table[key] for table in tables for key in keys if table.get(key)), None)
 
 
-def _quantised(wide: Precision, config: Any, expert_dtype: Any) -> Precision:
-    config = config if isinstance(config, dict) else {"quant_method": config}
+def _quantisation(given: Mapping[str, Any]) -> dict[str, Any]:
+    """MindIE names its scheme under `quantize`, beside a table that may say little."""
+    config, named = _declared(given, *_QUANTISATION_KEYS), _declared(given, "quantize")
+    table = config if isinstance(config, dict) else {"quant_method": config} if config else {}
+    return table | {"quantize": named} if isinstance(named, str) else table
+
+
+def _quantised(wide: Precision, config: dict[str, Any], expert_dtype: Any) -> Precision:
     experts = NARROW.get(str(config.get("expert_dtype", expert_dtype)))
-    rules = (x._replace(experts=experts) if experts and x.experts else x for x in rules_of(config))
+    rules = (
+        x._replace(experts=experts) if experts and x.experts else x
+        for x in listed_rules(config) or rules_of(config)
+    )
     return replace(wide, rules=tuple(rules), skipped=skipped_by(config))
 
 
@@ -108,7 +118,7 @@ def precision_of(given: Mapping[str, Any], asked: Asked) -> Precision:
     """`given` is the config as its file has it."""
     declared = str(_declared(given, "dtype", "torch_dtype")).lower().removeprefix("torch.")
     dtype = _FLOATS.get(asked.weights or declared, DType.BF16)
-    config = _declared(given, *_QUANTISATION_KEYS)
+    config = _quantisation(given)
     precision = Precision(dtype, dtype, weights_are_asked=bool(asked.weights))
     if asked.weights:
         narrow = NARROW.get(asked.weights)

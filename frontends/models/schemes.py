@@ -19,6 +19,7 @@ _SKIP_LISTS = """
     modules_to_not_convert ignore ignored_layers exclude_modules exclude llm_int8_skip_modules
 """.split()
 _TABLES_BY_NAME = "quantized_layers", "extra_config", "layer_quant_config"
+_BITS_IN_NAME = re.compile(r"w(\d+)a(\d+)", re.IGNORECASE)
 _MOST_PATTERNS, _MOST_REPEATS = 20_000, 5
 
 Table = dict[str, Any]
@@ -104,7 +105,7 @@ def _pattern(entry: str) -> str:
     return f"{translate(entry)}|{translate(entry + '.*')}"
 
 
-def _names(given: Iterable[Any]) -> Names:
+def names_of(given: Iterable[Any]) -> Names:
     """Entries are parts of names, globs, or after re: regular expressions."""
     entries = {re.sub(r"language_model\\?\.(?!\*)", "", str(entry)) for entry in given}
     patterns = sorted(x for x in entries if x.startswith("re:") or "*" in x)
@@ -134,6 +135,20 @@ def _whole_numbers(bits: Any, group: Any, quantises_inputs: bool) -> Narrow | No
     return Narrow(dtype, group=group if isinstance(group, int) and group > 0 else 0)
 
 
+def by_bits_in_name(scheme: str) -> Rule:
+    """As in W8A8_DYNAMIC: the bits of the weights and of their inputs. FLOAT is wide."""
+    if not (bits := _BITS_IN_NAME.search(scheme)):
+        return _rule(None, None)
+    weights, inputs = map(int, bits.groups())
+    if "fp" in scheme.lower() and weights in (4, 8):
+        return _rule(None, NARROW[f"fp{weights}"])
+    narrow = _whole_numbers(weights, _USUAL_GROUP * (weights == 4), inputs <= 8)
+    # Only experts have a kernel for int8 times int4.
+    return Rule(
+        None, narrow, Narrow(DType.INT4, DType.INT8) if weights == 4 and inputs <= 8 else narrow
+    )
+
+
 def _format(config: Table) -> str:
     keys = "quant_method", "quant_algo", "quant_type", "weights", "dtype", "mode"
     return " ".join(str(x[key]) for x in _tables(config) for key in keys if x.get(key)).lower()
@@ -154,7 +169,7 @@ def _scheme(config: Table) -> Narrow | None:
         bits = table.get("bits") or table.get("w_bit") or table.get("nbits")
         if bits and "fp" not in str(table.get("mode")):
             group = table.get("group_size", table.get("q_group_size", _USUAL_GROUP))
-            return _whole_numbers(bits, group, False)
+            return _whole_numbers(bits, group, table.get("a_bit") == 8)
     for words, name in (("fp4", "fp4"), ("w4|int4|awq|gptq", "int4"), ("fp8|float8", "fp8")):
         if re.search(words, named):
             return NARROW[name]
@@ -183,7 +198,7 @@ def _by_groups(groups: Iterable[Table]) -> list[Rule]:
         targets = [str(x) for x in (given if isinstance(given, list) else [given])]
         classes = [x for x in targets if re.fullmatch(r"[A-Z]\w*", x)]
         if named := set(targets).difference(classes):
-            by_name.append(_rule(_names(named), narrow))
+            by_name.append(_rule(names_of(named), narrow))
         if any(re.search("MoE$|Experts", x) for x in classes):
             by_class.insert(0, _rule(EXPERTS, narrow))
         if any("Linear" in x for x in classes):
@@ -202,12 +217,12 @@ def _exceptions(config: Table, usual: Table) -> Iterator[Rule]:
 
     for entry, table in _found(config, "dynamic"):  # GPTQ's, in their order.
         pattern = f"re:{re.sub('^[-+]:', '', entry)}"
-        yield _rule(_names([pattern]), None if entry.startswith("-:") else scheme(table or True))
+        yield _rule(names_of([pattern]), None if entry.startswith("-:") else scheme(table or True))
     listed = [(key, x) for key, x in config.items() if "." in key]  # MLX has them at the top.
     alike: dict[Narrow | None, list[str]] = {}
     for name, table in (*listed, *_found(config, *_TABLES_BY_NAME)):
         alike.setdefault(scheme(table), []).append(name)
-    yield from (_rule(_names(names), narrow) for narrow, names in alike.items())
+    yield from (_rule(names_of(names), narrow) for narrow, names in alike.items())
 
 
 def _without_exceptions(config: Table) -> Table:
@@ -224,6 +239,8 @@ def rules_of(config: Table) -> list[Rule]:
         return _by_groups(groups)
     if str(config.get("quant_method")).lower() == "w4afp8":
         return [Rule(None, NARROW["fp8"], NARROW["int4"])]
+    if _BITS_IN_NAME.match(named := str(config.get("model_quant_type") or config.get("quantize"))):
+        return [by_bits_in_name(named)]
     usual = _without_exceptions(config)
     return [*_exceptions(config, usual), _rule(None, _scheme(usual))]
 
@@ -231,7 +248,7 @@ def rules_of(config: Table) -> list[Rule]:
 def skipped_by(config: Table) -> Names | None:
     lists = (x[key] for x in _tables(config) for key in _SKIP_LISTS if isinstance(x.get(key), list))
     entries = [entry for entries in lists for entry in entries]
-    return _names(entries) if entries else None
+    return names_of(entries) if entries else None
 
 
 def declared_cache(config: Any) -> str | None:
@@ -241,4 +258,8 @@ def declared_cache(config: Any) -> str | None:
             return "fp8" if scheme.get("type") == "float" else "int8"
         if isinstance(scheme, str):
             return scheme.lower()
+        if "C8" in (table.get("kv_cache_type"), table.get("kv_quant_type")) or table.get(
+            "fa_quant_type"
+        ):
+            return "int8"
     return None

@@ -19,6 +19,7 @@ from ascendsim.reports.views.step_trace import MAX_STEP_LAUNCHES, save_steps
 from ascendsim.reports.views.terminal import device_text
 from ascendsim.reports.views.text import Table, table
 from ascendsim.simulator.measured.trust import MODEL_TRUST
+from ascendsim.simulator.pipes.links import LINKS
 
 _SYSTEM_TABLES = "levels.", "hccl.", "experts."
 TRUST = f"The times are {MODEL_TRUST.basis}, none on a 950."
@@ -80,12 +81,15 @@ class ModelComparison(Comparison):
         for name, result in self.results.items():
             fit, run = self.products[name], result._run
             is_device = fit.bound in (None, "device")
+            on_cores = {name: x.busy_us for name, x in run.pipes.items() if name != LINKS}
+            # The links may be the busiest, and yet hide behind the kernels.
+            pipe = max(on_cores, key=on_cores.__getitem__) if run.bound == LINKS else run.bound
             rows.append((
                 device_text(run), duration(self._time_us(name)),
                 f"{self._time_us(name) / least:.2f}x",
                 rate_text(fit.tokens_per_s),
                 duration(run.time_us), duration(run.host_busy_us) if run.host_busy_us else "-",
-                f"device ({run.bound})" if is_device else str(fit.bound),
+                f"device ({pipe})" if is_device else str(fit.bound),
                 f"{run.roofline.memory_share:.0%}",
                 _fits_text(fit),
             ))  # fmt: skip

@@ -41,7 +41,7 @@ class Plan(Report):
                 f"tokens a second and die, with {best.layout} and a batch of {best.batch:,}"
             )
         is_near = any(own.nearest for own in self.products.values())
-        return "Nothing meets the target" if is_near else "Nothing holds this model"
+        return "Nothing meets the target" if is_near else "Nothing can run this model"
 
     def _asked(self) -> str:
         step, goal = self.step, self.goal

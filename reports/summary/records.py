@@ -199,9 +199,11 @@ class Run(Request):
 
     @property
     def step_bound(self) -> str:
-        if self.split is None or (self.host_busy_us or 0) > self.time_us:
-            return "host" if self.split else "device"
-        split = self.split
+        if (split := self.split) is None:
+            return "device"
+        host_busy_us = self.host_busy_us or 0
+        if host_busy_us > max(self.time_us, split.bubble_us):
+            return "host"
         parts = {
             "device": split.compute_us,
             "links": split.communication_us,

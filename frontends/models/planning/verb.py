@@ -14,6 +14,7 @@ from typing import Any
 
 from ascendsim.api.progress import shown
 from ascendsim.api.verbs import check_executor
+from ascendsim.api.workers import MAX_JOBS, processes
 from ascendsim.configs.errors import InputError, excerpt, need
 from ascendsim.configs.loader import DeviceLike
 from ascendsim.configs.model import Device
@@ -181,15 +182,18 @@ def plan(
     system: SystemLike | None = None,
     devices: Iterable[DeviceLike] | DeviceLike | None = None,
     device: Iterable[DeviceLike] | DeviceLike | None = None,
+    jobs: int = 1,
     executor: Executor | None = None,
     **flags: Any,
 ) -> Plan:
     """The dies, layout and batch with most tokens a second and die, on each product.
 
     It takes the other keywords of `model` too. Any of batch, tp, dp, pp and ep that is given is
-    kept. With an executor, the products are searched side by side.
+    kept. With `jobs` processes or an executor, the products are searched side by side.
     """
     check_executor(executor)
+    need(parse_count("--jobs", jobs) <= MAX_JOBS, f"--jobs is at most {MAX_JOBS}. Take fewer.")
+    need(jobs == 1 or not executor, "an executor has its own processes. Leave jobs out.")
     need(context is not None, "a plan is for one length of sequence. Give --context.")
     goal = Goal(
         parse_count("--max-dies", max_dies), _milliseconds("--tpot-ms", tpot_ms),
@@ -217,7 +221,8 @@ def plan(
         _Task(source, given, asked, goal, pinned, x, ("--device", name, *named))
         for name, x in chosen.items()
     ]
-    plans, notes = zip(*_all_planned(tasks, subject, executor), strict=True)
+    with processes(jobs) as pool:
+        plans, notes = zip(*_all_planned(tasks, subject, executor or pool), strict=True)
     every = [*stand_ins(subject, chosen), *subject.notes, *(x for own in notes for x in own)]
     every += ["Add your system's file to each command, with --system."] * bool(system and not named)
     return Plan(subject.step(), goal, dict(zip(chosen, plans, strict=True)), every)

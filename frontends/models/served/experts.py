@@ -17,11 +17,11 @@ from ascendsim.models.served.dispatch import (
     group_sizes,
     way_of,
 )
-from ascendsim.models.served.linear import Codes, narrow_weight, quantised, wide_linear
+from ascendsim.models.served.linear import Codes, narrow_weights, quantised, wide_linear
 from ascendsim.models.served.mlp import Dense
 from ascendsim.models.served.peers import among, gathered, summed
 from ascendsim.models.served.writer import Pass, Tensor, Writer
-from ascendsim.ops.ir.tensors import Spec, ceil_div
+from ascendsim.ops.ir.tensors import ceil_div
 from ascendsim.reports.summary.model import Layout
 
 _WAYS = {"all_gather": by_permuting, "fused": by_fused_kernels, "all_to_all": by_exchanging}
@@ -114,7 +114,9 @@ class Experts:
         columns = 2 * self.width // _slices(w.layout, w.trains)
         is_fusable = self.activation == "swiglu" and not self.bias and first == last
         if first and first.dtype is DType.INT8 and isinstance(x, Codes) and is_fusable:
-            weight, scales = _narrow(w, "gate_up_proj", first, len(sizes), hidden, columns)
+            weight, scales, _ = narrow_weights(
+                w, "gate_up_proj", first, len(sizes), hidden, columns
+            )
             operands = x.values, weight, scales, x.scales
             x = Codes(*w.launch("grouped_swiglu_quant", *operands, group_sizes=sizes))
         else:
@@ -139,7 +141,8 @@ class Experts:
         if narrow is None:
             weight = w.weight(name, len(sizes), rows.shape[1], columns)
             return w("grouped_matmul", rows, weight, **common)
-        weight, scales = _narrow(w, name, narrow, len(sizes), rows.shape[1], columns)
+        weight, scales, layout = narrow_weights(w, name, narrow, len(sizes), rows.shape[1], columns)
+        common |= layout
         if not isinstance(x, Codes):
             return w("grouped_matmul", rows, weight, scale=scales, **common)
         if narrow.dtype.kind == "f":
@@ -151,12 +154,3 @@ def _codes(narrow: Narrow | None) -> DType | None:
     """What experts take their inputs in, unless that is wide. Those of 4 bits take 8."""
     inputs = narrow.inputs if narrow else None
     return DType.FP8E4M3 if inputs and inputs.kind == "f" else inputs
-
-
-def _narrow(
-    w: Writer, name: str, narrow: Narrow, experts: int, depth: int, columns: int
-) -> tuple[Tensor, Tensor]:
-    """With their scales."""
-    each = narrow.scales(depth, columns, w.dtype)
-    weight = narrow_weight(w, name, narrow, experts, depth, columns)
-    return weight, w.scales(name, Spec((experts, *each.shape), each.dtype))

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ascendsim.configs.dtypes import DType
 from ascendsim.models.precision import Narrow
 from ascendsim.models.served.writer import Tensor, Writer
 from ascendsim.ops.catalogue.fused.microscaling import PAIR
-from ascendsim.ops.ir.tensors import ceil_div
+from ascendsim.ops.ir.tensors import Spec, ceil_div
 
 _BLOCK_BYTES = 32
 
@@ -35,11 +35,23 @@ def arrived_codes(w: Writer, values: Tensor) -> Codes:
     return Codes(values, w.fresh((rows,), DType.FP32))
 
 
-def narrow_weight(w: Writer, name: str, narrow: Narrow, *shape: int) -> Tensor:
-    """Whole numbers are kept in the cube's own format, if they fill its blocks."""
-    fills = not any(narrow.dtype.bytes_of(n) % _BLOCK_BYTES for n in shape[-2:])
-    in_blocks = narrow.dtype.kind == "i" and fills
-    return w.weight(name, *shape, dtype=narrow.dtype, format="NZ" if in_blocks else "ND")
+def narrow_weights(
+    w: Writer, name: str, narrow: Narrow, *shape: int
+) -> tuple[Tensor, Tensor, dict[str, Any]]:
+    """Matrices [..., K, N], their scales, and the keywords that say how the two lie.
+
+    Floats stay as a checkpoint has them, with K last. Whole numbers are kept in the cube's own
+    format, if they fill its blocks.
+    """
+    *experts, depth, columns = shape
+    each = narrow.scales(depth, columns, w.dtype)
+    if narrow.dtype.kind == "f":
+        scales = w.scales(name, Spec((*experts, columns, each.shape[0], 2), each.dtype))
+        weight = w.weight(name, *experts, columns, depth, dtype=narrow.dtype)
+        return weight, scales, {"b_trans": True, "scale_b_trans": True}
+    fills = not any(narrow.dtype.bytes_of(n) % _BLOCK_BYTES for n in (depth, columns))
+    weight = w.weight(name, *shape, dtype=narrow.dtype, format="NZ" if fills else "ND")
+    return weight, w.scales(name, Spec((*experts, *each.shape), each.dtype)), {}
 
 
 def wide_linear(w: Writer, x: Tensor, name: str, columns: int, bias: bool = False) -> Tensor:
@@ -63,13 +75,12 @@ def linear(w: Writer, x: Tensor | Codes, name: str, columns: int, bias: bool = F
     if (narrow := w.narrow(name)) is None:
         return wide_linear(w, rows, name, columns, bias)
     depth = rows.shape[-1]
-    weight = narrow_weight(w, name, narrow, depth, columns)
-    scales = w.scales(name, narrow.scales(depth, columns, w.dtype))
+    weight, scales, layout = narrow_weights(w, name, narrow, depth, columns)
     added = w.weight(f"{name} bias", columns) if bias else None
     if not isinstance(x, Codes):
         return w("matmul", rows, weight, added, scales)
     if narrow.dtype.kind == "f":
-        return w("scaled_mm", rows, weight, x.scales, scales, added, out_dtype=w.dtype)
+        return w("scaled_mm", rows, weight, x.scales, scales, added, out_dtype=w.dtype, **layout)
     return w("matmul", rows, weight, added, scales, x.scales, out_dtype=w.dtype)
 
 

@@ -118,7 +118,7 @@ class ServedStep(ModelStep):
         yield from (block.broken_rule(layout, trains) for block in self._experts)
         if trains and self.context % layout.tp:
             whole = self.context + -self.context % layout.tp
-            yield f"in training, tp must divide the --context, as it would {whole:,}"
+            yield f"in training, tp must divide the --context. A --context of {whole:,} would do"
 
     def layout_notes(self, layout: Layout) -> Iterator[str]:
         asked = self.asked

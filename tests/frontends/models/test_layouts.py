@@ -103,6 +103,7 @@ def test_a_pipeline_idles_with_one_sequence_and_fills_with_as_many_as_stages():
     assert starved.step_us == pytest.approx(alone.step_us, rel=0.05)
     assert starved.split.bubble_us > 0.65 * starved.step_us
     assert starved.bound == "bubble"
+    assert step(config, pp=18, batch=1)[1].bound == "bubble"  # The host is busier than the die.
     assert 2.5 < full.tokens_per_s / alone.tokens_per_s <= 4
 
 
@@ -178,7 +179,9 @@ def test_an_illegal_layout_names_its_rule_and_the_nearest(saved, config, flags, 
         ({"train": True, "draft": 1}, "belongs to serving"),
         ({"train": True, "weights": "int4"}, "Give --weights bf16"),
         ({"train": True, "tokens": 8}, "Leave --tokens out"),
-        ({"train": True, "batch": 5, "micro_batch": 2}, "Make it 6"),
+        ({"train": True, "batch": 5, "micro_batch": 2}, "Give --batch 6"),
+        ({"train": True, "batch": 64, "dp": 8, "micro_batch": 3}, "Give --batch 72"),
+        ({"train": True, "context": 1001, "tp": 2}, "A --context of 1,002 would do"),
     ],
 )  # fmt: skip
 def test_bad_flags(saved, flags, said):

@@ -116,7 +116,7 @@ def test_the_first_token_rules_out_layouts_that_prefill_slowly():
         ({"max_dies": 10**6}, "at most 8,192"), ({"tpot": 5}, "unknown keyword"),
         ({"train": True}, "Give --batch"), ({"tokens": 64, "tpot_ms": 5}, "Use --ttft-ms"),
         ({"executor": 2}, "executor"), ({"tp": 3}, "tp must divide the 64 query heads"),
-        ({"tp": 8}, "Raise --max-dies"),
+        ({"tp": 8}, "Raise --max-dies"), ({"jobs": 0}, "--jobs"),
     ],
 )  # fmt: skip
 def test_bad_input(flags, said):

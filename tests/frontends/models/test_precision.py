@@ -90,6 +90,54 @@ def test_modelopts_own_file_and_mlxs_key_are_read(step, tmp_path):
     assert (found.weights, found.kv_cache_bytes) == ("fp8", 512 * 2 * 256)
 
 
+ALL_INT8 = 7 * MATRIX * (1 + 4 / 256)  # With a scale in fp32 for each column.
+
+
+@pytest.mark.parametrize(
+    "declared",
+    [
+        {"quantize": "w8a8"},
+        {"quantize": "w8a8", "quantization_config": {"group_size": 0, "kv_quant_type": None}},
+        {"quantization_config": {"group_size": 0, "w_bit": 8, "a_bit": 8}},
+        {"quantization_config": {"model_quant_type": "W8A8_DYNAMIC"}, "torch_dtype": "auto"},
+    ],
+)
+def test_mindies_w8a8_multiplies_in_int8(step, declared):
+    found = step(SMALL | declared)
+    assert found.step.weight_bytes == ALL_INT8 + 2 * OTHERS
+    assert "dynamic_quant" in {x.name for x in next(iter(found.results.values())).by_op}
+
+
+def test_modelslims_file_gives_the_scheme_of_each_matrix(step, tmp_path):
+    names = [*(f"self_attn.{x}_proj" for x in "qkvo"), "mlp.gate_proj", "mlp.up_proj"]
+    listed = {f"model.layers.0.{name}.weight": "W8A8" for name in names}
+    wide = "mlp.down_proj", "input_layernorm", "post_attention_layernorm"
+    listed |= {f"model.layers.0.{name}.weight": "FLOAT" for name in wide}
+    listed |= {"model_quant_type": "W8A8", "kv_cache_type": "C8", "lm_head.weight": "FLOAT"}
+    (tmp_path / "quant_model_description.json").write_text(json.dumps(listed))
+    found = step(SMALL).step
+    assert found.weight_bytes == ALL_INT8 * 6 / 7 + 2 * MATRIX + 2 * OTHERS
+    assert found.kv_cache_bytes == 512 * 2 * 256
+
+
+def test_modelslim_may_give_experts_4_bits_under_other_names():
+    schemes = {
+        "attn.wq_a": "W8A8_DYNAMIC",
+        **{f"ffn.experts.{n}.w1": "W4A8_DYNAMIC" for n in range(9)},
+    }
+    listed = {f"layers.3.{name}.weight": x for name, x in schemes.items()}
+    found = precision_of({"quantization_config": listed}, Asked())
+    query, expert = (
+        found.of(f"model.layers.3.{x}") for x in ("self_attn.q_a_proj", "mlp.experts.0.up_proj")
+    )
+    assert (query.dtype, query.inputs, expert.dtype, expert.inputs) == (
+        "int8",
+        "int8",
+        "int4",
+        "int8",
+    )
+
+
 def test_a_traced_step_holds_scales_and_says_that_its_cache_is_wide(step):
     fp4 = {"weights": {"num_bits": 4, "type": "float"}}
     declared = groups(("re:.*[qk]_proj$", fp4), ("*.mlp", FP8)) | FP8_CACHE

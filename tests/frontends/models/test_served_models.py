@@ -257,6 +257,15 @@ def test_experts_get_their_tokens_quantised_by_the_dispatch(device, codes, quant
     assert share(result, quantiser).launches == launches
 
 
+def test_a_decode_in_fp8_takes_about_as_long_as_in_int8():
+    """Both read a byte for each weight, and fp8 a 32nd more for its scales."""
+    fp8, int8 = (
+        sim.model(MODELS / "qwen3-32b", batch=4, weights=x, device="950pr").products["950pr"]
+        for x in ("fp8", "int8")
+    )
+    assert fp8.step_us == pytest.approx(int8.step_us, rel=0.12)
+
+
 def test_a_long_prefill_of_a_hybrid(saved):
     """The sizes of Qwen3.5-27B. In int8 on a 950PR, a chip takes at most 20 s."""
     sizes = {"hidden_size": 5120, "intermediate_size": 17408, "num_hidden_layers": 64}
