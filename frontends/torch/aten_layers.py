@@ -228,7 +228,8 @@ def _loss_backward(arguments: Arguments, outputs: list[Any]) -> Launches:
 
 TRANSLATIONS: Translations = {
     "mm bmm addmm baddbmm _int_mm _scaled_mm": _matmul,
-    "mv addmv dot vdot": _vector_product,
+    "mv addmv": _vector_product,
+    "dot vdot": lambda arguments, outputs: iter([("Dot", tensors_in(arguments), outputs)]),
     "triangular_solve linalg_solve_triangular": _triangular_solve,
     "_grouped_mm": _grouped,
     "convolution": _conv,

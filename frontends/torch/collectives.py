@@ -86,12 +86,11 @@ class _Call:
         if len(ranks) < 2:
             self._remark(_ALONE)
             return 0
-        if len(ranks) == 2:  # As if the first were rank 0: 0 and 7 share a server, 7 and 8 do not.
-            return 1 << (ranks[0] ^ ranks[1]).bit_length() >> 1
-        gaps = [b - a for a, b in pairwise(sorted(ranks))]
-        if len(set(gaps)) > 1:
+        if len({b - a for a, b in pairwise(sorted(ranks))}) > 1:
             self._remark(_UNEVEN)
-        return -(-sum(gaps) // len(gaps))  # Rounded up, so that it spans as much as they do.
+        # They are spread over the smallest aligned run of ranks that holds them: 4 to 7 share a
+        # server, and 5 to 8 do not.
+        return 1 << (min(ranks) ^ max(ranks)).bit_length() >> (len(ranks) - 1).bit_length()
 
     def launch(self, op: str, x: Any, y: Any, peer: int | None = None) -> Any:
         """Gives `y`, which it makes from `x`. A send or a receive has a `peer` in the group."""

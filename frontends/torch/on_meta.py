@@ -20,7 +20,11 @@ from ascendsim.torch.rows import Arguments, tensors_in, unrecorded, with_tensors
 from ascendsim.torch.sharded import by_heads, is_sharded
 from ascendsim.torch.twins import Twins
 
-_NOT_THE_CALLERS = str(Path(torch.__file__).parent), str(Path(__file__).parent.parent)
+_NOT_THE_CALLERS = (
+    str(Path(torch.__file__).parent),
+    str(Path(__file__).parent.parent),
+    str(Path(torch.__file__).parent.with_name("typing_extensions")),  # It wraps torch's functions.
+)
 # These call further torch functions, which are to be caught too.
 _ENTERED = "multi_head_attention_forward", "backward", "grad"
 

@@ -72,8 +72,12 @@ def _dtensor_followed() -> Iterator[None]:
 
     # It finds a result's layout by trying the op on whole tensors, which is no launch.
     kind, name = type(DTensor._op_dispatcher), "_propagate_op_sharding_dispatch_slow_path"
+    rules, trial = type(DTensor._op_dispatcher.sharding_propagator), "_propagate_tensor_meta"
     with (
         patch.object(kind, name, _unseen(getattr(kind, name))),
+        patch.object(
+            rules, trial, _unseen(getattr(rules, trial))
+        ),  # loss_parallel calls it itself.
         patch.object(placement_types, "shard_dim_alltoall", _all_to_all),
     ):
         yield

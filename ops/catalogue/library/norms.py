@@ -135,6 +135,12 @@ def add_rms_norm_cast(graph: Builder, x: View, other: View, gamma: View) -> tupl
     return result, graph.cast(result, x.dtype), residual
 
 
+@library_op("reduction")
+def dot(graph: Builder, x: View, y: View) -> View:
+    total = graph("sum", graph("mul", widened(graph, x), widened(graph, y)), dim=0, keepdim=True)
+    return graph.cast(total, x.dtype)
+
+
 @library_op("reduction", "dim")
 def vector_norm(graph: Builder, x: View, dim: Shape | None) -> View:
     total = graph("sum", graph("square", widened(graph, x)), dim=dim, keepdim=True)

@@ -106,6 +106,7 @@ RULES: Rules = {
     "argmax ArgMaxWithValue": partial(_place_of, "argmax"),
     "argmin ArgMinWithValue": partial(_place_of, "argmin"),
     "LpNorm LpNormReduce SquareSum": _vector_norm,
+    "Dot": lambda request: request.call("dot", request.input(0, 1), request.input(1, 1)),
     "cumsum": partial(_scan, "cumsum"),
     "cumprod": partial(_scan, "cumprod"),
     "Sort argsort TopK": _sorted,

@@ -232,6 +232,29 @@ def test_an_uneven_group_still_crosses_servers(world):
     assert found == {"all_reduce": (1, f"{ELEMENTS}:bf16, dies=8, stride=2")}
 
 
+@pytest.mark.parametrize(
+    ("ranks", "stride"), [([0, 2, 4, 6], 2), ([0, 3, 6], 2), ([0, 6, 7, 8], 4), ([0, 1, 8, 9], 4)]
+)
+def test_a_group_spans_the_servers_that_its_ranks_do(world, ranks, stride):
+    group = dist.new_group(ranks)
+    found = sent(lambda x: dist.all_reduce(x, group=group), meta())
+    assert found == {"all_reduce": (1, f"{ELEMENTS}:bf16, dies={len(ranks)}, stride={stride}")}
+
+
+def test_a_loss_over_a_split_vocabulary_sums_only_a_number_for_each_token(mesh):
+    from torch.distributed.tensor import DTensor, Shard
+    from torch.distributed.tensor.parallel import loss_parallel
+
+    def step(logits, targets):
+        with loss_parallel():
+            whole = DTensor.from_local(logits, mesh["tp"], [Shard(1)])
+            nn.functional.cross_entropy(whole, targets).backward()
+
+    logits = torch.empty(512, 1000, device="meta", requires_grad=True)
+    found = sent(step, logits, torch.empty(512, dtype=torch.int64, device="meta"))
+    assert found == {"all_reduce": (3, "512:fp32, dies=4")}  # The peak, the total and the target's.
+
+
 def test_a_rank_that_only_sends_pays_for_its_exchange(eight):
     def only_sends(x):
         dist.all_to_all_single(x[:0], x, [0] * 8, [0] * 7 + [len(x)], eight)

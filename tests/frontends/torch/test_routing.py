@@ -337,6 +337,13 @@ def test_a_thread_that_cannot_be_followed_is_refused():
     is_over.set()
 
 
+def test_a_dot_product_reads_its_vectors_once_on_the_vector_cores():
+    x, y = (torch.empty(1 << 26, device="meta") for _ in range(2))
+    result = sim.simulate(torch.dot, x, y)
+    peak_us = 2 * 4 * (1 << 26) / 1800e3
+    assert peak_us < result.time_us < 2 * peak_us
+
+
 def test_a_timed_wait_for_an_event_is_no_work():
     """As when a notebook flushes what the function prints."""
     is_printed = threading.Event()

@@ -85,6 +85,7 @@ def picked_mean(x):
     ("masked_softmax", [X, DY[0] > 0], {}, [softmax(np.where(DY[0] > 0, -np.inf, X))]),
     ("nll_loss", [X, TARGET], {}, [picked_mean(X)]),
     ("cross_entropy", [X, TARGET], {}, [picked_mean(log_softmax(X)), log_softmax(X)]),
+    ("dot", [X[0], OTHER[0]], {}, [X[:1] @ OTHER[0]]),
     ("vector_norm", [X], {"dim": (1,)}, [np.linalg.norm(X, axis=1)]),
     ("add_layer_norm", [X, OTHER, GAMMA, BETA], {}, [standardised(X + OTHER) * GAMMA + BETA, X + OTHER]),
     ("add_rms_norm_cast", [X, OTHER, GAMMA], {}, [*[rms_norm(X + OTHER) * GAMMA] * 2, X + OTHER]),
