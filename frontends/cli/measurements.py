@@ -10,9 +10,10 @@ from typing import Annotated
 from typer import Argument, Option
 
 from ascendsim.api.progress import shown
+from ascendsim.api.workers import processes
 from ascendsim.cli.calls import DeviceNames, SystemName, split_devices
 from ascendsim.cli.output import Json, Output, ReportFile
-from ascendsim.cli.workers import Jobs, processes
+from ascendsim.cli.workers import Jobs
 from ascendsim.configs.errors import InputError
 from ascendsim.configs.files import replacing
 from ascendsim.configs.loader import DEFAULT_DEVICE, load_device, named_devices, published_device
@@ -41,7 +42,7 @@ def replay(
     report: ReportFile = None,
 ) -> None:
     """Predict each kernel of a profile. With several devices, say what it would take on each."""
-    from ascendsim.reports.results.measured import Replay
+    from ascendsim.reports.results.replay import Replay
     from ascendsim.simulator.measured import attributes, reading, replay
 
     output, names = Output(as_json, report), split_devices(device)
@@ -89,7 +90,7 @@ def calibrate(
     report: ReportFile = None,
 ) -> None:
     """Fit a device to your own measurements, with the error before and after."""
-    from ascendsim.reports.results.measured import Calibration
+    from ascendsim.reports.results.calibration import Calibration
     from ascendsim.reports.views.device_files import device_toml, shipped_toml
     from ascendsim.simulator.measured import calibration, reading
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from ascendsim.configs.units import duration
+from ascendsim.ops.catalogue.collective.declaring import FAMILY
 from ascendsim.reports.views.text import Table, cut
 from ascendsim.simulator.measured.replay import ReplayedRow
 from ascendsim.simulator.measured.scores import Score, scores
@@ -20,7 +21,8 @@ class Counters:
         self._kernels = [
             (row, row.pipes_us, row.measured_pipes_us)
             for row in rows
-            if row.pipes_us and row.measured_pipes_us
+            # A collective's counters hold its wait for the other dies, which is not predicted.
+            if row.pipes_us and row.measured_pipes_us and row.family != FAMILY
         ]
 
     @cached_property

@@ -13,13 +13,14 @@ from pydantic import ValidationError
 
 from ascendsim.configs.errors import InputError, excerpt
 from ascendsim.configs.files import file_path, read_text
+from ascendsim.reports.results.calibration import Calibration
 from ascendsim.reports.results.comparison import Comparison, Sweep
 from ascendsim.reports.results.diff.report import Diff
 from ascendsim.reports.results.kernel_tuning import KernelTuning
-from ascendsim.reports.results.measured import Calibration, Replay
 from ascendsim.reports.results.model_comparison import ModelComparison
 from ascendsim.reports.results.model_tuning import ModelTuning
 from ascendsim.reports.results.plan import Plan
+from ascendsim.reports.results.replay import Replay
 from ascendsim.reports.results.report import SCHEMA_VERSION, Report
 from ascendsim.reports.results.result import Result, Verdict
 from ascendsim.reports.results.script import ScriptRun

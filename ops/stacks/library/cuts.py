@@ -82,11 +82,11 @@ def _by_rows(cut: Cut, problem: Problem) -> Tile | None:
         tile = _shaped(pipeline, even_extent(share, height, 1), width)
         if pipeline.layout(tile, cut.buffers or 2).ub_bytes <= pipeline.capacity_bytes:
             return tile
+        # Packed tightly, single buffers would wait for one another, which costs more than a cut.
+        may_be_packed = width >= columns and cut.buffers != 1
         if height > 1 and width >= columns:
             height = height * 3 // 4
-        elif (
-            pipeline.fit(tile, cut.buffers).ub_bytes <= pipeline.capacity_bytes and width >= columns
-        ):
+        elif may_be_packed and pipeline.fit(tile, cut.buffers).ub_bytes <= pipeline.capacity_bytes:
             return tile
         elif width > unit:
             width = even_extent(columns, width * 3 // 4, unit)

@@ -46,6 +46,13 @@ def test_rms_norm_takes_the_cores_and_rows_of_its_source(rows, columns, cores, t
     assert run.form == f"{form} (ops-nn/norm/rms_norm)"
 
 
+def test_a_longer_row_takes_no_less_time():
+    times_us = [
+        library("rms_norm", bf16(4096, n), bf16(n)).time_us for n in (10880, 11008, 12272, 12288)
+    ]
+    assert times_us == sorted(times_us)
+
+
 def test_a_row_in_pieces_is_read_twice():
     x = bf16(48, 1 << 16)
     assert library("rms_norm", x, bf16(1 << 16)).traffic.gm_read_bytes >= 2 * x.size_bytes

@@ -7,7 +7,7 @@ import pytest
 from library_rows import Example, write_profile
 
 import ascendsim as sim
-from ascendsim.reports.results.measured import Replay
+from ascendsim.reports.results.replay import Replay
 from ascendsim.simulator.measured.attributes import ATTRIBUTES, guesses_work, parse_given
 from ascendsim.simulator.measured.profiler import profiled_workload, routing_of
 from ascendsim.simulator.measured.reading import read_measurements

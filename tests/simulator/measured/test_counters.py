@@ -9,6 +9,7 @@ from support import ROOT, command
 
 import ascendsim as sim
 from ascendsim.configs.loader import published_device, with_figures
+from ascendsim.reports.results.calibration import Calibration
 from ascendsim.simulator.measured.calibration import calibrate
 from ascendsim.simulator.measured.fitting import Case, Model
 from ascendsim.simulator.measured.reading import own_workload, read_measurements
@@ -106,7 +107,29 @@ def test_a_counter_is_fitted_where_the_total_says_nothing(tmp_path):
     (tmp_path / "t.csv").write_text("\n".join(lines))
     found, figures = fitted(tmp_path / "t.csv")
     assert {x.family for x in found.pipes} == {"aic_scalar"}
+    assert "did worse" not in str(Calibration(found))
     assert figures["scalar.multiply_ns"] == pytest.approx(board.scalar.multiply_ns, rel=0.1)
+
+
+def test_a_collectives_wait_is_no_counter_to_score(tmp_path):
+    rows = [
+        "op,inputs,dtypes,attrs,median_us,aiv_mte2_time(us)",
+        'all_reduce,4096,bf16,"{""dies"":8}",900,850',
+    ]
+    (tmp_path / "t.csv").write_text("\n".join([*rows, "exp,4096x4096,fp32,,80,60"]))
+    report = json.loads(command("replay", "t.csv", "--json", cwd=tmp_path).stdout)
+    assert all(x["predicted_us"] for x in report["rows"])
+    assert report["errors"]["pipe"]["all"]["rows"] == 1
+
+
+def test_a_fit_that_does_worse_than_none_says_so(tmp_path):
+    """The kernels take what the built-in chip predicts, but for one outlier."""
+    lines = ["op,inputs,dtypes,median_us"]
+    for size in (10, 12, 14, 16):
+        time_us = predict(workload("exp", str(1 << size), "fp32"), A2, True).time_us
+        lines.append(f"exp,{1 << size},fp32,{time_us * (3 if size == 10 else 1)}")
+    (tmp_path / "t.csv").write_text("\n".join(lines))
+    assert "did worse" in str(Calibration(fitted(tmp_path / "t.csv")[0]))
 
 
 def test_what_a_timer_adds_is_fitted_apart_from_the_chip(tmp_path):

@@ -1,4 +1,4 @@
-"""Predictions beside measurements: a replay, and a calibration."""
+"""The report of a replay: predictions beside measurements."""
 
 from __future__ import annotations
 
@@ -9,16 +9,20 @@ from typing import Any, Self
 from ascendsim.configs.units import duration
 from ascendsim.reports.results.counters import Counters, pipe_cells
 from ascendsim.reports.results.report import Report, adapter, dump
+from ascendsim.reports.results.scored import (
+    DIAGONAL,
+    ERRORS_BY,
+    percentages,
+    table_sections,
+    text_of,
+)
 from ascendsim.reports.views.html import charts
 from ascendsim.reports.views.html.page import Section, headline
 from ascendsim.reports.views.spreadsheet import Rows
-from ascendsim.reports.views.text import Table, cut, field, printable, table
-from ascendsim.simulator.measured.calibration import FOLDS, Calibrated, FittedRow
+from ascendsim.reports.views.text import Table, cut
 from ascendsim.simulator.measured.replay import Replayed, ReplayedRow
 from ascendsim.simulator.measured.scores import Score, scores
 
-_DIAGONAL = "The solid line is a perfect prediction; the dotted ones are 50% off."
-_ERRORS_BY = {"Error by chip": ("Chip", "device"), "Error by family": ("Family", "family")}
 _SLOWEST = "Furthest above what the chip could do"
 _BY_PIPE, _BY_KERNEL = "Pipes against their counters", "The busiest pipes of the costliest kernels"
 _CAPTIONS = {
@@ -29,22 +33,6 @@ _CAPTIONS = {
 }
 _SHOWN = 10
 _ALL_ROWS_UP_TO = 40
-
-
-def _text(headline: str, tables: dict[str, Table], notes: tuple[str, ...]) -> str:
-    parts = [f"{title}\n{table(*grid)}" for title, grid in tables.items() if grid[1]]
-    remarks = "\n".join(field("Note", note) for note in notes)
-    return "\n\n".join([printable(headline), *parts, remarks]).rstrip()
-
-
-def _table_sections(tables: dict[str, Table]) -> Iterator[Section]:
-    for title, grid in tables.items():
-        if grid[1]:
-            yield Section(title, _CAPTIONS.get(title, ""), table=grid, half=title in _ERRORS_BY)
-
-
-def _percentages(score: Score) -> tuple[str, str]:
-    return f"{score.median:.1%}", f"{score.p90:.0%}"
 
 
 def _total(times: Iterable[float | None]) -> str:
@@ -108,9 +96,7 @@ class Replay(Report):
             if (core := self._replayed.core_time) and core.covered_share > covered + 0.01:
                 parts[-1] += f" ({core.covered_share:.1%} of that on the AI cores)"
         if self._timed:
-            parts.append(
-                "median error {}, p90 {}".format(*_percentages(self._scores("all")["all"]))
-            )
+            parts.append("median error {}, p90 {}".format(*percentages(self._scores("all")["all"])))
         return ", ".join(parts)
 
     def _notes(self) -> tuple[str, ...]:
@@ -194,7 +180,7 @@ class Replay(Report):
             rows.append((
                 op, f"{len(own):,}", _total(r.measured_us for r in own),
                 *(predicted or [_total(r.predicted_us for r in own)]),
-                *(_percentages(errors[op]) if op in errors else "--"),
+                *(percentages(errors[op]) if op in errors else "--"),
             ))  # fmt: skip
         header = ("Op", "Rows", "Measured", *(devices or ["Predicted"]), "Median error", "p90")
         return _without_empty_columns(header, rows, "l" + "r" * (len(header) - 1))
@@ -248,9 +234,9 @@ class Replay(Report):
             "Rows": self._each_row(),
             "By op": self._by_op(),
         }
-        for title, (column, by) in _ERRORS_BY.items():
+        for title, (column, by) in ERRORS_BY.items():
             rows: list[tuple[str, ...]] = [
-                (name, f"{s.rows:,}", *_percentages(s)) for name, s in self._scores(by).items()
+                (name, f"{s.rows:,}", *percentages(s)) for name, s in self._scores(by).items()
             ]
             if len(rows) > 1:  # A single row would repeat the headline.
                 tables[title] = (column, "Rows", "Median", "p90"), rows, "lrrr"
@@ -263,7 +249,7 @@ class Replay(Report):
 
     def __str__(self) -> str:
         hint = ("--report FILE.csv lists every row.",) * (len(self.rows) > _ALL_ROWS_UP_TO)
-        return _text(self._headline(), self._tables(), self._notes() + hint)
+        return text_of(self._headline(), self._tables(), self._notes() + hint)
 
     def _sections(self) -> Iterator[Section]:
         yield headline(self._headline(), self._replayed.file, *(("Note", n) for n in self._notes()))
@@ -271,9 +257,9 @@ class Replay(Report):
             (row.family, f"{row.id} {row.call}", real, ours) for row, ours, real in self._timed
         ]:
             yield Section(
-                "Predicted against measured", _DIAGONAL, charts.predicted_against_measured(points)
+                "Predicted against measured", DIAGONAL, charts.predicted_against_measured(points)
             )
-        yield from _table_sections(self._tables())
+        yield from table_sections(self._tables(), _CAPTIONS)
 
     def _fields(self) -> dict[str, Any]:
         errors = {
@@ -314,80 +300,3 @@ class Replay(Report):
             for cells, row in zip(rows, self.rows, strict=True):
                 cells |= {"form": row.form, **pipe_cells(row)}
         return rows
-
-
-class Calibration(Report):
-    kind = "calibrate"
-
-    def __init__(self, calibrated: Calibrated) -> None:
-        self._calibrated = calibrated
-
-    def _scores(self, by: str, column: str, of: str = "rows") -> dict[str, Score]:
-        rows: list[FittedRow] = [x for x in getattr(self._calibrated, of) if getattr(x, column)]
-        return scores((getattr(r, by, "all"), getattr(r, column), r.measured_us) for r in rows)
-
-    def _headline(self) -> str:
-        before, after = (
-            self._scores("all", column)["all"] for column in ("before_us", "held_out_us")
-        )
-        unseen = self._scores("all", "other_sources_us").get("all")
-        return (
-            f"Median error {before.median:.1%} before, {after.median:.1%} after "
-            f"(p90 {before.p90:.0%}, {after.p90:.0%}), "
-            f"by {FOLDS}-fold cross-validation on {after.rows:,} kernels"
-        ) + (f"; {unseen.median:.1%} with a source left out" if unseen else "")
-
-    def _tables(self) -> dict[str, Table]:
-        tables: dict[str, Table] = {}
-        for title, by, column, of in (
-            ("Error by chip", "device", "held_out_us", "rows"),
-            ("Error by family", "family", "held_out_us", "rows"),
-            ("Error with each source left out in turn", "source", "other_sources_us", "rows"),
-            ("Error of the pipes against their counters", "family", "held_out_us", "pipes"),
-        ):
-            before = self._scores(by, "before_us", of)
-            rows: list[tuple[str, ...]] = [
-                (name, f"{after.rows:,}", *_percentages(before[name]), *_percentages(after))
-                for name, after in self._scores(by, column, of).items()
-            ]
-            tables[title] = (
-                ("", "Rows", "Median before", "p90", "Median after", "p90"),
-                rows,
-                "lrrrrr",
-            )
-        rows = [(f.key, f.scope, f"{f.before:g}", f"{f.after:g}") for f in self._calibrated.figures]
-        tables["Figures"] = ("Key", "Shared by", "Before", "After"), rows, "llrr"
-        return tables
-
-    def __str__(self) -> str:
-        return _text(self._headline(), self._tables(), self._calibrated.notes)
-
-    def _sections(self) -> Iterator[Section]:
-        calibrated = self._calibrated
-        points = (
-            (r.family, f"{r.device} {r.call}", r.measured_us, r.held_out_us)
-            for r in calibrated.rows
-        )
-        yield headline(
-            self._headline(), calibrated.file, *(("Note", note) for note in calibrated.notes)
-        )
-        yield Section(
-            "Predicted against measured, cross-validated",
-            _DIAGONAL,
-            charts.predicted_against_measured(points),
-        )
-        yield from _table_sections(self._tables())
-
-    def _fields(self) -> dict[str, Any]:
-        columns = {"before": "before_us", "after": "held_out_us"}
-        return {n: dump(self._scores("all", c)["all"]) for n, c in columns.items()} | dump(
-            self._calibrated
-        )
-
-    @classmethod
-    def _from_fields(cls, fields: dict[str, Any]) -> Self:
-        return cls(adapter(Calibrated).validate_python(fields))
-
-    def _rows(self) -> Rows:
-        rows = map(dump, self._calibrated.rows)
-        return [{k: x for k, x in row.items() if k != "conditions"} for row in rows]
