@@ -48,7 +48,7 @@ def test_rms_norm_takes_the_cores_and_rows_of_its_source(rows, columns, cores, t
 
 def test_a_longer_row_takes_no_less_time():
     times_us = [
-        library("rms_norm", bf16(4096, n), bf16(n)).time_us for n in (10880, 11008, 12272, 12288)
+        library("rms_norm", bf16(4096, n), bf16(n)).time_us for n in (10880, 11008, 11520, 12288)
     ]
     assert times_us == sorted(times_us)
 
