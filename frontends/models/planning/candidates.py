@@ -6,7 +6,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from itertools import count, takewhile
-from math import floor, inf
+from math import ceil, floor, inf
 from typing import NamedTuple
 
 from ascendsim.models.asked import MAX_TOKENS
@@ -16,6 +16,7 @@ from ascendsim.reports.summary.model import Layout
 
 _MOST_SECOND_SIZE = 256
 _DRAWN_HALVINGS = 7
+_BLOCK_ROWS, _NEAR = 256, 0.2  # The library's tallest block of a matmul, and a share of the rows.
 # A step's time jumps where a collective changes its algorithm, and a first line may span the jump.
 _FIRST_DOUBT = 1.3
 
@@ -42,6 +43,9 @@ class GivenBatch:
 
     def seen(self, layouts: Collection[Layout], best: Sequence[Point] = ()) -> list[Point]:
         return [point for layout in layouts for point in self._fitting(layout)]
+
+    def in_whole_blocks(self, point: Point) -> Point | None:
+        return None
 
     def limit(self, point: Point) -> str:
         return "batch"
@@ -156,6 +160,17 @@ class GrowingBatch:
         halved = (_point(x.layout, _size(x) >> k) for x in best for k in range(_DRAWN_HALVINGS))
         own = (_point(x, n) for x in layouts for n in sorted(self._sizes.get(x, ())))
         return [x for x in dict.fromkeys([*own, *halved]) if x.batch and self._points.fits(x)]
+
+    def in_whole_blocks(self, point: Point) -> Point | None:
+        """A batch near it whose tokens fill the matmuls' blocks. Estimates do not see that gain."""
+        subject, size = self._points.subject, _size(point)
+        each = subject.tokens + subject.asked.draft
+        step_us, blocks = self._points.step_us(point), size * each / _BLOCK_ROWS
+        for other in (n * _BLOCK_ROWS // each for n in (ceil(blocks), floor(blocks))):
+            is_likely = abs(other / size - 1) < _NEAR and step_us * other / size <= self._limit_us
+            if is_likely and self._points.fits(found := _point(point.layout, other)):
+                return found
+        return None
 
     def limit(self, point: Point) -> str:
         """What keeps its batch from growing."""

@@ -81,6 +81,9 @@ class Search:
             and self._points.rate(point) > _WORTH_A_LOOK * self._points.rate(found[0])
         ):
             return point
+        whole = self.candidates.in_whole_blocks(found[0])
+        if whole and whole not in self._tried:
+            return whole
         others = [x for x in self._layouts if all(x != taken.layout for taken in found)]
         return self._promising(others) if len(found) <= _RUNNERS_UP else None
 

@@ -75,6 +75,12 @@ def test_an_executor_changes_nothing(planned):
         )
 
 
+def test_a_batch_that_fills_the_matmuls_blocks_is_tried():
+    """Of every batch up to 300, simulated one by one, 256 serves most."""
+    found = sim.plan(CONFIG, context=4096, tpot_ms=50, tp=4, pp=1, max_dies=4, device="950dt")
+    assert found.products["950dt"].best.batch == 256
+
+
 def test_with_no_target_memory_holds_the_batch():
     best = sim.plan(CONFIG, tp=2, pp=1, **ASKED).products["a3"].best
     # Of 54.9 GiB, the weights take 30.5 and the library's buffer 0.4. A sequence takes 1.
