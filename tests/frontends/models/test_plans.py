@@ -76,7 +76,7 @@ def test_an_executor_changes_nothing(planned):
 
 
 def test_a_batch_that_fills_the_matmuls_blocks_is_tried():
-    """Of every batch up to 300, simulated one by one, 256 serves most."""
+    """Of the batches from 240 to 300, each simulated alone, 256 serves most."""
     found = sim.plan(CONFIG, context=4096, tpot_ms=50, tp=4, pp=1, max_dies=4, device="950dt")
     assert found.products["950dt"].best.batch == 256
 
