@@ -5,12 +5,14 @@ on the rows that it can express too.
 """
 
 import csv
+import json
 import re
 import statistics
 import subprocess
 import sys
 from collections import defaultdict
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import ascendsim as sim
 
@@ -20,7 +22,12 @@ TYPES = {
     "bf16": {"weights": "bf16"},
     "w8a8": {"weights": "int8"},
     "w8a8c8": {"weights": "int8", "kv": "int8"},
-    "w4a16": {"weights": "int4"},
+}
+# With w4a16 only the experts are narrow, which takes a config of its own.
+INT4_EXPERTS = {
+    "config_groups": {
+        "int4": {"targets": ["Experts"], "weights": {"num_bits": 4, "group_size": 32}}
+    }
 }
 PEER_DEVICES = {
     "A3": "ATLAS_800_A3_752T_128G_DIE",
@@ -40,10 +47,13 @@ def config_of(row):
     return ROOT / "tests/data/models" / row["model"].lower()
 
 
-def predicted_ms(row):
+def predicted_ms(row, folder):
+    config = json.loads((config_of(row) / "config.json").read_text())
+    config |= {"quantization_config": INT4_EXPERTS} if row["weights"] == "w4a16" else {}
+    (folder / "config.json").write_text(json.dumps(config))
     counts = ("batch", "context", "tokens", "tp", "dp", "pp", "ep", "micro_batch")
     found = sim.model(
-        config_of(row),
+        folder,
         **{name: int(row[name]) for name in counts if row[name]},
         **TYPES.get(row["weights"], {}),
         draft=int(row["draft_tokens"] or 0),
@@ -81,7 +91,8 @@ def main():
         rows = list(csv.DictReader(file))
     errors = defaultdict(list)
     for row in rows:
-        ours, real = predicted_ms(row), float(row["step_ms"])
+        with TemporaryDirectory() as folder:
+            ours, real = predicted_ms(row, Path(folder)), float(row["step_ms"])
         is_alone = row["dies"] == "1"
         kind = "training" if row["phase"] == "train" else "serving"
         group = f"one die, {row['phase']}" if is_alone else f"several dies, {kind}"

@@ -126,6 +126,12 @@ def test_tokens_reach_their_experts_as_the_server_chooses(saved, device, flags, 
     assert [op for op, _ in found][: -1 if flags.get("tp") else None] == wanted.split()
 
 
+def test_replicas_lie_a_tp_group_apart(saved):
+    """So on A2, two replicas of tp 8 pool their tokens over the network."""
+    found = launched(saved(SPARSE | {"num_hidden_layers": 1}), tp=8, dp=2)
+    assert {(given["dies"], given["stride"]) for _, given in found} == {(8, 1), (2, 8)}
+
+
 @pytest.mark.parametrize("flags", [{"ep": 8}, {"dp": 8}, {"tp": 2, "dp": 4, "ep": 8}])
 def test_the_experts_are_shared_by_a_whole_stage(saved, flags):
     wide, narrow = (

@@ -81,6 +81,14 @@ def test_a_batch_that_fills_the_matmuls_blocks_is_tried():
     assert found.products["950dt"].best.batch == 256
 
 
+def test_the_search_goes_on_to_the_largest_batch_within_the_target():
+    """Its first estimate stops at 56."""
+    asked = {"context": 4096, "tp": 4, "pp": 1, "device": "a3"}
+    best = sim.plan(CONFIG, tpot_ms=40, max_dies=4, **asked).products["a3"].best
+    larger = sim.model(CONFIG, batch=best.batch + 1, **asked).products["a3"]
+    assert best.step_us <= 40_000 < larger.step_us
+
+
 def test_with_no_target_memory_holds_the_batch():
     best = sim.plan(CONFIG, tp=2, pp=1, **ASKED).products["a3"].best
     # Of 54.9 GiB, the weights take 30.5 and the library's buffer 0.4. A sequence takes 1.

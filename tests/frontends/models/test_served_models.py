@@ -3,6 +3,7 @@
 import csv
 import json
 import random
+from itertools import pairwise
 from statistics import median
 
 import pytest
@@ -237,13 +238,21 @@ def test_sparse_attention_does_not_grow_with_the_context(name):
     assert share(long, "sparse_attention").time_us < 2 * share(short, "sparse_attention").time_us
 
 
-def test_deepseek_v4_makes_its_keys_on_a_second_stream():
-    found = sim.model(MODELS / "deepseek-v4-flash", batch=4, tp=1, device="950dt")
+def test_deepseek_v4_makes_its_keys_on_a_second_stream(tmp_path):
+    found = sim.model(MODELS / "deepseek-v4-flash", batch=4, tp=1, weights="bf16", device="950dt")
     result, fit = found.results["950dt"], found.products["950dt"]
     assert fit.split.communication_us == 0
     assert fit.split.compute_us + fit.split.host_us == pytest.approx(fit.step_us)
-    # Five short kernels of each of the 43 layers run beside others, and one is partly waited for.
-    assert 43 * 4 * 2 < result.time_us - fit.split.compute_us < 43 * 5 * 10
+    # Four short kernels of each of the 43 layers run beside others, and one is partly waited for.
+    assert 43 * 3 * 2 < result.time_us - fit.split.compute_us < 43 * 4 * 10
+    found.save_trace(tmp_path / "trace.json")
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    lanes = {x["tid"]: x["args"]["name"] for x in events if x["name"] == "thread_name"}
+    products = (
+        x for x in events if x["name"] == "matmul" and lanes[x["tid"]] in ("kernels", "overlapped")
+    )
+    on_the_cube = pairwise(sorted((x["ts"], x["ts"] + x["dur"]) for x in products))
+    assert all(first[1] <= second[0] + 1e-3 for first, second in on_the_cube)
 
 
 @pytest.mark.parametrize(
