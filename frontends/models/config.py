@@ -16,8 +16,8 @@ _MOST_LAYERS = 1024
 _DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 _DTYPES = "dtype", "torch_dtype"
 _COUNTS_LAYERS = re.compile(r"(?<!window_)layers$|^n_layer$|^depths?$|^layers_per_|^n(um)?_blocks$")
-# The step has its own attention and experts, and reads how the weights are held by itself.
-_IGNORED = re.compile(r"_?(attn|experts)_implementation\w*|quantization_config")
+# The step has its own attention, experts and outputs, and reads how the weights are held by itself.
+_IGNORED = re.compile(r"_?(attn|experts)_implementation\w*|quantization_config|return_dict")
 _MOST_CONFIG_BYTES = 1 << 26
 # These tools may say only in a file of their own how they quantised.
 _MODELSLIM_FILE, _MODELOPT_FILE = "quant_model_description.json", "hf_quant_config.json"
@@ -41,7 +41,7 @@ def _from_file(path: Path) -> Any:
         return json.loads(path.read_bytes(), object_hook=_special_float)
     except (OSError, ValueError, RecursionError) as error:
         raise InputError(
-            f"cannot read the config {path}: {cause_of(error)}. Give a valid config.json."
+            f"cannot read the config {path}: {cause_of(error)}. Give a valid {path.name}."
         ) from error
 
 
@@ -62,8 +62,9 @@ def _beside(source: str, name: str) -> Path | None:
             return Path(transformers.utils.cached_file(source, name))
         except OSError:  # Most have none.
             return None
-    beside = (path.parent if path.name == "config.json" else path) / name
-    return beside if beside.is_file() else None
+    # MindIE's has its scheme at the end of its name.
+    folder, pattern = path.parent if path.name == "config.json" else path, name.replace(".", "*.")
+    return min(folder.glob(pattern), default=None)
 
 
 def read_config(source: str) -> dict[str, Any]:
@@ -85,7 +86,13 @@ def read_config(source: str) -> dict[str, Any]:
     beside = _beside(source, _MODELSLIM_FILE)
     if not (beside or given.get("quantization_config")):
         beside = _beside(source, _MODELOPT_FILE)
-    return given | {"quantization_config": _from_file(beside)} if beside else given
+    if beside is None:
+        return given
+    if not (isinstance(table := _from_file(beside), dict) and table):
+        raise InputError(
+            f"{beside} is no JSON object that says how it is quantised. Mend or remove it."
+        )
+    return given | {"quantization_config": table}
 
 
 def named_class(given: dict[str, Any]) -> Any:

@@ -105,13 +105,11 @@ def _quantisation(given: Mapping[str, Any]) -> dict[str, Any]:
     return table | {"quantize": named} if isinstance(named, str) else table
 
 
-def _quantised(wide: Precision, config: dict[str, Any], expert_dtype: Any) -> Precision:
+def _rules(config: dict[str, Any], expert_dtype: Any) -> list[Rule]:
+    if listed := listed_rules(config):
+        return listed
     experts = NARROW.get(str(config.get("expert_dtype", expert_dtype)))
-    rules = (
-        x._replace(experts=experts) if experts and x.experts else x
-        for x in listed_rules(config) or rules_of(config)
-    )
-    return replace(wide, rules=tuple(rules), skipped=skipped_by(config))
+    return [x._replace(experts=experts) if experts and x.experts else x for x in rules_of(config)]
 
 
 def precision_of(given: Mapping[str, Any], asked: Asked) -> Precision:
@@ -124,7 +122,8 @@ def precision_of(given: Mapping[str, Any], asked: Asked) -> Precision:
         narrow = NARROW.get(asked.weights)
         precision = replace(precision, rules=(Rule(None, narrow, narrow),))
     elif config:
-        precision = _quantised(precision, config, _declared(given, "expert_dtype"))
+        rules = _rules(config, _declared(given, "expert_dtype"))
+        precision = replace(precision, rules=tuple(rules), skipped=skipped_by(config))
     if precision.matrices and dtype is DType.FP32:  # Quantised kernels give 16 bits.
         precision = replace(precision, dtype=DType.BF16, cache=DType.BF16)
     if asked.kv == "bf16" and precision.dtype is DType.FP32:

@@ -19,7 +19,7 @@ _SKIP_LISTS = """
     modules_to_not_convert ignore ignored_layers exclude_modules exclude llm_int8_skip_modules
 """.split()
 _TABLES_BY_NAME = "quantized_layers", "extra_config", "layer_quant_config"
-_BITS_IN_NAME = re.compile(r"w(\d+)a(\d+)", re.IGNORECASE)
+_BITS_IN_NAME = re.compile(r"w(?:fp)?(\d+)a(?:fp)?(\d+)", re.IGNORECASE)
 _MOST_PATTERNS, _MOST_REPEATS = 20_000, 5
 
 Table = dict[str, Any]
@@ -137,8 +137,10 @@ def _whole_numbers(bits: Any, group: Any, quantises_inputs: bool) -> Narrow | No
 
 def by_bits_in_name(scheme: str) -> Rule:
     """As in W8A8_DYNAMIC: the bits of the weights and of their inputs. FLOAT is wide."""
-    if not (bits := _BITS_IN_NAME.search(scheme)):
+    if scheme.upper().startswith("FLOAT"):
         return _rule(None, None)
+    if not (bits := _BITS_IN_NAME.search(scheme)):
+        raise InputError(f"the scheme {excerpt(scheme)} does not say its bits. Give --weights.")
     weights, inputs = map(int, bits.groups())
     if "fp" in scheme.lower() and weights in (4, 8):
         return _rule(None, NARROW[f"fp{weights}"])
@@ -258,8 +260,7 @@ def declared_cache(config: Any) -> str | None:
             return "fp8" if scheme.get("type") == "float" else "int8"
         if isinstance(scheme, str):
             return scheme.lower()
-        if "C8" in (table.get("kv_cache_type"), table.get("kv_quant_type")) or table.get(
-            "fa_quant_type"
-        ):
+        named = table.get("kv_cache_type") or table.get("kv_quant_type")
+        if named in ("C8", "KV8") or table.get("fa_quant_type"):
             return "int8"
     return None

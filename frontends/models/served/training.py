@@ -110,5 +110,7 @@ def write_training(w: Writer, model: Decoder, context: int) -> None:
         plain = [backward[part] for part in reversed(stage)]
         last = [x for part in reversed(stage) for x in (backward[part], sums[part])]
         closing = tuple(updates[part] for part in stage)
+        if number:  # It sends first, and sums its gradients while the stages before it finish.
+            last, closing = plain, (*(sums[part] for part in stage), *closing)
         courses.append(Course(tuple(stage), (*plain, *sending), (*last, *sending), closing))
     w.pipeline = Pipeline(tuple(courses), micro_batches)

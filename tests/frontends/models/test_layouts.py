@@ -305,6 +305,13 @@ def test_the_bubble_shrinks_with_the_micro_batches(micro_batches):
     assert 0.7 * 3 / micro_batches < fit.split.bubble_us / work_us < 3 / micro_batches + 0.1
 
 
+def test_later_stages_sum_their_gradients_while_the_first_finishes():
+    """Over the network, a stage's sums take longer than its backward pass."""
+    asked = {"train": True, "context": 512, "tp": 8, "pp": 4}
+    (one, alone), (two, both) = (step(LLAMA, dp=dp, batch=4 * dp, **asked) for dp in (1, 2))
+    assert 0 < both.step_us - alone.step_us < 1.5 * (two.time_us - one.time_us)
+
+
 def test_sequence_parallelism_replaces_the_sums_of_a_trainer(saved):
     found = launched(saved(DENSE | {"num_hidden_layers": 1}), train=True, tp=2, context=128)
     assert [op for op, _ in found[1:5]] == ["all_gather", "reduce_scatter"] * 2

@@ -108,13 +108,16 @@ def test_mindies_w8a8_multiplies_in_int8(step, declared):
     assert "dynamic_quant" in {x.name for x in next(iter(found.results.values())).by_op}
 
 
-def test_modelslims_file_gives_the_scheme_of_each_matrix(step, tmp_path):
+@pytest.mark.parametrize(
+    ("ending", "cache"), [("", {"kv_cache_type": "C8"}), ("_w8a8", {"kv_quant_type": "KV8"})]
+)
+def test_modelslims_file_gives_the_scheme_of_each_matrix(step, tmp_path, ending, cache):
     names = [*(f"self_attn.{x}_proj" for x in "qkvo"), "mlp.gate_proj", "mlp.up_proj"]
     listed = {f"model.layers.0.{name}.weight": "W8A8" for name in names}
     wide = "mlp.down_proj", "input_layernorm", "post_attention_layernorm"
     listed |= {f"model.layers.0.{name}.weight": "FLOAT" for name in wide}
-    listed |= {"model_quant_type": "W8A8", "kv_cache_type": "C8", "lm_head.weight": "FLOAT"}
-    (tmp_path / "quant_model_description.json").write_text(json.dumps(listed))
+    listed |= {"model_quant_type": "W8A8", "lm_head.weight": "FLOAT"} | cache
+    (tmp_path / f"quant_model_description{ending}.json").write_text(json.dumps(listed))
     found = step(SMALL).step
     assert found.weight_bytes == ALL_INT8 * 6 / 7 + 2 * MATRIX + 2 * OTHERS
     assert found.kv_cache_bytes == 512 * 2 * 256
@@ -136,6 +139,43 @@ def test_modelslim_may_give_experts_4_bits_under_other_names():
         "int4",
         "int8",
     )
+
+
+def test_modelslims_list_counts_for_more_than_the_config_and_has_deepseeks_names():
+    schemes = dict.fromkeys(["attn.wo_a", "attn.wo_b", "ffn.gate", "attn.compressor.wkv"], "FLOAT")
+    schemes |= {
+        "attn.wq_a": "WFP8AFP8_DYNAMIC",
+        "ffn.shared_experts.w2": "W8A16",
+        "ffn.experts.0.w1": "W8A8",
+    }
+    listed = {f"layers.3.{name}.weight": x for name, x in schemes.items()}
+    found = precision_of({"quantization_config": listed, "expert_dtype": "fp4"}, Asked())
+    modules = (
+        "self_attn.q_a_proj self_attn.o_b_proj mlp.shared_experts.down_proj mlp.experts.0.gate_proj"
+    )
+    held = [found.of(f"model.layers.3.{x}") for x in modules.split()]
+    assert [x and (x.name, x.inputs) for x in held] == [
+        ("fp8", "fp8e4m3"),
+        None,
+        ("int8", None),
+        ("int8", "int8"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [("[1]", "description.json is no JSON object"), ("{", "Give a valid quant_model_description.json"),
+     ('{"model.layers.0.mlp.up_proj.weight": "SPARSE"}', "'SPARSE' does not say its bits")],
+)  # fmt: skip
+def test_a_bad_description_is_named(step, tmp_path, text, words):
+    (tmp_path / "quant_model_description.json").write_text(text)
+    with pytest.raises(sim.InputError, match=words):
+        step(SMALL)
+
+
+def test_a_config_that_asks_for_tuples_is_traced_all_the_same(step):
+    plain, tuples = (step(SMALL | x, engine="transformers") for x in ({}, {"return_dict": False}))
+    assert plain.products == tuples.products
 
 
 def test_a_traced_step_holds_scales_and_says_that_its_cache_is_wide(step):
