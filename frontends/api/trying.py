@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -62,6 +63,11 @@ def _outcome(trace: Trace, device: Device, free_s: float) -> Outcome:
     doublings = max(0, ceil(log2(cost.seconds / free_s))) if cost else 0
     work = _tracing_work(trace) + _timing_work(found)
     return Outcome(time_us / (1 - MODEL_ERROR) ** doublings, time_us, work)
+
+
+def _in_one_line(error: SimError) -> str:
+    where = os.path.basename(error.place.partition(": ")[0])
+    return f"{where}: " * bool(where) + " ".join(str(error).removeprefix(error.place).split())
 
 
 def sites_of(trace: Trace) -> dict[Site, set[Any]]:
@@ -131,13 +137,13 @@ class Bench:
                 else self.own
             )
         except SimError as error:
-            self._note(choices, str(error))
+            self._note(choices, error)
             return None
 
-    def _note(self, choices: Mapping[str, Any], reason: str) -> None:
+    def _note(self, choices: Mapping[str, Any], error: SimError) -> None:
         """Only a value that was in doubt alone is to blame."""
         if len(doubted := self._in_doubt(Choices(choices))) == 1:
-            self.refusals.setdefault(next(iter(doubted)), reason)
+            self.refusals.setdefault(next(iter(doubted)), _in_one_line(error))
 
     def descent(self, constants: Move, mends: Move | None = None) -> Descent | None:
         if (trace := self.traced(constants)) is None:
@@ -199,7 +205,7 @@ class Bench:
                 self._proven[key] = bool(self.subject.trace(self.device, choices, Need.VERDICT))
             except InputError as error:
                 self._proven[key] = False
-                self._note(choices, str(error))
+                self._note(choices, error)
         return self._proven.get(key, True)
 
     def best(self) -> Choices:

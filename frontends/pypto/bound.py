@@ -27,6 +27,7 @@ from ascendsim.pypto.new_setters import insertions, setter_sites
 from ascendsim.pypto.parameters import arrays_of, storages_of
 from ascendsim.pypto.sites import parse_choices
 from ascendsim.pypto.tracing import Body, trace_for_verdict
+from ascendsim.simulator.values.sameness import is_lowered
 
 _LOOPS = "loop", "loop_unroll", "range"
 _MOST_EXPLORED = 8
@@ -141,10 +142,26 @@ class BoundKernel(Subject):
             new = setter_sites(kernel, self._functions) | self._constant_sites(wanted)
             kernel = replace(kernel, sites={**kernel.sites, **new})
         if values and self.params is not None:  # The caller's own choices need no proof.
-            self._reference(device).insist(
-                kernel, tuple(map(_hashable, values.items())), need is not Need.TRIAL
-            )
+            self._insist(kernel, device, values, is_proven=need is not Need.TRIAL)
         return Trace.of(kernel, arrays), is_portable
+
+    def _insist(
+        self, kernel: Kernel, device: Device, values: dict[Constant, Any], is_proven: bool
+    ) -> None:
+        """Raises InputError if the kernel under these values may give another result."""
+        reference = self._reference(device)
+        reference.insist_on_its_reach(kernel)
+        for constant, value in values.items():
+            if is_lowered(constant.value, value) and (constant, value) not in reference.whole:
+                # Another constant's new shapes would hide it, so it is changed alone.
+                alone = kernel if len(values) == 1 else self._with(device, {constant: value})
+                reference.insist_on_its_steps(alone, (constant, value))
+        reference.insist_on_its_values(kernel, tuple(map(_hashable, values.items())), is_proven)
+
+    def _with(self, device: Device, values: dict[Constant, Any]) -> Kernel:
+        choices = Choices({x.site().key: value for x, value in values.items()})
+        context = self.then[0].copy() if self.then else copy_context()
+        return context.run(self._kernel, device, choices, values, Need.TRIAL, True)[0]
 
     def _kernel(
         self,
@@ -171,7 +188,7 @@ class BoundKernel(Subject):
 
     def _reference(self, device: Device) -> Reference:
         if id(device) not in self._references:
-            own = self._traced(device, Choices(), Need.TRIAL)[0].launches[0].kernel
+            own = self._with(device, {})
             self._references[id(device)] = Reference(own, self.body.operands, device)
         return self._references[id(device)]
 

@@ -6,60 +6,144 @@ must store what the original's do. A proof runs every program, on the caller's o
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections import Counter
+from collections.abc import Hashable, Iterable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from math import isclose, prod
 
 import numpy as np
 
 from ascendsim.configs.errors import SimError
 from ascendsim.configs.model import Device
-from ascendsim.ops.ir.program import Array
+from ascendsim.ops.stacks.triton.code.flow import spread
+from ascendsim.ops.stacks.triton.code.statements import (
+    ACCESSES,
+    CONTROL,
+    VIEWS,
+    Scope,
+    Statement,
+)
 from ascendsim.ops.stacks.triton.compiler.compiled import compiled
+from ascendsim.ops.stacks.triton.launch import Course
+from ascendsim.simulator.values.fillings import Filling, Pages
 from ascendsim.simulator.values.grid.driver import run_grid
-from ascendsim.simulator.values.grid.memory import Memory, Storage
-from ascendsim.simulator.values.sameness import agree, random_bytes
+from ascendsim.simulator.values.sameness import (
+    Arithmetic,
+    Data,
+    Results,
+    Witness,
+    Written,
+    agrees_on_random_data,
+    drawn,
+    last_place,
+)
 from ascendsim.triton.tracing import Settled
 
-_PROGRAMS_AT_EACH_END = 2
-_MOST_BYTES_PROVEN = 1 << 28  # That a launch moves. Past this, it is only sampled.
+# Of the bytes that are moved.
+_MOST_PROVEN = 1 << 28  # By a launch. Past this, it is only sampled.
+_MOST_TRIED = 1 << 23  # By a sample. Past this it is halved, and run only for a proof.
 _SAMPLING_ERROR = 0.01  # Of the census, in the bytes that long loops move.
 
 
+def _computes(statement: Statement) -> bool:
+    is_moved = statement.op in (*ACCESSES, *CONTROL, *VIEWS, "constant", "select")
+    return not is_moved and any(x.dtype.kind == "f" for x in statement.results)
+
+
+def _runs(launch: Settled) -> Counter[Statement]:
+    """How often each statement runs, in all programs together."""
+    found = Counter[Statement]()
+
+    def add(scope: Scope, courses: Iterable[Course], times: int) -> None:
+        for course in courses:
+            for statement in scope.statements:
+                found[statement] += times * course.times
+                for number, way in course.inner.get(statement.number, ()):
+                    add(statement.scopes[number], [way], times * course.times)
+
+    add(launch.compiled[0].scope, launch.census.courses, 1)
+    return found
+
+
+def arithmetic_of(launch: Settled) -> Arithmetic:
+    runs = {x: n for x, n in _runs(launch).items() if _computes(x)}
+    shapes = {y.shape for x in launch.compiled[0].statements for y in x.results}
+    return Arithmetic({*shapes, launch.grid}, sum(runs.values()))
+
+
+def _last_places(launch: Settled) -> dict[int, float]:
+    code, steering = launch.compiled
+    marks = {y: y.dtype for x in code.statements if _computes(x) for y in x.results}
+    rounded = spread(code, marks, through_memory=True)
+    steps = max(_runs(launch).values(), default=0) // max(1, prod(launch.grid))
+    stores = [
+        (launch.arguments.tensors[pointer.name][0], rounded[x.detail.data])
+        for x in code.statements
+        if x.writes
+        for pointer in steering.pointers[x.number]
+    ]
+    return {
+        n: last_place(x.dtype, (y for at, own in stores if at == n for y in own), steps)
+        for n, x in enumerate(launch.arguments.storages)
+    }
+
+
 class Reference:
-    def __init__(self, own: Settled, is_whole: bool = False, on_own_data: bool = False) -> None:
-        self._is_whole, self._on_own_data = is_whole, on_own_data
+    def __init__(self, own: Settled) -> None:
         self._own, self._known = own, dict[Hashable, bool]()
         # With atomics a result is whole only after every program.
         self._is_summed = any(x.op == "atomic" for x in own.compiled[0].statements)
 
     @cached_property
-    def _storages(self) -> list[Storage]:
-        """The caller's own floats might be all zero, and so hide a difference."""
-        return [
-            x
-            if x.data is not None
-            and (self._on_own_data or x.dtype.kind != "f" or n in self._own.steering)
-            else replace(x, data=random_bytes(x.dtype, x.size_bytes, n))
-            for n, x in enumerate(self._own.arguments.storages)
-        ]
-
-    def _run(self, launch: Settled) -> Memory:
-        launch.up_to_date(
-            n for n, x in enumerate(self._storages) if self._on_own_data or x.dtype.kind != "f"
-        )
-        operands = replace(launch.operands, storages=self._storages).on_copies(launch.written)
-        programs = np.arange(prod(launch.grid))
-        if not (self._is_summed or self._is_whole):
-            programs = np.union1d(
-                programs[:_PROGRAMS_AT_EACH_END], programs[-_PROGRAMS_AT_EACH_END:]
-            )
-        return run_grid(launch.compiled[0], operands, programs=programs, is_trial=True)
+    def _moved_bytes(self) -> float:
+        return sum(x.moved_bytes for x in self._own.census.footprints.values())
 
     @cached_property
-    def _expected(self) -> Memory:
-        return self._run(self._own)
+    def _is_dear(self) -> bool:
+        share = 1 if self._is_summed else min(1, 4 / max(1, prod(self._own.grid)))
+        return share * self._moved_bytes > _MOST_TRIED
+
+    def _run(self, launch: Settled, data: Data, is_whole: bool = False) -> Results:
+        launch.up_to_date(n for n, x in enumerate(data) if x.own is not None)
+        pages = [Pages(x, n in launch.written) for n, x in enumerate(data)]
+        storages = [
+            replace(x, data=own.data, fill=own.fill)
+            for x, own in zip(launch.arguments.storages, pages, strict=True)
+        ]
+        programs, at_each_end = np.arange(prod(launch.grid)), 1 if self._is_dear else 2
+        if not (self._is_summed or is_whole):
+            programs = np.union1d(programs[:at_each_end], programs[-at_each_end:])
+        operands = replace(launch.operands, storages=storages).on_copies(())
+        memory = run_grid(launch.compiled[0], operands, programs=programs, is_trial=True)
+        return {
+            n: Written(
+                pages[n].data, data[n].dtype, pages[n].filled,
+                None if self._is_summed else memory.writers(n, data[n].dtype.size_bytes),
+            )
+            for n in self._own.written
+        }  # fmt: skip
+
+    @cached_property
+    def _given(self) -> Data:
+        return tuple(
+            Filling(
+                x.dtype, x.size_bytes, n, x.data, n in self._own.steering and x.data is not None
+            )
+            for n, x in enumerate(self._own.arguments.storages)
+        )
+
+    @cached_property
+    def _sample(self) -> Witness[Settled]:
+        return Witness(self._own, self._run, drawn(self._given), _last_places(self._own))
+
+    @cached_property
+    def _proofs(self) -> list[Witness[Settled]]:
+        """Where data steers a kernel, any program may be the one that differs."""
+        is_whole = bool(self._own.steering) or self._moved_bytes <= _MOST_PROVEN
+        proof = replace(self._sample, run=partial(self._run, is_whole=is_whole), is_whole=is_whole)
+        on_own_data = [replace(proof, data=self._given)] * self._own.arguments.has_values
+        return [proof] * (is_whole and not self._is_summed) + on_own_data
 
     def is_covered_by(self, launch: Settled) -> bool:
         try:
@@ -76,26 +160,16 @@ class Reference:
             for key, x in own.items()
         )
 
-    def _results(self, memory: Memory, storage: int) -> tuple[Array, Array]:
-        """Its elements, and which of them are finished."""
-        dtype, data = memory.storages[storage].dtype, memory.storages[storage].data
-        assert data is not None
-        values = data[: len(data) // dtype.size_bytes * dtype.size_bytes].view(dtype.numpy)
-        stored = memory.writers(storage, dtype.size_bytes)[: len(values)] != 0
-        return values, stored | self._is_summed
-
-    def _agrees(self, found: Memory, storage: int) -> bool:
-        (want, done), (got, also_done) = (
-            self._results(x, storage) for x in (self._expected, found)
+    def _agrees(self, launch: Settled, is_proven: bool) -> bool:
+        if not is_proven:
+            return self.is_covered_by(launch) and (
+                self._is_dear or agrees_on_random_data(self._sample, launch)
+            )
+        return (not self._is_dear or agrees_on_random_data(self._sample, launch)) and all(
+            x.is_matched_by(launch) for x in self._proofs
         )
-        both = done & also_done
-        if self._is_whole and (done != also_done).any():
-            return False
-        if not both.any():
-            return not (done.any() and also_done.any())
-        return agree(want[both], got[both], found.storages[storage].dtype, self._on_own_data)
 
-    def is_matched_by(self, launch: Settled, device: Device) -> bool:
+    def is_matched_by(self, launch: Settled, device: Device, is_proven: bool) -> bool:
         """One that does not fit is refused anyway, so it is not run."""
         code = launch.compiled[0]
         if (
@@ -103,19 +177,9 @@ class Reference:
             or launch.bare().is_past_the_grid_limit
         ):
             return True
-        if (code, launch.grid) not in self._known:
-            try:
-                found = self.is_covered_by(launch) and self._run(launch)
-                matches = bool(found) and all(self._agrees(found, n) for n in launch.written)  # type: ignore[arg-type]
-            except SimError:
-                matches = False
-            self._known[code, launch.grid] = matches
-        return self._known[code, launch.grid]
-
-
-def proofs_of(own: Settled) -> list[Reference]:
-    """Where data steers a kernel, any program may be the one that differs."""
-    moved_bytes = sum(x.moved_bytes for x in own.census.footprints.values())
-    is_whole = bool(own.steering) or moved_bytes <= _MOST_BYTES_PROVEN
-    on_own_data = [Reference(own, is_whole, on_own_data=True)] * own.arguments.has_values
-    return [Reference(own, is_whole), *on_own_data]
+        for stage in (False, True)[: 1 + is_proven]:
+            if (key := (code, launch.grid, stage)) not in self._known:
+                self._known[key] = self._agrees(launch, stage)
+            if not self._known[key]:
+                return False
+        return True

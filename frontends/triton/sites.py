@@ -12,6 +12,7 @@ from ascendsim.configs.errors import InputError, SimError, need
 from ascendsim.configs.model import Device
 from ascendsim.ops.ir.sites import Line, Move, Params, Site, check_like, sizes_round
 from ascendsim.ops.ir.tensors import Shape, ceil_div, with_extent
+from ascendsim.simulator.values.sameness import ANOTHER_RESULT, FEWER_STEPS, is_lowered
 from ascendsim.triton.editor import (
     CONFIG,
     CONSTEXPR,
@@ -21,9 +22,11 @@ from ascendsim.triton.editor import (
     is_a_launch,
     launch_line,
 )
-from ascendsim.triton.equivalence import Reference, proofs_of
+from ascendsim.triton.equivalence import Reference, arithmetic_of
 from ascendsim.triton.mends import sizes_of
 from ascendsim.triton.tracing import Settled
+
+_MOST_ADDED_STATEMENTS = 500
 
 
 def setting_of(key: str) -> str:
@@ -52,9 +55,23 @@ class Search:
     def _reference(self) -> Reference:
         return Reference(self.own)
 
-    @cached_property
-    def _proofs(self) -> list[Reference]:
-        return proofs_of(self.own)
+    def _sizes_round(self, name: str, size: int) -> tuple[int, ...]:
+        """Where it unrolls code, only those for which that stays short."""
+        added = 0
+        with suppress(SimError):
+            own, doubled = (x.compiled[0] for x in (self.own, self.changed({name: 2 * size})))
+            added = len(doubled.statements) - len(own.statements)
+        return tuple(
+            x for x in sizes_round(size) if (x / size - 2) * max(0, added) <= _MOST_ADDED_STATEMENTS
+        )
+
+    def _leaves_steps_out(self, name: str, value: Any) -> bool:
+        """Another constexpr's new shapes would hide it, so it is changed alone."""
+        with suppress(SimError):
+            if is_lowered(self.own.named.get(name), value):
+                alone = self.changed({name: value})
+                return arithmetic_of(alone).is_a_part_of(arithmetic_of(self.own))
+        return False
 
     def _probe(self, name: str, size: int) -> tuple[bool, int | None]:
         """Whether it sets the shape of a block or of the grid, and the grid's axis that must
@@ -82,7 +99,9 @@ class Search:
         by_default = not (self.params or self.autotuned)
         for position, name in enumerate(source.signature.parameters):
             is_asked = name in self.params and name in source.constexprs
-            trials = self.params.get(name) or (sizes_round(sizes[name]) if name in sizes else ())
+            trials = self.params.get(name) or ()
+            if not trials and name in sizes and (is_asked or by_default):
+                trials = self._sizes_round(name, sizes[name])
             if is_asked and not trials:
                 raise InputError(f"{name} is no size. List its values, as in {name}=A,B,C.")
             check_like(name, sizes.get(name), self.params.get(name) or ())
@@ -149,9 +168,9 @@ class Search:
                 need(type(new) is int and new > 0, f"{site.argument} is a size, and not {new!r}.")
                 grid = _scaled(grid, site.detail.axis, self.own.named[site.argument], new)
         launch = self.changed(({GRID: grid} if grid != self.own.grid else {}) | settings)
-        references = [self._reference, *self._proofs] if is_proven else [self._reference]
-        is_same = not settings or all(x.is_matched_by(launch, self.device) for x in references)
-        need(is_same, "the kernel then gives another result.")
+        need(not any(self._leaves_steps_out(*x) for x in settings.items()), FEWER_STEPS)
+        is_same = not settings or self._reference.is_matched_by(launch, self.device, is_proven)
+        need(is_same, ANOTHER_RESULT)
         return launch
 
 

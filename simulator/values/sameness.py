@@ -1,150 +1,230 @@
-"""Whether two kernels give the same result, judged on random data.
-
-A long kernel computes only what the start and the end of each output need.
-"""
+"""Whether two kernels give the same result, judged on data of several magnitudes."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import inf, sqrt
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from ascendsim.configs.dtypes import DType
+from ascendsim.configs.errors import SimError
 from ascendsim.ops.ir.conversions import widened
-from ascendsim.ops.ir.dataflow import Block, Dataflow, Places
-from ascendsim.ops.ir.program import Array, Program
-from ascendsim.ops.ir.tensors import Indexed, Spec, View
-from ascendsim.simulator.progress import unwatched
-from ascendsim.simulator.values.driver import run_dataflow
+from ascendsim.ops.ir.program import Array
+from ascendsim.simulator.values.fillings import LAST_PLACES, Filling
 
-_PATTERN_ELEMENTS = 100_003  # A prime, so that no block or row repeats another.
-_RUN_ELEMENTS, _HALVINGS = 16, 6  # Each run has a size of its own, so that grouping shows.
-# Sums in another order differ by rounding: so many last places on average, and at most.
-_MEAN_PLACES, _MOST_PLACES = 0.75, 16
-# As a share of the number. A result in fp32 may have passed through 16 bits.
-_LAST_PLACES = {DType.FP32: 2.0**-11, DType.FP16: 2.0**-10, DType.BF16: 2.0**-7}
+Variant = TypeVar("Variant")  # A kernel under some settings, as its language has it.
+Data = tuple[Filling, ...]
+
+ANOTHER_RESULT = "the kernel then gives another result."
+FEWER_STEPS = "the kernel then leaves out steps of its arithmetic, which other data may need."
+
 _LAST_PLACE_OF_A_BYTE = 2.0**-3
-_WHOLE_BYTES = 1 << 18  # Of a larger output, each end has half as many.
-_WHOLE_INSTANCES = 64
-
-Windows = Mapping[int, Sequence[tuple[int, int]]]  # By argument, ranges of its bytes.
-
-
-def random_bytes(dtype: DType, size_bytes: int, seed: int) -> Array:
-    """Integers that have no values may be indices, so they are only 0 or 1."""
-    random = np.random.default_rng(seed)
-    sizes = 0.5 ** random.integers(0, _HALVINGS, _PATTERN_ELEMENTS // _RUN_ELEMENTS + 1)
-    pattern = (
-        random.uniform(-1, 1, _PATTERN_ELEMENTS) * sizes.repeat(_RUN_ELEMENTS)[:_PATTERN_ELEMENTS]
-        if dtype.kind == "f"
-        else random.integers(0, 2, _PATTERN_ELEMENTS)
-    )
-    return np.resize(pattern.astype(dtype.numpy).view(np.uint8), size_bytes)
+_LEAST_NORMAL = {DType.FP16: 2.0**-14}  # Below it, last places get no finer.
+_STEPS_OF_A_SHORT_SUM = 4096
+_MOST_IN_A_MEDIAN = 1 << 16
+# Powers of two for the numbers: large, less large, and small. Scores stay below what masks add.
+_FLOAT_POWERS = {DType.FP32: (8, 3, -8), DType.FP16: (6, 3, -4), DType.BF16: (6, 3, -4)}
+_INTEGER_POWERS = 30, 10
+_LARGE, _LESS_LARGE, _SMALL = range(3)
 
 
-def agree(wanted: Array, found: Array, dtype: DType, may_be_all_nan: bool = False) -> bool:
+class Error(NamedTuple):
+    """In last places."""
+
+    mean: float
+    most: float
+
+    def is_within(self, other: Error) -> bool:
+        return self.mean <= other.mean and self.most <= other.most
+
+
+_NO_ERROR, _UNLIKE = Error(0, 0), Error(inf, inf)
+ROUNDING = Error(0.75, 16)  # What sums in another order may differ by.
+
+
+def last_place(result: DType, rounded_to: Iterable[DType] = (), steps: int = 1) -> float:
+    """As a share of the number, for a result that was rounded to those types on its way, in loops
+    of so many `steps`. Rounding to a byte is no noise: it is what a quantising kernel is for."""
+    summed = LAST_PLACES[DType.FP32] * sqrt(max(1, steps / _STEPS_OF_A_SHORT_SUM))
+    on_the_way = (LAST_PLACES.get(x, 0) / 2 for x in rounded_to)
+    return max(LAST_PLACES.get(result, _LAST_PLACE_OF_A_BYTE), summed, *on_the_way)
+
+
+def error_of(wanted: Array, found: Array, dtype: DType, place: float) -> Error:
+    if np.array_equal(wanted.view(np.uint8), found.view(np.uint8)):
+        return _NO_ERROR
     if dtype.kind != "f":
-        return bool(np.array_equal(wanted, found))
-    place = _LAST_PLACES.get(dtype, _LAST_PLACE_OF_A_BYTE)
-    wanted, found = (widened(x).astype(np.float64) for x in (wanted, found))
-    is_finite = np.isfinite(wanted)
-    if not np.array_equal(wanted[~is_finite], found[~is_finite], equal_nan=True):
-        return False
-    sizes, errors = np.abs(wanted[is_finite]), np.abs(found[is_finite] - wanted[is_finite])
-    if not sizes.any():  # A result that is NaN everywhere shows nothing.
-        return not errors.any() and (may_be_all_nan or not np.isnan(wanted).all())
-    # A sum that cancels keeps the error of its terms, for which the typical result stands.
-    places = errors / (place * np.maximum(sizes, np.median(sizes[sizes > 0])))
-    return bool(places.mean() <= _MEAN_PLACES and places.max() <= _MOST_PLACES)
+        return _UNLIKE
+    wanted, found = widened(wanted), widened(found)
+    if not (is_finite := np.isfinite(wanted)).all():
+        if not np.array_equal(wanted[~is_finite], found[~is_finite], equal_nan=True):
+            return _UNLIKE
+        wanted, found = wanted[is_finite], found[is_finite]
+    with np.errstate(all="ignore"):
+        sizes, errors = np.abs(wanted), np.abs(found - wanted)
+        if not errors.any():
+            return _NO_ERROR
+        # A sum that cancels keeps the error of its terms, for which the typical result stands.
+        some = (some := sizes[sizes > 0])[:: 1 + len(some) // _MOST_IN_A_MEDIAN]
+        typical = max(np.median(some) if len(some) else 0, _LEAST_NORMAL.get(dtype, 2.0**-126))
+        errors /= np.maximum(sizes, typical)
+        error = Error(float(errors.mean(dtype=float)) / place, float(errors.max()) / place)
+    return error if error.most < inf else _UNLIKE
 
 
-def windows_of(dataflow: Dataflow) -> Windows:
-    def ends(size_bytes: int) -> list[tuple[int, int]]:
-        if size_bytes <= _WHOLE_BYTES or dataflow.instances <= _WHOLE_INSTANCES:
-            return [(0, size_bytes)]
-        return [(0, _WHOLE_BYTES // 2), (size_bytes - _WHOLE_BYTES // 2, size_bytes)]
+class Written(NamedTuple):
+    """An output after a run."""
 
-    return {n: ends(int(dataflow.storage_bytes[n])) for n in sorted(dataflow.written_arguments())}
+    data: Array
+    dtype: DType
+    ranges: Collection[tuple[int, int]]  # Those of its bytes that are to be compared.
+    finished: Array | None = None  # For each element, not 0 if it is. None if all in ranges are.
+
+    def within(self, ranges: Iterable[tuple[int, int]]) -> tuple[Array, Array]:
+        """The elements there, and which of them are finished."""
+        size = self.dtype.numpy.itemsize
+        parts = [slice(start // size, stop // size) for start, stop in sorted(ranges)] or [slice(0)]
+        every = self.data[: len(self.data) // size * size].view(self.dtype.numpy)
+        values = np.concatenate([every[x] for x in parts])
+        if self.finished is None:
+            return values, np.ones(len(values), bool)
+        return values, np.concatenate([self.finished[x] != 0 for x in parts])
+
+    @property
+    def values(self) -> Array:
+        values, is_finished = self.within(self.ranges)
+        return np.asarray(values[is_finished])
 
 
-def _spans(block: Block, views: Sequence[View], row: int) -> Iterator[tuple[int, float, float]]:
-    """For each view, its storage and the bytes between which it lies."""
-    for view in views:
-        if places := block.places.get(view.storage):
-            steps = [(n - 1) * step for n, step in zip(view.shape, view.strides, strict=True)]
-            start = places.offsets_bytes[row] + view.dtype.bytes_of(view.offset)
-            stop = start + view.dtype.bytes_of(sum(steps) + 1)
-            is_known = not isinstance(view, Indexed) and min(steps, default=0) >= 0
-            storage = int(places.storages[row])
-            yield (storage, start, stop) if is_known else (storage, 0, np.inf)
+Results = Mapping[int, Written]  # By argument.
 
 
-def _needed(dataflow: Dataflow, windows: Windows) -> Array:
-    """For each instance, whether the windows depend on it."""
-    wanted = {n: set[tuple[float, float]](own) for n, own in windows.items()}
-    lasting = [
-        [
-            list({(x.storage, x.offset, x.shape, x.strides): x for x in side}.values())
-            for side in (
-                [
-                    x
-                    for node in block.graph.nodes
-                    for x in node.inputs
-                    if x.storage in block.lasting
-                ],
-                [
-                    x
-                    for node in block.graph.nodes
-                    for x in node.outputs
-                    if x.storage in block.lasting
-                ],
+@dataclass(frozen=True)
+class Witness(Generic[Variant]):
+    """A kernel's result on one set of data, which its variants must give too."""
+
+    own: Variant
+    run: Callable[[Variant, Data], Results]
+    data: Data
+    places: Mapping[int, float]  # The last place of each output.
+    is_whole: bool = False  # Each run finishes all elements, so they must be the same ones.
+
+    @cached_property
+    def _expected(self) -> Results:
+        return self.run(self.own, self.data)
+
+    @cached_property
+    def _floats(self) -> list[Array]:
+        return [widened(x.values) for x in self._expected.values() if x.dtype.kind == "f"]
+
+    @property
+    def shows_nothing(self) -> bool:
+        return any(len(x) and np.isnan(x).all() for x in self._floats)
+
+    def _error(self, found: Results, number: int) -> Error:
+        wanted, other = self._expected[number], found[number]
+        ranges = set(wanted.ranges) & set(other.ranges)
+        (want, done), (got, also_done) = wanted.within(ranges), other.within(ranges)
+        if self.is_whole and (done != also_done).any():
+            return _UNLIKE
+        if not (both := done & also_done).any():
+            return _UNLIKE if len(wanted.values) and len(other.values) else _NO_ERROR
+        want, got = (want, got) if both.all() else (want[both], got[both])
+        return error_of(want, got, wanted.dtype, self.places[number])
+
+    @cached_property
+    def _leeway(self) -> Mapping[int, Error]:
+        """Where a kernel magnifies rounding, as exp does, it also magnifies that of its inputs."""
+        data = [replace(x, is_nudged=x.dtype in LAST_PLACES and not x.steers) for x in self.data]
+        nudged, found = self.run(self.own, tuple(data)), {}
+        coarsest = max((LAST_PLACES[x.dtype] for x in data if x.is_nudged), default=1)
+        for number in self._expected:
+            # Inputs may be coarser than anything that the kernel rounds to.
+            error, share = self._error(nudged, number), min(1, self.places[number] / coarsest)
+            scaled = Error(share * error.mean, share * error.most)
+            found[number] = ROUNDING if error == _UNLIKE else Error(*map(max, scaled, ROUNDING))
+        return found
+
+    def is_matched_by(self, other: Variant) -> bool:
+        try:
+            found = self.run(other, self.data)
+            errors = ((n, self._error(found, n)) for n in self._expected)
+            return all(
+                x.is_within(ROUNDING) or (x != _UNLIKE and x.is_within(self._leeway[n]))
+                for n, x in errors
             )
-        ]
-        for block in dataflow.blocks
-    ]
-    is_needed, (numbers, rows) = np.zeros(dataflow.instances, bool), dataflow.sequence()
-    for instance in range(dataflow.instances - 1, -1, -1):
-        block, (reads, writes) = dataflow.blocks[numbers[instance]], lasting[numbers[instance]]
-        is_needed[instance] = any(
-            low < stop and start < high
-            for storage, start, stop in _spans(block, writes, rows[instance])
-            for low, high in wanted.get(storage, ())
+        except SimError:
+            return False
+
+    def _scaled(self, numbers: Collection[int], rung: int) -> Witness[Variant]:
+        data = (
+            replace(x, own=None, power=_FLOAT_POWERS.get(x.dtype, _INTEGER_POWERS)[rung])
+            if n in numbers
+            else x
+            for n, x in enumerate(self.data)
         )
-        for storage, *span in _spans(block, reads, rows[instance]) if is_needed[instance] else ():
-            if storage >= dataflow.arguments or storage in windows:
-                wanted.setdefault(storage, set()).add((span[0], span[1]))
-    return is_needed
+        return replace(self, data=tuple(data))
+
+    def _is_as_finite_as(self, other: Witness[Variant]) -> bool:
+        own, others = (sum((~np.isfinite(x)).sum() for x in y._floats) for y in (self, other))
+        return bool(own <= others)
+
+    def _largest(self, groups: Sequence[Collection[int]]) -> Witness[Variant]:
+        """Each group of arguments is as large as the kernel can take. An index stays as it is."""
+        with suppress(SimError):
+            every = self._scaled([n for group in groups for n in group], _LARGE)
+            if len(groups) > 1 and every._is_as_finite_as(self):
+                return every
+        found = self
+        for group in groups:
+            with suppress(SimError):
+                tried = (found._scaled(group, rung) for rung in (_LARGE, _LESS_LARGE))
+                found = next((x for x in tried if x._is_as_finite_as(self)), found)
+        return found
+
+    @cached_property
+    def at_other_magnitudes(self) -> list[Witness[Variant]]:
+        """Near 1, a series that is cut short is still right, and all groups of flags are alike."""
+        free = {n: x.dtype for n, x in enumerate(self.data) if not x.steers}
+        floats = [n for n, x in free.items() if x in _FLOAT_POWERS]
+        integers = [[n] for n, x in free.items() if x.kind in "iu"]
+        found = [self._largest([floats] * bool(floats) + integers)]
+        with suppress(SimError):
+            if floats and (small := self._scaled(floats, _SMALL))._is_as_finite_as(self):
+                found.append(small)
+        return [x for x in found if x is not self]
 
 
-def results_in(
-    windows: Windows, dataflow: Dataflow, programs: Sequence[Program], arguments: Sequence[Array]
-) -> list[Array]:
-    """The bytes of each window. The arguments stay as they are."""
-    is_needed = _needed(dataflow, windows)
-    ranks, blocks, kept = is_needed.cumsum() - 1, [], []
-    for block, program in zip(dataflow.blocks, programs, strict=True):
-        if (own := is_needed[block.order]).any():
-            places = {
-                n: Places(x.storages[own], x.offsets_bytes[own]) for n, x in block.places.items()
-            }
-            blocks.append(Block(block.graph, ranks[block.order[own]], places))
-            kept.append(program)
-    written = dataflow.written_arguments()
-    memory = [x.copy() if n in written else x for n, x in enumerate(arguments)]
-    run_dataflow(replace(dataflow, blocks=tuple(blocks)), kept, None, memory, unwatched)
-    return [memory[n][start:stop] for n, own in windows.items() for start, stop in own]
+def drawn(given: Iterable[Filling]) -> Data:
+    """The caller's floats might be all zero, and so hide a difference. Integers may be indices."""
+    return tuple(replace(x, own=None) if x.dtype.kind == "f" and not x.steers else x for x in given)
 
 
-def all_agree(
-    windows: Windows,
-    specs: Sequence[Spec],
-    wanted: list[Array],
-    found: list[Array],
-    may_be_all_nan: bool,
-) -> bool:
-    dtypes = [specs[n].dtype for n, own in windows.items() for _ in own]
-    return all(
-        agree(x.view(dtype.numpy), y.view(dtype.numpy), dtype, may_be_all_nan)
-        for x, y, dtype in zip(wanted, found, dtypes, strict=True)
+def agrees_on_random_data(witness: Witness[Variant], other: Variant) -> bool:
+    return (
+        witness.is_matched_by(other)
+        and not witness.shows_nothing
+        and all(x.is_matched_by(other) for x in witness.at_other_magnitudes)
     )
+
+
+class Arithmetic(NamedTuple):
+    """What a kernel computes on floats."""
+
+    shapes: Collection[object]
+    operations: float
+
+    def is_a_part_of(self, other: Arithmetic) -> bool:
+        """A block size changes shapes. What only runs fewer steps on the same ones leaves some out,
+        and no data can show that the rest are always enough."""
+        return set(self.shapes) <= set(other.shapes) and self.operations < other.operations
+
+
+def is_lowered(own: object, new: object) -> bool:
+    """Only then may a constant that counts steps leave some out."""
+    return type(own) is int and type(new) is int and new < own

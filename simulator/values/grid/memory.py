@@ -36,6 +36,8 @@ class Storage:
     size_bytes: int
     data: Array | None = None  # Its bytes, if it has values.
     dtype: DType = DType.UINT8  # Of the tensor that it was passed as.
+    # For bytes that are made only when needed: it is told where windows start, and their length.
+    fill: Callable[[Array, int], None] | None = None
 
 
 def address_of(storage: int, offset_bytes: int = 0) -> int:
@@ -155,6 +157,8 @@ class Memory:
         for row, offset in ((low, part.at[low]), (high, part.at[high] + last)):
             if not 0 <= offset <= storage.size_bytes - size:
                 raise out_of_bounds(storage, offset, access, verb, self.program(part.owners[row]))
+        if storage.fill:
+            storage.fill(part.at, last + size)
         return part
 
     def _parts(self, access: Access, lanes: Lanes, verb: str, count: int) -> Iterator[_Part]:

@@ -16,7 +16,8 @@ from ascendsim.api import site_tuner, trying
 from ascendsim.configs.loader import with_figures
 from ascendsim.host.scripts import named_kernel, run_script, tune_script
 from ascendsim.ops.ir.compile_cost import CompileCost
-from ascendsim.simulator.values.sameness import agree, random_bytes
+from ascendsim.simulator.values.fillings import Filling
+from ascendsim.simulator.values.sameness import ROUNDING, error_of, last_place
 
 X = sim.spec((2048, 256), "fp32")
 NORM = """
@@ -321,10 +322,15 @@ def test_values_that_leave_a_loop_empty_do_not_hide_the_constant(script):
         assert result.to_dict()["next_step"]["constant"] == "STEP"
 
 
+def agree(wanted, found, dtype):
+    return error_of(wanted, found, dtype, last_place(dtype)).is_within(ROUNDING)
+
+
 @pytest.mark.parametrize("dtype", ["fp32", "fp16", "bf16"])
 def test_rounding_passes_for_the_same_result_and_coarser_groups_do_not(dtype):
     kind = sim.spec(1, dtype).dtype
-    x = random_bytes(kind, kind.bytes_of(1 << 16), 0).view(kind.numpy).astype(np.float32)
+    size_bytes = kind.bytes_of(1 << 16)
+    x = Filling(kind, size_bytes, 0).between(0, size_bytes).view(kind.numpy).astype(np.float32)
 
     def quantised(group):
         scales = np.abs(x.reshape(-1, group)).max(1, keepdims=True) / 127
@@ -370,3 +376,13 @@ def test_a_constant_that_sizes_the_scripts_data_is_told(script):
 def test_a_word_among_a_numbers_values_is_refused(script):
     with pytest.raises(sim.InputError, match="CHUNK is a number, and 'abc' is not"):
         tuned(script(), CHUNK=["abc", 16])
+
+
+@pytest.mark.parametrize(
+    ("value", "said"),
+    [(0, "s.py:11: a loop's step cannot be 0."), (300, "s.py:7: 12% of the output out is never")],
+)
+def test_a_value_at_which_the_kernel_goes_wrong_is_told_with_line_and_cause(script, value, said):
+    text = NORM.replace("0, 2048, {step}", "0, 2048 // max(1, {step}) * {step}, {step}")
+    found = tuned(script(text), CHUNK=[value])
+    assert f"CHUNK cannot be {value}: {said}" in " ".join(str(found).split())
