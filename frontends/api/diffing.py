@@ -61,9 +61,12 @@ def diff(before: Given, after: Given, *, fail_over: float | str | None = None) -
     """
     limit = None if fail_over is None else _share(fail_over)
     (before_file, old), (after_file, new) = _read(before, "before"), _read(after, "after")
+    if not any(entry.launches for entry in old):
+        where = before_file or "`before`"
+        raise InputError(f"{where} has no time in it, as nothing ran. Give a report that has one.")
     matches = {a: b for a, b in paired(old, new).items() if a.launches}
     timed = {a: b for a, b in matches.items() if b.launches}
-    if not timed:
+    if not matches:
         raise InputError(
             f"the reports have timed nothing in common. Before: {_names(old)}. "
             f"After: {_names(new)}. Write both with the same --device and --sweep."

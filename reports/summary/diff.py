@@ -74,6 +74,10 @@ class Difference:
     before_file: str  # Empty for an object.
     after_file: str
     fail_over: Annotated[float, Field(ge=0)] | None
-    pairs: Annotated[tuple[Pair, ...], Field(min_length=1)]
+    pairs: tuple[Pair, ...]  # Empty if all are lost.
     lost: tuple[str, ...]  # Timed before, and now refused.
     notes: tuple[str, ...]
+
+    def __post_init__(self) -> None:
+        if not (self.pairs or self.lost):
+            raise ValueError("it compares nothing")

@@ -50,10 +50,22 @@ def test_a_report_of_an_earlier_release_equals_itself(name):
     assert str(sim.load_report(json.loads(found.to_json()))) == str(found)
 
 
-@pytest.mark.parametrize("name", ["check", "replay", "calibrate"])
+@pytest.mark.parametrize("name", ["56503dc/check", "replay", "calibrate"])
 def test_a_report_with_no_run_is_refused(name):
-    with pytest.raises(sim.InputError, match=f"{name}.json is a {name} report"):
+    with pytest.raises(sim.InputError, match=f"{name}.json is a {stored(name)['kind']} report"):
         sim.diff(run(), REPORTS / f"{name}.json")
+
+
+@pytest.mark.parametrize("after", [stored("check"), compared(refused="ab")], ids=["run", "compare"])
+def test_a_report_in_which_all_is_now_refused_fails_the_gate(after):
+    before = run() if after["kind"] == "check" else compared(a=100, b=100)
+    found = sim.diff(before, after, fail_over="5%")
+    assert (found.ok, sim.diff(before, after).ok) == (False, True)
+    assert str(found).startswith("FAILED. What ran before is now refused")
+    assert "no longer" in found._repr_html_()
+    assert str(sim.load_report(json.loads(found.to_json()))) == str(found)
+    with pytest.raises(sim.InputError, match="`before` has no time in it"):
+        sim.diff(after, before)
 
 
 def test_twice_the_rows_move_twice_the_bytes():

@@ -11,7 +11,7 @@ from ascendsim.reports.results.kernel_tuning import KernelTuning
 from ascendsim.reports.results.model_comparison import ModelComparison
 from ascendsim.reports.results.model_tuning import ModelTuning
 from ascendsim.reports.results.report import Report
-from ascendsim.reports.results.result import Result
+from ascendsim.reports.results.result import Result, Verdict
 from ascendsim.reports.results.script import ScriptRun
 from ascendsim.reports.results.tuning import Tuning
 from ascendsim.reports.summary.model import Fit
@@ -58,6 +58,8 @@ def entries_of(report: Report, where: str) -> list[Entry]:
     """A search counts with the best that it found."""
     if isinstance(report, Result):
         entries = _alone([report], [1])
+    elif isinstance(report, Verdict) and not report.ok:
+        entries = [Entry(report._check.device, report._check.device, ())]
     elif isinstance(report, Tuning | ModelTuning):
         entries = _alone([report.best], [1])
     elif isinstance(report, KernelTuning):
@@ -77,8 +79,6 @@ def entries_of(report: Report, where: str) -> list[Entry]:
             f"{where} is a {report.kind} report, which holds no simulated run to compare. Give "
             "reports of run, kernel, compare, tune or model."
         )
-    if not any(entry.launches for entry in entries):
-        raise InputError(f"{where} has no time in it, as nothing ran. Give a report that has one.")
     return entries
 
 

@@ -37,7 +37,7 @@ class Diff(Report):
 
     def __init__(self, difference: Difference) -> None:
         self._difference, self.pairs = difference, difference.pairs
-        self.slowdown: float = max(pair.slowdown for pair in self.pairs)
+        self.slowdown: float = max((pair.slowdown for pair in self.pairs), default=0)
         limit = difference.fail_over
         self.ok: bool = limit is None or (
             self.slowdown <= limit + _ROUNDING and not difference.lost
@@ -51,12 +51,14 @@ class Diff(Report):
         return sorted(self.pairs, key=lambda x: (x.slowdown <= _ROUNDING, -abs(x.slowdown)))
 
     def _headline(self) -> str:
+        if not self.pairs:
+            return "FAILED. " * (not self.ok) + "What ran before is now refused"
         pair = self._ranked()[0]
         is_one_of_many = len(self.pairs) > 1 and abs(pair.slowdown) > _ROUNDING
         return "FAILED. " * (not self.ok) + _in_words(pair) + f" on {pair.name}" * is_one_of_many
 
-    def _facts(self) -> Iterator[tuple[str, str]]:
-        own, pair = self._difference, self._ranked()[0]
+    def _sides(self, pair: Pair) -> Iterator[tuple[str, str]]:
+        own = self._difference
         for name, file, side in (
             ("Before", own.before_file, pair.before),
             ("After", own.after_file, pair.after),
@@ -69,6 +71,10 @@ class Diff(Report):
             outcome = "exceeded" if past else "not exceeded"
             count = f" in {past:,} of {len(self.pairs):,}" * bool(past and self.pairs[1:])
             yield "Limit", f"a slowdown of {100 * own.fail_over:g}%, {outcome}{count}"
+
+    def _facts(self) -> Iterator[tuple[str, str]]:
+        own = self._difference
+        yield from self._sides(self._ranked()[0]) if self.pairs else ()
         if own.lost:
             yield "Refused", f"Timed before, and no longer: {'; '.join(own.lost)}."
         yield from (("Note", note) for note in own.notes[:_NOTES_SHOWN])
@@ -76,8 +82,10 @@ class Diff(Report):
             yield "Note", f"--json has {more_notes:,} more of these."
 
     def __str__(self) -> str:
-        pair = self._ranked()[0]
         parts = [printable(self._headline()), "\n".join(field(*fact) for fact in self._facts())]
+        if not self.pairs:
+            return "\n\n".join(parts)
+        pair = self._ranked()[0]
         if len(self.pairs) > 1:
             parts.append(table(*pairs_table(self.pairs)))
             parts.append(printable(f"On {pair.name}; --report FILE.csv has the others too:"))
@@ -86,8 +94,8 @@ class Diff(Report):
 
     def _sections(self) -> Iterator[Section]:
         yield headline(self._headline(), "", *self._facts())
-        if len(self.pairs) == 1:
-            yield from _pair_sections(self.pairs[0], "")
+        if len(self.pairs) <= 1:
+            yield from (x for pair in self.pairs for x in _pair_sections(pair, ""))
             return
         caption = f"The {_PAIRS_DRAWN} that matter most follow." * (len(self.pairs) > _PAIRS_DRAWN)
         yield Section("Side by side", caption, table=pairs_table(self.pairs))
