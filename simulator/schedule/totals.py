@@ -37,7 +37,8 @@ class Totals:
     busy: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PIPES, 0.0))
     parts: list[float] = field(default_factory=lambda: [0.0] * 5)  # A Breakdown, less the launch.
     compute_cycles: float = 0
-    cube_cycles: float = 0  # Its share of those.
+    cube_cycles: float = 0  # The ideal work of each kind of core.
+    vector_cycles: float = 0
     read_bytes: float = 0
     write_bytes: float = 0
     hbm_bytes: float = 0
@@ -70,10 +71,17 @@ class Totals:
             self.busy[name] = self.busy.get(name, 0) + uses * cycles / (
                 cores if kernel_unit else costed.cores
             )
+        cube, vector = (uses * ideal.get(pipe, 0) / cores for pipe in COMPUTE_PIPES)
+        self.cube_cycles += cube
+        self.vector_cycles += vector
+        if kernel_unit:
+            self.compute_cycles = max(self.cube_cycles, self.vector_cycles)
+        elif DISPATCH in names:  # A Triton kernel is one stage, on both kinds of core.
+            self.compute_cycles += max(cube, vector)
+        else:
+            self.compute_cycles += cube if on_cube else vector
         if kernel_unit not in ("", stage.unit):
             return
-        self.compute_cycles += uses * ideal.get("CUBE" if on_cube else "VECTOR", 0) / cores
-        self.cube_cycles += uses * ideal.get("CUBE", 0) / cores * on_cube
         pipe, finish = bounding_pipe(busy), timing.mean_finish_cycles * costed.cores
         levels = [ideal[pipe], alone[pipe], busy[pipe], finish, timing.cycles * stage.cores]
         below = 0.0
