@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from math import inf
 
 from ascendsim.api.trying import Bench, single_values
 from ascendsim.configs.errors import SimError
 from ascendsim.configs.model import Device
-from ascendsim.ops.ir.sites import CONSTANT, Choices, Site
+from ascendsim.ops.ir.sites import CONSTANT, Choices, Line, Site
 from ascendsim.ops.ir.subject import Need, Subject
 from ascendsim.ops.ir.trace import Trace
 from ascendsim.reports.results.result import Result, Verdict
@@ -17,9 +18,9 @@ from ascendsim.reports.summary.causes import cause_of
 from ascendsim.reports.summary.records import Run
 from ascendsim.simulator.progress import unwatched
 from ascendsim.simulator.schedule.launches import Timed
-from ascendsim.simulator.search.descent import Descent, scan
+from ascendsim.simulator.search.descent import Descent, scan, with_least_change
 from ascendsim.simulator.search.next_step import NextStep
-from ascendsim.simulator.search.what_if import bounds
+from ascendsim.simulator.search.what_if import losses
 
 Rerun = Callable[[Trace, Device], Result | Verdict]
 
@@ -28,6 +29,9 @@ _MOST_STEPS = 4
 _DOUBT = 1.02  # What a constant that is further from the kernel's own must gain.
 _LEAST_GAIN = 0.05  # Of the whole time.
 _LEAST_ROOM = 0.2  # Nothing is tried for a kernel that is nearer than this share to its roofline.
+_MANY_ITERATIONS = 8
+_SMALL_STEP = "this loop's step is too small, and so are its tasks for their dispatch"
+_LARGER_STEP = "take a larger step, or give it a name for `tune --param` to search"
 
 
 def next_steps(own: Timed, run: Run, rerun: Rerun) -> list[NextStep]:
@@ -43,8 +47,25 @@ def next_steps(own: Timed, run: Run, rerun: Rerun) -> list[NextStep]:
         with suppress(SimError):  # The kernel may need something of its script that is gone.
             steps += _Adviser(subject.exploring(), own, run).steps(rerun, most_us)
     told = {step.kind for step in steps}
-    steps += (x for x in bounds(own, told) if (x.time_us or inf) < most_us)
+    loop = None if any(x.constant for x in steps) else _loop_with_a_small_step(own, run)
+    for step in losses(own, told - {"dispatch"} if loop else told):
+        if loop and step.kind == "dispatch":
+            step = replace(step, source=loop.where, cause=_SMALL_STEP, advice=_LARGER_STEP)
+        steps += [step] * ((step.time_us or inf) < most_us)
     return sorted(steps, key=lambda step: step.time_us or inf)[:_MOST_STEPS]
+
+
+def _loop_with_a_small_step(own: Timed, run: Run) -> Line | None:
+    """Round the costliest line, if no constant names its step and no iteration fills the cores."""
+    kernel, tasks = own.trace.launches[0].kernel, sum((run.cores.tasks or {}).values())
+    if not (own.trace.again and kernel.dataflow and run.sources):
+        return None
+    iterations = max(len(block.order) for block in kernel.dataflow.blocks)
+    line = kernel.lines.get(max(run.sources, key=lambda x: x.elapsed_us).source)
+    if line is None or iterations < _MANY_ITERATIONS or tasks >= iterations * run.cores.available:
+        return None
+    found: Line | None = own.trace.again.bare_loop_round(line)
+    return found
 
 
 class _Adviser:
@@ -75,6 +96,7 @@ class _Adviser:
             if not bench.keeps_result(choices):
                 continue
             trace = self._subject.trace(self._device, choices, Need.VERDICT).folded()
+            choices = Choices(choices | {x.key: y for x, y in bench.entailed(choices).items()})
             if isinstance(other := rerun(trace, self._device), Result) and other.time_us < most_us:
                 kind, cause = cause_of(self._run, other._run)
                 advice = self._advice(bench, site, choices)
@@ -101,7 +123,7 @@ class _Adviser:
                 sorted(tried, key=lambda x: trials.score(x) * _DOUBT ** tried.index(x))[:2],
             )
             found += (
-                [(site, best)]
+                [(site, with_least_change(trials, best, site, own[site.key], _DOUBT))]
                 if tried
                 and min(map(trials.score, tried)) < trials.score(Choices())
                 and (best := next(sound, None))

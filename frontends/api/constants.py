@@ -4,22 +4,30 @@ from __future__ import annotations
 
 import ast
 import linecache
+from abc import ABC
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from inspect import signature
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any, Literal, NamedTuple
 
-from ascendsim.api.functions import Rewrite, cells_of, definition_of, global_names
-from ascendsim.api.patching import Edit, nodes_of, replacing, start_of, stop_of
+from ascendsim.api.functions import Rewrite, belongs_with, cells_of, definition_of, global_names
+from ascendsim.api.members import Member, entry_in, imported_from, member_at, value_in, with_member
+from ascendsim.api.patching import Edit, nodes_of, replacing, scopes_round, start_of, stop_of
 from ascendsim.configs.errors import InputError
 from ascendsim.ops.ir.sites import CONSTANT, Line, Site, sizes_round
 
 Home = Literal["module", "closure", "local", "parameter"]
 Scope = ast.Module | ast.FunctionDef
+
+
+class Boxed(ABC):
+    """Holds a constant as its `value`, and is made from one."""
+
+    value: Any
 
 
 class Readers(NamedTuple):
@@ -37,21 +45,32 @@ class Constant:
     function: FunctionType = field(compare=False)  # One that reads it.
     statement: ast.stmt | None = None  # The one that assigns it, if just one does.
     written: ast.expr | None = None  # Its value in the source, if a patch can change that.
+    origin: Line | None = None  # Where it is set, if a patch cannot change that.
+    owner: str = ""  # The global of which it is a member, if it is one.
+    box: Any = field(default=None, compare=False)  # The kind of Boxed in which it is held.
 
     @property
     def line(self) -> Line:
         code = self.function.__code__
-        return Line(code.co_filename, self.written.lineno if self.written else code.co_firstlineno)
+        number = self.written.lineno if self.written else code.co_firstlineno
+        return self.origin or Line(code.co_filename, number)
 
     @property
-    def follows_others(self) -> bool:
-        return bool(self.written and names_in(self.written))
+    def word(self) -> str:
+        """As `names_in` has it."""
+        return str(Member(self.owner, self.name)) if self.owner else self.name
+
+    def follows(self, others: Iterable[Constant]) -> bool:
+        """Whether it is computed from one of them."""
+        scope = _scope_round(self.function, self.home) if self.written else None
+        sources = _feeding(scope, names_in(self.written)) if self.written else []
+        return any(x.word in sources for x in others)
 
     @cached_property
     def readers(self) -> Readers:
         is_shared = self.home in ("module", "closure")
         scope = _scope_round(self.function, self.home) if is_shared else None
-        return _readers(scope, self.name) if scope else Readers(set(), [])
+        return _readers(scope, self.owner or self.name) if scope else Readers(set(), [])
 
     def site(self, listed: tuple[Any, ...] | None = ()) -> Site:
         trials = sizes_round(self.value) if listed is None else listed
@@ -61,26 +80,41 @@ class Constant:
         statement, written = self.statement, self.written
         if written is None:
             return []
+        text = repr(value)
+        if self.box:
+            if not isinstance(written, ast.Call):
+                return []
+            text = f"{ast.unparse(written.func)}({text})"
         if not isinstance(statement, ast.Assign) or len(statement.targets) == 1:
-            return [replacing(written, repr(value))]
+            return [replacing(written, text)]
         # Of A = B = 1, the others keep their value.
         others = (x for x in statement.targets if getattr(x, "id", "") != self.name)
         before = linecache.getline(self.line.file, statement.lineno)[: statement.col_offset]
         parting = "; " if before.strip() else f"\n{before}"
         rest = " = ".join([*map(ast.unparse, others), ast.unparse(written)])
         return [
-            Edit(start_of(statement), stop_of(statement), f"{self.name} = {value!r}{parting}{rest}")
+            Edit(start_of(statement), stop_of(statement), f"{self.name} = {text}{parting}{rest}")
         ]
 
 
+def _unboxed(value: Any) -> Any:
+    return value.value if isinstance(value, Boxed) else value
+
+
+def _box_of(value: Any) -> Any:
+    return type(value) if isinstance(value, Boxed) else None
+
+
 def _is_plain(value: Any) -> bool:
-    if isinstance(value, tuple | list):
+    if isinstance(value := _unboxed(value), tuple | list):
         return all(map(_is_plain, value))
     return isinstance(value, int | float | str)
 
 
 def names_in(node: ast.AST) -> set[str]:
-    return {x.id for x in ast.walk(node) if isinstance(x, ast.Name)}
+    """Members too, as `owner.key`."""
+    members = map(str, filter(None, map(member_at, ast.walk(node))))
+    return {*(x.id for x in ast.walk(node) if isinstance(x, ast.Name)), *members}
 
 
 def _statements(scope: ast.AST) -> Iterator[ast.AST]:
@@ -162,12 +196,12 @@ def _readers(scope: ast.AST, name: str) -> Readers:
     formulas = [
         (target, value)
         for target, _, value in _assignments(scope)
-        if not any(isinstance(x, ast.Attribute) for x in ast.walk(value))
+        if all(getattr(x, "attr", "constexpr") == "constexpr" for x in ast.walk(value))
     ]
     values = {name}
     for target, value in formulas:
         values.update([target] * bool(names_in(value) & values))
-    kernels, on_cores = set[str](), set[ast.AST]()
+    kernels, helpers, on_cores = set[str](), set[str](), set[ast.AST]()
     for own in functions.values():
         if any("jit" in ast.unparse(x) for x in own.decorator_list):
             called = [own]
@@ -179,6 +213,10 @@ def _readers(scope: ast.AST, name: str) -> Readers:
                 ]
             on_cores.update(x for function in called for x in ast.walk(function))
             kernels.update([own.name] * any(names_in(x) & values for x in called))
+            helpers.update(x.name for x in called[1:])
+    # Triton's helpers are jit functions too, but only a kernel is given a grid.
+    launched = (x.value for x in ast.walk(scope) if isinstance(x, ast.Subscript))
+    kernels -= helpers - {getattr(x, "id", "") for x in launched}
     passing = on_cores | {x for _, value in formulas for x in ast.walk(value)}
     loads = (x for x in ast.walk(scope) if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Load))
     return Readers(
@@ -195,14 +233,77 @@ def _outer_constants(function: FunctionType) -> Iterator[Constant]:
     assigned = _assigned_once(module)
     for name in _feeding(module, read):
         if _is_plain(value := function.__globals__.get(name)):
-            yield Constant(name, value, "module", function, *assigned.get(name, ()))
+            origin = None if name in assigned else _import_of(function, name)
+            statement, written = assigned.get(name, (None, None))
+            yield Constant(
+                name, _unboxed(value), "module", function, statement, written, origin,
+                box=_box_of(value),
+            )  # fmt: skip
     assigned = _assigned_once(_scope_round(function, "closure")) if function.__closure__ else {}
     for name, cell in cells_of(function).items():
         with suppress(ValueError):  # It is still empty.
-            if _is_plain(cell.cell_contents):
+            if _is_plain(value := cell.cell_contents):
+                statement, written = assigned.get(name, (None, None))
                 yield Constant(
-                    name, cell.cell_contents, "closure", function, *assigned.get(name, ())
-                )
+                    name, _unboxed(value), "closure", function, statement, written,
+                    box=_box_of(value),
+                )  # fmt: skip
+
+
+def _line_in(file: str, name: str) -> Line | None:
+    """Of another module's constant."""
+    found = _assigned_once(next(nodes_of(file))).get(name)
+    return Line(file, found[1].lineno) if found else None
+
+
+def _import_of(function: FunctionType, name: str) -> Line | None:
+    file = function.__code__.co_filename
+    source = imported_from(next(nodes_of(file)), file, name)
+    return _line_in(*source) if source else None
+
+
+def _member_written(module: ast.AST, member: Member) -> tuple[ast.expr | None, bool]:
+    """Its value in this module's source, and whether nothing can be computed from it there."""
+    for scope in (x for x in ast.iter_child_nodes(module) if isinstance(x, ast.ClassDef)):
+        if scope.name == member.owner and (found := _assigned_once(scope).get(member.key)):
+            uses = (x for x in ast.walk(scope) if getattr(x, "id", "") == member.key)
+            return found[1], len(list(uses)) == 1 and len(names_in(found[0]) - {"int"}) == 1
+    whole = _assigned_once(module).get(member.owner)
+    return (
+        (entry_in(whole[1], member.key), isinstance(whole[1], ast.Dict)) if whole else (None, False)
+    )
+
+
+def _member_constants(function: FunctionType) -> Iterator[Constant]:
+    definition, code = definition_of(function), function.__code__
+    members = filter(None, map(member_at, ast.walk(definition))) if definition else ()
+    for member in dict.fromkeys(x for x in members if x.owner in global_names(function)):
+        owner, written = function.__globals__[member.owner], None
+        if type(value := _unboxed(held := value_in(owner, member.key))) is not int:
+            continue
+        if isinstance(owner, ModuleType):
+            if not belongs_with(function, file := vars(owner).get("__file__") or "", vars(owner)):
+                continue
+            origin = _line_in(file, member.key)
+        else:
+            found, is_alone = _member_written(next(nodes_of(code.co_filename)), member)
+            origin = (
+                Line(code.co_filename, found.lineno)
+                if found
+                else _import_of(function, member.owner)
+            )
+            written = found if is_alone else None
+        yield Constant(
+            member.key,
+            value,
+            "module",
+            function,
+            None,
+            written,
+            origin,
+            member.owner,
+            _box_of(held),
+        )
 
 
 def _local_constants(function: FunctionType) -> Iterator[Constant]:
@@ -225,9 +326,57 @@ def constants_of(functions: list[FunctionType], passed: Mapping[str, Any]) -> li
             written = None if name in passed else defaults.get(name)
             found[name] = Constant(name, value, "parameter", kernel, None, written)
     for function in functions:
-        for x in (*_outer_constants(function), *_local_constants(function)):
-            found.setdefault((x.name, x.home, x.line if x.written else x.line.file), x)
+        kinds = _outer_constants, _member_constants, _local_constants
+        for x in (x for kind in kinds for x in kind(function)):
+            found.setdefault(
+                (x.word, x.home, x.line if x.written else x.function.__code__.co_filename), x
+            )
     return list(found.values())
+
+
+def _parameters(scope: ast.AST) -> set[str]:
+    given = scope.args if isinstance(scope, ast.FunctionDef) else None
+    return {x.arg for x in (*given.posonlyargs, *given.args, *given.kwonlyargs)} if given else set()
+
+
+def feeds(constant: Constant, file: str, expression: ast.expr) -> bool:
+    """Whether that expression of the file is computed from it."""
+    names = list(names_in(expression))
+    for scope in scopes_round(file, expression):
+        if constant.word in (names := _feeding(scope, names)):
+            return True
+        names = [x for x in names if x not in _parameters(scope)]
+    return False
+
+
+def use_outside(constant: Constant, told: Collection[int] = ()) -> str:
+    """A caveat on its patch, unless only the lines that were `told` use it outside kernels."""
+    lines = [x for x in constant.readers.host_lines if x not in told]
+    return "".join(
+        f"Line {x} uses {constant.name} outside the kernel, so the patched script may run other "
+        "sizes."
+        for x in lines[:1]
+    )
+
+
+def use_elsewhere(constant: Constant, tuned: Iterable[str]) -> str:
+    """Why it must stay, if a kernel reads it that is not among those that are tuned."""
+    return "".join(
+        f"the kernel {x} reads {constant.name} too, and a patch could break it unseen. Tune a "
+        "script that launches both, or give each a constant of its own."
+        for x in sorted(constant.readers.kernels - set(tuned))[:1]
+    )
+
+
+def loop_round(line: Line, loops: Collection[str]) -> ast.Call | None:
+    """The call of the innermost of those loops round the line, among such as use their index."""
+    found = None
+    for loop in (x for x in nodes_of(line.file) if isinstance(x, ast.For)):
+        if loop.lineno <= line.number <= (loop.end_lineno or 0) and isinstance(loop.iter, ast.Call):
+            is_used = any(names_in(x) & names_in(loop.target) for x in loop.body)
+            if is_used and ast.unparse(loop.iter.func).rpartition(".")[2] in loops:
+                found = loop.iter
+    return found
 
 
 def shape_loops(functions: list[FunctionType], loops: Collection[str]) -> set[str]:
@@ -236,18 +385,17 @@ def shape_loops(functions: list[FunctionType], loops: Collection[str]) -> set[st
     calls = [x for own in definitions for x in ast.walk(own) if isinstance(x, ast.Call)]
     named = [(ast.unparse(x.func).rpartition(".")[2], x) for x in calls]
     found = {name for called, x in named if called in loops for name in names_in(x)}
-    scopes = [
-        *definitions,
-        *(_scope_round(x, home) for x in functions for home in ("closure", "module")),
-    ]
+    outer = [_scope_round(x, home) for x in functions for home in ("closure", "module")]
+    # The script's tensors are often named as the kernel's parameters are.
+    shadowed = {name for own in definitions[:1] for name in _parameters(own)}
     for _ in range(3):  # Through so many calls of helpers.
-        for scope in scopes:
-            found.update(_feeding(scope, found))
+        for scope in (*definitions, *outer):
+            found.update(_feeding(scope, found if scope in definitions else found - shadowed))
         for own in definitions:
             found.update(
                 x for name, y in _defaults(own).items() if name in found for x in names_in(y)
             )
-            if found & {x.arg for x in (*own.args.args, *own.args.kwonlyargs)}:
+            if found & _parameters(own):
                 found.update(
                     name for called, x in named if called == own.name for name in names_in(x)
                 )
@@ -256,13 +404,13 @@ def shape_loops(functions: list[FunctionType], loops: Collection[str]) -> set[st
 
 def _follow(constant: Constant, value: Any, functions: list[FunctionType]) -> None:
     """Sets it, and computes again all that its scope computes from it."""
-    function, changed = constant.function, {constant.name}
+    function, changed = constant.function, {constant.owner or constant.name}
     cells = cells_of(function) if constant.home == "closure" else {}
     read = {name for x in functions for name in (*global_names(x), *x.__code__.co_freevars)}
 
     def evaluated(node: ast.expr) -> Any:
         seen = function.__globals__ | {name: x.cell_contents for name, x in cells.items()}
-        return eval(compile(ast.Expression(node), constant.line.file, "eval"), seen)
+        return eval(compile(ast.Expression(node), function.__code__.co_filename, "eval"), seen)
 
     def assign(name: str, new: Any) -> None:
         if name in cells:
@@ -270,11 +418,18 @@ def _follow(constant: Constant, value: Any, functions: list[FunctionType]) -> No
         else:
             function.__globals__[name] = new
 
-    assign(constant.name, value)
+    value = constant.box(value) if constant.box else value
+    if constant.owner:
+        owner = function.__globals__[constant.owner]
+        stand_in = with_member(owner, constant.name, value)
+        for names in (x.__globals__ for x in functions):
+            names.update({name: stand_in for name, x in names.items() if x is owner})
+    else:
+        assign(constant.name, value)
     scope = _scope_round(function, constant.home)
     once = _assigned_once(scope)
     for name, _, written in _assignments(scope) if scope else ():
-        if name != constant.name and names_in(written) & changed:
+        if name != (constant.owner or constant.name) and names_in(written) & changed:
             changed.add(name)
             is_seen = name in cells if constant.home == "closure" else name in function.__globals__
             old = cells[name].cell_contents if name in cells else function.__globals__.get(name)

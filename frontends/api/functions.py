@@ -35,15 +35,24 @@ def global_names(function: FunctionType) -> list[str]:
     return [name for name in names if name in function.__globals__]
 
 
+def belongs_with(function: FunctionType, file: str, names: Mapping[str, Any]) -> bool:
+    """Whether the module of that file and those names is the user's, in or below its folder."""
+    folder = os.path.dirname(function.__code__.co_filename)
+    is_near = file.startswith(folder) and "site-packages" not in file.removeprefix(folder)
+    return is_near and not names.get("__name__", "").startswith("ascendsim.")
+
+
 def _plain(given: Any) -> FunctionType | None:
     function = inspect.unwrap(given) if inspect.isfunction(given) else None
     return function if isinstance(function, FunctionType) else None
 
 
-def reachable(kernel: Callable[..., Any]) -> list[FunctionType]:
+def reachable(
+    kernel: Callable[..., Any], function_of: Callable[[Any], FunctionType | None] = _plain
+) -> list[FunctionType]:
     """The kernel's function, and those in or below its folder that it names, at any depth."""
     first = inspect.unwrap(getattr(kernel, "__func__", kernel))
-    found, folder = [first], os.path.dirname(first.__code__.co_filename)
+    found = [first]
     for function in found:
         named = [function.__globals__[name] for name in global_names(function)]
         for cell in cells_of(function).values():
@@ -53,11 +62,10 @@ def reachable(kernel: Callable[..., Any]) -> list[FunctionType]:
         named += [
             vars(x).get(word) for x in named if isinstance(x, ModuleType) for word in sorted(words)
         ]
-        for other in filter(None, map(_plain, named)):
-            file, module = other.__code__.co_filename, other.__globals__.get("__name__", "")
-            is_own = file.startswith(folder) and "site-packages" not in file.removeprefix(folder)
+        for other in filter(None, map(function_of, named)):
             is_new = other not in found and len(found) < _MOST_FUNCTIONS
-            found += [other] * (is_own and is_new and not module.startswith("ascendsim."))
+            is_own = belongs_with(first, other.__code__.co_filename, other.__globals__)
+            found += [other] * (is_own and is_new)
     return found
 
 

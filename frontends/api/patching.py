@@ -48,6 +48,12 @@ def nodes_of(file: str) -> Iterator[ast.AST]:
     return ast.walk(_tree("".join(linecache.getlines(file))))
 
 
+def scopes_round(file: str, node: ast.AST) -> list[ast.FunctionDef | ast.Module]:
+    """The innermost first."""
+    scopes = (x for x in nodes_of(file) if isinstance(x, ast.FunctionDef | ast.Module))
+    return [x for x in scopes if any(y is node for y in ast.walk(x))][::-1]
+
+
 def between(file: str, start: tuple[int, int], stop: tuple[int, int]) -> bytes:
     """Without comments. The stretch must hold no string."""
     lines = [line.encode() for line in linecache.getlines(file)[start[0] - 1 : stop[0]]]

@@ -20,7 +20,12 @@ from ascendsim.reports.results.kernel_tuning import MODEL_ERROR, Change, KernelT
 from ascendsim.reports.results.result import Result, RuleError, Verdict
 from ascendsim.reports.summary.records import Run
 from ascendsim.simulator.progress import unwatched
-from ascendsim.simulator.search.descent import Descent, scan, without_idle_changes
+from ascendsim.simulator.search.descent import (
+    Descent,
+    scan,
+    with_least_change,
+    without_idle_changes,
+)
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -79,7 +84,10 @@ class SiteTuner:
             trials.run([base.start])
             try:
                 self._search(base)
-                best = without_idle_changes(trials, bench.best())
+                best = bench.best()
+                for site in bench.constants:
+                    best = with_least_change(trials, best, site, self._own[site.key])
+                best = without_idle_changes(trials, best)
                 best = best if bench.keeps_result(best) else bench.best()
             except KeyboardInterrupt:
                 trials.ending, best = "interrupted", bench.best()
@@ -161,6 +169,12 @@ class SiteTuner:
             editor.text(site, best[site.key]), best_us * ratio if ratio < inf else None,
         )  # fmt: skip
 
+    def _entailed(self, best: Choices) -> Iterator[Change]:
+        text = self._subject.editor.text
+        for site, value in self._bench.entailed(best).items():
+            before = text(site, self._own[site.key])
+            yield Change(site.line.where, site.name, before, text(site, value), None)
+
     def _report(
         self, best: Choices, own: Sequence[Result | Verdict], hints: list[str]
     ) -> KernelTuning:
@@ -187,8 +201,9 @@ class SiteTuner:
         said.append(editor.caveat_on(changed) if changed else "")
         if changed and not diffs and editor.kinds:
             said.append("No line was found that a patch could safely change, so set these by hand.")
+        changes = [*(self._change(site, best, best_us) for site in changed), *self._entailed(best)]
         return KernelTuning(
-            list(own), results, counts, [self._change(site, best, best_us) for site in changed],
+            list(own), results, counts, changes,
             "".join(diffs.values()), len(bench.trials.outcomes), list(filter(None, said)),
             [list(x.alternatives) for x in self._trace.kernels], tuple(diffs),
             [compile_cost_of(x.kernels, self._device) for x in (self._trace, trace)],

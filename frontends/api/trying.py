@@ -116,6 +116,13 @@ class Bench:
         self.trials = Trials(self._outcomes, most_work, budget_s, progress)
         return self.trials
 
+    def entailed(self, choices: Choices) -> dict[Site, Any]:
+        """What is not among the choices, but has to change with them."""
+        kinds, before = self.subject.editor.entailed_kinds, single_values(self.sites)
+        others = [x for x in self.sites if x.kind in kinds and x.key in before.keys() - choices]
+        after = single_values(sites_of(self.traced(choices) or self.own)) if others else {}
+        return {x: after[x.key] for x in others if after.get(x.key, before[x.key]) != before[x.key]}
+
     def mends(self, trace: Trace) -> Move:
         """Of the tiles that are refused."""
         uses = [use for kernel in trace.kernels for use in kernel.uses]

@@ -21,7 +21,7 @@ from ascendsim.api.profiles import Gate, current_profile, profile, rules_in_forc
 from ascendsim.api.site_tuner import SiteTuner
 from ascendsim.configs.errors import InputError, SimError, need, unknown
 from ascendsim.configs.model import Device
-from ascendsim.ops.ir.sites import Choices, Params
+from ascendsim.ops.ir.sites import Choices, Params, unknown_constant
 from ascendsim.ops.ir.subject import Bindable, Editors, Need, Subject
 from ascendsim.ops.ir.trace import Launch, Trace
 from ascendsim.ops.rules.judgement import PYPTO, together
@@ -206,7 +206,7 @@ class _Script(Subject):
     def searching(self, params: Params) -> _Script:
         known = {name for subject, _ in self._launches for name in subject.searchable}
         for name in params.keys() - known:
-            raise unknown("constant", name, known, f"No kernel of {self._name} reads it.")
+            raise unknown_constant(name, known)
         return _Script(self._name, [
             (x.searching({name: params[name] for name in params if name in x.searchable}), n)
             for x, n in self._launches

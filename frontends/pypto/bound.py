@@ -11,14 +11,29 @@ from functools import cached_property
 from types import FunctionType
 from typing import Any
 
-from ascendsim.api.constants import Constant, constants_of, set_constants, shape_loops
+from ascendsim.api.constants import (
+    Constant,
+    constants_of,
+    feeds,
+    loop_round,
+    set_constants,
+    shape_loops,
+)
 from ascendsim.api.deferred import Span, deferred
 from ascendsim.api.functions import Variables, reachable, rewriting
 from ascendsim.api.profiles import profile
-from ascendsim.configs.errors import need, unknown
+from ascendsim.configs.errors import need
 from ascendsim.configs.model import Device
 from ascendsim.ops.ir.options import Options
-from ascendsim.ops.ir.sites import Choices, Params, Site, check_like, is_constant
+from ascendsim.ops.ir.sites import (
+    Choices,
+    Line,
+    Params,
+    Site,
+    check_like,
+    is_constant,
+    unknown_constant,
+)
 from ascendsim.ops.ir.subject import Need, Subject
 from ascendsim.ops.ir.trace import Kernel, Trace
 from ascendsim.pypto.editor import PyptoEditor
@@ -69,7 +84,7 @@ class BoundKernel(Subject):
     def searching(self, params: Params) -> BoundKernel:
         names = {x.name: x.value for x in self.constants} if params else {}
         for name in params.keys() - names:
-            raise unknown("constant", name, names, "" if names else "The kernel reads none.")
+            raise unknown_constant(name, names)
         for name in params:
             check_like(name, names[name], params[name] or ())
             is_size = type(names[name]) is int and names[name] > 0
@@ -78,10 +93,20 @@ class BoundKernel(Subject):
             )
         return replace(self, params=params)
 
-    def exploring(self) -> BoundKernel:
+    def bare_loop_round(self, line: Line) -> Line | None:
+        if (loop := loop_round(line, _LOOPS[:2])) is None:
+            return None
+        is_named = any(feeds(x, line.file, loop) for x in self._loop_sizes)
+        return None if is_named else Line(line.file, loop.lineno)
+
+    @cached_property
+    def _loop_sizes(self) -> list[Constant]:
         shaping = shape_loops(self._functions, _LOOPS)
-        sizes = (x for x in self.constants if type(x.value) is int and x.value > 0)
-        names = [x.name for x in sizes if x.name in shaping and not x.follows_others]
+        sizes = [x for x in self.constants if type(x.value) is int and x.value > 0]
+        return [x for x in sizes if x.word in shaping and not x.follows(sizes)]
+
+    def exploring(self) -> BoundKernel:
+        names = [x.name for x in self._loop_sizes]
         return replace(self, params=dict.fromkeys(names[:_MOST_EXPLORED]))
 
     def frozen(self, steering: Collection[int]) -> BoundKernel:
@@ -106,8 +131,10 @@ class BoundKernel(Subject):
     def _constant_sites(self, choices: Mapping[str, Any]) -> dict[Site, set[Any]]:
         params = self.params or {}
         asked = (x for x in (self.constants if params else ()) if x.name in params)
-        sites = (x.site(_hashable(params[x.name]) or None) for x in asked)
-        return {x: {_hashable(choices.get(x.key, x.detail.value))} for x in sites}
+        sites: dict[str, Site] = {}  # Several modules may import one constant.
+        for site in (x.site(_hashable(params[x.name]) or None) for x in asked):
+            sites.setdefault(site.key, site)
+        return {x: {_hashable(choices.get(key, x.detail.value))} for key, x in sites.items()}
 
     def trace(self, device: Device, choices: Choices | None, need: Need) -> Trace:
         if choices is not None:
@@ -117,9 +144,11 @@ class BoundKernel(Subject):
             return self._portable[need]
         if self.given is not None:
             tuned = replace(self, params={})
-            own = tuned.trace(device, Choices(), Need.VERDICT).launches[0].kernel
+            # Where a setter could be added depends on the shapes that the constants give.
+            constants = Choices({key: x for key, x in self.given.items() if is_constant(key)})
+            own = tuned.trace(device, constants, Need.VERDICT).launches[0].kernel
             sites = [*own.sites, *(x.site() for x in self.constants)]
-            choices = parse_choices(self.given, sites) if own.dataflow else Choices()
+            choices = parse_choices(self.given, sites) if own.dataflow else constants
         trace, is_portable = self._traced(device, choices, need)
         if choices is None and need is not Need.VERDICT_ALONE:
             trace = replace(trace, again=self.frozen(trace.launches[0].kernel.steering))
@@ -141,7 +170,8 @@ class BoundKernel(Subject):
         if self.params is not None:
             new = setter_sites(kernel, self._functions) | self._constant_sites(wanted)
             kernel = replace(kernel, sites={**kernel.sites, **new})
-        if values and self.params is not None:  # The caller's own choices need no proof.
+        # The caller's own choices need no proof.
+        if values and self.params is not None and self.given is None:
             self._insist(kernel, device, values, is_proven=need is not Need.TRIAL)
         return Trace.of(kernel, arrays), is_portable
 

@@ -6,6 +6,7 @@ import linecache
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from ascendsim.api.constants import use_elsewhere, use_outside
 from ascendsim.ops.ir.sites import CONSTANT, CUBE_TILE, VEC_TILE, Move, Site, SiteValues
 from ascendsim.ops.ir.subject import Editor
 from ascendsim.ops.ir.trace import Kernel
@@ -36,20 +37,13 @@ class PyptoEditor(Editor):
         return patches.can_rewrite(site, _SAMPLES.get(site.kind, next(iter(values))), values)
 
     def hindrance(self, site: Site, kernels: Collection[Kernel]) -> str:
-        readers = site.detail.readers.kernels if site.kind == CONSTANT else set()
-        if others := sorted(readers - {kernel.name for kernel in kernels}):
-            return (
-                f"the kernel {others[0]} reads {site.argument} too, and a patch could break it "
-                "unseen. Tune a script that launches both, or give each a constant of its own."
-            )
-        return ""
+        return (
+            use_elsewhere(site.detail, (x.name for x in kernels)) if site.kind == CONSTANT else ""
+        )
 
     def caveat_on(self, changes: Mapping[Site, Any]) -> str:
-        constants = (x for x in changes if x.kind == CONSTANT and x.detail.readers.host_lines)
-        return " ".join([super().caveat_on(changes), *(
-            f"Line {x.detail.readers.host_lines[0]} uses {x.argument} outside the kernel, so the "
-            "patched script may run other sizes." for x in constants
-        )])  # fmt: skip
+        uses = (use_outside(x.detail) for x in changes if x.kind == CONSTANT)
+        return " ".join(filter(None, [super().caveat_on(changes), *uses]))
 
     def moves(self, sites: SiteValues, units: Collection[str]) -> list[list[Move]]:
         found: list[list[Move]] = []

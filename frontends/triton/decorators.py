@@ -18,6 +18,7 @@ from ascendsim.ops.stacks.triton.launch import TritonKernel
 from ascendsim.reports.results.result import Result
 from ascendsim.simulator.values.grid.census import Steering
 from ascendsim.triton.arguments import Arguments
+from ascendsim.triton.constants import Constants
 from ascendsim.triton.launcher import Launcher
 from ascendsim.triton.reader import read_kernel
 from ascendsim.triton.source import Source
@@ -89,6 +90,7 @@ class JITFunction(KernelInterface):
         update_wrapper(self, fn)
         self.__globals__ = fn.__globals__
         self.fn, self.own_source, self.debug = fn, Source(fn), bool(debug)
+        self.constants = Constants(self.own_source)
         self.unspecialised = {
             x if isinstance(x, str) else self.arg_names[x] for x in do_not_specialize or ()
         }
@@ -123,11 +125,14 @@ class JITFunction(KernelInterface):
     def settle(self, named: Named, forced: Named, choose: Chooser) -> Named:
         return named | forced
 
-    def code_for(self, arguments: Arguments, debug: bool) -> tuple[Code, Steering]:
+    def code_for(
+        self, arguments: Arguments, debug: bool, constants: Mapping[str, Any]
+    ) -> tuple[Code, Steering]:
         asserts = self.debug or debug or os.environ.get("TRITON_DEBUG") == "1"
         # 1, 1.0 and True are equal, but make different code.
         key = (
             asserts,
+            repr(sorted(constants.items())),
             *(
                 (type(x), x if isinstance(x, Hashable) else id(x))
                 for x in arguments.compiled_as.values()
@@ -136,7 +141,8 @@ class JITFunction(KernelInterface):
         if key not in self._compiled:
             if len(self._compiled) >= _MOST_COMPILED:
                 del self._compiled[next(iter(self._compiled))]
-            code = read_kernel(self.source, arguments.compiled_as, asserts)
+            with self.constants.set_to(constants):
+                code = read_kernel(self.source, arguments.compiled_as, asserts)
             self._compiled[key] = code, Steering(code)
         return self._compiled[key]
 

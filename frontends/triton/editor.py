@@ -4,12 +4,24 @@ from __future__ import annotations
 
 import ast
 import linecache
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from ascendsim.api.patching import Edit, between, diff_of, nodes_of, replacing, start_of, stop_of
+from ascendsim.api.constants import Constant, feeds, use_elsewhere, use_outside
+from ascendsim.api.patching import (
+    Edit,
+    between,
+    diff_of,
+    nodes_of,
+    replacing,
+    scopes_round,
+    start_of,
+    stop_of,
+)
 from ascendsim.ops.ir.sites import Line, Site, SiteValues
 from ascendsim.ops.ir.subject import Editor
+from ascendsim.ops.ir.trace import Kernel
+from ascendsim.simulator.values.sameness import is_lowered
 from ascendsim.triton.source import Source
 from ascendsim.triton.tracing import grid_text
 
@@ -22,6 +34,16 @@ class Passing(NamedTuple):
     position: int  # Among the kernel's parameters.
     axis: int | None  # Of a fixed grid, which has to shrink as the constexpr grows.
     was_run: bool  # If not, the launch at its line may have other sizes than those that were tuned.
+
+
+class Assigned(NamedTuple):
+    """The detail of the site of a constexpr that is no parameter. Launches share that site unless
+    they have a grid that a patch must change with it."""
+
+    constant: Constant
+    axis: int | None  # Of such a grid.
+    was_run: bool
+    launch: Line | None  # With such a grid.
 
 
 class _Launch(NamedTuple):
@@ -79,10 +101,34 @@ def _text(file: str, node: ast.expr) -> str:
     return text if is_tight else f"({text})"
 
 
+def _is_passed(constant: Constant, file: str, launch: _Launch) -> bool:
+    given = *launch.operands, *(x.value for x in launch.call.keywords)
+    return any(feeds(constant, file, x) for x in given)
+
+
+def is_passed(constant: Constant, line: Line) -> bool:
+    """Whether an argument of the launch is computed from it."""
+    return bool((launch := _launch_at(line)) and _is_passed(constant, line.file, launch))
+
+
+def grid_follows(constant: Constant, line: Line) -> bool:
+    return bool((launch := _launch_at(line)) and feeds(constant, line.file, launch.grid))
+
+
+def _grid_written(file: str, launch: _Launch) -> ast.expr:
+    return _only_value(file, launch.grid, launch.call) or launch.grid
+
+
+def grid_rounds_down(line: Line) -> bool:
+    """Or may do so: it has no form that is known to round up."""
+    launch = _launch_at(line)
+    text = ast.unparse(_grid_written(line.file, launch)) if launch else ""
+    return not ("cdiv(" in text or "ceil(" in text or "- 1) //" in text)
+
+
 def _only_value(file: str, node: ast.expr, call: ast.Call) -> ast.expr | None:
     """What a name was assigned, if it is assigned once and used only by this launch."""
-    functions = (x for x in nodes_of(file) if isinstance(x, ast.FunctionDef | ast.Module))
-    scope = [list(ast.walk(x)) for x in functions if any(y is call for y in ast.walk(x))][-1]
+    scope = list(ast.walk(scopes_round(file, call)[0]))
     names = [x for x in scope if isinstance(x, ast.Name) and x.id == getattr(node, "id", None)]
     assigned = (x for x in scope if isinstance(x, ast.Assign) and x.targets[0] in names)
     return (
@@ -117,10 +163,11 @@ def _launch_edits(line: Line, changes: dict[Site, Any], own: SiteValues) -> list
     if (launch := _launch_at(line)) is None:
         return []
     file, grid = line.file, next((changes.pop(x) for x in list(changes) if x.kind == GRID), None)
-    edits, before = _argument_edits(launch, changes)
-    if changes and not edits:
+    passed = {x: new for x, new in changes.items() if not isinstance(x.detail, Assigned)}
+    edits, before = _argument_edits(launch, passed)
+    if passed and not edits:
         return []
-    for site in (x for x in changes if x.detail and not x.detail.was_run):
+    for site in (x for x in passed if x.detail and not x.detail.was_run):
         # A block that shrinks may no longer hold that launch's rows.
         written_as = getattr(before.get(site), "value", None)
         if {written_as} != own[site] or not (
@@ -128,7 +175,7 @@ def _launch_edits(line: Line, changes: dict[Site, Any], own: SiteValues) -> list
         ):
             return []
     edits = [_after_a_comma(file, launch.call, x) for x in edits]
-    written = _only_value(file, launch.grid, launch.call) or launch.grid
+    written = _grid_written(file, launch)
     if grid is not None:
         return [*edits, replacing(written, _tuple_text(grid_text(grid).split("x")))]
     scaling = [x for x in changes if x.detail and x.detail.axis is not None]
@@ -184,9 +231,46 @@ def _config_edits(line: Line, changes: Mapping[Site, Any], own: SiteValues) -> l
     return []
 
 
+def _constant_edits(assigned: Assigned, value: Any) -> list[Edit]:
+    constant = assigned.constant
+    may_be_too_small = not assigned.was_run and is_lowered(constant.value, value)
+    # Its grid may follow it after all, in a way that the source does not show.
+    is_unclear = assigned.launch and constant.readers.host_lines
+    return [] if may_be_too_small or is_unclear else constant.edits(value)
+
+
+def _grid_lines(constant: Constant) -> set[int]:
+    """Those that use it for nothing but a grid, which is meant to follow it."""
+    file = constant.line.file
+    grids = (
+        _grid_written(file, x) for _, x in _launches(file) if not _is_passed(constant, file, x)
+    )
+    return {n for x in grids for n in range(x.lineno, (x.end_lineno or 0) + 1)}
+
+
 class TritonEditor(Editor):
     kinds = stated_kinds = (CONSTEXPR, GRID, OPTION, CONFIG)
+    entailed_kinds = (GRID,)
     needs_proof = True
+
+    def _use_elsewhere(self, site: Site, kernels: Collection[Kernel]) -> str:
+        if not isinstance(site.detail, Assigned):
+            return ""
+        if len({own for x in kernels for own in x.sites if own.key == site.key}) > 1:
+            return f"several grids must change with {site.argument}. Work each out from it."
+        unmoved = {x.name for x in kernels if site.key not in {own.key for own in x.sites}}
+        return use_elsewhere(site.detail.constant, {x.name for x in kernels} - unmoved)
+
+    def may_change(self, site: Site, values: set[Any], kernels: Collection[Kernel]) -> bool:
+        return not self._use_elsewhere(site, kernels)
+
+    def hindrance(self, site: Site, kernels: Collection[Kernel]) -> str:
+        return self._use_elsewhere(site, kernels) if site.is_asked else ""
+
+    def caveat_on(self, changes: Mapping[Site, Any]) -> str:
+        constants = (x.detail.constant for x in changes if isinstance(x.detail, Assigned))
+        uses = (use_outside(x, _grid_lines(x)) for x in constants)
+        return " ".join(filter(None, [super().caveat_on(changes), *uses]))
 
     def text(self, site: Site, value: Any) -> str:
         return grid_text(value) if site.kind == GRID else str(value)
@@ -194,9 +278,14 @@ class TritonEditor(Editor):
     def patch(self, changes: Mapping[Site, Any], own: SiteValues) -> dict[str, str]:
         """Half of a change could give a wrong result, so there is all of it or none."""
         groups: dict[tuple[Line, bool], dict[Site, Any]] = {}
-        for site, value in changes.items():
-            groups.setdefault((site.line, site.kind == CONFIG), {})[site] = value
         by_file: dict[str, list[Edit]] = {}
+        for site, value in changes.items():
+            if isinstance(site.detail, Assigned):
+                if not (edits := _constant_edits(site.detail, value)):
+                    return {}
+                by_file.setdefault(site.line.file, []).extend(edits)
+            if line := site.detail.launch if isinstance(site.detail, Assigned) else site.line:
+                groups.setdefault((line, site.kind == CONFIG), {})[site] = value
         for (line, in_configs), changed in groups.items():
             if not (edits := (_config_edits if in_configs else _launch_edits)(line, changed, own)):
                 return {}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -18,8 +18,12 @@ from ascendsim.triton.editor import (
     CONSTEXPR,
     GRID,
     OPTION,
+    Assigned,
     Passing,
+    grid_follows,
+    grid_rounds_down,
     is_a_launch,
+    is_passed,
     launch_line,
 )
 from ascendsim.triton.equivalence import Reference, arithmetic_of
@@ -50,6 +54,12 @@ class Search:
     autotuned: Collection[str]
     has_grid_function: bool
     device: Device
+    # By constexpr, the axis of a fixed grid that has to shrink as it grows.
+    _axes: dict[str, int | None] = field(default_factory=dict)
+
+    @cached_property
+    def _line(self) -> Line:
+        return launch_line(self.caller, self.own.jit.source)
 
     @cached_property
     def _reference(self) -> Reference:
@@ -68,7 +78,7 @@ class Search:
     def _leaves_steps_out(self, name: str, value: Any) -> bool:
         """Another constexpr's new shapes would hide it, so it is changed alone."""
         with suppress(SimError):
-            if is_lowered(self.own.named.get(name), value):
+            if is_lowered(self.own.setting(name), value):
                 alone = self.changed({name: value})
                 return arithmetic_of(alone).is_a_part_of(arithmetic_of(self.own))
         return False
@@ -110,6 +120,7 @@ class Search:
             elif is_asked or (by_default and name in sizes and name in self.passed):
                 is_a_size, axis = self._probe(name, sizes[name]) if name in sizes else (False, None)
                 if is_asked or is_a_size:  # One that a heuristic sets has no place in the launch.
+                    self._axes[name] = axis
                     where = line if name in self.passed else source.line
                     yield Site(
                         CONSTEXPR,
@@ -120,10 +131,33 @@ class Search:
                         is_asked=is_asked,
                     )
 
+    def _constants(self, line: Line) -> Iterator[Site]:
+        """The constexprs that are no parameters."""
+        constants, was_run = self.own.jit.constants.by_name, is_a_launch(self.caller)
+        sizes = [x for x in constants.values() if type(x.value) is int and x.value > 0]
+        by_default = not (self.params or self.autotuned)
+        for name, constant in constants.items():
+            is_asked, is_size = name in self.params, constant in sizes
+            is_free = by_default and is_size and not constant.follows(sizes)
+            if not (is_asked or (is_free and not is_passed(constant, line))):
+                continue
+            listed = self.params.get(name) or ()
+            need(listed or is_size, f"{name} is no size. List its values, as in {name}=A,B,C.")
+            check_like(name, constant.value, listed)
+            is_a_size, axis = self._probe(name, constant.value) if is_size else (False, None)
+            if is_asked or is_a_size:
+                self._axes[name] = axis
+                is_fixed = axis is not None and not grid_follows(constant, line)
+                detail = Assigned(
+                    constant, axis if is_fixed else None, was_run, line if is_fixed else None
+                )
+                trials = listed or self._sizes_round(name, constant.value)
+                yield Site(CONSTEXPR, constant.line, name, False, trials, detail, is_asked=is_asked)
+
     @cached_property
     def sites(self) -> list[Site]:
-        own, line = self.own, launch_line(self.caller, self.own.jit.source)
-        found, code = list(self._constexprs(line)), own.compiled[0]
+        own, line = self.own, self._line
+        found, code = [*self._constexprs(line), *self._constants(line)], own.compiled[0]
         cores = self.device.cores_of("cube" if code.uses_cube else "vector")
         # A kernel that reads its grid's size strides over its work, so any size will do.
         strided = {x.detail for x in code.statements if x.op == "num_programs"}
@@ -139,7 +173,7 @@ class Search:
 
     def sites_under(self, launch: Settled) -> dict[Site, set[Any]]:
         return {
-            site: {launch.grid if site.kind == GRID else launch.named.get(site.argument)}
+            site: {launch.grid if site.kind == GRID else launch.setting(site.argument)}
             for site in self.sites
         }
 
@@ -164,9 +198,13 @@ class Search:
         settings, grid = dict[str, Any](), self.own.grid
         for site in (x for x in self.sites if x.key in choices):
             settings[setting_of(site.key)] = new = choices[site.key]
-            if site.detail and site.detail.axis is not None:
+            if (axis := self._axes.get(site.argument)) is not None:
                 need(type(new) is int and new > 0, f"{site.argument} is a size, and not {new!r}.")
-                grid = _scaled(grid, site.detail.axis, self.own.named[site.argument], new)
+                old = self.own.setting(site.argument)
+                if isinstance(site.detail, Assigned) and site.detail.axis is None:
+                    is_cut = grid[axis] * old % new and grid_rounds_down(self._line)
+                    need(not is_cut, "the grid then rounds down. Work it out with triton.cdiv.")
+                grid = _scaled(grid, axis, old, new)
         launch = self.changed(({GRID: grid} if grid != self.own.grid else {}) | settings)
         need(not any(self._leaves_steps_out(*x) for x in settings.items()), FEWER_STEPS)
         is_same = not settings or self._reference.is_matched_by(launch, self.device, is_proven)

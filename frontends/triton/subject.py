@@ -15,11 +15,11 @@ from ascendsim.api.computing import computed
 from ascendsim.api.deferred import deferred
 from ascendsim.api.functions import global_names
 from ascendsim.api.operands import tensor_of
-from ascendsim.configs.errors import SimError, unknown
+from ascendsim.configs.errors import SimError
 from ascendsim.configs.model import Device
 from ascendsim.ops.ir.finding import has_error
 from ascendsim.ops.ir.options import Options
-from ascendsim.ops.ir.sites import Choices, Line, Move, Params
+from ascendsim.ops.ir.sites import Choices, Line, Move, Params, unknown_constant
 from ascendsim.ops.ir.subject import Need, Subject
 from ascendsim.ops.ir.trace import Alternative, Trace
 from ascendsim.ops.stacks.triton.launch import TritonKernel
@@ -69,14 +69,16 @@ class BoundLaunch(Subject):
     def searchable(self) -> Mapping[str, str]:
         """Each with its constexpr. A constant that the launch passes as one stands for it."""
         source = self.function.source
-        return passed_names(launch_line(self.caller, source), source) | {
-            x: x for x in source.constexprs
-        }
+        return (
+            {x: x for x in self.function.jit.constants.by_name}
+            | passed_names(launch_line(self.caller, source), source)
+            | {x: x for x in source.constexprs}
+        )
 
     def searching(self, params: Params) -> BoundLaunch:
         known = self.searchable if params else {}
         for name in params.keys() - known.keys():
-            raise unknown("constexpr", name, known)
+            raise unknown_constant(name, known)
         params = {known[name]: values for name, values in params.items()}
         # A constexpr whose values are listed needs no value of its own.
         listed = {x: own[0] for x, own in params.items() if own and self._is_unset(x)}
@@ -119,9 +121,17 @@ class BoundLaunch(Subject):
 
     def settled(self, device: Device, forced: Mapping[str, Any] | None = None) -> Settled:
         forced = dict(forced or {})
-        grid = forced.pop(GRID, self.grid)
-        named = self.function.settle(dict(self.named), forced, partial(self._choose, device))
-        return Settled(self.function.jit, named, grid_of(grid, named), self.options)
+        grid, jit = forced.pop(GRID, self.grid), self.function.jit
+        constants = {x: forced.pop(x) for x in list(forced) if x in jit.constants.by_name}
+        if constants:  # The configs are ranked first, on the code as it is written.
+            self.settled(device)
+        before = dict(jit.__globals__) if constants else {}
+        with jit.constants.set_to(constants):
+            named = self.function.settle(dict(self.named), forced, partial(self._choose, device))
+            if constants and isinstance(grid, FunctionType):  # A frozen one has its own globals.
+                new = {k: x for k, x in jit.__globals__.items() if x is not before.get(k)}
+                grid = _with_cells_copied(grid, new if _is_beside(grid, jit.fn) else {})
+            return Settled(jit, named, grid_of(grid, named), self.options, constants)
 
     def _search(self, device: Device) -> Search:
         if id(device) not in self._searches:
@@ -143,7 +153,7 @@ class BoundLaunch(Subject):
 
         def changed(sizes: dict[str, Any]) -> Settled:
             own = {x: launch.named[x] for x in self.function.source.constexprs if x in self.named}
-            return self.settled(device, own | sizes)
+            return self.settled(device, own | dict(launch.constants) | sizes)
 
         rankings = self._rankings.get(id(device), {}).values()
         alternatives: list[Alternative] = [x for ranking in rankings for _, x in ranking]
@@ -155,7 +165,8 @@ class BoundLaunch(Subject):
         if self.asks_compiler and kernel.code:
             from ascendsim.triton.real_compiler import ask_compiler
 
-            kernel = replace(kernel, answer=ask_compiler(launch, device))
+            with launch.jit.constants.set_to(launch.constants):
+                kernel = replace(kernel, answer=ask_compiler(launch, device))
         if self.params is None or kernel.code is None:
             return kernel
         search = self._search(device)
@@ -202,8 +213,12 @@ class BoundLaunch(Subject):
         return replace(trace, arrays=arrays)
 
 
-def _with_cells_copied(grid: Any) -> Any:
-    """A function that still sees the variables as they are now."""
+def _is_beside(one: FunctionType, other: FunctionType) -> bool:
+    return one.__code__.co_filename == other.__code__.co_filename
+
+
+def _with_cells_copied(grid: Any, changed: Mapping[str, Any] | None = None) -> Any:
+    """A function that still sees the variables as they are now, but for those `changed`."""
     if not isinstance(grid, FunctionType):
         return grid
     cells = tuple(CellType(x.cell_contents) for x in grid.__closure__ or ())
@@ -212,4 +227,4 @@ def _with_cells_copied(grid: Any) -> Any:
         for x in ("__builtins__", *global_names(grid))
         if x in grid.__globals__
     }
-    return FunctionType(grid.__code__, names, None, grid.__defaults__, cells)
+    return FunctionType(grid.__code__, names | dict(changed or {}), None, grid.__defaults__, cells)

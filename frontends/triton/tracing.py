@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from operator import index
 from typing import TYPE_CHECKING, Any
@@ -32,6 +32,7 @@ from ascendsim.simulator.values.grid.lanes import NeedsValuesError
 from ascendsim.simulator.values.grid.memory import WrongAccessError
 from ascendsim.triton.arguments import Arguments, arguments_of
 from ascendsim.triton.failures import SourceError
+from ascendsim.triton.language.types import unwrapped
 
 if TYPE_CHECKING:
     from ascendsim.triton.decorators import JITFunction
@@ -79,6 +80,13 @@ class Settled:
     named: Mapping[str, Any]
     grid: Shape
     options: Options
+    constants: Mapping[str, Any] = field(default_factory=dict)  # A tuner's, in place of its own.
+
+    def setting(self, name: str) -> Any:
+        """The value of a constexpr, wherever that is set, or of an option."""
+        if name in self.named or name not in self.jit.constants.by_name:
+            return unwrapped(self.named.get(name))
+        return self.constants.get(name, self.jit.constants.by_name[name].value)
 
     @cached_property
     def arguments(self) -> Arguments:
@@ -102,7 +110,7 @@ class Settled:
 
     @cached_property
     def compiled(self) -> tuple[Code, Steering]:
-        return self.jit.code_for(self.arguments, bool(self.named.get("debug")))
+        return self.jit.code_for(self.arguments, bool(self.named.get("debug")), self.constants)
 
     @property
     def operands(self) -> Operands:
@@ -141,6 +149,7 @@ class Settled:
         """What the compiler alone can judge."""
         arguments, source = self.arguments, self.jit.source
         given = [f"{x}={self.named[x]}" for x in SWITCHES[:2] if self.named.get(x) is not None]
+        given += (f"{name}={x}" for name, x in self.constants.items())
         name = source.function.__name__
         passed_over = ", ".join(x for x in UNMODELLED_OPTIONS if self.named.get(x) is not None)
         notes = (

@@ -5,13 +5,14 @@ from __future__ import annotations
 import linecache
 import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
+from difflib import get_close_matches
 from numbers import Real
 from types import FrameType
 from typing import Any, NamedTuple
 
-from ascendsim.configs.errors import excerpt, need
+from ascendsim.configs.errors import InputError, excerpt, need, unknown
 from ascendsim.ops.ir.finding import Finding
 
 
@@ -97,6 +98,14 @@ SiteValues = Mapping[Site, set[Any]]  # The values that each site took when it w
 
 def is_constant(key: str) -> bool:
     return key.split(" ")[-2:-1] == [CONSTANT]
+
+
+def unknown_constant(name: str, known: Collection[str]) -> InputError:
+    if get_close_matches(name.lower(), [x.lower() for x in known]):
+        return unknown("constant", name, sorted(known))
+    choice = f"Choose from: {', '.join(sorted(known))}. " * bool(known)
+    mend = "To search a bare number, assign it to a name at the top of its file."
+    return unknown("constant", name, known, choice + mend)
 
 
 def check_like(name: str, own: Any, listed: Iterable[Any]) -> None:

@@ -14,6 +14,7 @@ from ascendsim.ops.ir.sites import (
     CUBE_TILE,
     VEC_TILE,
     Choices,
+    Line,
     Move,
     Params,
     Site,
@@ -36,6 +37,7 @@ class Editor:
 
     kinds: Collection[str] = ()  # Of the sites that are its own.
     stated_kinds: Collection[str] = (VEC_TILE, CUBE_TILE)  # A result lists these, changed or not.
+    entailed_kinds: Collection[str] = ()  # Another's change may change these, by a further edit.
     # Its choices may change the result. A trial only samples that, and a verdict's trace proves it.
     needs_proof = False
 
@@ -72,6 +74,7 @@ class Editors(Editor):
         self._editors = editors
         self.needs_proof = any(x.needs_proof for x in editors)
         self.stated_kinds = [kind for editor in editors for kind in editor.stated_kinds]
+        self.entailed_kinds = [kind for editor in editors for kind in editor.entailed_kinds]
 
     def may_change(self, site: Site, values: set[Any], kernels: Collection[Kernel]) -> bool:
         return self._by_kind[site.kind].may_change(site, values, kernels)
@@ -123,6 +126,10 @@ class Subject(ABC):
     def exploring(self) -> Subject:
         """The same, ready to be tuned over its usual sites and any constants that may matter."""
         return self.searching({})
+
+    def bare_loop_round(self, line: Line) -> Line | None:
+        """The loop that steps through the data of this line, if no constant names its step."""
+        return None
 
     def asking_compiler(self) -> Subject:
         """The same, with the real compiler's word in its verdict."""

@@ -64,7 +64,8 @@ def _step_text(step: NextStep, run: Run) -> str:
     gain = f"{duration(step.time_us)}, {1 - step.time_us / run.time_us:.0%} less"
     if not step.cause:
         return f"{step.advice}: {gain}."
-    return f"{step.source}: {step.cause}. So {step.advice}: {'at best ' * step.is_bound}{gain}."
+    gain += ", with this cost alone gone" * step.is_bound
+    return f"{step.source}: {step.cause}. So {step.advice}: {gain}."
 
 
 def next_steps(run: Run) -> list[tuple[str, str]]:
@@ -87,6 +88,10 @@ def next_steps(run: Run) -> list[tuple[str, str]]:
         (f"Try {n}" if len(steps) > 1 else "Try", _step_text(x, run))
         for n, x in enumerate(steps, 1)
     ]
+    floor_us = run.time_us - run.aicore_us + least_us
+    if any(x.is_bound and (x.time_us or 0) > _FAR_FROM_ROOFLINE * floor_us for x in steps):
+        room = f"as far as the roofline: {duration(floor_us)} with start-up"
+        said.append(("Rewrite", f"It often sheds other costs too, so it may go further, {room}."))
     if any(x.choices for x in steps):
         flags = "".join(f" --param {x.constant}" for x in steps if x.constant)
         said.append(

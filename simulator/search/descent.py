@@ -166,6 +166,20 @@ def scan(
             break
 
 
+def with_least_change(
+    trials: Trials, best: Choices, site: Site, own: Any, doubt: float = 1 + WORTH_A_CHANGE
+) -> Choices:
+    """With the size nearest to its own that is as good. A step past a tensor's end adds nothing."""
+    if not site.is_open or site.key not in best:
+        return best
+    limit, (low, high) = trials.score(best) * doubt, sorted((own, best[site.key]))
+    for size in sorted((x for x in site.trials if low < x < high), reverse=own == low):
+        if trials.score(nearer := Choices(best | {site.key: size})) > limit:
+            break
+        best = nearer
+    return best
+
+
 def without_idle_changes(trials: Trials, best: Choices) -> Choices:
     def without(choices: Choices, key: str) -> Choices:
         return Choices({other: x for other, x in choices.items() if other != key})

@@ -1,6 +1,7 @@
 """What a kernel would gain if one kind of loss were gone, where no setting removes it.
 
-Each is simulated on a chip that does not have that cost, so it is the most that a rewrite gains.
+Each is simulated on a chip that does not have that cost. That is no bound: the instructions stay
+as they are, and a rewrite also changes those.
 """
 
 from __future__ import annotations
@@ -138,7 +139,7 @@ def _time_us(own: Timed, figures: Mapping[str, float] | None) -> float:
     return timing.cycles / device.clock_mhz
 
 
-def bounds(own: Timed, told: Collection[Loss | None]) -> Iterator[NextStep]:
+def losses(own: Timed, told: Collection[Loss | None]) -> Iterator[NextStep]:
     """For the kinds of loss that are large, and not among those that were `told` already."""
     lines = own.trace.launches[0].kernel.lines
     for x in _what_ifs(own, totals_of(own.whole, own.device)):

@@ -28,7 +28,7 @@ _LEAST_NORMAL = {DType.FP16: 2.0**-14}  # Below it, last places get no finer.
 _STEPS_OF_A_SHORT_SUM = 4096
 _MOST_IN_A_MEDIAN = 1 << 16
 # Powers of two for the numbers: large, less large, and small. Scores stay below what masks add.
-_FLOAT_POWERS = {DType.FP32: (8, 3, -8), DType.FP16: (6, 3, -4), DType.BF16: (6, 3, -4)}
+_FLOAT_POWERS = {DType.FP32: (7, 3, -8), DType.FP16: (6, 3, -4), DType.BF16: (6, 3, -4)}
 _INTEGER_POWERS = 30, 10
 _LARGE, _LESS_LARGE, _SMALL = range(3)
 

@@ -11,13 +11,17 @@ from support import annotated
 from triton_kernels import example
 
 import ascendsim as sim
-from ascendsim import pypto
-from ascendsim.api import site_tuner, trying
+from ascendsim import pypto, triton
+from ascendsim.api import advising, site_tuner, trying
 from ascendsim.configs.loader import with_figures
 from ascendsim.host.scripts import named_kernel, run_script, tune_script
 from ascendsim.ops.ir.compile_cost import CompileCost
+from ascendsim.ops.ir.sites import Choices
+from ascendsim.ops.ir.subject import Need
+from ascendsim.simulator.search.descent import with_least_change
 from ascendsim.simulator.values.fillings import Filling
 from ascendsim.simulator.values.sameness import ROUNDING, error_of, last_place
+from ascendsim.triton import language as tl
 
 X = sim.spec((2048, 256), "fp32")
 NORM = """
@@ -79,6 +83,11 @@ def patched_us(path, patch):
         {"head": "CHUNK = 2\ndef step():\n    return CHUNK", "step": "step()"},
         {"head": "", "parameter": ", CHUNK=2"},
         {"head": "", "first": "CHUNK = 2"},
+        {"head": "class Sizes:\n    CHUNK = 2", "step": "Sizes.CHUNK"},
+        {
+            "head": "SIZES = {'CHUNK': 2}\nSTEP = SIZES['CHUNK']",
+            "step": "(STEP + SIZES['CHUNK']) // 2",
+        },
         {"head": "", "first": "CHUNK = other = 2; assert other == 2"},
     ],
     ids=repr,
@@ -140,7 +149,8 @@ def test_a_result_that_differs_only_at_the_end_of_a_long_output_is_seen(script):
 @pytest.mark.parametrize(
     ("head", "name", "said"),
     [
-        ("CHUNK = 2", "CHUNKS", "Did you mean 'CHUNK'"),
+        ("CHUNK = 2", "CHUNKS", r"Did you mean 'CHUNK'\? Choose from: CHUNK.$"),
+        ("CHUNK = 2", "STEP", "To search a bare number, assign it to a name"),
         ("CHUNK = 2\nEPS = 0.5", "EPS", "List its values"),
     ],
 )
@@ -222,6 +232,36 @@ def test_a_report_names_the_constant_its_cause_and_a_time_that_is_simulated(scri
     assert str(sim.load_report(result.to_dict())) == str(result)
 
 
+@pytest.mark.parametrize(
+    ("head", "step", "source", "name"),
+    [
+        ("from sizes import CHUNK", "CHUNK", "sizes.py:2", "CHUNK"),
+        ("import sizes", "sizes.CHUNK", "sizes.py:2", "CHUNK"),
+        ("import types\nown = types.SimpleNamespace(rows=2)", "own.rows", "s.py:6", "rows"),
+        ("TILE = 2, 256\nCHUNK = TILE[0]", "CHUNK", "s.py:6", "CHUNK"),
+        ("", "2", "s.py:11", ""),
+    ],
+)
+def test_a_report_points_to_where_the_step_is_set(script, monkeypatch, head, step, source, name):
+    monkeypatch.setattr(advising, "_WORK", 0.3)
+    (path := script(head=head, step=step)).with_name("sizes.py").write_text("\nCHUNK = 2\n")
+    with named_kernel(f"{path}::norm") as kernel:
+        first = steps_of(sim.simulate(kernel, X, X))[0]
+    assert (first["source"], first["constant"]) == (source, name)
+    assert ("step is too small" in first["cause"]) == (not name)
+
+
+def test_of_values_that_gain_alike_the_nearest_is_taken(script):
+    """A step of 64 already takes all rows at once."""
+    text = NORM.replace("x[i : i + {step}]", "pypto.view(x, [{step}, 256], [i, 0])")
+    with named_kernel(f"{script(text.replace('0, 2048,', '0, 64,'))}::norm") as kernel:
+        x = sim.spec((64, 256), "fp32")
+        subject, device = kernel.bind((x, x), {}).searching({"CHUNK": None}), sim.device("a2")
+        bench = trying.Bench(subject, subject.trace(device, None, Need.VERDICT), device, None)
+        (site,), trials = bench.constants, bench.begin([], 1, 60, lambda *_: None)
+        assert 2 < with_least_change(trials, Choices({site.key: 1024}), site, 2)[site.key] <= 64
+
+
 def test_a_report_never_advises_a_constant_that_changes_the_result(script):
     with named_kernel(f"{script(axis=0)}::norm") as kernel:
         assert "CHUNK" not in str(steps_of(sim.simulate(kernel, X, X)))
@@ -289,6 +329,55 @@ def test_a_triton_kernel_hands_its_products_to_the_vector_cores(device):
     x, launch = sim.spec((1, 256, 128), "fp16"), example("flash")[(4, 1)]
     result = sim.simulate(launch, x, x, x, x, 256, 0.1, BM=64, BN=64, WIDTH=128, device=device)
     assert all(result.pipes[name].busy_us for name in ("CUBE", "FIXP", "VECTOR"))
+    roofline = result._run.roofline  # The softmax is more work than the products.
+    assert roofline.compute_us > 2 * roofline.cube_us > 0
+
+
+def test_the_roofline_is_the_more_work_of_the_two_kinds_of_core_whichever_is_busier():
+    def floor_us(cube_rows, depth):
+        @pypto.frontend.jit
+        @annotated
+        def kernel(x, w, product, out):
+            pypto.set_vec_tile_shapes(32, 512)
+            out[:] = x.exp()
+            if cube_rows:
+                pypto.set_cube_tile_shapes([cube_rows] * 2, [depth, depth], [cube_rows] * 2)
+                product[:] = pypto.matmul(w, w, pypto.DT_FP32)
+
+        x, w = sim.spec((2048, 512), "fp32"), sim.spec((256, 256), "fp16")
+        result = sim.simulate(kernel, x, w, sim.spec((256, 256), "fp32"), x)
+        return result._run.cores.unit, result._run.roofline.compute_us
+
+    vector_us = floor_us(0, 0)[1]
+    assert floor_us(16, 16) == ("cube", vector_us)
+    assert floor_us(128, 128) == ("vector", vector_us)
+
+
+def test_a_loss_is_not_told_as_the_most_that_a_rewrite_gains():
+    @triton.jit
+    def doubled(x, out, BLOCK: tl.constexpr):
+        row = tl.program_id(0) * 1024
+        if BLOCK:
+            tl.store(out + row + tl.arange(0, BLOCK), 2 * tl.load(x + row + tl.arange(0, BLOCK)))
+        else:
+            for n in range(1024):
+                tl.store(out + row + n, 2 * tl.load(x + row + n))
+
+    x = sim.spec((48, 1024), "fp32")
+    slow, rewritten = (sim.simulate(doubled[(48,)], x, x, BLOCK=n) for n in (0, 1024))
+    said = " ".join(str(slow).split())
+    floor_us = float(said.partition("as far as the roofline: ")[2].split()[0])
+    assert floor_us < rewritten.time_us < steps_of(slow)[0]["time_us"]
+    assert "with this cost alone gone" in said
+
+
+def test_a_step_that_needs_another_fixed_grid_says_so():
+    x, launch = sim.spec((4096, 1000), "fp32"), example("softmax")[(4096,)]
+    step = steps_of(sim.simulate(launch, x, x, 4096, 1000, ROWS=1, BLOCK=1024))[0]
+    rows = next(x for key, x in step["choices"].items() if key.endswith("ROWS"))
+    assert f"with grid {4096 // rows} at " in step["advice"]
+    again = sim.simulate(launch, x, x, 4096, 1000, ROWS=1, BLOCK=1024, tile=step["choices"])
+    assert again.time_us == step["time_us"]
 
 
 SQUARES = """
