@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from concurrent.futures import Executor
 
 # A search's work: at least, for each tile beyond three, for each constant, and at most.
-_LEAST_WORK, _TILE_WORK, _CONSTANT_WORK, _MOST_WORK = 5, 2, 7, 40
+_LEAST_WORK, _TILE_WORK, _CONSTANT_WORK, _MOST_WORK = 5, 2, 10, 40
 _RIVALS = 3
 _TILES = VEC_TILE, CUBE_TILE
 _ENDINGS = {

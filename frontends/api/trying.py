@@ -33,7 +33,9 @@ if TYPE_CHECKING:
 _AHEAD = 16  # So many trials are handed to an executor before the first is waited for.
 _FREE_COMPILE_FACTOR, _FREE_COMPILE_S = 1.5, 5  # A patch may always add the larger of these.
 # The work of a trial, about in seconds: for each thing that it has to handle.
-_WORK = {"block": 3e-3, "op": 7e-4, "iteration": 5e-6, "stage": 8e-4, "task": 2.5e-5}
+_WORK = {
+    "block": 3e-3, "op": 7e-4, "op again": 2e-4, "iteration": 5e-6, "stage": 8e-4, "task": 2.5e-5,
+}  # fmt: skip
 
 
 def _tracing_work(trace: Trace) -> float:
@@ -41,7 +43,9 @@ def _tracing_work(trace: Trace) -> float:
     ops = sum(len(block.graph.nodes) for flow in flows for block in flow.blocks)
     iterations = sum(flow.instances for flow in flows)
     blocks = max(1, sum(len(flow.blocks) for flow in flows))
-    return _WORK["block"] * blocks + _WORK["op"] * ops + _WORK["iteration"] * iterations
+    again = max(0, sum(x.traced_ops for x in trace.kernels) - ops)
+    counts = {"block": blocks, "op": ops, "op again": again, "iteration": iterations}
+    return sum(_WORK[name] * count for name, count in counts.items())
 
 
 def _timing_work(found: Timed) -> float:
@@ -50,7 +54,7 @@ def _timing_work(found: Timed) -> float:
     return _WORK["stage"] * sum(len(x.uses) for x in timings) + _WORK["task"] * tasks
 
 
-def _outcome(trace: Trace, device: Device, free_s: float) -> Outcome:
+def _outcome(trace: Trace, device: Device, free_s: float, surcharge_us: float) -> Outcome:
     """Each doubling of the compile time beyond what is free must gain more than our error."""
     try:
         found = timed(trace, device)
@@ -62,7 +66,7 @@ def _outcome(trace: Trace, device: Device, free_s: float) -> Outcome:
     )
     doublings = max(0, ceil(log2(cost.seconds / free_s))) if cost else 0
     work = _tracing_work(trace) + _timing_work(found)
-    return Outcome(time_us / (1 - MODEL_ERROR) ** doublings, time_us, work)
+    return Outcome((time_us + surcharge_us) / (1 - MODEL_ERROR) ** doublings, time_us, work)
 
 
 def _in_one_line(error: SimError) -> str:
@@ -179,18 +183,21 @@ class Bench:
         # The sites stay here, with the user's functions that they name.
         return trace.folded().with_kernels(lambda x: replace(with_tile(x), is_trial=True, sites={}))
 
+    def _started(self, trace: Trace) -> Future[Outcome] | Outcome:
+        surcharge_us = sum(
+            self.subject.editor.surcharge_us(x) * n for x, n in trace.kernels.items()
+        )
+        given = trace, self.device, self._free_s, surcharge_us
+        return self._executor.submit(_outcome, *given) if self._executor else _outcome(*given)
+
     def _outcomes(self, trials: Sequence[Choices]) -> Iterator[Outcome]:
         pending: deque[Future[Outcome] | Outcome] = deque()
         try:
             for number, choices in enumerate(trials, 1):
                 if (trace := self._legal(choices)) is None:
                     pending.append(REFUSED._replace(work=self._refused_work))
-                elif self._executor is None:
-                    pending.append(_outcome(trace, self.device, self._free_s))
                 else:
-                    pending.append(
-                        self._executor.submit(_outcome, trace, self.device, self._free_s)
-                    )
+                    pending.append(self._started(trace))
                 ahead = _AHEAD if self._executor and number < len(trials) else 0
                 while len(pending) > ahead:
                     first = pending.popleft()

@@ -19,7 +19,7 @@ from ascendsim.api.patching import (
 )
 from ascendsim.ops.ir.sites import CONSTANT, CUBE_TILE, VEC_TILE, Line, Site
 from ascendsim.pypto.new_setters import SETTERS, name_of_pypto, setter_text
-from ascendsim.pypto.sites import MERGES, UNCACHED, UNROLL, merge_setting
+from ascendsim.pypto.sites import MERGES, STITCHED, UNCACHED, UNROLL, merge_setting
 
 _CALLED = SETTERS | {UNROLL: "loop"}
 
@@ -79,6 +79,34 @@ def _new_line(site: Site, value: Any) -> list[Edit]:
     return [Edit((line, 0), (line, 0), f"{indent}{text}\n")]
 
 
+def _further_keyword(file: str, call: ast.Call, text: str) -> list[Edit]:
+    if any(keyword.arg is None for keyword in call.keywords):
+        return []
+    closing, given = (
+        (call.end_lineno or 0, (call.end_col_offset or 0) - 1),
+        call.args + call.keywords,
+    )
+    last = between(file, max(map(stop_of, given)), closing) if given else b","
+    return [Edit(closing, closing, ", " * (b"," not in last.rpartition(b")")[2]) + text)]
+
+
+def _runtime_option(site: Site, value: Any) -> list[Edit]:
+    """Those have no setter, so it goes to the decorator."""
+    definition, entry = _definition_at(site.line), f'"{site.kind}": {value}'
+    for jit in definition.decorator_list if definition else ():
+        if ast.unparse(getattr(jit, "func", jit)).rpartition(".")[2] != "jit":
+            continue
+        if not isinstance(jit, ast.Call):
+            return [Edit(stop_of(jit), stop_of(jit), f"(runtime_options={{{entry}}})")]
+        old = next((x.value for x in jit.keywords if x.arg == "runtime_options"), None)
+        if old is None:
+            return _further_keyword(site.line.file, jit, f"runtime_options={{{entry}}}")
+        if isinstance(old, ast.Dict):
+            inside = old.lineno, old.col_offset + 1
+            return [Edit(inside, inside, entry + ", " * bool(old.keys))]
+    return []
+
+
 def _tile_edits(site: Site, call: ast.Call, tile: Any, own: Collection[Any]) -> list[Edit]:
     """An extent that stays as it was keeps its expression."""
     texts = [str(list(x) if site.kind == CUBE_TILE else x) for x in tile]
@@ -107,7 +135,7 @@ def _edits(site: Site, value: Any, own: Collection[Any]) -> list[Edit]:
         indent = (text := linecache.getline(file, site.line.number)).removesuffix(text.lstrip())
         return [Edit(at, at, f"{indent}{setter_text(file, site.kind, value)}\n")]
     if site.is_new:
-        return _new_line(site, value)
+        return (_runtime_option if site.kind == STITCHED else _new_line)(site, value)
     if (call := _call_at(site)) is None:
         return []
     if site.kind in (VEC_TILE, CUBE_TILE):
@@ -115,16 +143,9 @@ def _edits(site: Site, value: Any, own: Collection[Any]) -> list[Edit]:
     for keyword in call.keywords:
         if keyword.arg == site.kind:
             return [replacing(keyword.value, value_text(site, value))]
-    if site.kind != UNROLL or any(keyword.arg is None for keyword in call.keywords):
+    if site.kind != UNROLL:
         return []
-    end = max(map(stop_of, (*call.args, *call.keywords)))
-    closing = call.end_lineno or 0, (call.end_col_offset or 0) - 1
-    ends_with_comma = b"," in between(site.line.file, end, closing).rpartition(b")")[2]
-    return [
-        Edit(
-            closing, closing, f"{'' if ends_with_comma else ', '}{UNROLL}={value_text(site, value)}"
-        )
-    ]
+    return _further_keyword(site.line.file, call, f"{UNROLL}={value_text(site, value)}")
 
 
 def is_innermost_loop(site: Site) -> bool:

@@ -31,7 +31,7 @@ from ascendsim.pypto.directives import directives_of, dispatch_of, scope_of
 from ascendsim.pypto.enums import CachePolicy
 from ascendsim.pypto.scalars import is_run_time, need_constants
 from ascendsim.pypto.settings import Settings, change, current
-from ascendsim.pypto.sites import MERGES, UNCACHED, merge_setting
+from ascendsim.pypto.sites import MERGES, STITCHED, UNCACHED, merge_setting
 from ascendsim.pypto.tensors import Tensor
 from ascendsim.pypto.tracer import running, surveying
 
@@ -74,6 +74,9 @@ def apply_choices(head: Line, tensors: Mapping[str, Tensor]) -> None:
     for kind in _tunable_merges():
         if count := _chosen(Site(kind, head, is_new=True), None):
             note_options("pass_options", {kind: merge_setting(kind, count)})
+    is_open = STITCHED not in now.options and not now.is_first_release
+    if is_open and (count := _chosen(Site(STITCHED, head, is_new=True), None)):
+        note_options("runtime_options", {STITCHED: count}, as_keywords=False)
     for name, tensor in tensors.items():
         if _chosen(Site(UNCACHED, head, name, is_new=True), False):
             tensor.set_cache_policy(CachePolicy.NONE_CACHEABLE)

@@ -12,6 +12,7 @@ from ascendsim.ops.ir.sites import CONSTANT, CUBE_TILE, VEC_TILE, Choices, Site
 from ascendsim.ops.ir.tensors import integers
 
 UNROLL, UNCACHED = "unroll_list", "uncached"
+STITCHED = "stitch_function_max_num"  # How many iterations the runtime builds tasks for at once.
 MERGES = ("cube_l1_reuse_setting", "cube_nbuffer_setting", "vec_nbuffer_setting")  # Take a count.
 
 _PARSERS: dict[str, Callable[[Any], Any]] = {
@@ -20,7 +21,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     CONSTANT: lambda value: value,
     UNROLL: lambda factors: integers(factors, UNROLL, "(4, 1)"),
     UNCACHED: partial(parse_flag, UNCACHED),
-    **{kind: partial(parse_count, kind) for kind in MERGES},
+    **{kind: partial(parse_count, kind) for kind in (*MERGES, STITCHED)},
 }
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from types import CodeType
@@ -105,7 +105,7 @@ class Tracer:
         self.arrays: dict[int, Array] = {}  # By storage, the memory of each argument that has any.
         self.argument_specs: dict[int, Spec] = {}
         self.uses: dict[Hashable, tuple[Use, tuple[Spec, ...]]] = {}  # With the nominal results.
-        self.line = Line("", 0)
+        self.line, self.recorded_ops = Line("", 0), 0
         self.lines: dict[str, Line] = {}
         self.findings: Findings = {}
         self.options: dict[str, Any] = {}  # Each that was set anywhere, with its last value.
@@ -220,8 +220,9 @@ class Tracer:
             self.recorder.constants[view.storage] = np.zeros(1, np.uint8)
         return view
 
-    def recorded(self, nodes: Iterable[Node]) -> None:
+    def recorded(self, nodes: Sequence[Node]) -> None:
         self.computing.add(self.line.where)
+        self.recorded_ops += len(nodes)
         for view in (view for node in nodes for view in node.outputs):
             self._written.add(view.storage)
             if self.folder and self.folder.in_loop:

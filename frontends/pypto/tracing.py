@@ -101,6 +101,7 @@ class Body:
             cautions=cautions,
             sites=all_sites(tracer.sites for tracer in tracers),
             choices=self.choices,
+            traced_ops=tracers[0].recorded_ops if tracers else 0,
             steering=frozenset(storage for tracer in tracers for storage in tracer.steering.read),
         )
 

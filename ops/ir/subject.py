@@ -48,6 +48,10 @@ class Editor:
         """Why a constant must stay as it is, if it must."""
         return ""
 
+    def surcharge_us(self, kernel: Kernel) -> float:
+        """What a chip is known to lose by its choices, outside the time on the cores."""
+        return 0
+
     def moves(self, sites: SiteValues, units: Collection[str]) -> list[list[Move]]:
         """For each setting that is no tile, what to try. `units` are the kinds of core at work."""
         return [[{site.key: value} for value in site.trials] for site in sites if site.trials]
@@ -81,6 +85,9 @@ class Editors(Editor):
 
     def hindrance(self, site: Site, kernels: Collection[Kernel]) -> str:
         return self._by_kind[site.kind].hindrance(site, kernels)
+
+    def surcharge_us(self, kernel: Kernel) -> float:
+        return sum(x.surcharge_us(kernel) for x in self._editors)
 
     def caveat_on(self, changes: Mapping[Site, Any]) -> str:
         said = (x.caveat_on(own) for x in self._editors if (own := _own(x, changes)))

@@ -70,6 +70,7 @@ class Kernel:
     alternatives: tuple[Alternative, ...] = ()  # The fastest first.
     choices: Choices | None = None  # Values that were put in place of the kernel's own.
     input_specs: tuple[Spec, ...] = ()  # The arguments that it does not write.
+    traced_ops: int = 0  # Its source was run for so many. A folded loop's body runs several times.
     is_trial: bool = False  # Its time is wanted quickly, so few of its batches are scheduled.
     is_unordered: bool = False  # To see what it loses by its chains: no task waits for another.
     steering: frozenset[int] = frozenset()  # The arguments whose values decided what it does.

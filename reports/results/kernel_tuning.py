@@ -94,7 +94,7 @@ class KernelTuning(Report):
                 x.setting,
                 x.before or "as written",
                 x.after,
-                f"{x.without_us / best - 1:+.1%}" if x.without_us else "-",
+                f"{x.without_us / best - 1:+z.1%}" if x.without_us else "-",
             )
             for x in self._changes
         ]

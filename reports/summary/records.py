@@ -101,7 +101,7 @@ class Roofline:
     memory_us: float  # The bytes that must cross HBM, at its peak.
     compute_share: float
     memory_share: float
-    cube_us: float | None = None  # The part of compute_us that is the cube's.
+    cube_us: float | None = None  # The cube's arithmetic alone.
 
 
 @dataclass(frozen=True)

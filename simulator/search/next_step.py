@@ -32,7 +32,7 @@ class NextStep:
     kind: Loss | None = None
     constant: str = ""  # The one that it sets, which `tune` can search.
     choices: dict[str, Any] | None = None  # As `simulate` takes them for `tile`.
-    is_bound: bool = False  # No setting does it, and the time is that with the loss wholly gone.
+    is_bound: bool = False  # No setting does it, and the time is that with this loss alone gone.
 
 
 @dataclass(frozen=True)

@@ -475,3 +475,36 @@ def test_a_value_at_which_the_kernel_goes_wrong_is_told_with_line_and_cause(scri
     text = NORM.replace("0, 2048, {step}", "0, 2048 // max(1, {step}) * {step}, {step}")
     found = tuned(script(text), CHUNK=[value])
     assert f"CHUNK cannot be {value}: {said}" in " ".join(str(found).split())
+
+
+CHAINS = """
+import pypto
+
+@pypto.frontend.jit
+def norm(x: pypto.Tensor(), out: pypto.Tensor()):
+    pypto.set_vec_tile_shapes(8, 256)
+    for i in pypto.loop(0, {step}, 8):
+        total = x[i : i + 8] * 1.0
+        for _ in pypto.loop(30):
+            total[:] = total * 0.5
+        out[i:] = total
+"""
+
+
+@pytest.mark.parametrize(("rows", "is_tried"), [(64, False), (256, True)])
+def test_longer_batches_are_tried_on_a_long_kernel_and_pay_for_a_later_start(
+    script, rows, is_tried
+):
+    x, device = sim.spec((rows, 256), "fp32"), sim.device("a2")
+    with named_kernel(f"{script(CHAINS, step=rows)}::norm") as kernel:
+        subject = kernel.bind((x, x), {}).searching({})
+        bench = trying.Bench(subject, subject.trace(device, None, Need.VERDICT), device, None)
+        keys = [x.key for x in bench.sites if x.kind == "stitch_function_max_num"]
+        assert bool(keys) == is_tried
+        for key in keys:
+            trials = bench.begin([], 1, 60, lambda *_: None)
+            own_us, score = trials.score(Choices()), trials.score(Choices({key: 256}))
+            time_us = trials.outcomes[frozenset({(key, 256)})].time_us
+            # PyPTO's guide: with 512 in place of 128, 977 - 150 us lie outside the cores, not 803 - 180.
+            assert score - time_us == pytest.approx(((977 - 150) - (803 - 180)) / 3)
+            assert time_us < own_us

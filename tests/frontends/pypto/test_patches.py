@@ -74,3 +74,23 @@ def test_a_patch_of_a_file_outside_the_folder_is_not_written(tmp_path, imported)
     done = tune("s.py" if imported else "../other/k.py", folder)
     assert (done.returncode, "outside the working folder" in done.stderr) == (2, True)
     assert not (folder / "k.diff").exists()
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("", "(runtime_options={ENTRY})"),
+        ("()", "(runtime_options={ENTRY})"),
+        ("(pass_options={},)", "(pass_options={},runtime_options={ENTRY})"),
+        ("(runtime_options={'run_mode': 0})", "(runtime_options={ENTRY, 'run_mode': 0})"),
+        ("(runtime_options=OPTIONS)", None),
+        ("(**OPTIONS)", None),
+    ],
+)
+def test_a_runtime_option_goes_to_the_decorator(tmp_path, before, after):
+    text = SCRIPT.format(coding="utf-8", label="").replace(".jit", f".jit{before}")
+    (script := tmp_path / "k.py").write_text(text)
+    site = Site("stitch_function_max_num", Line(str(script), 8), is_new=True)
+    diff = patch_of({site: 256}, {site: {None}}).get(str(script), "")
+    added = [x.replace('"stitch_function_max_num": 256', "ENTRY") for x in diff.split("\n+")[2:]]
+    assert [x.split("\n")[0] for x in added] == [f"@pypto.frontend.jit{after}"] * bool(after)
