@@ -211,6 +211,18 @@ def test_a_patch_adds_a_setter_where_the_shapes_change(script, monkeypatch):
     assert path.read_text().count("set_vec_tile_shapes") == 2
 
 
+def test_a_setter_that_only_a_constants_shapes_call_for_can_be_simulated(script):
+    text = TWO_SHAPES.replace("[4, 131072]", "[ROWS, 524288 // ROWS]").replace(
+        "\n@", "ROWS = 2048\n@"
+    )
+    choices = {"s.py:4 constant ROWS": 4, "s.py:9 vec_tile new": (1, 8192)}
+    with named_kernel(f"{script(text)}::norm") as kernel:
+        with_it, without = (
+            sim.simulate(kernel, X, X, tile=dict(list(choices.items())[:n])) for n in (2, 1)
+        )
+    assert with_it.time_us < without.time_us
+
+
 def steps_of(result):
     fields = result.to_dict()
     return [fields["next_step"], *fields["later_steps"]]

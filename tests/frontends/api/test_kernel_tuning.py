@@ -139,7 +139,7 @@ def test_every_kind_of_site_is_patched_to_what_was_simulated(tmp_path):
         sites = sim.simulate(kernel, *operands)._explainer.trace.alone.sites
         changes = {site: values.get(site.kind, 2) for site in sites}
         predicted = sim.simulate(kernel, *operands, tile={x.key: y for x, y in changes.items()})
-    assert len(changes) == 3 + 3 + 3  # Tiles and the loop, merges, and arguments.
+    assert len(changes) == 3 + 3 + 3 + 1  # Tiles and the loop, merges, arguments, and stitching.
     subprocess.run(
         ["patch", "-s", script], input=patch_of(changes, sites)[str(script)].encode(), check=True
     )
