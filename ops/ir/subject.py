@@ -75,7 +75,7 @@ class Editors(Editor):
 
     def __init__(self, editors: Collection[Editor]) -> None:
         self._by_kind = {kind: editor for editor in editors for kind in editor.kinds}
-        self._editors = editors
+        self._editors, self.kinds = editors, list(self._by_kind)
         self.needs_proof = any(x.needs_proof for x in editors)
         self.stated_kinds = [kind for editor in editors for kind in editor.stated_kinds]
         self.entailed_kinds = [kind for editor in editors for kind in editor.entailed_kinds]

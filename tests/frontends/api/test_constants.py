@@ -217,10 +217,17 @@ def test_a_setter_that_only_a_constants_shapes_call_for_can_be_simulated(script)
     )
     choices = {"s.py:4 constant ROWS": 4, "s.py:9 vec_tile new": (1, 8192)}
     with named_kernel(f"{script(text)}::norm") as kernel:
-        with_it, without = (
-            sim.simulate(kernel, X, X, tile=dict(list(choices.items())[:n])) for n in (2, 1)
-        )
-    assert with_it.time_us < without.time_us
+        chosen = sim.simulate(kernel, X, X, tile=choices)
+    text = text.replace("    out[:] =", "    pypto.set_vec_tile_shapes(1, 8192)\n    out[:] =")
+    with named_kernel(f"{script(text.replace('ROWS = 2048', 'ROWS = 4'))}::norm") as kernel:
+        assert sim.simulate(kernel, X, X).time_us == chosen.time_us
+
+
+def test_a_script_is_told_to_set_an_imported_constant_by_hand(script):
+    (path := script(head="from sizes import CHUNK")).with_name("sizes.py").write_text("CHUNK = 2")
+    found = tune_script(path, (), "a2", {}, {"CHUNK": (64,)}, 60, None)
+    assert (found.patch, found.best.tile["sizes.py:1 constant CHUNK"]) == ("", 64)
+    assert "set these by hand" in " ".join(str(found).split())
 
 
 def steps_of(result):
