@@ -124,6 +124,7 @@ class Model:
         self.high = np.maximum(np.log([p.high for p, _ in starts]), self.start)
         self.slopes = np.zeros((len(cases), len(starts)))  # Of the timeline's cycles.
         self.anchor = Anchor(self.start, np.ones(len(cases)))  # Where those were measured.
+        self._earlier: list[tuple[Anchor, Array]] = []  # Each round's anchor, with its slopes.
         self.of_launch = np.array([p.acts_on == "launch" for p, _ in starts])
         self._lowered: list[_Lowered] = []
 
@@ -164,10 +165,24 @@ class Model:
     def timeline_cycles(self, point: Array, rows: Sequence[int]) -> Array:
         return self._cycles(point, rows, [self._lowered[row] for row in rows])
 
+    def by_slopes(self, rows: Sequence[int]) -> Callable[[Array], Array]:
+        """An estimate of the rows' timelines at any point.
+
+        A kernel takes as long as its busiest pipe, and the slopes at one point know only the pipe
+        that is busiest there. So the estimate is the greatest of those from all rounds.
+        """
+        slopes = np.array([x[rows] for _, x in self._earlier])
+        here = self.anchor.point
+        logs = np.array([
+            np.log(anchor.timeline_cycles[rows]) + own @ (here - anchor.point)
+            for (anchor, _), own in zip(self._earlier, slopes, strict=True)
+        ])  # fmt: skip
+        logs = np.minimum(logs, logs[-1])  # None may overrule what was simulated here.
+        return lambda point: np.exp((logs + slopes @ (point - here)).max(0))
+
     def quick_timeline_cycles(self, point: Array, rows: Sequence[int]) -> Array:
         """The rows that take long to simulate go by their slopes."""
-        moved = np.exp(self.slopes[rows] @ (point - self.anchor.point))
-        cycles = np.asarray(self.anchor.timeline_cycles[rows] * moved)
+        cycles = self.by_slopes(rows)(point)
         quick = [n for n, row in enumerate(rows) if not self._lowered[row].by_algorithm]
         cycles[quick] = self.timeline_cycles(point, [rows[n] for n in quick])
         return cycles
@@ -237,6 +252,7 @@ class Model:
                 self.slopes[rows, column] = (
                     np.log(self.timeline_cycles(moved, rows) / here[rows]) / nudge
                 )
+        self._earlier.append((self.anchor, self.slopes.copy()))
 
 
 class _Objective:
@@ -245,7 +261,7 @@ class _Objective:
     def __init__(
         self, model: Model, rows: list[int], measured_us: Array, quick: bool = False
     ) -> None:
-        self._model, self._rows = model, rows
+        self._model, self._rows, self._is_quick = model, rows, quick
         self._timelines = model.quick_timeline_cycles if quick else model.timeline_cycles
         cases = [model.cases[row] for row in rows]
         self._measured = measured_us[rows] * [case.device.clock_mhz for case in cases]
@@ -286,11 +302,14 @@ class _Objective:
         model, slopes = self._model, self._model.slopes[self._rows]
         launches: dict[bytes, Array] = {}  # Most figures leave these as they are.
 
+        # A refit may end far from the anchor, and a round of the fit stays near it.
+        estimate = model.by_slopes(self._rows) if self._is_quick else lambda x: np.exp(slopes @ x)
+        scale = anchor.timeline_cycles / estimate(anchor.point)
+
         def residuals(at: Array) -> Array:
             if (key := at[model.of_launch].tobytes()) not in launches:
                 launches[key] = model.launch_cycles(at, self._rows)
-            timelines = anchor.timeline_cycles * np.exp(slopes @ (at - anchor.point))
-            return self._residuals(at, timelines + launches[key])
+            return self._residuals(at, scale * estimate(at) + launches[key])
 
         reaches = np.where(model.of_launch, np.inf, reach)
         low = np.maximum(model.low, anchor.point - reaches)

@@ -4,6 +4,7 @@ import csv
 import json
 from itertools import product
 
+import numpy as np
 import pytest
 from support import ROOT, command
 
@@ -130,6 +131,21 @@ def test_a_fit_that_does_worse_than_none_says_so(tmp_path):
         lines.append(f"exp,{1 << size},fp32,{time_us * (3 if size == 10 else 1)}")
     (tmp_path / "t.csv").write_text("\n".join(lines))
     assert "did worse" in str(Calibration(fitted(tmp_path / "t.csv")[0]))
+
+
+def test_an_estimate_knows_a_pipe_that_was_busiest_in_an_earlier_round():
+    """With slow memory a sigmoid waits for its loads, and with fast memory for its arithmetic."""
+    model = Model([Case(workload("sigmoid", "8192x8192", "bf16"), A2)])
+    column = [x.key for x, _ in model.unknowns].index("bandwidth.hbm_efficiency")
+    slow, fast = model.start.copy(), model.start.copy()
+    slow[column], fast[column] = np.log([0.5, 0.9])
+    model.linearise(slow)
+    model.linearise(fast)
+    assert model.slopes[0, column] > -0.2
+    for point in (slow, fast):
+        assert model.by_slopes([0])(point) == pytest.approx(
+            model.timeline_cycles(point, [0]), rel=0.05
+        )
 
 
 def test_what_a_timer_adds_is_fitted_apart_from_the_chip(tmp_path):
