@@ -22,7 +22,27 @@ from ascendsim.torch.replicas import replicas_followed
 from ascendsim.torch.rows import Arguments
 
 _ONE_AT_A_TIME = threading.RLock()  # torch's hooks and some flags of its modes are global.
-_NO_GROUP = "process group has not been initialized", "group type: <class 'NoneType'>"
+_NO_GROUP = (
+    "torch.distributed{line}, and there is no process group. First call "
+    'torch.distributed.init_process_group("fake", rank=0, world_size=8), with your number of dies.'
+)
+# Where torch's own error would mislead: words in it, and what the function then uses.
+_EXPLAINED = {
+    "process group has not been initialized": _NO_GROUP,
+    "group type: <class 'NoneType'>": _NO_GROUP,
+    "FlexAttention is only supported on": (
+        "flex_attention{line}, which is not modelled. Use scaled_dot_product_attention, with "
+        "is_causal or a bool mask."
+    ),
+    "SyncBatchNorm expected input tensor": (
+        "batch statistics from several dies{line}, which are not modelled. Use BatchNorm in "
+        "SyncBatchNorm's place. That leaves out one small collective in each pass."
+    ),
+    "no rule registered for HigherOrderOperator": (
+        "torch.cond or another op that takes functions{line}, which is not modelled. Call the "
+        "branch or the loop's body that you want timed."
+    ),
+}
 
 
 @contextmanager
@@ -89,12 +109,9 @@ def record(
     except Exception as error:
         cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
         line = callers_line(traceback.extract_tb(error.__traceback__))
-        if any(words in cause for words in _NO_GROUP):
-            raise InputError(
-                f"{name} uses torch.distributed{line}, and there is no process group. First call "
-                'torch.distributed.init_process_group("fake", rank=0, world_size=8), with your '
-                "number of dies."
-            ) from error
+        for sign, used in _EXPLAINED.items():
+            if sign in cause:
+                raise InputError(f"{name} uses {used.format(line=line)}") from error
         raise InputError(f"{name} fails on these operands{line}, with {cause}") from error
     finally:
         recorder.on_meta.is_over = True

@@ -211,6 +211,20 @@ def test_no_group_gets_one_message():
         sim.simulate(dist.all_reduce, meta())
 
 
+def test_a_batch_norm_over_several_dies_is_refused_with_a_stand_in(world):
+    with pytest.raises(sim.InputError, match=r"not modelled\. Use BatchNorm"):
+        sim.simulate(nn.SyncBatchNorm(64), meta(8, 64, 32, 32).float())
+
+
+def test_ops_that_take_functions_are_refused_with_a_stand_in():
+    from torch.nn.attention.flex_attention import flex_attention
+
+    with pytest.raises(sim.InputError, match=r"flex_attention at .* Use scaled_dot_product"):
+        sim.simulate(lambda q: flex_attention(q, q, q), meta(2, 8, 128, 64))
+    with pytest.raises(sim.InputError, match=r"torch\.cond .* Call the branch"):
+        sim.simulate(lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), meta())
+
+
 def test_a_real_group_of_one_costs_nothing(monkeypatch):
     def step(x):
         dist.all_reduce(x)
