@@ -11,16 +11,11 @@ from functools import cached_property
 from types import FunctionType
 from typing import Any
 
-from ascendsim.api.constants import (
-    Constant,
-    constants_of,
-    feeds,
-    loop_round,
-    set_constants,
-    shape_loops,
-)
+from ascendsim.api.constants import Constant, constants_of, feeds
 from ascendsim.api.deferred import Span, deferred
 from ascendsim.api.functions import Variables, reachable, rewriting
+from ascendsim.api.loops import loop_round, shape_loops
+from ascendsim.api.overriding import set_constants
 from ascendsim.api.profiles import profile
 from ascendsim.configs.errors import need
 from ascendsim.configs.model import Device

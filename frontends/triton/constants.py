@@ -8,8 +8,9 @@ from functools import cached_property
 from types import FunctionType
 from typing import Any
 
-from ascendsim.api.constants import Boxed, Constant, constants_of, set_constants
+from ascendsim.api.constants import Boxed, Constant, constants_of
 from ascendsim.api.functions import Variables, reachable
+from ascendsim.api.overriding import set_constants
 from ascendsim.triton.language.types import constexpr
 from ascendsim.triton.source import Source
 
