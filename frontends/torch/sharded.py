@@ -75,9 +75,8 @@ def _dtensor_followed() -> Iterator[None]:
     rules, trial = type(DTensor._op_dispatcher.sharding_propagator), "_propagate_tensor_meta"
     with (
         patch.object(kind, name, _unseen(getattr(kind, name))),
-        patch.object(
-            rules, trial, _unseen(getattr(rules, trial))
-        ),  # loss_parallel calls it itself.
+        # loss_parallel calls this one itself.
+        patch.object(rules, trial, _unseen(getattr(rules, trial))),
         patch.object(placement_types, "shard_dim_alltoall", _all_to_all),
     ):
         yield

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -42,29 +42,22 @@ def _spans(block: Block, views: Sequence[View], row: int) -> Iterator[tuple[int,
             yield (storage, start, stop) if is_known else (storage, 0, np.inf)
 
 
+def _lasting(block: Block, views: Iterable[View]) -> list[View]:
+    """Those that outlast an instance of the block, each once."""
+    kept = (x for x in views if x.storage in block.lasting)
+    return list({(x.storage, x.offset, x.shape, x.strides): x for x in kept}.values())
+
+
 def _needed(
     dataflow: Dataflow, windows: Windows
 ) -> tuple[Array, dict[int, set[tuple[float, float]]]]:
     """For each instance, whether the windows depend on it. And by storage, the bytes they do."""
     wanted = {n: set[tuple[float, float]](own) for n, own in windows.items()}
     lasting = [
-        [
-            list({(x.storage, x.offset, x.shape, x.strides): x for x in side}.values())
-            for side in (
-                [
-                    x
-                    for node in block.graph.nodes
-                    for x in node.inputs
-                    if x.storage in block.lasting
-                ],
-                [
-                    x
-                    for node in block.graph.nodes
-                    for x in node.outputs
-                    if x.storage in block.lasting
-                ],
-            )
-        ]
+        (
+            _lasting(block, (x for node in block.graph.nodes for x in node.inputs)),
+            _lasting(block, (x for node in block.graph.nodes for x in node.outputs)),
+        )
         for block in dataflow.blocks
     ]
     is_needed, (numbers, rows) = np.zeros(dataflow.instances, bool), dataflow.sequence()

@@ -114,9 +114,7 @@ class Writer:
         self._part, self._times = -1, 1
         self._module = self._label = self._one_label = ""
         self._in_graph = self._has_replayed = self._is_whole_graph = self._is_beside = False
-        self._last_beside: tuple[
-            Stored, ...
-        ] = ()  # The results of the second stream's last launch.
+        self._last_beside: tuple[Stored, ...] = ()  # What the second stream wrote last.
         self._awaited: tuple[Stored, ...] = ()
 
     def new_part(self) -> int:
