@@ -20,6 +20,7 @@ from ascendsim.configs.dtypes import DType, parse_dtype
 from ascendsim.configs.model import Device
 from ascendsim.ops.ir.conversions import widened
 from ascendsim.ops.ir.cube import capacities, rounded, sums_dtype
+from ascendsim.ops.ir.products import product_of
 from ascendsim.ops.ir.program import (
     Array,
     Body,
@@ -70,7 +71,7 @@ def contract(axis: int, mantissa_bits: int | None, a: Array, b: Array, *scales: 
     wide = [rounded(x, mantissa_bits) for x in wide] if mantissa_bits else wide
     left, right = (np.moveaxis(x, at, -1).reshape(-1, x.shape[at]) for x in wide)
     shape = with_extent(tuple(map(max, a.shape, b.shape)), at, 1)
-    return np.asarray(left @ right.T).reshape(shape)
+    return product_of(left, right.T).reshape(shape)
 
 
 class TileBuilder:

@@ -13,6 +13,7 @@ from ascendsim.configs.dtypes import DType, parse_dtype
 from ascendsim.configs.model import Device
 from ascendsim.ops.ir.conversions import widened
 from ascendsim.ops.ir.cube import capacities, fixpipe, rounded
+from ascendsim.ops.ir.products import product_of
 from ascendsim.ops.ir.program import (
     Array,
     Compute,
@@ -42,7 +43,7 @@ def multiply(mantissa_bits: int | None, a: Array, b: Array) -> Array:
     right = right.reshape(*right.shape[:-2], prod(columns))
     if mantissa_bits is not None:
         left, right = rounded(left, mantissa_bits), rounded(right, mantissa_bits)
-    product = left @ right
+    product = product_of(left, right)
     return np.asarray(product.reshape(1, 1, *product.shape[:-2], *rows, *columns))
 
 

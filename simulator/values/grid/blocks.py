@@ -14,6 +14,7 @@ import numpy as np
 from ascendsim.configs.errors import InputError
 from ascendsim.ops.ir.conversions import widened
 from ascendsim.ops.ir.cube import rounded
+from ascendsim.ops.ir.products import product_of
 from ascendsim.ops.ir.program import Array
 from ascendsim.ops.ir.tensors import Shape
 from ascendsim.ops.stacks.triton.code.builder import constant_array
@@ -81,11 +82,11 @@ def _arg_reduce(statement: Statement, values: Array) -> Array:
 
 def _dot(statement: Statement, a: Array, b: Array, start: Array | None = None) -> Array:
     if a.dtype.kind in "iub":  # float64 holds every sum exactly, and has a fast product.
-        product = (a.astype(np.float64) @ b.astype(np.float64)).astype(np.int64)
+        product = product_of(a.astype(np.float64), b.astype(np.float64)).astype(np.int64)
     elif statement.detail == "hf32":
-        product = rounded(a, _HF32_MANTISSA_BITS) @ rounded(b, _HF32_MANTISSA_BITS)
+        product = product_of(rounded(a, _HF32_MANTISSA_BITS), rounded(b, _HF32_MANTISSA_BITS))
     else:
-        product = widened(a) @ widened(b)
+        product = product_of(widened(a), widened(b))
     return np.asarray(product if start is None else product + _wide(start))
 
 
