@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -89,12 +90,19 @@ def recorded_array(record):
     return np.array(values).astype(numpy_dtype(record["dtype"])).reshape(record["shape"])
 
 
+def without_progress(stderr):
+    """Lines of progress come by the clock, so a slow machine has some and a fast one has none."""
+    return re.sub(r"(?m)^.*: \d+%\n", "", stderr)
+
+
 def command(*arguments, cwd=None, **keywords):
     """Runs the installed command in a process of its own."""
     program = Path(sys.executable).with_name("ascendsim")
-    return subprocess.run(
+    done = subprocess.run(
         [program, *map(str, arguments)], capture_output=True, text=True, cwd=cwd, **keywords
     )
+    done.stderr = without_progress(done.stderr)
+    return done
 
 
 def called(kernel, *operands, **options):

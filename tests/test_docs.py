@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 import pytest
-from support import ROOT, command
+from support import ROOT, command, without_progress
 
 import ascendsim as sim
 from ascendsim.configs.system_loader import load_system
@@ -106,7 +106,7 @@ def test_an_example(script):
         done = command("kernel", script)
     else:
         done = subprocess.run([sys.executable, script], capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, "")
+    assert (done.returncode, without_progress(done.stderr)) == (0, "")
     assert " us" in done.stdout
 
 

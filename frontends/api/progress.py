@@ -23,7 +23,7 @@ def shown(description: str) -> Iterator[Progress]:
 
         def update(done: int, total: int) -> None:
             nonlocal due
-            if monotonic() < due:
+            if monotonic() < due or done >= total:
                 return
             if not on_terminal:
                 due = monotonic() + _LOG_EVERY_S

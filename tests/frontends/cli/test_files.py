@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import DATA, command
+from support import DATA, command, without_progress
 
 import ascendsim as sim
 
@@ -136,7 +136,7 @@ def test_a_killed_process_leaves_nothing_running(victim):
         os.kill(int(workers[0]) if victim == "worker" else run.pid, signal.SIGKILL)
         errors = run.communicate(timeout=60)[1]  # The pipes stay open while any worker lives.
     if victim == "worker":
-        assert (run.returncode, errors.count(b"\n")) == (2, 1)
+        assert (run.returncode, without_progress(errors.decode()).count("\n")) == (2, 1)
         assert b"worker process was killed" in errors
     else:
         assert run.returncode == -signal.SIGKILL
