@@ -81,11 +81,6 @@ def test_a_page(path, tmp_path):
         shutil.copytree(ROOT / folder, tmp_path / folder)
     for program in programs(page):
         run(program, tmp_path)
-    for typed, shown in re.findall(
-        r"^```console\n\$ (.*?)\n(.*?)^```", page, re.MULTILINE | re.DOTALL
-    ):
-        printed = command(*shlex.split(typed)[1:], cwd=tmp_path).stdout.splitlines()
-        assert [x for x in shown.splitlines() if x not in (*printed, "...")] == [], typed
     load = load_system if path.name == "systems.md" else sim.device
     for text in blocks(page, "toml"):
         (tmp_path / "chip.toml").write_text(text)
@@ -95,6 +90,22 @@ def test_a_page(path, tmp_path):
         assert all(row.workload for row in read_measurements(tmp_path / "rows.csv"))
     for link in re.findall(r"\]\(([^)#:]+)[)#]", page):
         assert (path.parent / link).exists(), link
+
+
+RUNS = [x for path in PAGES for x in blocks(path.read_text("utf-8"), "console")]
+
+
+@pytest.mark.parametrize("shown", RUNS, ids=lambda x: "_".join(x.split()[2:4]))
+@pytest.mark.docs
+def test_what_a_page_shows_is_what_is_printed(shown, tmp_path):
+    typed, *lines = shown.splitlines()
+    words = shlex.split(typed.removeprefix("$ ascendsim "))
+    if words[0] in ("model", "plan"):
+        pytest.importorskip("transformers")
+    for folder in ("examples", "tests"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    printed = command(*words, cwd=tmp_path).stdout.splitlines()
+    assert [x for x in lines if x not in (*printed, "...")] == []
 
 
 @pytest.mark.parametrize(
