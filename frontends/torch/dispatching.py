@@ -99,7 +99,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         self.recording, self._rewrite = recording, rewrite
         self.twins = Twins()
         self.autocast = Autocast(recording.notes)
-        self.on_meta = OnMeta(self.twins, self.note, self.autocast)
+        self.on_meta = OnMeta(self.twins, self.note, self.note_read, self.autocast)
         self.threads = Threads(self._modes)
         self.follower = Follower(self.twins, self.threads, self._paused)
         self.collectives, self.sharding = Collectives(self, recording.notes), Sharding()
@@ -111,6 +111,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         self._storages: dict[int, tuple[int, Any]] = {}  # Each is held, to keep its id its own.
         self._signatures: dict[Hashable, Signature] = {}
         self._issue = Issue.CALL  # Of the next row.
+        self._follows_read = False  # Likewise.
         self._layouts: dict[Hashable, tuple[Any, ...]] = {}
 
     @contextmanager
@@ -172,7 +173,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
                 return self._decomposed(func, args, keywords)
             if self._has_changed_a_layout and name_of(func) == "view":
                 args = [self._viewable(func, *args), *args[1:]]
-            result = self._run(func, args, keywords)
+            result, has_read = self._run(func, args, keywords)
             if not self._is_paused:
                 for tensor in tensors_in((args, keywords)):
                     if tensor.is_meta:
@@ -180,6 +181,8 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
                 for tensor in tensors_in(result):
                     self.storage(tensor)
                 self.note(*rows_of(func, args, keywords, result))
+            if has_read:
+                self.note_read()
         return result
 
     @staticmethod
@@ -234,15 +237,16 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         self._has_changed_a_layout = True
         return result.new_empty(result.shape)
 
-    def _run(self, func: Any, args: Sequence[Any], kwargs: Arguments) -> Any:
+    def _run(self, func: Any, args: Sequence[Any], kwargs: Arguments) -> tuple[Any, bool]:
+        """The result, and whether it took values to find it."""
         try:
             result = self._on_shapes(func, args, kwargs)
         except RuntimeError as error:
             if _READ_VALUES.isdisjoint(func.tags):
                 raise
-            return self._on_values(func, args, kwargs, error)
+            return self._on_values(func, args, kwargs, error), True
         self.twins.values.follow(func, args, kwargs, result)
-        return result
+        return result, False
 
     def _on_shapes(self, func: Any, args: Sequence[Any], kwargs: Arguments) -> Any:
         """torch works most shapes out in Python, slowly, and layers repeat."""
@@ -274,6 +278,10 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
     def wait_for(self, tensors: Sequence[Any]) -> None:
         """Nothing further starts on the die until the collectives that write them have ended."""
         self._awaited += [self.storage(x) for x in tensors if x.is_meta]
+
+    def note_read(self) -> None:
+        """The program reads a tensor's values, so the host waits for the die."""
+        self._follows_read = True
 
     def note(self, *rows: Row) -> None:
         """Those of one call."""
@@ -313,11 +321,11 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             self.twins.values.forget(row.outputs)
         if in_backward and self._issue is Issue.CALL:
             self._issue = Issue.BACKWARD
-        how = self._issue, row.overlaps, tuple(self._awaited)
+        how = self._issue, row.overlaps, tuple(self._awaited), self._follows_read
         recording.calls.append(LibraryCall(name, signature, reads, writes, layer, *how))
         if not row.overlaps:
             self._awaited.clear()
-        self._issue = Issue.FURTHER
+        self._issue, self._follows_read = Issue.FURTHER, False
 
 
 def current_recorder() -> Recorder:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -61,9 +61,12 @@ def npu_methods() -> Iterator[None]:
 
 
 class OnMeta(TorchFunctionMode):  # type: ignore[misc]
-    def __init__(self, twins: Twins, note: whole_ops.Note, autocast: Autocast) -> None:
+    def __init__(
+        self, twins: Twins, note: whole_ops.Note, note_read: Callable[[], None], autocast: Autocast
+    ) -> None:
         super().__init__()
         self._twins, self._note, self._autocast = twins, note, autocast
+        self._note_read = note_read
         self.is_over = False  # A thread may outlive its recording.
 
     def __torch_function__(
@@ -83,6 +86,8 @@ class OnMeta(TorchFunctionMode):  # type: ignore[misc]
             case "tolist" | "numpy" | "__array__":
                 if not self._twins.values.has(args[0]):
                     raise data_dependence(f"{name.strip('_')}()")
+                if args[0].is_meta:
+                    self._note_read()
                 with unrecorded():
                     return func(*self._twins.values.of(args), **keywords)
             case "tensor" | "as_tensor" if not tensors_in((args, keywords)):

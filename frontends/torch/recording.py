@@ -38,6 +38,7 @@ class LibraryCall(NamedTuple):
     issue: Issue = Issue.CALL
     overlaps: bool = False
     awaits: tuple[int, ...] = ()  # The storages of collectives for which the program waited before.
+    follows_read: bool = False
 
     @property
     def moved_bytes(self) -> int:
@@ -149,7 +150,7 @@ class _Router:
             if is_copy:
                 self._prepared[step.work, reads] = writes[0]
             self._launch(call._replace(reads=reads, writes=writes, issue=issue), step)
-            call = call._replace(awaits=())
+            call = call._replace(awaits=(), follows_read=False)
             issue = Issue.FURTHER
 
     def _launch(self, call: LibraryCall, step: Step) -> None:
@@ -167,7 +168,8 @@ class _Router:
         # A launch waits for all that it reads.
         reads += tuple(Stored(storage, 0, 0) for storage in call.awaits)
         launch = Launch(kernel, name, reads, writes, call.layer, is_missing, call.issue)
-        self._launches.append(launch._replace(overlaps=call.overlaps and not step.name))
+        overlaps = call.overlaps and not step.name
+        self._launches.append(launch._replace(overlaps=overlaps, follows_read=call.follows_read))
 
     def _kernel(self, work: Work) -> Kernel | str:
         cache_state = self._recording.options.cache

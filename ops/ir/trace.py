@@ -134,6 +134,7 @@ class Launch(NamedTuple):
     part: int = 0  # See `Pipeline`.
     times: int = 1  # It runs so many times in a row.
     overlaps: bool = False  # The die does not wait for it until it needs the result.
+    follows_read: bool = False  # The host reads a result first, and so waits for the die.
 
 
 @dataclass

@@ -1,8 +1,8 @@
 """A trace on the wall's clock, with its host, its links and its pipeline.
 
-The host issues launches in order, and runs ahead of the die. A collective holds the die, unless
-it overlaps: then only what reads its result waits for it, and whatever needs its ports. Kernels
-that overlap run likewise, one after another on a second stream.
+The host issues launches in order, and runs ahead of the die until it reads a result. A collective
+holds the die, unless it overlaps: then only what reads its result waits for it, and whatever needs
+its ports. Kernels that overlap run likewise, one after another on a second stream.
 """
 
 from __future__ import annotations
@@ -75,7 +75,7 @@ class Playing:
     def __init__(self, trace: Trace, costs: Sequence[Cost], host: Host) -> None:
         self._trace, self._costs, self._issue_us = trace, costs, issue_us(host)
         self.host_us = self.die_us = self.done_us = 0.0  # Until when each is busy.
-        self.compute_us = self.communication_us = 0.0
+        self.issuing_us = self.compute_us = self.communication_us = 0.0
         self._ports_us = defaultdict[Hashable, float](float)
         # By storage, for results that overlap: when each is there, and whether links bring it.
         self._arriving: dict[int, tuple[float, bool]] = {}
@@ -84,7 +84,10 @@ class Playing:
         """A launch that runs several times in a row is one long entry."""
         for place in self._trace.sequence(parts):
             launch, (run_us, ports) = self._trace.launches[place], self._costs[place]
+            if launch.follows_read:
+                self.host_us = max(self.host_us, self.die_us)
             call_us, called_us = self._issue_us[launch.issue], self.host_us
+            self.issuing_us += call_us * launch.times
             self.host_us += call_us * launch.times
             start_us = free_us = max(self.die_us, called_us + call_us)
             is_collective = awaits_links = bool(ports)
@@ -141,7 +144,7 @@ class Clock:
         host_busy_us = compute_us = communication_us = busy_us = 0.0
         for parts, share in pipeline.runs():
             playing, span = self._played(parts), self._span(parts)
-            host_busy_us += share * (self.lead_us + playing.host_us)
+            host_busy_us += share * (self.lead_us + playing.issuing_us)
             compute_us += share * playing.compute_us
             communication_us += share * playing.communication_us
             busy_us += share * (span.lead_us + span.busy_us)

@@ -95,8 +95,9 @@ def by_exchanging(w: Writer, routed: Routed, compute: Compute) -> Tensor:
     def exchanged(tensor: Tensor, arriving: int) -> Tensor:
         return _rows(among(w, "ep", "all_to_all", _rows(tensor, sent_rows)), arriving)
 
-    among(w, "ep", "all_gather", w.fresh((experts,), DType.INT32))  # Each expert's count.
-    by_die, order = w.launch("moe_permute", x, chosen, routed=chosen.elements)
+    # The host reads each expert's count, which gives the sizes of the exchange.
+    among(w, "ep", "all_gather", w.fresh((experts,), DType.INT32))
+    by_die, order = w.launch("moe_permute", x, chosen, routed=chosen.elements, follows_read=True)
     scales = None
     if codes is DType.INT8:
         by_die, scales = quantised(w, by_die, DType.INT8)

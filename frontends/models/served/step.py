@@ -180,6 +180,7 @@ class ServedStep(ModelStep):
                 Launch(
                     library_kernel(x.workload, die), x.workload.op, x.reads, x.writes, x.layer,
                     issue=x.issue, part=x.part, times=x.times, overlaps=x.overlaps,
+                    follows_read=x.follows_read,
                 )
                 for x in w.launches
             )  # fmt: skip

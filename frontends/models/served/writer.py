@@ -75,6 +75,7 @@ class Written(NamedTuple):
     part: int
     times: int
     overlaps: bool
+    follows_read: bool
 
 
 class Taped(NamedTuple):
@@ -244,6 +245,7 @@ class Writer:
         *operands: Tensor | float | None,
         triton: bool = False,
         overlaps: bool = False,
+        follows_read: bool = False,
         into: tuple[Tensor | None, ...] = (),
         **keywords: Any,
     ) -> tuple[Tensor, ...]:
@@ -268,6 +270,7 @@ class Writer:
         self.launches.append(Written(
             workload, reads + awaited, tuple(x.stored for x in results), label,
             self._issue(eager), self._part, self._times, overlaps or self._is_beside,
+            follows_read and not self._in_graph,
         ))  # fmt: skip
         if self._is_beside:
             self._last_beside = self.launches[-1].writes

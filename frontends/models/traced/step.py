@@ -165,7 +165,7 @@ class TracedStep(ModelStep):
         launches = trace.launches
         if self.asked.is_captured:
             launches = tuple(
-                x._replace(issue=Issue.CAPTURED if n else Issue.REPLAY)
+                x._replace(issue=Issue.CAPTURED if n else Issue.REPLAY, follows_read=False)
                 for n, x in enumerate(launches)
             )
         pipeline = Pipeline(micro_batches=count)

@@ -126,6 +126,17 @@ def test_tokens_reach_their_experts_as_the_server_chooses(saved, device, flags, 
     assert [op for op, _ in found][: -1 if flags.get("tp") else None] == wanted.split()
 
 
+def test_the_host_waits_for_the_counts_before_each_exchange(saved):
+    """So the die idles at least while the next kernel is issued, which is no work of the host's."""
+    host, found = sim.device("a3").host, []
+    for layers in (2, 12):
+        config = saved(SPARSE | {"num_hidden_layers": layers, "hidden_size": 4096})
+        found.append(step(config, "a3", ep=8, batch=8, context=16384, tokens=16384)[1])
+    few, many = found
+    assert many.split.host_us - few.split.host_us > 9.9 * (host.call_us + host.launch_us)
+    assert many.bound == "device"
+
+
 def test_replicas_lie_a_tp_group_apart(saved):
     """So on A2, two replicas of tp 8 pool their tokens over the network."""
     found = launched(saved(SPARSE | {"num_hidden_layers": 1}), tp=8, dp=2)

@@ -287,6 +287,24 @@ def test_what_follows_from_constants_may_steer(rows):
     assert lengths.tolist() == [3, 5]
 
 
+@pytest.mark.parametrize("read", [lambda n: n[0].item(), lambda n: n.tolist(), torch.nonzero])
+def test_reading_a_value_costs_the_host_its_lead(read):
+    """The long matmul hides ten short calls, unless the host waits for it."""
+
+    def program(x, lengths, reads):
+        y = x @ x
+        if reads:
+            read(lengths)
+        return [y[0].exp() for _ in range(10)]
+
+    x, lengths, host = meta(4096, 4096), torch.tensor([3, 5]), sim.device("a2").host
+    ahead, waiting = (sim.simulate(program, x, lengths, reads=n) for n in (False, True))
+    call_us = host.call_us + host.launch_us
+    waited_us = sum(x.time_us for x in waiting.by_op if x.name != "exp")
+    assert ahead.step_us == pytest.approx(call_us + ahead.time_us)
+    assert waiting.step_us == pytest.approx(call_us + waited_us + 10 * call_us, abs=5)
+
+
 def test_what_is_overwritten_with_data_steers_no_more():
     def overwritten(x, lengths):
         lengths[:1].copy_(x.argmax())
