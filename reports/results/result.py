@@ -16,7 +16,7 @@ from ascendsim.ops.stacks.pypto.setters import paste_line
 from ascendsim.reports.results.report import SCHEMA_VERSION, Report, adapter, dump
 from ascendsim.reports.summary.records import Check, MemoryUse, PipeUse, PlainTile, Run, Traffic
 from ascendsim.reports.views.chrome_trace import save_trace
-from ascendsim.reports.views.html import charts
+from ascendsim.reports.views.html import charts, timelines
 from ascendsim.reports.views.html.memory_chart import memory_section
 from ascendsim.reports.views.html.page import Section, finding_facts, headline
 from ascendsim.reports.views.html.source import heated_source
@@ -138,7 +138,7 @@ class Result(Report):
         """`suffix` ends the title."""
         if (lanes := self._swimlane()) and lanes.tracks:
             caption = f"Each is coloured by its costliest line. {lanes.left_out}"
-            yield Section(f"Tasks{suffix}", caption, charts.swimlane(lanes), half=half)
+            yield Section(f"Tasks{suffix}", caption, timelines.swimlane(lanes), half=half)
 
     def _path(self, suffix: str = "") -> Iterator[Section]:
         if self._run.critical_path:
@@ -164,7 +164,9 @@ class Result(Report):
         yield from self._path()
         if line.tracks:
             hint = "Drag to zoom in; double-click to see the whole run."
-            yield Section("Timeline", f"{hint} {line.left_out}", charts.timeline(line, run.time_us))
+            yield Section(
+                "Timeline", f"{hint} {line.left_out}", timelines.timeline(line, run.time_us)
+            )
         if any(use.peak_bytes for use in run.memory.values()):
             yield Section("On-chip buffers", figure=charts.buffers(run.memory))
 

@@ -1,84 +1,27 @@
-"""Plotly figures, as plain dicts. Plotly reads markup in text, so users' text is escaped."""
+"""Charts of a run, a search or a fit."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from html import escape as _escape
+from collections.abc import Iterable, Mapping
 from math import log10
 from typing import Any
 
 from ascendsim.configs.units import duration, size
-from ascendsim.ops.ir.program import DISPATCH, SCALAR
 from ascendsim.reports.summary.records import MemoryUse, Run
-from ascendsim.reports.views.chrome_trace import core_name, lane_name
+from ascendsim.reports.views.html.figures import (
+    COLOURS,
+    PART_COLOURS,
+    ROWS,
+    Figure,
+    bars,
+    escape,
+    figure,
+    pipe_colour,
+)
 from ascendsim.reports.views.terminal import breakdown_names, time_parts
-from ascendsim.reports.views.text import printable
-from ascendsim.simulator.schedule.totals import PIPES
-from ascendsim.simulator.schedule.tracks import Timeline
 from ascendsim.simulator.search.next_step import TileMap
 
-Figure = dict[str, Any]
-
-# Okabe and Ito's palette, which colour-blind readers can tell apart.
-COLOURS = ("#0072B2", "#56B4E9", "#D55E00", "#CC79A7", "#E69F00", "#009E73", "#777777", "#B8A800")
-_LINE_COLOURS = (*(COLOURS[n] for n in (0, 4, 5, 3, 1, 2, 7, 6)), "#332288", "#882255", "#99DDCC")
-PART_COLOURS = ("#999999", "#009E73", "#E69F00", "#0072B2", "#56B4E9", "#CC79A7")
-_MOST_TRACKS = 48
 _ONE_TWO_FIVE = [digit * 10**power for power in range(9) for digit in (1, 2, 5)]
-
-
-def escape(text: object) -> str:
-    return _escape(printable(text), quote=False)
-
-
-def figure(
-    data: list[dict[str, Any]],
-    height: int,
-    x: dict[str, Any],
-    y: dict[str, Any],
-    least_width_px: int = 0,
-    **layout: Any,
-) -> Figure:
-    """In a window that is narrower than `least_width_px`, it scrolls sideways."""
-
-    def axis(given: dict[str, Any]) -> dict[str, Any]:
-        title = {"text": given.get("title", ""), "standoff": 8}
-        return (
-            {"automargin": True, "gridcolor": "#e8e8e8", "zeroline": False}
-            | given
-            | {"title": title}
-        )
-
-    legend = {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom", "traceorder": "normal"}
-    frame = {
-        "height": height,
-        "xaxis": axis(x),
-        "yaxis": axis(y),
-        "legend": legend | {"maxheight": 1000},  # The page makes room for all of it.
-        "meta": {"least_width_px": least_width_px},
-        **dict.fromkeys(("paper_bgcolor", "plot_bgcolor"), "rgba(0, 0, 0, 0)"),
-        "colorway": COLOURS,
-        "modebar": {"orientation": "v"},  # Across the top, it would hide the legend.
-        "margin": {"l": 10, "r": 36, "t": 36, "b": 10},
-        "font": {"family": "system-ui, sans-serif", "size": 13},
-    }
-    return {"data": data, "layout": frame | layout}
-
-
-def bars(
-    name: str, rows: Sequence[str], lengths: Sequence[float], colour: str, **more: Any
-) -> dict[str, Any]:
-    return {
-        "type": "bar",
-        "orientation": "h",
-        "name": name,
-        "y": rows,
-        "x": lengths,
-        "marker": {"color": colour},
-    } | more
-
-
-ROWS = {"type": "category", "autorange": "reversed", "ticklabelstandoff": 8}
 
 
 _START_UP_COLOUR = "#d5d8dc"
@@ -115,7 +58,7 @@ def pipes(run: Run) -> Figure:
             name,
             [escape(name)],
             [share],
-            _pipe_colour(name),
+            pipe_colour(name),
             text=[f"{share:.0f}%"],
             textposition="outside",
             cliponaxis=False,
@@ -127,103 +70,6 @@ def pipes(run: Run) -> Figure:
     return figure(
         data, 300, {"title": "busy (% of the time)", "range": [0, 100]}, ROWS, barmode="overlay"
     )
-
-
-def _pipe_colour(pipe: str) -> str:
-    return dict(zip((*PIPES, DISPATCH, SCALAR), COLOURS, strict=True)).get(pipe, COLOURS[0])
-
-
-def timeline(line: Timeline, time_us: float) -> Figure:
-    order = {pipe: place for place, pipe in enumerate(PIPES)}
-    tracks = sorted(line.tracks, key=lambda t: (t.unit, t.core, t.helper, order.get(t.pipe, 0)))
-    by_unit = [
-        [track for track in tracks if track.unit == unit] for unit in ("cube", "vector", "links")
-    ]
-    tracks = [track for own in by_unit for track in own[: _MOST_TRACKS // sum(map(bool, by_unit))]]
-    data, named, rows = [], set(), []
-    for track in tracks:
-        others = f" (+{max(track.cores) - 1} alike)" if max(track.cores) > 1 else ""
-        rows.append(escape(f"{core_name(track)}{others}  {track.pipe}"))
-        hover = [
-            escape(f"{x.name} {x.tile} {x.source}") for x in (line.labels[n] for n in track.label)
-        ]
-        marker = {
-            "color": _pipe_colour(track.pipe),
-            "line": {"color": "white", "width": 0.6 * (len(hover) < 200)},
-        }
-        data.append(
-            bars(
-                escape(track.pipe),
-                rows[-1:] * len(hover),
-                track.duration_us,
-                "",
-                marker=marker,
-                base=track.start_us,
-                hovertext=hover,
-                hoverinfo="text+x",
-                legendgroup=track.pipe,
-                showlegend=track.pipe not in named,
-            )
-        )
-        named.add(track.pipe)
-    # A runtime's start-up can be far longer than the tasks that are drawn.
-    first_us = min((start for track in tracks for start in track.start_us), default=0)
-    x = {"title": "time (us)", "range": [first_us, _first_stretch_us(line, time_us)]}
-    return figure(
-        data,
-        120 + 24 * len(rows),
-        x,
-        ROWS | {"fixedrange": True, "dtick": 1},
-        least_width_px=720,
-        barmode="overlay",
-        bargap=0.2,
-    )
-
-
-def swimlane(lanes: Timeline) -> Figure:
-    """A row for each core and a colour for each line, as PyPTO draws its tasks."""
-    tracks = sorted(lanes.tracks, key=lambda track: (track.unit, track.core))
-    slices: list[list[tuple[str, float, float]]] = [[] for _ in lanes.labels]
-    for track in tracks:
-        for number, *span in zip(track.label, track.start_us, track.duration_us, strict=True):
-            slices[number].append((lane_name(track), span[0], span[1]))
-    data = []
-    for number, (label, own) in enumerate(zip(lanes.labels, slices, strict=True)):
-        rows, starts, lengths = zip(*own, strict=True)
-        edge = {"color": "white", "width": 0.4}
-        marker = {"color": _LINE_COLOURS[number % len(_LINE_COLOURS)], "line": edge}
-        hover = "%{y}, from %{base:.2f} us"
-        data.append(
-            bars(
-                escape(label.name),
-                rows,
-                lengths,
-                "",
-                base=starts,
-                marker=marker,
-                hovertemplate=hover,
-            )
-        )
-    every = [x for own in slices for x in own]
-    x = {"title": "time (us)", "range": [min(x[1] for x in every), max(x[1] + x[2] for x in every)]}
-    order = {"categoryorder": "array", "categoryarray": list(map(lane_name, tracks))}
-    y = ROWS | order | {"tickfont": {"size": 9}, "dtick": 1, "fixedrange": True, "showgrid": False}
-    return figure(
-        data, 120 + 11 * len(tracks), x, y, barmode="overlay", bargap=0.12, showlegend=True
-    )
-
-
-def _first_stretch_us(line: Timeline, time_us: float) -> float:
-    """Where the slices stop for long: the view opens on what was simulated, not on a gap."""
-    spans = sorted(
-        (s, s + d) for t in line.tracks for s, d in zip(t.start_us, t.duration_us, strict=True)
-    )
-    first, reached = spans[0] if spans else (0, time_us)
-    for start, end in [*spans, (time_us, time_us)]:
-        if line.left_out and start - reached > max(reached - first, first / 4):
-            return reached + 0.05 * (reached - first)
-        reached = max(reached, end)
-    return time_us
 
 
 def buffers(memory: Mapping[str, MemoryUse]) -> Figure:

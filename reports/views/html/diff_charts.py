@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ascendsim.configs.units import duration
 from ascendsim.reports.summary.diff import Pair
-from ascendsim.reports.views.html.charts import PART_COLOURS, ROWS, Figure, bars, escape, figure
+from ascendsim.reports.views.html.figures import PART_COLOURS, ROWS, Figure, bars, escape, figure
 from ascendsim.reports.views.terminal import BREAKDOWN_NAMES
 
 _COLOURS = dict(zip(BREAKDOWN_NAMES.values(), PART_COLOURS, strict=True)) | {

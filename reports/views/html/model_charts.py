@@ -11,7 +11,7 @@ from ascendsim.configs.units import duration, size
 from ascendsim.reports.summary.model import MEMORY_PARTS, Memory, Step
 from ascendsim.reports.summary.plan import Choice, Estimate, Goal, ProductPlan
 from ascendsim.reports.summary.records import Run
-from ascendsim.reports.views.html.charts import COLOURS, ROWS, Figure, bars, escape, figure
+from ascendsim.reports.views.html.figures import COLOURS, ROWS, Figure, bars, escape, figure
 
 _GIB = 1 << 30
 _GREYS = "#999999", "#d0d0d0"

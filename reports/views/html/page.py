@@ -8,7 +8,7 @@ from importlib.resources import files
 from typing import TYPE_CHECKING, NamedTuple
 
 from ascendsim.ops.ir.finding import Finding
-from ascendsim.reports.views.html.charts import Figure
+from ascendsim.reports.views.html.figures import Figure
 
 if TYPE_CHECKING:
     from jinja2 import Template

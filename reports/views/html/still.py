@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from math import log10
 from typing import Any
 
-from ascendsim.reports.views.html.charts import COLOURS, Figure
+from ascendsim.reports.views.html.figures import COLOURS, Figure
 
 _WIDTH, _LEFT, _RIGHT = 900, 190, 20
 _MOST_SHAPES = 3000
