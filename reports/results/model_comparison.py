@@ -22,20 +22,22 @@ from ascendsim.simulator.measured.trust import MODEL_TRUST
 from ascendsim.simulator.pipes.links import LINKS
 
 _SYSTEM_TABLES = "levels.", "hccl.", "experts."
+_LEAST_TELLING_SHARE = 0.0005  # Of a step. Any less would be printed as 0.0%.
 TRUST = f"The times are {MODEL_TRUST.basis}, none on a 950."
 
 
 def doubts(runs: Mapping[str, Run]) -> Iterator[str]:
     """For each step on several dies, the figures that no chip has shown and that move it most."""
     for name, run in runs.items():
-        assumed_us = run.trust.assumed_us or {}
-        of_links = [key for key in assumed_us if key.startswith(_SYSTEM_TABLES)]
-        if run.traffic.sent_bytes and run.step_us and assumed_us:
-            shares = (
-                f"{key} ({min(1, assumed_us[key] / run.step_us):.1%} of the step)"
-                for key in dict.fromkeys([next(iter(assumed_us)), *of_links[:1]])
+        if not (run.traffic.sent_bytes and run.step_us):
+            continue
+        shares = {key: min(1, us / run.step_us) for key, us in (run.trust.assumed_us or {}).items()}
+        telling = [key for key, share in shares.items() if share >= _LEAST_TELLING_SHARE]
+        of_links = [key for key in telling if key.startswith(_SYSTEM_TABLES)]
+        if named := dict.fromkeys(telling[:1] + of_links[:1]):
+            figures = ", and in the links on ".join(
+                f"{key} ({shares[key]:.1%} of the step)" for key in named
             )
-            figures = ", and in the links on ".join(shares)
             yield f"On {name} the extrapolation rests most on {figures}."
 
 

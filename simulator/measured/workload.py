@@ -74,6 +74,11 @@ class Workload:
     assumptions: tuple[Assumption, ...] = ()
     outputs: tuple[int | None, ...] = ()  # The place of each result, if not the same as the op's.
 
+    @property
+    def name(self) -> str:
+        """For reports. An op that only puts casts around another goes by the other's name."""
+        return dict(self.keywords)["op"] if self.op in ("converted", "created") else self.op
+
     @cached_property
     def input_places(self) -> list[int | None]:
         """For each tensor of the call, which of the library kernel's inputs it is, if any."""

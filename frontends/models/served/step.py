@@ -178,7 +178,7 @@ class ServedStep(ModelStep):
         try:
             launches = tuple(
                 Launch(
-                    library_kernel(x.workload, die), x.workload.op, x.reads, x.writes, x.layer,
+                    library_kernel(x.workload, die), x.workload.name, x.reads, x.writes, x.layer,
                     issue=x.issue, part=x.part, times=x.times, overlaps=x.overlaps,
                     follows_read=x.follows_read,
                 )

@@ -329,6 +329,24 @@ def test_sequence_parallelism_replaces_the_sums_of_a_trainer(saved):
     assert found[1][1]["input"].shape == (64, 256)
 
 
+def test_an_op_with_casts_around_it_is_listed_under_its_own_name(saved):
+    """Each of the 4 layers adds the bf16 gradients of its 4 matrices to fp32 sums."""
+    result, _ = step(saved(DENSE), train=True, context=128)
+    launches = {x.name: x.launches for x in result.by_op}
+    assert "converted" not in launches
+    assert launches["add"] >= 4 * 4
+
+
+def test_a_figure_that_moves_nothing_is_not_named_as_a_doubt():
+    asked = {"train": True, "tp": 2, "dp": 2, "pp": 2, "context": 4096, "batch": 16}
+    found = sim.model(MODELS / "qwen3-8b", devices=["a2", "950dt"], **asked)
+    assumed_us = found.to_dict()["results"]["a2"]["trust"]["assumed_us"]
+    assert 0 < max(assumed_us.values()) < 0.0005 * found.products["a2"].step_us
+    said = " ".join(str(found).split())
+    assert "On a2 the extrapolation" not in said
+    assert "On 950dt the extrapolation rests most on levels.board." in said
+
+
 def test_summing_the_gradients_hides_behind_the_last_backward_pass():
     result, fit = step(LLAMA, train=True, context=4096, dp=8)
     times_us = {x.name: x.time_us for x in result.by_op}
