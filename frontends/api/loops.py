@@ -7,7 +7,7 @@ from collections.abc import Collection
 from types import FunctionType
 
 from ascendsim.api.functions import definition_of
-from ascendsim.api.patching import nodes_of
+from ascendsim.api.patching import last_name, nodes_of
 from ascendsim.api.scopes import (
     defaults_of,
     feeding,
@@ -24,7 +24,7 @@ def loop_round(line: Line, loops: Collection[str]) -> ast.Call | None:
     for loop in (x for x in nodes_of(line.file) if isinstance(x, ast.For)):
         if loop.lineno <= line.number <= (loop.end_lineno or 0) and isinstance(loop.iter, ast.Call):
             is_used = any(names_in(x) & names_in(loop.target) for x in loop.body)
-            if is_used and ast.unparse(loop.iter.func).rpartition(".")[2] in loops:
+            if is_used and last_name(loop.iter.func) in loops:
                 found = loop.iter
     return found
 
@@ -33,7 +33,7 @@ def shape_loops(functions: list[FunctionType], loops: Collection[str]) -> set[st
     """The names from which the bounds and steps of loops are computed. `loops` name such calls."""
     definitions = list(filter(None, map(definition_of, functions)))
     calls = [x for own in definitions for x in ast.walk(own) if isinstance(x, ast.Call)]
-    named = [(ast.unparse(x.func).rpartition(".")[2], x) for x in calls]
+    named = [(last_name(x.func), x) for x in calls]
     found = {name for called, x in named if called in loops for name in names_in(x)}
     outer = [scope_of(x, home) for x in functions for home in ("closure", "module")]
     # The script's tensors are often named as the kernel's parameters are.

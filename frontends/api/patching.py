@@ -35,6 +35,11 @@ def stop_of(node: Any) -> tuple[int, int]:
     return node.end_lineno, node.end_col_offset
 
 
+def last_name(node: ast.AST) -> str:
+    """`loop` for `pypto.loop`, under whatever name its module was imported."""
+    return ast.unparse(node).rpartition(".")[2]
+
+
 def replacing(node: ast.AST, text: str) -> Edit:
     return Edit(start_of(node), stop_of(node), text)
 

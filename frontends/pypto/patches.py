@@ -12,6 +12,7 @@ from ascendsim.api.patching import (
     between,
     diff_of,
     edited_source,
+    last_name,
     nodes_of,
     replacing,
     start_of,
@@ -31,7 +32,7 @@ def _call_at(site: Site) -> ast.Call | None:
         for node in nodes_of(site.line.file)
         if isinstance(node, ast.Call)
         and node.lineno <= site.line.number <= (node.func.end_lineno or 0)
-        and ast.unparse(node.func).rpartition(".")[2] == name
+        and last_name(node.func) == name
     ]
     return calls[0] if len(calls) == 1 else None
 
@@ -94,7 +95,7 @@ def _runtime_option(site: Site, value: Any) -> list[Edit]:
     """Those have no setter, so it goes to the decorator."""
     definition, entry = _definition_at(site.line), f'"{site.kind}": {value}'
     for jit in definition.decorator_list if definition else ():
-        if ast.unparse(getattr(jit, "func", jit)).rpartition(".")[2] != "jit":
+        if last_name(getattr(jit, "func", jit)) != "jit":
             continue
         if not isinstance(jit, ast.Call):
             return [Edit(stop_of(jit), stop_of(jit), f"(runtime_options={{{entry}}})")]

@@ -12,6 +12,7 @@ from ascendsim.api.patching import (
     Edit,
     between,
     diff_of,
+    last_name,
     nodes_of,
     replacing,
     scopes_round,
@@ -60,7 +61,7 @@ def _launches(file: str) -> Iterator[tuple[str, _Launch]]:
             call
         ]
         if isinstance(head, ast.Subscript):
-            yield ast.unparse(head.value).rpartition(".")[2], _Launch(call, head.slice, operands)
+            yield last_name(head.value), _Launch(call, head.slice, operands)
 
 
 def _launch_at(line: Line) -> _Launch | None:
