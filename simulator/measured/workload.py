@@ -76,8 +76,8 @@ class Workload:
 
     @property
     def name(self) -> str:
-        """For reports. An op that only puts casts around another goes by the other's name."""
-        return dict(self.keywords)["op"] if self.op in ("converted", "created") else self.op
+        """For reports. An op that wraps another, given as its keyword `op`, goes by that name."""
+        return str(dict(self.keywords).get("op", self.op))
 
     @cached_property
     def input_places(self) -> list[int | None]:
