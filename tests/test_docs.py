@@ -73,21 +73,27 @@ def test_the_programs_in_the_docs_of_the_releases_still_run(tmp_path):
                 tested.add(key)
 
 
-@pytest.mark.parametrize("path", PAGES, ids=lambda page: page.name)
-@pytest.mark.docs
-def test_a_page(path, tmp_path):
-    page = path.read_text("utf-8")
+@pytest.fixture
+def clone(tmp_path):
+    """The files that the docs' commands read, in a folder where they may write."""
     for folder in ("examples", "tests"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
+    return tmp_path
+
+
+@pytest.mark.parametrize("path", PAGES, ids=lambda page: page.name)
+@pytest.mark.docs
+def test_a_page(path, clone):
+    page = path.read_text("utf-8")
     for program in programs(page):
-        run(program, tmp_path)
+        run(program, clone)
     load = load_system if path.name == "systems.md" else sim.device
     for text in blocks(page, "toml"):
-        (tmp_path / "chip.toml").write_text(text)
-        assert load(tmp_path / "chip.toml").name == "chip"
+        (clone / "chip.toml").write_text(text)
+        assert load(clone / "chip.toml").name == "chip"
     for text in blocks(page, "csv"):
-        (tmp_path / "rows.csv").write_text(text)
-        assert all(row.workload for row in read_measurements(tmp_path / "rows.csv"))
+        (clone / "rows.csv").write_text(text)
+        assert all(row.workload for row in read_measurements(clone / "rows.csv"))
     for link in re.findall(r"\]\(([^)#:]+)[)#]", page):
         assert (path.parent / link).exists(), link
 
@@ -97,14 +103,12 @@ RUNS = [x for path in PAGES for x in blocks(path.read_text("utf-8"), "console")]
 
 @pytest.mark.parametrize("shown", RUNS, ids=lambda x: "_".join(x.split()[2:4]))
 @pytest.mark.docs
-def test_what_a_page_shows_is_what_is_printed(shown, tmp_path):
+def test_what_a_page_shows_is_what_is_printed(shown, clone):
     typed, *lines = shown.splitlines()
     words = shlex.split(typed.removeprefix("$ ascendsim "))
     if words[0] in ("model", "plan"):
         pytest.importorskip("transformers")
-    for folder in ("examples", "tests"):
-        shutil.copytree(ROOT / folder, tmp_path / folder)
-    printed = command(*words, cwd=tmp_path).stdout.splitlines()
+    printed = command(*words, cwd=clone).stdout.splitlines()
     assert [x for x in lines if x not in (*printed, "...")] == []
 
 
